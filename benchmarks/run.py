@@ -1,0 +1,31 @@
+"""Runs the benchmarks and prints each figure beside its target. Exits 1 if one is missed."""
+
+import argparse
+import importlib
+import platform
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+BENCHMARKS = ("span_cost", "step_cost", "fixed_cost", "long_run")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=Path, required=True, help="the peers' venv's bin folder")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}")
+    options = parser.parse_args()
+    print(f"Python {platform.python_version()}, torch {version('torch')}, {platform.machine()}")
+    missed = False
+    for name in options.names or BENCHMARKS:
+        with tempfile.TemporaryDirectory() as scratch:
+            benchmark = importlib.import_module(name)
+            for result in benchmark.measure(Path(scratch), options.peers.absolute()):
+                print(result, flush=True)
+                missed |= result.holds is False
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

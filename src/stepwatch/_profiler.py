@@ -1,0 +1,114 @@
+"""Recording from inside a script or a notebook."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepwatch._errors import InputError
+from stepwatch._run import load
+from stepwatch.attach.environment import is_disabled
+from stepwatch.record.probes import step
+
+if TYPE_CHECKING:
+    from stepwatch._report import Report
+    from stepwatch.store.records import Outcome
+
+
+class Profiler:
+    """Records between `start()` and `stop()`, or within `with`. Made by `profile()`.
+
+    A copy, pickled or not, has the settings and can mark steps and report. It is not running.
+    """
+
+    def __init__(self, out: str | os.PathLike[str] | None = None, *, quiet: bool = False) -> None:
+        self._requested_out = None if out is None else os.fspath(out)
+        self._quiet = quiet
+        self._launch_file: Path | None = None
+        self._running_in: int | None = None  # the process's id
+
+    @property
+    def out(self) -> Path | None:
+        """The run folder, once recording has started."""
+        return self._launch_file.parent if self._launch_file else None
+
+    def start(self) -> Profiler:
+        if self._running_in is not None:
+            raise ValueError("this profiler has already started: call stop() before start()")
+        if not is_disabled():
+            self._begin()
+        self._running_in = os.getpid()
+        return self
+
+    def stop(self) -> None:
+        self._stop(sys.exc_info()[1])
+
+    def step(self) -> None:
+        """Mark the end of a step. One call replaces step detection for the whole run."""
+        step()
+
+    def report(self) -> Report:
+        """The same as `stepwatch.load(profiler.out).report()`."""
+        if self.out is None:
+            cause = "STEPWATCH_DISABLE is set" if is_disabled() else "start() was never called"
+            raise ValueError(f"nothing was recorded: {cause}")
+        return load(self.out).report()
+
+    def __enter__(self) -> Profiler:
+        return self.start()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._running_in is not None:
+            self._stop(error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_running_in": None}
+
+    def _begin(self) -> None:
+        from stepwatch.attach import session
+        from stepwatch.record.identity import global_rank
+        from stepwatch.record.launch import describe_launch, end_launch
+        from stepwatch.store.folder import claim
+
+        script = next(iter(getattr(sys, "argv", [])), "")
+        launch = describe_launch(sys.orig_argv, script, in_process=True)
+        rank = global_rank()
+        path = claim(self._requested_out, launch, Path(script).stem.strip("-") or "python", rank)
+        self._launch_file = path
+
+        def on_end(outcome: Outcome) -> None:
+            with contextlib.suppress(OSError):  # the writer has warned
+                end_launch(path, launch, outcome)
+
+        session.begin(path, on_end)
+
+    def _stop(self, error: BaseException | None) -> None:
+        if self._running_in is None:
+            raise ValueError(
+                "stop() was called on a profiler that is not running: start() it first"
+            )
+        started_here, self._running_in = self._running_in == os.getpid(), None
+        if self._launch_file is None:
+            return
+        from stepwatch.attach import exits, session
+        from stepwatch.record import faults
+        from stepwatch.record.identity import global_rank
+
+        session.end(self._launch_file, exits.outcome_of(error))
+        if started_here and not self._quiet and not global_rank() and sys.stderr:
+            with faults.contained("the report"), contextlib.suppress(InputError):
+                from stepwatch.render.terminal import print_report
+
+                print_report(self.report(), sys.stderr)
+
+
+def profile(out: str | os.PathLike[str] | None = None, *, quiet: bool = False) -> Profiler:
+    """Record a block: `with stepwatch.profile() as profiler:`.
+
+    `out` is the run folder; the default is a new one under `stepwatch-runs/`. The report is
+    printed to stderr at the end, unless `quiet`.
+    """
+    return Profiler(out, quiet=quiet)

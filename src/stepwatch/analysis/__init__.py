@@ -1,0 +1,1 @@
+"""Pure functions from a stored run to a report."""

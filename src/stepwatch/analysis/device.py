@@ -1,0 +1,57 @@
+"""The device's time in each phase, scaled up from the steps that were timed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stepwatch.analysis.loop import EVALUATION_WORK, Floats
+from stepwatch.analysis.ranks import ProcessLoop
+from stepwatch.store.rows import CHECKPOINT, COMPILE, DATA, HOST_ONLY_PHASES, PHASES, VALIDATION
+
+_ALWAYS_TIMED = [CHECKPOINT, COMPILE]
+
+
+class DeviceTimes(NamedTuple):
+    total_s: Floats  # NaN for a phase that fell in no timed step
+    idle_s: Floats
+    timed_share: float
+
+
+def device_times(each: ProcessLoop) -> DeviceTimes | None:
+    loop, rows = each.loop, each.thread.device_rows
+    if not rows["weight"].any():
+        return None
+    # Steps after the last timed one, or unfinished on the device, have no row to stand for them.
+    scale = max(1.0, each.thread.device_steps_seen / float(rows["weight"].sum(dtype=np.float64)))
+    # Row times are exact to seven digits only, and so is the loop's end.
+    rows = rows[(rows["start_ns"] >= loop.start_ns) & (rows["start_ns"] <= loop.end_ns + 1000)]
+    if not rows["weight"].any():
+        return None
+    weights = rows["weight"].astype(np.float64) * scale
+    phase_s, idle_s, host_s = (
+        rows[column].astype(np.float64) / 1e9 for column in ("phase_ns", "idle_ns", "host_ns")
+    )
+
+    total_idle_s = np.zeros(len(PHASES))
+    starts, ends = loop.validation_ns
+    if len(starts):
+        latest = np.searchsorted(starts, rows["start_ns"], side="right") - 1
+        validating = (latest >= 0) & (rows["start_ns"] < ends[latest] - 1000)
+        for phase in EVALUATION_WORK:
+            phase_s[validating, VALIDATION] += phase_s[validating, phase]
+            phase_s[validating, phase] = 0
+        column = HOST_ONLY_PHASES.index(DATA)
+        total_idle_s[VALIDATION] = weights[validating] @ idle_s[validating, column]
+        idle_s[validating, column] = host_s[validating, column] = 0
+
+    total_s: Floats = weights @ phase_s
+    total_s[_ALWAYS_TIMED] = phase_s[:, _ALWAYS_TIMED].sum(axis=0)
+    # Waits come in spikes that a sample misses or overcounts, but the host's total is exact.
+    for phase, idle, host in zip(HOST_ONLY_PHASES, weights @ idle_s, weights @ host_s, strict=True):
+        if host > 0:
+            total_idle_s[phase] = min(1.0, idle / host) * loop.phase_s[phase]
+            total_s[phase] = max(0.0, total_s[phase] - idle) + total_idle_s[phase]
+    timed = (total_s > 0) | (loop.phase_s == 0)
+    timed[list(HOST_ONLY_PHASES)] |= weights @ host_s > 0
+    total_s[~timed] = total_idle_s[~timed] = np.nan
+    return DeviceTimes(total_s, total_idle_s, float((weights > 0).sum() / weights.sum()))

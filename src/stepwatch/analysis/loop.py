@@ -1,0 +1,193 @@
+"""One thread's rows as a loop: where it starts and ends, its steps, and its phases."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.store.reader import Table
+from stepwatch.store.rows import BACKWARD, COMPILE, DATA, FORWARD, OTHER, VALIDATION, Flag
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+# In a run that trains, these phases of an evaluation batch are validation.
+EVALUATION_WORK = [DATA, FORWARD, BACKWARD]
+
+_EVALUATED = Flag.NO_GRAD | Flag.EVAL_MODE
+_TYPICAL_OF_FIRST = 20
+
+
+@dataclass(frozen=True)
+class Loop:
+    start_ns: int
+    phase_s: Floats
+    step_s: Floats
+    step_flags: NDArray[np.uint32]
+    step_samples: NDArray[np.int64]
+    step_compiled: Mask
+    updates: int
+    validation_batches: int
+    validation_ns: tuple[NDArray[np.int64], NDArray[np.int64]]  # starts and ends
+    setup_batches: int  # read before the loop
+    unexplained_batches: int  # counted as validation only for want of a backward pass
+    stepless_training_s: float
+    trains: bool
+    is_marked: bool
+
+    @property
+    def wall_s(self) -> float:
+        return float(self.phase_s.sum())
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + round(self.wall_s * 1e9)
+
+
+def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
+    flags = np.ascontiguousarray(rows["flags"])
+    trains, is_marked = bool(has(flags, Flag.TRAINED).any()), bool(has(flags, Flag.MARKED).any())
+    bounds = _bounds(flags, trains, is_marked)
+    if not bounds:
+        return None
+    before, rows, flags = rows[: bounds.start], rows[bounds], flags[bounds]
+    phase_ns = np.array(rows["phase_ns"])
+    batches = rows["batches"].astype(np.int64)
+    evaluation = has(flags, Flag.EVALUATION)
+    _bound_last_batches(phase_ns, batches, flags, evaluation)
+
+    validating = evaluation & trains
+    if validating.any():
+        for phase in EVALUATION_WORK:
+            phase_ns[validating, VALIDATION] += phase_ns[validating, phase]
+            phase_ns[validating, phase] = 0
+    row_ns = _row_totals(phase_ns)
+    own_ns = np.where(validating, 0, row_ns - phase_ns[:, VALIDATION])
+    samples = np.where(validating, 0, rows["samples"]).astype(np.int64)
+    compiled = phase_ns[:, COMPILE] > 0
+
+    if is_marked:
+        stepless_ns = 0.0
+        ends = np.flatnonzero(has(flags, Flag.MARKED)) + 1
+        starts = np.concatenate(([0], ends[:-1]))
+        used = slice(ends[-1])
+        step_ns = np.add.reduceat(own_ns[used], starts)
+        step_ns = np.where(step_ns > 0, step_ns, np.add.reduceat(row_ns[used], starts))
+        step_flags = np.bitwise_or.reduceat(np.where(validating, 0, flags)[used], starts)
+        step_samples = np.add.reduceat(samples[used], starts)
+        step_compiled = np.logical_or.reduceat(compiled[used], starts)
+        updates = int(has(step_flags, Flag.UPDATED).sum())
+    else:
+        is_step = has(flags, Flag.STEP) if trains else evaluation & (batches > 0)
+        if not ended_normally:
+            _drop_unfinished_step(is_step, flags)
+        stepless_ns = own_ns[has(flags, Flag.TRAINED) & ~has(flags, Flag.STEP)].sum()
+        step_ns, step_flags = own_ns[is_step], flags[is_step]
+        step_samples, step_compiled = samples[is_step], compiled[is_step]
+        updates = min(int(has(flags, Flag.UPDATED).sum()), len(step_ns))
+
+    total_ns = phase_ns.sum(axis=0, dtype=np.float64)
+    unseen_ns = _unseen_start_ns(before, phase_ns, flags, step_ns)
+    if unseen_ns:
+        total_ns[FORWARD if flags[0] & Flag.TRAINED else OTHER] += unseen_ns
+        step_ns[0] += unseen_ns
+    validation_starts = rows["start_ns"][validating]
+    return Loop(
+        start_ns=int(rows["start_ns"].min() - unseen_ns),
+        phase_s=total_ns / 1e9,
+        step_s=step_ns / 1e9,
+        step_flags=step_flags,
+        step_samples=step_samples,
+        step_compiled=step_compiled,
+        updates=updates,
+        validation_batches=int(batches[validating].sum()),
+        validation_ns=(validation_starts, validation_starts + row_ns[validating].astype(np.int64)),
+        setup_batches=int(before["batches"].sum()),
+        unexplained_batches=int(batches[validating & ~has(flags, _EVALUATED)].sum()),
+        stepless_training_s=float(stepless_ns) / 1e9,
+        trains=trains,
+        is_marked=is_marked,
+    )
+
+
+def has(flags: NDArray[np.uint32], any_of: int) -> Mask:
+    found: Mask = flags & np.uint32(any_of) != 0
+    return found
+
+
+def _row_totals(phase_ns: NDArray[np.float32]) -> Floats:
+    totals: Floats = np.einsum("ij->i", phase_ns, dtype=np.float64)
+    return totals
+
+
+def _first(mask: Mask) -> int | None:
+    return int(mask.argmax()) if mask.any() else None
+
+
+def _bounds(flags: NDArray[np.uint32], trains: bool, is_marked: bool) -> slice | None:
+    """The loop's rows. Batches read before it, for a look or for statistics, are set-up."""
+    for kind in (Flag.STEP | Flag.MARKED, Flag.TRAINED, Flag.EVALUATION):
+        first = _first(has(flags, kind))
+        if first is not None:
+            break
+    else:
+        return None
+    if trains or is_marked:
+        leads = np.flatnonzero(has(flags[:first], Flag.LEAD))
+        after_setup = int(leads[-1]) + 1 if len(leads) else 0
+        opening = Flag.FETCHED if not trains else _EVALUATED
+        early = _first(has(flags[after_setup:first], opening))
+        first = first if early is None else after_setup + early
+    else:
+        first = _first(has(flags, _EVALUATED)) or first
+    last = len(flags) - int((~has(flags, Flag.LEAD))[::-1].argmax())
+    return slice(first, last)
+
+
+def _bound_last_batches(
+    phase_ns: NDArray[np.float32],
+    batches: NDArray[np.int64],
+    flags: NDArray[np.uint32],
+    evaluation: Mask,
+) -> None:
+    """No fetch shows where the last batch before a `break` ended, or whether it was used."""
+    abandoned = evaluation & has(flags, Flag.ABANDONED)
+    if not abandoned.any():
+        return
+    whole = evaluation & ~abandoned & (batches > 0)
+    typical_ns = np.median(phase_ns[whole, FORWARD] / batches[whole]) if whole.any() else 0
+    batches[abandoned & (phase_ns[:, FORWARD] <= typical_ns / 4)] = 0
+    if flags[-1] & Flag.UNBOUNDED and phase_ns[-1, FORWARD] > 2 * typical_ns:
+        phase_ns[-1, FORWARD] = typical_ns
+
+
+def _drop_unfinished_step(is_step: Mask, flags: NDArray[np.uint32]) -> None:
+    """If every step updates, one that was stopped before its optimizer had not finished."""
+    updated = has(flags[is_step], Flag.UPDATED)
+    if len(updated) > 1 and is_step[-1] and not updated[-1] and updated[:-1].all():
+        is_step[-1] = False
+
+
+def _unseen_start_ns(
+    before: Table, phase_ns: NDArray[np.float32], flags: NDArray[np.uint32], step_ns: Floats
+) -> float:
+    """With no fetch, nothing marks the start of the first step. Assume that it was typical."""
+    if flags[0] & Flag.FETCHED or not (len(step_ns) and len(before)):
+        return 0
+    if not before["flags"][-1] & Flag.LEAD:
+        return 0
+    lead_ns = float(before["phase_ns"][-1, OTHER])
+    if flags[0] & Flag.TRAINED:
+        times_ns = phase_ns[:_TYPICAL_OF_FIRST][
+            has(flags[:_TYPICAL_OF_FIRST], Flag.TRAINED), FORWARD
+        ]
+    else:
+        times_ns = step_ns[:_TYPICAL_OF_FIRST].astype(np.float32)
+    if len(times_ns) < 2:
+        return 0
+    seen_ns, typical_ns = float(times_ns[0]), float(np.median(times_ns[1:]))
+    return (
+        lead_ns
+        if seen_ns + lead_ns <= 2 * typical_ns
+        else min(lead_ns, max(0, typical_ns - seen_ns))
+    )

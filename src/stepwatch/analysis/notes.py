@@ -1,0 +1,154 @@
+"""What a report does not cover, and where its figures rest on a guess."""
+
+from collections.abc import Iterator
+
+from stepwatch.analysis.device import DeviceTimes
+from stepwatch.analysis.loop import Loop, has
+from stepwatch.analysis.ranks import Ranks
+from stepwatch.analysis.report import Status
+from stepwatch.store.reader import StoredRun
+from stepwatch.store.rows import Flag
+
+_MARK_STEPS = "call stepwatch.step() at the end of each step"
+_TIME_SOURCE = "wrap the source of batches in stepwatch.iterate()"
+
+
+def collect_notes(
+    run: StoredRun, ranks: Ranks, devices: list[DeviceTimes | None], status: Status
+) -> list[str]:
+    loops = [each.loop for each in ranks.loops]
+    notes = [
+        *(_on_missing_steps(run, loops, status) if not any(len(x.step_s) for x in loops) else ()),
+        *(note for loop in loops if len(loop.step_s) for note in _on_steps(loop)),
+        *_on_batches(loops),
+        *_on_ranks(ranks),
+        *_on_device(run, devices),
+        *_on_files(run, status),
+        *(note for process in run.processes for note in process.notes),
+    ]
+    return list(dict.fromkeys(notes))
+
+
+def _count(number: float, one: str, many: str) -> str:
+    return f"{number:,.0f} {one if number == 1 else many}"
+
+
+def _on_missing_steps(run: StoredRun, loops: list[Loop], status: Status) -> Iterator[str]:
+    if any(loop.trains for loop in loops):
+        cause = "backward passes ran, but no fetch or optimizer step showed where a step ends"
+    elif status == "running":
+        cause = "the run has not finished one yet"
+    elif any("torch" in process.info.versions for process in run.processes):
+        cause = "the script used no DataLoader batch and made no backward pass or optimizer step"
+    elif status in ("killed", "interrupted") and not run.processes:
+        cause = "the run ended before its first step"
+    elif any(launch.in_process for launch in run.launches):
+        cause = "torch was never imported"
+    else:
+        cause = (
+            "no Python process imported torch (one is not seen if it is started with -I, -E or "
+            "-S, or with PYTHONPATH replaced)"
+        )
+    yield f"No step was found: {cause}. To mark steps, {_MARK_STEPS}, or {_TIME_SOURCE}."
+
+
+def _on_steps(loop: Loop) -> Iterator[str]:
+    flags = loop.step_flags
+    unfetched = ~has(flags, Flag.FETCHED)
+    # One step can lose its fetch to set-up that comes after it.
+    if unfetched.all() or unfetched.sum() > 1:
+        which = "No fetch was seen" if unfetched.all() else "Some steps had no fetch to see"
+        booked = "forward" if loop.trains else "other"
+        yield (
+            f"{which}, so data time is not measured there: getting a batch, and whatever else runs "
+            f"between steps, counts as {booked}. To split it out, {_TIME_SOURCE}."
+        )
+    if loop.is_marked:
+        return
+    if (
+        unfetched & has(flags, Flag.SEVERAL_ROUNDS)
+    ).any() or loop.stepless_training_s > 0.1 * loop.wall_s:
+        yield (
+            "Step edges are ambiguous: several backward passes ran with no fetch between them, so "
+            f"a step is taken to end with its optimizers. To count batches instead, {_MARK_STEPS}."
+        )
+    if has(flags, Flag.SEVERAL_UPDATES).mean() > 0.5:
+        yield (
+            "An optimizer stepped several times for each batch fetched, which counts as one step. "
+            f"To count differently, {_MARK_STEPS}."
+        )
+    if has(flags, Flag.SHARED_FETCH).any():
+        yield "Batches were fetched ahead in groups. A group's steps share its data time evenly."
+    if not loop.trains:
+        yield (
+            "No backward pass or optimizer step was seen, so this is taken as an inference loop: "
+            "each batch is a step, and all the work on it is forward."
+        )
+    elif not loop.updates:
+        yield (
+            "No optimizer step was seen. An update written by hand, or a custom optimizer inside "
+            "torch.compile, counts as other."
+        )
+
+
+def _on_batches(loops: list[Loop]) -> Iterator[str]:
+    if batches := max((loop.unexplained_batches for loop in loops), default=0):
+        yield (
+            f"Validation includes {_count(batches, 'batch', 'batches')} read with neither "
+            "eval() nor no_grad(), because no backward pass followed."
+        )
+    batches = max((loop.setup_batches for loop in loops), default=0)
+    if batches > 1:
+        yield f"Start-up includes {batches:,} batches that were read before training began."
+
+
+def _on_ranks(ranks: Ranks) -> Iterator[str]:
+    if len({each.process.info.rank for each in ranks.loops}) > 1:
+        yield (
+            "Waiting for other ranks is not measured apart. It counts in the phase where it "
+            "happens, mostly backward."
+        )
+    if len(ranks.ranks) > len({each.process.info.rank for each in ranks.loops}):
+        yield "Several loops ran at once with no rank of their own. Each is counted as a rank."
+    if any(len(rank) > 1 for rank in ranks.ranks):
+        yield "Several processes or threads trained one after another. Their steps are added up."
+    if ranks.left_out:
+        loops = _count(len(ranks.left_out), "other loop", "other loops")
+        yield f"Steps and phases leave out {loops} on threads or in processes that did not train."
+
+
+def _on_device(run: StoredRun, devices: list[DeviceTimes | None]) -> Iterator[str]:
+    shares = [times.timed_share for times in devices if times]
+    if shares and len(shares) < len(devices):
+        yield "Device time is not shown, since only some ranks have it."
+    elif shares and min(shares) < 0.995:
+        yield f"Device times are scaled up from the {min(shares):.0%} of steps that were timed."
+    elif not shares and any(
+        sample.device_reserved_bytes for process in run.processes for sample in process.resources
+    ):
+        yield (
+            "A device was used, but no step was timed on it. Phases are the host's time, which "
+            "books the device's work to whichever call waits for it."
+        )
+
+
+def _on_files(run: StoredRun, status: Status) -> Iterator[str]:
+    if run.unreadable_files:
+        yield f"These files are damaged and were left out: {', '.join(run.unreadable_files)}."
+    if status != "running":
+        for process in run.processes:
+            if process.unread_bytes:
+                yield (
+                    f"{process.file_name} is cut short or damaged. Its last "
+                    f"{process.unread_bytes:,} bytes were left out."
+                )
+        if unended := sum(not process.end for process in run.processes):
+            yield (
+                f"{_count(unended, 'process', 'processes')} wrote no closing record, so the last "
+                "moments of recording may be missing."
+            )
+    if any(process.info.core != "c" for process in run.processes):
+        yield (
+            "Recorded with the Python core, which costs more and can't save the last half second "
+            "on SIGTERM. Reinstall stepwatch with a C compiler present to get the C core."
+        )

@@ -1,0 +1,99 @@
+"""The report. Field names are the JSON keys; times are seconds and shares are 0 to 1."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Status = Literal["running", "complete", "interrupted", "failed", "killed"]
+
+
+class Steps(Struct, frozen=True):
+    """Of one rank, averaged over ranks. Typical figures leave out the warm-up."""
+
+    count: int | float
+    updates: int | float
+    median_s: float | None
+    p95_s: float | None
+    warmup_count: int | float
+    warmup_s: float
+    samples_per_s: float | None
+    validation_batches: int | float
+
+
+class Phase(Struct, frozen=True):
+    total_s: float
+    share: float
+    device_s: float | None
+    device_idle_s: float | None  # a lower bound
+
+
+class Span(Struct, frozen=True):
+    """Summed over threads and processes. Percentiles are within 3.2%."""
+
+    name: str
+    calls: int
+    total_s: float
+    self_s: float
+    max_s: float
+    median_s: float
+    p95_s: float
+    p99_s: float
+
+
+class Resources(Struct, frozen=True):
+    """Of one rank: rates are averaged over ranks, and memory is the highest rank's peak."""
+
+    cpu_cores: float | None
+    worker_cpu_cores: float | None
+    memory_bytes: int
+    worker_memory_bytes: int
+    workers: int
+    read_bytes: int | None
+    device_memory_bytes: int | None
+    device_reserved_bytes: int | None
+    allocator_retries: int | None
+    device_utilization: float | None
+
+
+class RunInfo(Struct, frozen=True):
+    path: str
+    command: list[str]
+    host: str
+    started_at: float
+    git_commit: str | None
+    versions: dict[str, str]
+    environment: dict[str, str]
+    exit_code: int | None
+    core: str | None
+
+
+class Where(Struct, frozen=True):
+    function: str
+    file: str
+    line: int
+
+
+class Finding(Struct, frozen=True):
+    kind: str
+    rank: int | None
+    where: Where | None
+    saving_share: float | None
+    advice_saving_share: float | None
+    evidence: str
+    advice: str
+
+
+class RunReport(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    kind: Literal["run"] = "run"
+    status: Status
+    ranks: int
+    startup_s: float
+    loop_s: float
+    steps: Steps
+    phases: dict[str, Phase]
+    spans: list[Span]
+    resources: Resources | None
+    findings: list[Finding]
+    notes: list[str]
+    run: RunInfo

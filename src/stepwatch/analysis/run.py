@@ -1,0 +1,66 @@
+"""A stored run, analysed."""
+
+from stepwatch.analysis.device import device_times
+from stepwatch.analysis.notes import collect_notes
+from stepwatch.analysis.phases import summarise_phases
+from stepwatch.analysis.ranks import Ranks, find_ranks
+from stepwatch.analysis.report import RunInfo, RunReport
+from stepwatch.analysis.resources import summarise_resources
+from stepwatch.analysis.spans import summarise_spans
+from stepwatch.analysis.status import run_status
+from stepwatch.analysis.steps import mean_or_none, summarise_steps
+from stepwatch.store.reader import StoredProcess, StoredRun
+from stepwatch.store.records import storable
+
+
+def analyse(run: StoredRun) -> RunReport:
+    ranks = find_ranks(run.processes)
+    trainers = list({id(each.process): each.process for each in ranks.loops}.values())
+    trainers = trainers or run.processes[:1]
+    devices = [device_times(each) for each in ranks.loops]
+    phases = summarise_phases(ranks, devices)
+    status = run_status(run, trainers)
+    return RunReport(
+        status=status,
+        ranks=max(1, len(ranks.ranks)),
+        startup_s=_startup_s(run, ranks),
+        loop_s=sum(phase.total_s for phase in phases.values()),
+        steps=summarise_steps(ranks.ranks),
+        phases=phases,
+        spans=summarise_spans(run.processes),
+        resources=summarise_resources(trainers),
+        findings=[],
+        notes=collect_notes(run, ranks, devices, status),
+        run=_describe(run, trainers[0] if trainers else None),
+    )
+
+
+def _startup_s(run: StoredRun, ranks: Ranks) -> float:
+    """From the start of the command or block. A run that never reached a loop was all start-up."""
+    if not ranks.ranks:
+        return max((x.end.at - x.started_at for x in run.launches if x.end), default=0.0)
+    startups = []
+    for first, *_ in ranks.ranks:
+        info = first.process.info
+        launched_at = [x.started_at for x in run.launches if x.owner.host == info.id.host]
+        waited_s = info.started_at - max(
+            (at for at in launched_at if at <= info.started_at), default=info.started_at
+        )
+        startups.append(waited_s + first.startup_s)
+    return mean_or_none(startups) or 0.0
+
+
+def _describe(run: StoredRun, trainer: StoredProcess | None) -> RunInfo:
+    launch = run.launches[0] if run.launches else None
+    origin = launch or run.processes[0].info
+    return RunInfo(
+        path=storable(str(run.folder)),
+        command=launch.command if launch else [],
+        host=launch.owner.host if launch else run.processes[0].info.id.host,
+        started_at=origin.started_at,
+        git_commit=launch.git_commit if launch else None,
+        versions=origin.versions | (trainer.info.versions if trainer else {}),
+        environment=launch.environment if launch else {},
+        exit_code=launch.end.exit_code if launch and launch.end else None,
+        core=trainer.info.core if trainer else None,
+    )

@@ -1,0 +1,62 @@
+"""Whether a run is still going, and if not, how it ended."""
+
+import signal
+import time
+
+from stepwatch.analysis.report import Status
+from stepwatch.store.liveness import is_alive
+from stepwatch.store.reader import StoredProcess, StoredRun
+from stepwatch.store.records import Launch, ProcessId
+
+# A live process writes at least every five minutes. On another machine, that is all we can see.
+_SILENT_FOR_TOO_LONG_S = 660
+_INTERRUPTING = (signal.SIGINT, signal.SIGTERM)
+
+
+def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
+    """`trainers` are the processes that count. Their helpers come and go as they please."""
+    last_sign_at = max(
+        [process.modified_at for process in run.processes]
+        + [launch.started_at for launch in run.launches]
+    )
+
+    def is_running(process: ProcessId) -> bool:
+        alive = is_alive(process)
+        return time.time() - last_sign_at < _SILENT_FOR_TOO_LONG_S if alive is None else alive
+
+    open_launches = [launch for launch in run.launches if not launch.end]
+    unended = [process for process in trainers if not process.end]
+    if any(is_running(launch.owner) for launch in open_launches) or any(
+        is_running(process.info.id)
+        if open_launches or not run.launches
+        else is_alive(process.info.id)
+        for process in unended
+    ):
+        return "running"
+
+    ends = [launch.end for launch in run.launches if launch.end]
+    outcomes = {process.end.outcome for process in trainers if process.end}
+    if any(end.outcome == "interrupted" for end in ends):
+        return "interrupted"
+    exit_codes = [end.exit_code for end in ends if end.exit_code]
+    if any(code < 0 for code in exit_codes):
+        return "killed"
+    # Only the script's own word counts here: a launcher stops the other ranks when one fails.
+    if any(_is_command(process, run.launches) and process.signal for process in trainers):
+        return "interrupted"
+    if any(process.signal not in _INTERRUPTING for process in unended) or (
+        open_launches and not outcomes
+    ):
+        return "killed"
+    plain_failure = any(code - 128 not in _INTERRUPTING for code in exit_codes)
+    if plain_failure or "failed" in outcomes or any(end.outcome == "failed" for end in ends):
+        return "failed"
+    return "interrupted" if exit_codes or unended or "interrupted" in outcomes else "complete"
+
+
+def _is_command(process: StoredProcess, launches: list[Launch]) -> bool:
+    return any(
+        (launch.owner.host, launch.owner.pid) == (process.info.id.host, process.info.parent_pid)
+        for launch in launches
+        if not launch.in_process
+    )

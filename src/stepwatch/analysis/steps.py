@@ -1,0 +1,72 @@
+"""Step counts and typical step times."""
+
+from collections.abc import Iterable
+from statistics import fmean
+
+import numpy as np
+
+from stepwatch.analysis.loop import Loop
+from stepwatch.analysis.ranks import Rank
+from stepwatch.analysis.report import Steps
+
+_MAX_WARMUP_STEPS = 10
+_SLOW_WHEN_WARMING_UP = 1.5
+
+
+def warmup_count(loop: Loop) -> int:
+    """The first step, and those straight after it that compile or are still slow."""
+    step_s = loop.step_s
+    if len(step_s) < 2:
+        return 0
+    limit = min(_MAX_WARMUP_STEPS, len(step_s) // 2)
+    slow_s = _SLOW_WHEN_WARMING_UP * np.median(step_s[limit : limit + 100])
+    count = 1
+    while count < limit and (loop.step_compiled[count] or step_s[count] > slow_s):
+        count += 1
+    return count
+
+
+def mean_or_none(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def summarise_steps(ranks: list[Rank]) -> Steps:
+    each = [_steps_of([loop for _, _, loop in rank]) for rank in ranks]
+
+    def mean_count(counts: Iterable[float]) -> int | float:
+        mean = mean_or_none(counts) or 0.0
+        return int(mean) if mean.is_integer() else mean
+
+    return Steps(
+        count=mean_count(steps.count for steps in each),
+        updates=mean_count(steps.updates for steps in each),
+        median_s=mean_or_none(steps.median_s for steps in each),
+        p95_s=mean_or_none(steps.p95_s for steps in each),
+        warmup_count=mean_count(steps.warmup_count for steps in each),
+        warmup_s=mean_or_none(steps.warmup_s for steps in each) or 0.0,
+        samples_per_s=mean_or_none(steps.samples_per_s for steps in each),
+        validation_batches=mean_count(steps.validation_batches for steps in each),
+    )
+
+
+def _steps_of(loops: list[Loop]) -> Steps:
+    warming = [(loop, warmup_count(loop)) for loop in loops]
+    typical_s = np.concatenate([loop.step_s[count:] for loop, count in warming])
+    samples = np.concatenate([loop.step_samples[count:] for loop, count in warming])
+    median_s = p95_s = samples_per_s = None
+    if len(typical_s):
+        median_s, p95_s = map(float, np.percentile(typical_s, [50, 95]))
+        sized = samples > 0
+        if sized.mean() >= 0.9 and typical_s[sized].sum() > 0:
+            samples_per_s = float(samples.sum() / typical_s[sized].sum())
+    return Steps(
+        count=sum(len(loop.step_s) for loop in loops),
+        updates=sum(loop.updates for loop in loops),
+        median_s=median_s,
+        p95_s=p95_s,
+        warmup_count=sum(count for _, count in warming),
+        warmup_s=sum(float(loop.step_s[:count].sum()) for loop, count in warming),
+        samples_per_s=samples_per_s,
+        validation_batches=sum(loop.validation_batches for loop in loops),
+    )

@@ -1,0 +1,1 @@
+"""Turns what torch does into events. Every patch of other people's code is here."""

@@ -1,0 +1,170 @@
+"""Logs what a training loop asks of torch: fetches, backward passes, optimizers and modes."""
+
+import functools
+import gc
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from stepwatch.attach.patches import Patches
+from stepwatch.record.core import core
+from stepwatch.record.events import RAISED, Event, bits
+from stepwatch.record.probes import open_iterator, probe
+from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+
+_Function = Callable[..., Any]
+
+# The last of each is called by the others, and so catches copies that we can't replace.
+_SAVERS = {
+    "torch.serialization": ("save", "_save"),
+    "safetensors.torch": ("save", "save_model", "save_file", "serialize_file"),
+    "torch.distributed.checkpoint.state_dict_saver": ("save", "async_save", "_save_state_dict"),
+}
+
+
+def install(patches: Patches) -> None:
+    gc.callbacks.append(core.on_gc)
+    patches.on_undo(lambda: gc.callbacks.remove(core.on_gc) if core.on_gc in gc.callbacks else None)
+    for hook in (_fetching, _backward, _optimizers, _grad_scaler, _modes):
+        patches.after_import("torch", hook)
+    patches.after_import("torch._dynamo", _compiling)
+    for name in _SAVERS:
+        patches.after_import(name, _saving)
+
+
+def _logged(code: int, also_silent_in: int = 0) -> Callable[[_Function], _Function]:
+    return lambda function: probe(function, code, also_silent_in=also_silent_in)
+
+
+def _fetching(patches: Patches, torch: ModuleType) -> None:
+    loading = torch.utils.data.dataloader
+    is_compiling = torch.compiler.is_dynamo_compiling
+
+    def wrap_iter(original: _Function) -> _Function:
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def __iter__(loader: object) -> Any:
+            return original(loader) if is_compiling() else open_iterator(loader, original)
+
+        return __iter__
+
+    core.set_hook("grad_enabled", torch.is_grad_enabled)
+    patches.on_undo(lambda: core.set_hook("grad_enabled", None))
+    patches.wrap(loading.DataLoader, "__iter__", wrap_iter)
+    patches.wrap(loading._BaseDataLoaderIter, "__next__", _logged(Event.FETCH))
+
+
+def _backward(patches: Patches, torch: ModuleType) -> None:
+    patches.wrap_everywhere(torch.autograd, "backward", _logged(Event.BACKWARD))
+    # Dynamo knows `autograd.grad` by its identity, so we wrap what that calls instead.
+    if hasattr(torch.autograd, "_engine_run_backward"):
+        in_grad = _logged(Event.GRAD, also_silent_in=bits(Event.BACKWARD))
+        patches.wrap(torch.autograd, "_engine_run_backward", in_grad)
+
+
+@uncompiled
+def _wrap_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A closure's forward pass is not the optimizer's time."""
+    if len(args) > 1 and _is_closure(args[1]):
+        return (args[0], probe(args[1], Event.CLOSURE), *args[2:]), kwargs
+    if _is_closure(kwargs.get("closure")):
+        return args, kwargs | {"closure": probe(kwargs["closure"], Event.CLOSURE)}
+    return None
+
+
+def _is_closure(value: object) -> bool:
+    # Some optimizers are given the model here, and must get the real one.
+    return callable(value) and not isinstance(value, type | sys.modules["torch"].nn.Module)
+
+
+def _optimizers(patches: Patches, torch: ModuleType) -> None:
+    module = sys.modules["torch.optim.optimizer"]
+    is_compiling = torch.compiler.is_dynamo_compiling
+
+    def wrap_setup(original: _Function) -> _Function:
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def __init__(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            if not is_compiling():
+                core.mark(Event.SETUP)
+
+        return __init__
+
+    core.set_hook("wrap_closure", _wrap_closure)
+    patches.on_undo(module.register_optimizer_step_pre_hook(core.before_optimizer).remove)
+    patches.on_undo(module.register_optimizer_step_post_hook(core.after_optimizer).remove)
+    patches.wrap(module.Optimizer, "zero_grad", _logged(Event.ZERO_GRAD))
+    patches.wrap(module.Optimizer, "__init__", wrap_setup)
+
+
+def _grad_scaler(patches: Patches, torch: ModuleType) -> None:
+    is_compiling = torch.compiler.is_dynamo_compiling
+
+    def wrap_step(original: _Function) -> _Function:
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def step(scaler: object, optimizer: object, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(scaler, optimizer, *args, **kwargs)
+            detail = RAISED
+            try:
+                core.mark(Event.SCALER, id(optimizer))
+                result = original(scaler, optimizer, *args, **kwargs)
+                detail = 0
+                return result
+            finally:
+                core.mark(Event.SCALER + 1, detail)
+
+        return step
+
+    patches.wrap(torch.amp.GradScaler, "step", wrap_step)
+
+
+def _modes(patches: Patches, torch: ModuleType) -> None:
+    is_compiling = torch.compiler.is_dynamo_compiling
+    in_parent = False
+
+    def wrap_train(original: _Function) -> _Function:
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def train(self: object, mode: bool = True) -> Any:
+            nonlocal in_parent
+            if is_compiling() or in_parent:
+                return original(self, mode)
+            core.mark(Event.TRAIN_MODE if mode is True else Event.EVAL_MODE)
+            in_parent = True
+            try:
+                return original(self, mode)
+            finally:
+                in_parent = False
+
+        return train
+
+    patches.wrap(torch.nn.Module, "train", wrap_train)
+
+
+def _compiling(patches: Patches, dynamo: ModuleType) -> None:
+    def logging_first(code: int) -> Callable[[_Function], _Function]:
+        def wrap(original: _Function) -> _Function:
+            @uncompiled_wrapper
+            def run_callbacks(*args: Any) -> Any:
+                core.mark(code)
+                return original(*args)
+
+            return run_callbacks
+
+        return wrap
+
+    # Not registered as callbacks, since `torch.compiler.reset()` drops those.
+    patches.wrap(dynamo.callback_handler, "run_start_callbacks", logging_first(Event.COMPILE))
+    patches.wrap(dynamo.callback_handler, "run_end_callbacks", logging_first(Event.COMPILE + 1))
+
+
+def _saving(patches: Patches, module: ModuleType) -> None:
+    *public, inner = _SAVERS[module.__name__]
+    for name in public:
+        patches.wrap_everywhere(module, name, _logged(Event.CHECKPOINT))
+    if hasattr(module, inner):
+        patches.wrap(module, inner, _logged(Event.CHECKPOINT))

@@ -1,0 +1,41 @@
+"""The `stepwatch` command."""
+
+import sys
+
+import click
+
+from stepwatch._errors import InputError
+from stepwatch._version import __version__
+from stepwatch.cli.messages import say
+from stepwatch.cli.report import report
+from stepwatch.cli.run import run
+
+_BAD_USAGE = 2
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
+@click.version_option(__version__, message="stepwatch %(version)s")
+@click.pass_context
+def stepwatch(context: click.Context) -> None:
+    """Show where a PyTorch training run spends its time."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help(), err=True)
+        sys.exit(_BAD_USAGE)
+
+
+for command in (run, report):
+    stepwatch.add_command(command)
+
+
+def main() -> None:
+    try:
+        stepwatch.main(prog_name="stepwatch", standalone_mode=False)
+    except click.UsageError as error:
+        command_path = error.ctx.command_path if error.ctx else "stepwatch"
+        say(f"error: {error.format_message()} See `{command_path} --help`.")
+        sys.exit(_BAD_USAGE)
+    except InputError as error:
+        say(f"error: {error}.")
+        sys.exit(_BAD_USAGE)
+    except click.Abort:
+        sys.exit(130)

@@ -1,0 +1,103 @@
+"""`stepwatch run`."""
+
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from stepwatch._errors import InputError
+from stepwatch._run import load
+from stepwatch.attach import environment
+from stepwatch.cli.messages import say
+from stepwatch.cli.supervisor import Ending, exit_like, supervise
+from stepwatch.cli.target import Target, find_target
+from stepwatch.record.launch import describe_launch, end_launch
+from stepwatch.store.folder import claim
+from stepwatch.store.records import Outcome
+
+
+class _RunCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Our options end at the script, `-m` or `--`. Click would drop `--` and reject `-m`."""
+        with_values = {
+            name
+            for option in self.params
+            if isinstance(option, click.Option) and not option.is_flag
+            for name in option.opts
+        }
+        at = 0
+        while at < len(args) and args[at].startswith("-") and not _starts_target(args[at]):
+            at += 2 if args[at] in with_values else 1
+        ctx.obj = args[at:]
+        return super().parse_args(ctx, args[:at])
+
+
+def _starts_target(argument: str) -> bool:
+    return argument == "--" or argument.startswith("-m")
+
+
+@click.command(
+    cls=_RunCommand,
+    options_metavar="[OPTIONS] SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND [ARGS]",
+)
+@click.option(
+    "--out", metavar="DIR", help="The run folder. Default: a new one under stepwatch-runs/."
+)
+@click.option("--quiet", is_flag=True, help="Print no report at the end.")
+@click.pass_obj
+def run(arguments: list[str], out: str | None, quiet: bool) -> None:
+    """Run a training script, unchanged, and report where its time went.
+
+    The report goes to stderr, and the exit status is the script's own.
+    """
+    target = find_target(arguments)
+    if environment.is_disabled():
+        exit_like(_supervise(target, dict(os.environ)))
+
+    launch = describe_launch(target.command, target.script, in_process=False)
+    launch_file = claim(out, launch, target.label)
+    variables = environment.joining([str(launch_file)], os.environ)
+    try:
+        ending = _supervise(target, os.environ | variables)
+    except InputError:
+        with contextlib.suppress(OSError):  # nothing ran, so the folder is free to use again
+            launch_file.unlink()
+            if out is None:
+                launch_file.parent.rmdir()
+        raise
+
+    # From here on, nothing may change the exit status.
+    with contextlib.suppress(OSError):  # a full disk or a deleted folder, of which the run warned
+        end_launch(launch_file, launch, _outcome(ending), ending.exit_code)
+    if not quiet and sys.stderr:
+        _print_report(launch_file.parent)
+    exit_like(ending)
+
+
+def _supervise(target: Target, variables: dict[str, str]) -> Ending:
+    try:
+        return supervise(target.command, variables)
+    except OSError as error:
+        raise InputError(f"can't start {target.command[0]}: {error.strerror}") from None
+
+
+def _outcome(ending: Ending) -> Outcome:
+    interrupting = {signal.SIGINT, signal.SIGTERM}
+    was_killed = ending.exit_code < 0 and -ending.exit_code not in interrupting
+    if not was_killed and interrupting & (ending.signals_received | {-ending.exit_code}):
+        return "interrupted"
+    return "failed" if ending.exit_code else "complete"
+
+
+def _print_report(folder: Path) -> None:
+    try:
+        from stepwatch.render.terminal import print_report
+
+        analysed = load(folder).report()
+        print(file=sys.stderr)
+        print_report(analysed, sys.stderr)
+    except (Exception, SystemExit) as error:  # rich exits when its pipe is closed
+        say(f"no report: {error}.")

@@ -1,0 +1,133 @@
+"""Runs a command so that its signals and exit status are as they would be without a parent."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+_FORWARDED = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+]
+_WITNESS_WAIT_S = 0.05
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_code: int  # negative for a signal
+    signals_received: frozenset[int]
+
+
+class _Witness:
+    """An idle process that dies of any signal sent to our whole group or job.
+
+    Ctrl-C and schedulers signal every process. Passing that on would deliver it twice, and a
+    second signal often means "stop saving the checkpoint and quit".
+    """
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._start()
+
+    def _start(self) -> None:
+        cat = shutil.which("cat", path=os.defpath)
+        command = [cat] if cat else [sys.executable, "-IS", "-c", "open(0).read()"]
+        with contextlib.suppress(OSError):
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            )
+
+    def has_died(self) -> bool:
+        if not self._process:
+            return False
+        try:
+            self._process.wait(_WITNESS_WAIT_S)
+        except subprocess.TimeoutExpired:
+            return False
+        self.close()
+        self._start()
+        return True
+
+    def close(self) -> None:
+        if self._process:
+            self._process.communicate()
+            self._process = None
+
+
+def supervise(command: list[str], variables: dict[str, str]) -> Ending:
+    received: set[int] = set()
+    due: list[int] = []
+    child: subprocess.Popen[bytes] | None = None
+    is_forwarding = False
+
+    def forward_due() -> None:
+        nonlocal is_forwarding
+        while child and due and not is_forwarding:
+            is_forwarding = True
+            reached_group = witness.has_died()
+            numbers = dict.fromkeys(due.pop(0) for _ in range(len(due)))
+            with contextlib.suppress(ProcessLookupError):
+                if os.name == "posix" and not (reached_group and _in_our_group(child.pid)):
+                    for number in numbers:
+                        child.send_signal(number)
+            is_forwarding = False
+
+    def on_signal(number: int, frame: object) -> None:
+        received.add(number)
+        due.append(number)
+        forward_due()
+
+    witness = _Witness()
+    # A signal that is ignored, as under nohup, stays ignored for the command too.
+    for number in _FORWARDED:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, on_signal)
+    try:
+        child = subprocess.Popen(command, env=variables, close_fds=False, preexec_fn=_die_with_us())
+        for number in due[:]:  # came before the command existed
+            due.remove(number)
+            child.send_signal(number)
+        exit_code = child.wait()
+    finally:
+        child = None
+        witness.close()
+    return Ending(exit_code, frozenset(received))
+
+
+def _in_our_group(pid: int) -> bool:
+    return os.getpgid(pid) == os.getpgrp()
+
+
+def _die_with_us() -> Callable[[], object] | None:
+    """SIGKILL can't be passed on, and must not leave the job running unseen."""
+    if sys.platform != "linux":
+        return None
+    try:
+        import ctypes
+
+        prctl = ctypes.CDLL(None).prctl
+    except (ImportError, OSError, AttributeError):
+        return None
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def exit_like(ending: Ending) -> NoReturn:
+    number = -ending.exit_code
+    if number > 0 and os.name == "posix":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the command's
+        with contextlib.suppress(OSError):
+            signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+    # Not `sys.exit`: failing to flush a closed stderr would change the status.
+    with contextlib.suppress(Exception):
+        sys.stderr.flush()
+    os._exit(128 + number if number > 0 else ending.exit_code)

@@ -1,0 +1,83 @@
+"""What `stepwatch run` is to run, checked before anything starts."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from stepwatch._errors import InputError
+
+_FORMS = "give a script, `-m module` or `-- command`"
+
+
+@dataclass(frozen=True)
+class Target:
+    command: list[str]
+    label: str
+    script: str | None = None
+
+
+def find_target(arguments: list[str]) -> Target:
+    match arguments:
+        case [] | ["--"] | ["-m"]:
+            raise InputError(f"nothing to run: {_FORMS}")
+        case ["--", program, *rest]:
+            return _command(program, rest)
+        case ["-m", module, *rest]:
+            return _module(module, rest)
+        case [joined, *rest] if joined.startswith("-m"):
+            return _module(joined[2:], rest)
+    return _script(arguments[0], arguments[1:])
+
+
+def _script(script: str, arguments: list[str]) -> Target:
+    if not os.path.exists(script):
+        fix = f"To run a command, put `--` first: `stepwatch run -- {script} ...`"
+        raise InputError(
+            f"there is no script {script}. {fix if shutil.which(script) else 'Check the path'}"
+        )
+    if not os.access(script, os.R_OK):
+        raise InputError(f"can't read {script}: check its permissions")
+    if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
+        raise InputError(f"{script} is a folder with no __main__.py: {_FORMS}")
+    if script.endswith(".sh"):
+        raise InputError(f"{script} is not Python. Use `stepwatch run -- bash {script}`")
+    return Target([sys.executable, script, *arguments], Path(script).stem, script)
+
+
+def _module(module: str, arguments: list[str]) -> Target:
+    if not _module_may_exist(module):
+        raise InputError(f"there is no module {module}. Check the name, and that it is installed")
+    return Target([sys.executable, "-m", module, *arguments], module)
+
+
+def _module_may_exist(module: str) -> bool:
+    """Looks without importing, which would run the packages' code in this process."""
+    top, *inner = module.split(".")
+    try:
+        spec = (PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top)) if top else None
+    except (ImportError, ValueError):
+        return True
+    if not spec or not inner:
+        return spec is not None
+    folders = list(spec.submodule_search_locations or [])
+    for name in inner:
+        if not any(any(Path(folder).glob(f"{name}*")) for folder in folders if name.isidentifier()):
+            return not spec.has_location and not folders
+        folders = [os.path.join(folder, name) for folder in folders]
+    return True
+
+
+def _command(program: str, arguments: list[str]) -> Target:
+    if not shutil.which(program):
+        if program.endswith(".py") and os.path.isfile(program):
+            return _script(program, arguments)
+        cause = "is not executable" if os.path.isfile(program) else "was not found"
+        raise InputError(f"the command {program} {cause}. Check its name, and PATH")
+    script = next((argument for argument in arguments if argument.endswith(".py")), None)
+    if Path(program).name.startswith("python") and arguments[:1] == [script]:
+        _script(arguments[0], [])
+    return Target([program, *arguments], Path(script or program).stem, script)

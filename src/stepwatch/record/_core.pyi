@@ -1,0 +1,77 @@
+from collections.abc import Callable
+from typing import Any, Literal, overload
+
+from typing_extensions import Self
+
+from stepwatch.record.spans import Span
+
+span_cache: dict[str, Any]
+
+class SpanBase:
+    """Totals for one name. Calls nest per thread, and a recursive call adds to the total once."""
+
+    def __new__(cls, name: str, /) -> Self: ...
+    @property
+    def name(self) -> str: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class ProbeBase:
+    """Calls `function` between the events `code` and `code + 1`, and adds no Python frame.
+
+    The first event's detail is the id of the first argument. The second's is -1 after an
+    exception; with `fetches`, it describes the batch that was returned (see events.py).
+    Nothing is logged inside a probe whose code's bit is in `silenced_by`.
+    """
+
+    def __new__(
+        cls, function: Callable[..., Any], code: int, silenced_by: int = 0, fetches: bool = False
+    ) -> Self: ...
+    @property
+    def __wrapped__(self) -> Callable[..., Any]: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+@overload
+def span(name: str, *, sync: bool = False) -> Span:
+    """Return the span in `span_cache`, or else what the `make_span` hook gives."""
+
+@overload
+def span(name: Callable[..., Any], *, sync: bool = False) -> Callable[..., Any]: ...
+def drain_spans() -> list[tuple[str, int, int, int, int, dict[int, int]]]:
+    """Take each used span's name, calls, total, self time, maximum and calls by bucket."""
+
+def mark(code: int, detail: int = 0, /) -> None: ...
+def drain_events() -> tuple[bytes, int]:
+    """Take the packed events, and the count of those that did not fit."""
+
+def before_optimizer(
+    optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any], /
+) -> Any: ...
+def after_optimizer(
+    optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any], /
+) -> None: ...
+def on_gc(stage: str, info: dict[str, int], /) -> None: ...
+def now_ns() -> int: ...
+def set_hook(
+    name: Literal[
+        "make_span",  # (*args, **kwargs) of a span() call that the cache can't answer
+        "on_wake",  # () at the first span or event after start()
+        "on_full",  # () before an event is added to a full log
+        "on_edge",  # (code, time_ns, detail) after each event that watch_edges() selects
+        "grad_enabled",  # () -> bool, after each fetch
+        "wrap_closure",  # (args, kwargs) of an optimizer step that has arguments
+        "clock",  # () -> ns, for tests
+    ],
+    hook: Callable[..., Any] | None,
+    /,
+) -> None: ...
+def set_codes(optimizer: int, gc: int, /) -> None: ...
+def watch_edges(code_bits: int, /) -> None: ...
+def thread_number() -> int: ...
+def start() -> None:
+    """Forget all that was recorded or open, and record."""
+
+def stop() -> None:
+    """Stop recording. Spans that are still open end now."""
+
+def is_recording() -> bool: ...

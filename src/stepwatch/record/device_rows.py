@@ -1,0 +1,66 @@
+"""From the device's times at a step's edges to its time in each phase."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stepwatch.record.events import Event
+from stepwatch.record.segment import Segment, joined
+from stepwatch.record.segmenter import Segmenter
+from stepwatch.store.rows import DEVICE_ROW, PHASES
+
+
+@dataclass
+class Edge:
+    code: int
+    detail: int
+    host_ns: int
+    device_ns: int = 0  # since the step's first edge
+    found_idle: bool = False  # a fetch gave a batch on the host, and left the device no work
+
+
+class TimedStep(NamedTuple):
+    weight: int
+    edges: list[Edge]
+
+    def pack(self) -> bytes:
+        data_idle_ns, data_host_ns = self._idle_in(Event.ITERATE, Event.FETCH)
+        gc_idle_ns, gc_host_ns = self._idle_in(Event.GC)
+        return DEVICE_ROW.pack(
+            self.edges[0].host_ns,
+            self.weight,
+            *self._phases(),
+            data_idle_ns,
+            gc_idle_ns,
+            data_host_ns,
+            gc_host_ns,
+        )
+
+    def _phases(self) -> list[float]:
+        """The host's rules, run on the device's clock."""
+        events = [(edge.device_ns, edge.detail, edge.code, 0) for edge in self.edges]
+        if events[0][2] == Event.OPTIMIZER + 1:
+            del events[0]  # that was the previous step's end
+        if events and events[-1][2] == Event.FETCH:
+            del events[-1]  # and this is the next one's start
+        segments: list[Segment] = []
+        segmenter = Segmenter(0, segments.append, lead=False)
+        segmenter.feed([*events, (self.edges[-1].device_ns, 0, Event.STEP, 0)])
+        return joined([*segments, segmenter.tail(None)]).times[: len(PHASES)]
+
+    def _idle_in(self, *codes: int) -> tuple[int, int]:
+        """The device's idle time in these calls, which queue no work, and the host's time.
+
+        Once the device has passed a call's first event, it has nothing to do until its last.
+        """
+        idle_ns = host_ns = possible_ns = 0
+        open_calls: list[int] = []
+        for edge, after in zip(self.edges, self.edges[1:], strict=False):
+            if edge.code in (*codes, Event.GC):
+                open_calls.append(edge.code)
+            if open_calls and open_calls[-1] in codes:
+                host_ns += after.host_ns - edge.host_ns
+                possible_ns += min(after.device_ns - edge.device_ns, after.host_ns - edge.host_ns)
+            if open_calls and after.code == open_calls[-1] + 1 and open_calls.pop() in codes:
+                idle_ns += possible_ns if after.found_idle or after.code == Event.GC + 1 else 0
+                possible_ns = 0
+        return idle_ns, host_ns

@@ -1,0 +1,36 @@
+"""What this process is: its rank, and whether it is a loader's worker."""
+
+import os
+import sys
+
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+def global_rank() -> int | None:
+    """None unless this process is known to be one of several ranks."""
+    distributed = sys.modules.get("torch.distributed")
+    try:
+        if distributed and distributed.is_initialized() and distributed.get_world_size() > 1:
+            return int(distributed.get_rank())
+    except (AttributeError, RuntimeError, ValueError):
+        pass  # still being imported, built without it, or being shut down on another thread
+    for rank_name, size_name in zip(_RANK_VARIABLES, _SIZE_VARIABLES, strict=True):
+        rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
+        if rank.isdecimal() and size.isdecimal() and int(size) > 1:
+            return int(rank)
+    return None
+
+
+def is_loader_worker() -> bool:
+    worker = sys.modules.get("torch.utils.data._utils.worker")
+    return getattr(worker, "_worker_info", None) is not None
+
+
+def library_versions() -> dict[str, str]:
+    """Of the libraries that the script has imported."""
+    versions = {"python": sys.version.split()[0]}
+    for name in ("torch", "lightning", "pytorch_lightning", "transformers"):
+        if version := getattr(sys.modules.get(name), "__dict__", {}).get("__version__"):
+            versions[name] = str.__str__(version)
+    return versions

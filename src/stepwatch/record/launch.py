@@ -1,0 +1,73 @@
+"""Describes a run as it starts: command line, versions, host and git commit."""
+
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import msgspec
+
+from stepwatch._version import __version__
+from stepwatch.record.identity import library_versions
+from stepwatch.record.secrets import mask_arguments
+from stepwatch.store.folder import replace_launch
+from stepwatch.store.liveness import this_process
+from stepwatch.store.records import FORMAT_VERSION, Launch, LaunchEnd, Outcome, storable
+
+# The only variables that are stored.
+HARMLESS_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_LAUNCH_BLOCKING",
+    "MKL_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "SLURM_JOB_ID",
+)
+
+
+def describe_launch(command: list[str], script: str | None, *, in_process: bool) -> Launch:
+    try:
+        directory = os.getcwd()
+    except OSError:
+        directory = ""
+    return Launch(
+        format=FORMAT_VERSION,
+        started_at=time.time(),
+        command=[storable(argument) for argument in mask_arguments(command)],
+        directory=storable(directory),
+        owner=this_process(),
+        versions={"stepwatch": __version__, **library_versions()},
+        git_commit=_git_commit(script),
+        environment={
+            name: storable(os.environ[name]) for name in HARMLESS_VARIABLES if name in os.environ
+        },
+        in_process=in_process,
+    )
+
+
+def end_launch(path: Path, launch: Launch, outcome: Outcome, exit_code: int | None = None) -> None:
+    end = LaunchEnd(time.time(), outcome, exit_code)
+    replace_launch(path, msgspec.structs.replace(launch, end=end))
+
+
+def _git_commit(script: str | None) -> str | None:
+    """Of the repository that holds the script, or else the working directory."""
+    for folder in dict.fromkeys([os.path.dirname(script or "") or ".", "."]):
+        try:
+            answer = subprocess.run(
+                ["git", "-C", folder, "rev-parse", "HEAD"],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=2,
+                check=False,
+            )
+        except (OSError, subprocess.SubprocessError):
+            return None
+        if re.fullmatch(rb"[0-9a-f]{40,64}\s*", answer.stdout):
+            return answer.stdout.decode().strip()
+    return None

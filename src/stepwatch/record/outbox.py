@@ -1,0 +1,71 @@
+"""Writes a process's records on a thread of its own, so that a slow disk delays nothing else."""
+
+import queue
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from stepwatch.record import faults
+from stepwatch.record.threads import start_thread
+from stepwatch.store import frames
+from stepwatch.store.records import Record
+from stepwatch.store.writer import RankFile
+
+_MAX_BACKLOG_BYTES = 16 << 20
+_CLOSE_TIMEOUT_S = 5.0
+
+
+class Outbox:
+    def __init__(self, folder: Path, is_wanted: Callable[[], bool], warns: bool) -> None:
+        self._folder = folder
+        self._file = RankFile(folder)
+        self._is_wanted = is_wanted
+        self._warns = warns
+        self._queue: queue.SimpleQueue[tuple[bytes, int] | None] = queue.SimpleQueue()
+        self._queued_bytes = self._written_bytes = 0
+        self._has_thread = False
+        self._emptied = threading.Event()
+        self.is_open = True
+
+    def send(self, records: list[Record], rank: int) -> None:
+        if not (records and self.is_open):
+            return
+        if self._queued_bytes - self._written_bytes > _MAX_BACKLOG_BYTES:
+            self._give_up("the file system is not keeping up")
+            return
+        encoded = b"".join(map(frames.encode, records))
+        self._queued_bytes += len(encoded)
+        self._has_thread = self._has_thread or start_thread(self._drain)
+        if self._has_thread:
+            self._queue.put((encoded, rank))
+        else:
+            self._write(encoded, rank)
+
+    def close(self) -> None:
+        self._queue.put(None)
+        if self._has_thread and not self._emptied.wait(_CLOSE_TIMEOUT_S):
+            self._give_up("the file system is not answering")
+
+    def _drain(self) -> None:
+        while item := self._queue.get():
+            self._write(*item)
+        self._emptied.set()
+
+    def _write(self, encoded: bytes, rank: int) -> None:
+        try:
+            if not self._is_wanted():
+                self.is_open = False
+            if self.is_open:
+                self._file.append(encoded, rank)
+        except FileNotFoundError:
+            self._give_up("it has been deleted")
+        except Exception as error:
+            self._give_up(getattr(error, "strerror", None) or repr(error))
+        self._written_bytes += len(encoded)
+
+    def _give_up(self, cause: str) -> None:
+        was_open, self.is_open = self.is_open, False
+        if was_open and self._warns:
+            faults.warn(
+                f"can't write to {self._folder}: {cause}. Recording has stopped; training goes on."
+            )

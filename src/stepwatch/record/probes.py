@@ -1,0 +1,132 @@
+"""Wrappers that log a call as events."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from stepwatch.record.core import core
+from stepwatch.record.events import RAISED, Event, bits
+from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+
+_Batch = TypeVar("_Batch")
+
+_MAX_BATCH_SIZE = 1 << 31
+
+
+class Probe(core.ProbeBase):
+    """Stands in for a function, down to its name, signature and pickle."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> str:
+        return self.__wrapped__.__qualname__
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+@uncompiled
+def probe(function: Callable[..., Any], code: int, *, also_silent_in: int = 0) -> Probe:
+    """Log each outermost call of `function`."""
+    wrapper = Probe(function, code, bits(code) | also_silent_in, code == Event.FETCH)
+    wrapper.__module__, wrapper.__doc__ = getattr(function, "__module__", ""), function.__doc__
+    return wrapper
+
+
+@uncompiled_wrapper
+def open_iterator(source: object, make_iterator: Callable[[Any], _Batch]) -> _Batch:
+    """Log the start of a pass over `source`, and later its iterator's end."""
+    iterator_id = RAISED
+    core.mark(Event.ITERATE, id(source))
+    try:
+        iterator = make_iterator(source)
+        _describe(source, iterator)
+        iterator_id = id(iterator)
+        return iterator
+    finally:
+        core.mark(Event.ITERATE + 1, iterator_id)
+
+
+_watched: dict[int, weakref.ref[Any]] = {}
+
+
+@uncompiled
+def _describe(source: object, iterator: object) -> None:
+    settings = getattr(source, "__dict__", {})
+    size = settings.get("batch_size")
+    if type(size) is int and 0 < size < _MAX_BATCH_SIZE:
+        core.mark(Event.BATCH_SIZE, size << 1 | (settings.get("drop_last") is True))
+
+    iterator_id = id(iterator)
+
+    @uncompiled
+    def dropped(_: object, watched: dict[int, Any] = _watched, mark: Any = core.mark) -> None:
+        # Bound as defaults, since this can run while the interpreter clears its modules.
+        watched.pop(iterator_id, None)
+        mark(Event.DROPPED, iterator_id)
+
+    if type(iterator).__weakrefoffset__:
+        _watched[iterator_id] = weakref.ref(iterator, dropped)
+
+
+class _TimedIterator(Generic[_Batch]):
+    @uncompiled_wrapper
+    def __init__(self, source: Iterable[_Batch]) -> None:
+        self._iterator = iter(source)
+
+    def __iter__(self) -> "_TimedIterator[_Batch]":
+        return self
+
+    @uncompiled_wrapper
+    def _next(self) -> _Batch:
+        return next(self._iterator)
+
+    __next__ = probe(_next, Event.FETCH)
+
+
+class TimedSource(Generic[_Batch]):
+    """Can be looped over as often as its source, and has its length and attributes."""
+
+    def __init__(self, source: Iterable[_Batch]) -> None:
+        self._source = source
+        self._iterator: Iterator[_Batch] | None = None
+
+    @uncompiled_wrapper
+    def __iter__(self) -> Iterator[_Batch]:
+        if self._iterator is None:
+            return open_iterator(self._source, _TimedIterator)
+        iterator, self._iterator = self._iterator, None  # go on from what next() has taken
+        return iterator
+
+    @uncompiled_wrapper
+    def __next__(self) -> _Batch:
+        self._iterator = iter(self)
+        return next(self._iterator)
+
+    def __len__(self) -> int:
+        return len(self._source)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._source)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._source, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TimedSource, (self._source,)
+
+
+def iterate(source: Iterable[_Batch]) -> TimedSource[_Batch]:
+    """Time each `next()` of `source` as the `data` phase, and count its items as batches."""
+    if not hasattr(type(source), "__iter__") and not hasattr(type(source), "__getitem__"):
+        raise TypeError(f"iterate() needs something to loop over, not {type(source).__name__}")
+    return TimedSource(source)
+
+
+@uncompiled
+def step() -> None:
+    """Mark the end of a step. One call replaces step detection for the whole run."""
+    core.mark(Event.STEP)

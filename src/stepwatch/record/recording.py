@@ -1,0 +1,134 @@
+"""One process's part of one run: decides what is written, and when."""
+
+import os
+import time
+from pathlib import Path
+
+import msgspec
+
+from stepwatch.record import identity
+from stepwatch.record.core import CORE_NAME
+from stepwatch.record.outbox import Outbox
+from stepwatch.record.resources import combine_samples
+from stepwatch.record.timeline import Timeline
+from stepwatch.store import records
+from stepwatch.store.folder import read_launch
+from stepwatch.store.liveness import this_process
+from stepwatch.store.records import Outcome, Record, Resources, SpanTotals
+from stepwatch.store.rows import ROW
+
+# Spans and resources are written less often as the run ages, so that a week's run stays small.
+_INTERVAL_SHARE_OF_AGE = 1 / 30
+_MIN_INTERVAL_NS, _MAX_INTERVAL_NS = 500_000_000, 300_000_000_000
+
+
+class Recording:
+    def __init__(self, launch_file: Path, started_ns: int, now_ns: int, inherited: bool) -> None:
+        self.launch_file = launch_file
+        self.inherited = inherited
+        self.was_signalled = False
+        self._started_ns = started_ns
+        self._started_at = time.time() - (now_ns - started_ns) / 1e9
+        self._timeline = Timeline(now_ns)
+        self._outbox: Outbox | None = None
+        self._info: records.Process | None = None
+        self._pending: list[Record] = []
+        self._notes: set[str] = set()
+        self._spans: dict[str, SpanTotals] = {}
+        self._resources: Resources | None = None
+        self._summarised_ns = 0
+        self._has_content = False
+
+    @property
+    def is_open(self) -> bool:
+        return not self._outbox or self._outbox.is_open
+
+    def add_events(self, events: bytes) -> None:
+        self._timeline.feed(events)
+        if self._timeline.left_out_threads:
+            self.add_note("Too many threads ran a loop. The latest ones are not covered.")
+
+    def add_spans(self, totals: list[SpanTotals]) -> None:
+        records.add_spans(self._spans, totals)
+
+    def add_resources(self, sample: Resources) -> None:
+        self._resources = combine_samples(self._resources, sample) if self._resources else sample
+
+    def add_record(self, record: Record) -> None:
+        self._pending.append(record)
+
+    def add_note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.add(text)
+            self._pending.append(records.Note(records.storable(text)))
+
+    def add_signal(self, number: int) -> None:
+        self.was_signalled = True
+        self._pending.append(records.Signal(number))
+
+    def flush(self, now_ns: int) -> None:
+        rows = list(self._timeline.changes())
+        interval_ns = (now_ns - self._started_ns) * _INTERVAL_SHARE_OF_AGE
+        interval_ns = min(max(interval_ns, _MIN_INTERVAL_NS), _MAX_INTERVAL_NS)
+        self._has_content |= bool(self._spans) or _beyond_lead(rows)
+        self._pending += rows
+        if self._has_content:
+            if now_ns - self._summarised_ns >= interval_ns:
+                self._summarise(now_ns)
+            self._send()
+
+    def finish(self, now_ns: int, outcome: Outcome, *, even_if_empty: bool) -> None:
+        end_ns = now_ns if outcome == "complete" else None
+        rows = list(self._timeline.changes(final=True, end_ns=end_ns))
+        self._pending += rows
+        if even_if_empty or self._has_content or self._spans or _beyond_lead(rows):
+            self._summarise(now_ns)
+            self._pending.append(records.End(now_ns, outcome))
+            self._send()
+        if self._outbox:
+            self._outbox.close()
+
+    def _summarise(self, now_ns: int) -> None:
+        self._summarised_ns = now_ns
+        if self._spans:
+            self._pending.append(records.Spans(now_ns, list(self._spans.values())))
+        if self._resources:
+            self._pending.append(self._resources)
+        self._spans, self._resources = {}, None
+
+    def _send(self) -> None:
+        pending, self._pending = self._pending, []
+        info = self._describe()
+        if info != self._info:
+            pending.insert(0, info)
+            self._info = info
+        if not self._outbox:
+            # Each epoch's new workers would repeat their parent's warning.
+            warns = not identity.is_loader_worker()
+            self._outbox = Outbox(self.launch_file.parent, self._is_wanted, warns)
+        self._outbox.send(pending, info.rank)
+
+    def _describe(self) -> records.Process:
+        rank, versions = identity.global_rank(), identity.library_versions()
+        if self._info:
+            rank = self._info.rank if rank is None else rank
+            return msgspec.structs.replace(self._info, rank=rank, versions=versions)
+        return records.Process(
+            id=this_process(),
+            parent_pid=os.getppid(),
+            rank=rank or 0,
+            started_at=self._started_at,
+            started_ns=self._started_ns,
+            core=CORE_NAME,
+            versions=versions,
+        )
+
+    def _is_wanted(self) -> bool:
+        """A child can outlive the `profile()` block that it was started in."""
+        launch = read_launch(self.launch_file) if self.inherited else None
+        return not (launch and launch.in_process and launch.end)
+
+
+def _beyond_lead(changes: list[records.Rows]) -> bool:
+    """Whether a thread has more than its first row, which is always set-up."""
+    return any(change.first or len(change.packed) > ROW.size for change in changes)

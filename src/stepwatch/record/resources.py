@@ -1,0 +1,92 @@
+"""CPU, memory and disk use of this process and its workers, and of the device."""
+
+import contextlib
+import sys
+
+import msgspec
+import psutil
+
+from stepwatch.record.accelerator import Accelerator
+from stepwatch.store.records import Resources
+
+_PEAKS = (
+    "memory_bytes",
+    "worker_memory_bytes",
+    "workers",
+    "device_memory_bytes",
+    "device_reserved_bytes",
+)
+
+
+class ResourceSampler:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._worker_cpu_s = 0.0
+        self._utilization_total = 0.0
+        self._utilization_samples = 0
+
+    def sample(self, now_ns: int, accelerator: Accelerator | None) -> Resources:
+        cpu = self._process.cpu_times()
+        # Workers that have ended are in the totals that the system keeps for a process's children.
+        worker_cpu_s = cpu.children_user + cpu.children_system
+        read_bytes = _read_bytes(self._process)
+        worker_memory_bytes = workers = 0
+        for pid in _worker_pids():
+            with contextlib.suppress(psutil.Error):
+                worker = psutil.Process(pid)
+                worker_cpu = worker.cpu_times()
+                worker_cpu_s += worker_cpu.user + worker_cpu.system
+                memory_bytes = worker.memory_info().rss
+                worker_memory_bytes += memory_bytes
+                workers += memory_bytes > 0
+                if read_bytes is not None:
+                    read_bytes += _read_bytes(worker) or 0
+        self._worker_cpu_s = max(self._worker_cpu_s, worker_cpu_s)
+        sample = Resources(
+            time_ns=now_ns,
+            cpu_s=cpu.user + cpu.system,
+            worker_cpu_s=self._worker_cpu_s,
+            memory_bytes=self._process.memory_info().rss,
+            worker_memory_bytes=worker_memory_bytes,
+            workers=workers,
+            read_bytes=read_bytes,
+        )
+        return self._with_device(sample, accelerator) if accelerator else sample
+
+    def _with_device(self, sample: Resources, accelerator: Accelerator) -> Resources:
+        statistics = accelerator.memory_statistics()
+        utilization = accelerator.utilization()
+        if utilization is not None:
+            self._utilization_total += utilization
+            self._utilization_samples += 1
+        return msgspec.structs.replace(
+            sample,
+            device_memory_bytes=statistics.get("allocated_bytes.all.peak"),
+            device_reserved_bytes=statistics.get("reserved_bytes.all.current"),
+            allocator_retries=statistics.get("num_alloc_retries"),
+            device_utilization_total=self._utilization_total,
+            device_utilization_samples=self._utilization_samples,
+        )
+
+
+def combine_samples(earlier: Resources, later: Resources) -> Resources:
+    peaks = {
+        name: max(getattr(earlier, name) or 0, getattr(later, name))
+        for name in _PEAKS
+        if getattr(later, name) is not None
+    }
+    return msgspec.structs.replace(later, **peaks)
+
+
+def _read_bytes(process: psutil.Process) -> int | None:
+    try:
+        return process.io_counters().read_bytes
+    except (AttributeError, NotImplementedError, ValueError, OSError, psutil.Error):
+        return None  # macOS and some sandboxes keep no count
+
+
+def _worker_pids() -> list[int]:
+    # `active_children()` would reap them, and psutil would scan every process on the machine.
+    children = getattr(sys.modules.get("multiprocessing.process"), "_children", ())
+    launchers = [getattr(child, "_popen", None) for child in list(children)]
+    return [launcher.pid for launcher in launchers if launcher and launcher.returncode is None]

@@ -1,0 +1,426 @@
+"""Splits one thread's time into phases, each moment once, and cuts it into segments.
+
+Time inside a hooked call belongs to that call's phase. Time between calls is a gap, and is
+named by what surrounds it: forward if it follows a fetch or leads to a backward pass,
+validation if it lies between `eval()` and `train()`, and otherwise other.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Final
+
+from stepwatch.record.events import (
+    BATCH_NO_GRAD,
+    BATCH_SIZE_SHIFT,
+    CODE_COUNT,
+    FIRST_INSTANT,
+    RAISED,
+    Event,
+)
+from stepwatch.record.segment import Hint, Pass, Segment
+from stepwatch.store import rows
+from stepwatch.store.rows import FORWARD, OTHER, Flag
+
+# Slots after the phases, for time whose segment is not known yet.
+_GAP, _HELD_GC, _HELD_COMPILE, _HELD_OTHER = range(len(rows.PHASES), len(rows.PHASES) + 4)
+_NO_TIMES: Final[list[float]] = [0] * (_HELD_OTHER + 1)
+_HELD = {_HELD_GC: rows.GC, _HELD_COMPILE: rows.COMPILE, _HELD_OTHER: OTHER}
+
+_PHASE_OF: Final = {
+    Event.ITERATE: rows.DATA,
+    Event.FETCH: rows.DATA,
+    Event.BACKWARD: rows.BACKWARD,
+    Event.GRAD: rows.BACKWARD,
+    Event.OPTIMIZER: rows.OPTIMIZER,
+    Event.SCALER: rows.OPTIMIZER,
+    Event.ZERO_GRAD: rows.OPTIMIZER,
+    Event.CLOSURE: FORWARD,
+    Event.CHECKPOINT: rows.CHECKPOINT,
+    Event.COMPILE: rows.COMPILE,
+    Event.GC: rows.GC,
+}
+# Whatever runs inside these is part of them, except for collections and compiling.
+_SEALED = frozenset({rows.DATA, rows.CHECKPOINT, rows.COMPILE, _HELD_COMPILE})
+# An optimizer that raises logs no end. These show that the loop has moved on.
+_AFTER_OPTIMIZER = frozenset({Event.ITERATE, Event.FETCH, Event.BACKWARD})
+
+_MAX_PASSES = 64
+_CLOSING_GC_WITHIN_NS = 1_000_000
+
+
+class Segmenter:
+    def __init__(self, start_ns: int, emit: Callable[[Segment], None], *, lead: bool) -> None:
+        self._emit = emit
+        self._now_ns = self._worked_ns = start_ns
+        self._segment = Segment(start_ns, _NO_TIMES[:], Flag.LEAD if lead else 0)
+        self._phase = _GAP
+        self._calls: list[tuple[int, int]] = []  # the code that ends each, and the phase before
+        self._subject = 0  # the detail with which the outermost call began
+        self._passes: dict[int, Pass] = {}
+        self._batch_size = 0
+        self._holding = self._has_emitted = False
+        self._has_trained = not lead
+        self._gradients_pending = self._updated = self._mark_due = self._new_optimizer = False
+        self._eval_mode = self._evaluating = False
+        self._gap_at_gc_ns: float | None = None
+
+        handlers: dict[int, Callable[[int], None]] = {
+            Event.ITERATE: self._begin_pass,
+            Event.ITERATE + 1: self._end_pass_opening,
+            Event.FETCH: self._begin_fetch,
+            Event.FETCH + 1: self._end_fetch,
+            Event.BACKWARD: self._begin_backward,
+            Event.BACKWARD + 1: self._end_backward,
+            Event.GRAD: self._begin_backward,
+            Event.OPTIMIZER: self._begin_optimizer,
+            Event.OPTIMIZER + 1: self._end_optimizer,
+            Event.SCALER: self._begin_optimizer,
+            Event.SCALER + 1: self._end_scaler,
+            Event.ZERO_GRAD: self._leave_lead,
+            Event.CHECKPOINT: self._begin_checkpoint,
+            Event.COMPILE: self._leave_lead,
+            Event.GC: self._begin_gc,
+            Event.STEP: self._mark,
+            Event.SETUP: self._note_setup,
+            Event.EVAL_MODE: self._enter_eval_mode,
+            Event.TRAIN_MODE: self._enter_train_mode,
+            Event.DROPPED: self._drop_pass,
+        }
+        self._handlers = [handlers.get(code) for code in range(CODE_COUNT)]
+        outermost = _PHASE_OF | {Event.GC: _HELD_GC, Event.COMPILE: _HELD_COMPILE}
+        self._outermost_phase = [outermost.get(code) for code in range(CODE_COUNT)]
+
+    def feed(self, events: Iterable[tuple[int, int, int, int]]) -> None:
+        calls, handlers, outermost_phase = self._calls, self._handlers, self._outermost_phase
+        for time_ns, detail, code, _ in events:
+            if time_ns > self._now_ns:
+                self._segment.times[self._phase] += time_ns - self._now_ns
+                self._now_ns = time_ns
+            if calls:
+                if len(calls) == 1 and code == calls[0][0]:
+                    calls.pop()
+                    self._phase = _GAP
+                elif not self._feed_nested(code, detail):
+                    continue
+            if handler := handlers[code]:
+                handler(detail)
+            phase = outermost_phase[code]
+            if phase is not None:
+                calls.append((code + 1, _GAP))
+                self._phase = phase
+                self._subject = detail
+                if phase > _GAP:
+                    self._holding = True
+            elif self._mark_due:
+                self._mark(0)
+
+    @property
+    def in_backward(self) -> bool:
+        return self._phase == rows.BACKWARD
+
+    def tail(self, end_ns: int | None) -> Segment:
+        """The segment in progress, up to the end of its last recognised phase.
+
+        `end_ns` is given when recording has ended normally, and bounds a last batch.
+        """
+        times = self._segment.times
+        tail = self._segment.copy()
+        source = tail.source
+        evaluated = source and (not source.trained or tail.flags & Flag.NO_GRAD)
+        if evaluated and self._holds_untrained_batch():
+            tail.flags |= Flag.ABANDONED | Flag.UNBOUNDED
+            if end_ns is not None:
+                tail.times[FORWARD] += times[_GAP] + max(0, end_ns - self._now_ns)
+            tail.times[rows.GC] += times[_HELD_GC]
+        elif self._gap_at_gc_ns is not None and self._gap_at_gc_ns < _CLOSING_GC_WITHIN_NS:
+            tail.times[OTHER] += self._gap_at_gc_ns
+            tail.times[rows.GC] += times[_HELD_GC]
+        tail.times[rows.COMPILE] += times[_HELD_COMPILE]
+        return tail
+
+    def _feed_nested(self, code: int, detail: int) -> bool:
+        """Handle an event inside a call. Return True if it turns out to be an outermost one."""
+        calls = self._calls
+        if code == Event.DROPPED:
+            self._close_pass(detail)
+            return False
+        top = calls[-1][0] - 1
+        # A collection on another thread has not stopped this one, if this one goes on.
+        if (top == Event.GC and code != top + 1) or (
+            top == Event.OPTIMIZER and code in _AFTER_OPTIMIZER
+        ):
+            self._phase = calls.pop()[1]
+            return not calls or self._feed_nested(code, detail)
+
+        if code >= FIRST_INSTANT:
+            self._mark_due |= code == Event.STEP
+            if code == Event.BATCH_SIZE and len(calls) == 1:
+                self._batch_size = detail
+        elif code in _PHASE_OF:
+            calls.append((code + 1, self._phase))
+            if code in (Event.GC, Event.COMPILE) or self._phase not in _SEALED:
+                self._phase = _PHASE_OF[code]
+        elif any(end == code for end, _ in calls):
+            end = None
+            while end != code:
+                end, self._phase = calls.pop()
+            if not calls:
+                return True
+            self._end_nested(code - 1, detail)
+        return False
+
+    def _end_nested(self, code: int, detail: int) -> None:
+        if self._phase in _SEALED:
+            return
+        if code == Event.BACKWARD:
+            self._segment.flags |= Hint.BACKWARD
+        elif code == Event.OPTIMIZER:
+            self._updated = True
+        elif code == Event.CLOSURE and detail == RAISED:
+            self._calls.clear()
+            self._phase = _GAP
+
+    # Gaps and cuts
+
+    def _settle(self, phase: int) -> None:
+        times = self._segment.times
+        times[phase] += times[_GAP]
+        times[_GAP] = 0
+        self._evaluating = False
+        if self._holding:
+            self._holding, self._gap_at_gc_ns = False, None
+            for slot, held_phase in _HELD.items():
+                times[held_phase] += times[slot]
+                times[slot] = 0
+
+    def _holds_untrained_batch(self) -> bool:
+        return self._segment.flags & (Flag.FETCHED | Flag.TRAINED | Hint.LEFT) == Flag.FETCHED
+
+    def _settle_by_what_came_before(self) -> None:
+        self._settle(FORWARD if self._holds_untrained_batch() else OTHER)
+
+    def _cut(self, flags: int = 0) -> None:
+        """Start a new segment now. The gap must have been settled."""
+        ended = self._segment
+        self._segment = Segment(self._now_ns, _NO_TIMES[:], flags)
+        self._has_emitted = True
+        self._emit(ended)
+
+    def _cut_before_gap(self) -> None:
+        times = self._segment.times
+        unsettled = times[_GAP:]
+        self._cut()
+        self._segment.times[_GAP:] = unsettled
+        self._segment.start_ns -= int(sum(unsettled))
+
+    def _leave_lead(self, _: int = 0) -> None:
+        if self._segment.flags & Flag.LEAD:
+            self._settle(OTHER)
+            self._cut()
+
+    def _restart_lead(self) -> bool:
+        """Set-up is still going on, so the first step can't have begun before now."""
+        in_lead = bool(self._segment.flags & Flag.LEAD)
+        if in_lead and not self._has_emitted:
+            self._segment = Segment(self._now_ns, _NO_TIMES[:], Flag.LEAD)
+        return in_lead
+
+    # Data
+
+    def _begin_fetch(self, _: int) -> None:
+        flags = self._segment.flags
+        if flags & (Flag.FETCHED | Flag.TRAINED | Hint.LEFT) == Flag.FETCHED:
+            self._settle(FORWARD)
+        else:
+            self._settle(OTHER)
+        if flags & (Hint.PRELUDE | Flag.FETCHED | Flag.TRAINED) != Hint.PRELUDE:
+            self._cut()
+
+    def _begin_pass(self, loader: int) -> None:
+        if self._holds_untrained_batch() and (source := self._segment.source):
+            self._segment.flags |= Flag.ABANDONED if source.loader == loader else 0
+        self._begin_fetch(loader)
+        self._segment.flags |= Hint.PRELUDE
+        self._batch_size = 0
+
+    def _end_pass_opening(self, iterator: int) -> None:
+        if iterator != RAISED:
+            self._close_pass(iterator)  # persistent workers reuse their iterator
+            size, all_full = divmod(self._batch_size, 2)
+            self._add_pass(iterator, Pass(self._subject, size, bool(all_full)))
+
+    def _add_pass(self, iterator: int, new: Pass) -> Pass:
+        if len(self._passes) >= _MAX_PASSES:
+            del self._passes[next(iter(self._passes))]
+        self._passes[iterator] = new
+        return new
+
+    def _end_fetch(self, batch: int) -> None:
+        iterator = self._subject
+        source = self._passes.get(iterator) or self._add_pass(iterator, Pass(iterator))
+        if batch == RAISED:
+            source.exhausted = True
+            self._close_pass(iterator)
+            self._cut(Hint.AFTER_PASS)
+            return
+        segment = self._segment
+        segment.source = source
+        segment.batches = 1
+        segment.samples = source.count_batch(batch >> BATCH_SIZE_SHIFT)
+        source.is_open = True
+        if batch & BATCH_NO_GRAD:
+            source.offered_ns = None
+            segment.flags |= Flag.FETCHED | Flag.NO_GRAD
+        else:
+            source.offered_ns = self._now_ns
+            segment.flags |= Flag.FETCHED
+        if self._eval_mode:
+            segment.flags |= Flag.EVAL_MODE
+
+    def _close_pass(self, iterator: int) -> Pass | None:
+        source = self._passes.pop(iterator, None)
+        if source:
+            source.is_open = False
+        return source
+
+    def _drop_pass(self, iterator: int) -> None:
+        source = self._close_pass(iterator)
+        # With `next(iter(loader))`, the iterator is gone before the work begins.
+        if source and source is self._segment.source and source.batches > 1:
+            self._leave_batch(source)
+
+    def _leave_batch(self, source: Pass) -> None:
+        if self._holds_untrained_batch() and not source.trained:
+            self._settle(FORWARD)
+            self._segment.flags |= Hint.LEFT | Flag.ABANDONED
+
+    # Training
+
+    def _begin_backward(self, _: int) -> None:
+        segment = self._segment
+        if segment.flags & (Flag.TRAINED | Flag.LEAD | Flag.NO_GRAD | Hint.LEFT):
+            self._leave_lead()
+            source = segment.source
+            # An evaluation that stopped early has left its last batch here.
+            was_left = segment.flags & Hint.LEFT
+            evaluated = source and not source.trained and (was_left or source.batches > 1)
+            if evaluated or segment.flags & Flag.TRAINED:
+                self._cut_before_gap()
+                if source and evaluated:
+                    source.offered_ns = None
+        self._settle(FORWARD)
+
+    def _end_backward(self, detail: int) -> None:
+        if detail != RAISED:
+            self._gradients_pending = True
+            self._note_training(Hint.BACKWARD | (Flag.UPDATED if self._updated else 0))
+
+    def _note_training(self, flags: int) -> None:
+        segment = self._segment
+        self._updated = self._eval_mode = False
+        if not segment.flags & Flag.TRAINED:
+            self._has_trained = True
+            segment.rounds = 1
+            source = segment.source
+            if not source:
+                source = segment.consumes = self._feeding_pass()
+            if source:
+                source.trained = True
+            self._worked_ns = self._now_ns
+            if self._new_optimizer:
+                self._new_optimizer = False
+                flags |= Hint.NEW_OPTIMIZER
+        segment.flags |= flags | Flag.TRAINED
+
+    def _feeding_pass(self) -> Pass | None:
+        """The open pass whose batch is at hand, as opposed to one that was only peeked at."""
+        ranked = [
+            (source.offered_ns >= self._worked_ns, source.trained, source.offered_ns, key)
+            for key, source in self._passes.items()
+            if source.is_open and source.offered_ns is not None
+        ]
+        is_fresh, trained, _, key = max(ranked, default=(False, False, 0, 0))
+        return self._passes[key] if is_fresh or trained else None
+
+    def _begin_optimizer(self, optimizer: int) -> None:
+        segment = self._segment
+        if segment.flags & Flag.LEAD:
+            self._leave_lead()
+        elif optimizer in segment.optimizers or (self._new_optimizer and segment.optimizers):
+            self._cut_before_gap()
+        self._settle(OTHER if self._segment.flags & Flag.TRAINED else FORWARD)
+
+    def _end_optimizer(self, detail: int) -> None:
+        self._updated = True
+        self._end_scaler(detail)
+
+    def _end_scaler(self, detail: int) -> None:
+        segment = self._segment
+        flags = segment.flags
+        if detail == RAISED:
+            self._updated = False
+            return
+        if flags & Hint.BACKWARD or not (
+            self._gradients_pending or flags & (Hint.STEPPED_LATE | Hint.AFTER_PASS)
+        ):
+            self._note_training(Flag.UPDATED if self._updated else 0)
+            segment.optimizers += (self._subject,)
+        else:
+            # The gradients are an earlier batch's, or this is a flush after an epoch's end.
+            owed = self._updated and (self._gradients_pending or flags & Hint.STEPPED_LATE)
+            segment.flags |= Hint.STEPPED_LATE | (Hint.UPDATED_LATE if owed else 0)
+        self._gradients_pending = self._updated = False
+
+    # Everything else
+
+    def _begin_checkpoint(self, _: int) -> None:
+        if self._evaluating:
+            self._settle(rows.VALIDATION)
+        else:
+            self._settle_by_what_came_before()
+
+    def _begin_gc(self, generation: int) -> None:
+        # A full collection straight after the last step is the loop's own gc.collect().
+        if generation == 2 and self._gap_at_gc_ns is None:
+            self._gap_at_gc_ns = self._segment.times[_GAP] + self._segment.times[_HELD_OTHER]
+
+    def _mark(self, _: int) -> None:
+        self._mark_due = False
+        self._has_trained = True
+        self._leave_lead()
+        self._settle_by_what_came_before()
+        self._segment.flags |= Flag.MARKED
+        self._cut(Hint.PRELUDE)
+
+    def _note_setup(self, _: int) -> None:
+        if self._has_trained:
+            self._new_optimizer = True
+        elif not self._restart_lead():
+            # Batches read so far were for set-up: a look at their shape, or statistics.
+            for source in self._passes.values():
+                source.is_open = False
+            self._settle_by_what_came_before()
+            self._cut(Flag.LEAD)
+
+    def _hold_gap_as_other(self) -> None:
+        times = self._segment.times
+        times[_HELD_OTHER] += times[_GAP]
+        times[_GAP] = 0
+        self._holding = True
+
+    def _enter_eval_mode(self, _: int) -> None:
+        self._eval_mode = True
+        if not (self._restart_lead() or self._evaluating or self._holds_untrained_batch()):
+            self._hold_gap_as_other()
+            self._evaluating = True
+
+    def _enter_train_mode(self, _: int) -> None:
+        was_eval_mode, self._eval_mode = self._eval_mode, False
+        segment = self._segment
+        if self._restart_lead() or not was_eval_mode:
+            return
+        if self._evaluating:
+            self._settle(rows.VALIDATION)
+        elif not self._holds_untrained_batch():
+            self._hold_gap_as_other()
+        elif segment.source and segment.flags & Flag.NO_GRAD:
+            self._leave_batch(segment.source)

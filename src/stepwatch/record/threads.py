@@ -1,0 +1,25 @@
+"""Our background threads, kept out of the script's way."""
+
+import _thread
+import signal
+from collections.abc import Callable
+
+
+def start_thread(work: Callable[[], None]) -> bool:
+    """Return False if no thread can be had, as while the interpreter shuts down.
+
+    The thread is unknown to `threading`, since scripts join every thread that they find there.
+    """
+
+    def run() -> None:
+        if hasattr(signal, "pthread_sigmask"):
+            # The script's signals must interrupt the script's threads.
+            faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+        work()
+
+    try:
+        _thread.start_new_thread(run, ())
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,298 @@
+"""The C core in Python, for machines with no compiler. _core.pyi documents both."""
+
+import contextlib
+import itertools
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from stepwatch.record.events import BATCH_NO_GRAD, EVENT, RAISED
+from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+
+_BUCKETS = 768
+_LOG_FULL = 16384
+_LOG_LIMIT = 16 * _LOG_FULL
+_BATCH_DEPTH = 3
+_BATCH_BREADTH = 8
+
+span_cache: dict[str, Any] = {}
+
+_hooks: dict[str, Any] = dict.fromkeys(
+    ("make_span", "on_wake", "on_full", "on_edge", "grad_enabled", "wrap_closure", "clock")
+)
+_now: Callable[[], int] = time.perf_counter_ns
+_recording = _awake = False
+_edge_codes = _optimizer_code = _gc_code = _lost_events = 0
+_log: deque[bytes] = deque()
+_totals: dict["SpanBase", list[Any]] = {}
+# Re-entrant, since a signal handler or finalizer can close a span while we close another.
+_totals_lock = threading.RLock()
+
+
+class _Thread:
+    def __init__(self) -> None:
+        self.number = next(_thread_numbers)
+        self.inside = 0
+        self.in_edge_hook = False
+        self.changed_ns = 0
+        self.stack: list[list[Any]] = []  # span, start_ns, self_ns, is_outermost
+        self.open: dict[SpanBase, int] = {}
+
+    def charge(self, time_ns: int) -> None:
+        if self.stack:
+            self.stack[-1][2] += time_ns - self.changed_ns
+        self.changed_ns = time_ns
+
+    def close(self, at: int, time_ns: int) -> None:
+        self.charge(time_ns)
+        closed, start_ns, self_ns, is_outermost = self.stack.pop(at)
+        if is_outermost:
+            del self.open[closed]
+        else:
+            self.open[closed] -= 1
+        ns = time_ns - start_ns
+        shift = max(0, ns.bit_length() - 5)
+        bucket = min((shift << 4) + (ns >> shift), _BUCKETS - 1)
+        with _totals_lock:
+            totals = _totals.setdefault(closed, [closed.name, 0, 0, 0, 0, {}])
+            totals[1] += 1
+            totals[2] += ns if is_outermost else 0
+            totals[3] += self_ns
+            totals[4] = max(totals[4], ns)
+            totals[5][bucket] = totals[5].get(bucket, 0) + 1
+
+
+_thread_numbers = itertools.count()
+_threads: weakref.WeakSet[_Thread] = weakref.WeakSet()
+_local = threading.local()
+
+
+@uncompiled
+def _this_thread() -> _Thread:
+    thread: _Thread | None = getattr(_local, "thread", None)
+    if thread is None:
+        thread = _local.__dict__.setdefault("thread", _Thread())
+        _threads.add(thread)
+    return thread
+
+
+def _call_hook(name: str, *args: Any) -> Any:
+    hook = _hooks[name]
+    return hook(*args) if hook else None
+
+
+def _wake() -> None:
+    global _awake
+    if not _awake:
+        _awake = True
+        _call_hook("on_wake")
+
+
+class SpanBase:
+    __slots__ = ("name",)
+    name: str
+
+    def __new__(cls, name: str, /) -> "SpanBase":
+        self = super().__new__(cls)
+        self.name = name
+        return self
+
+    @uncompiled
+    def __enter__(self) -> "SpanBase":
+        if _recording:
+            _wake()
+            thread = _this_thread()
+            depth = thread.open[self] = thread.open.get(self, 0) + 1
+            time_ns = _now()
+            thread.charge(time_ns)
+            thread.stack.append([self, time_ns, 0, depth == 1])
+        return self
+
+    @uncompiled
+    def __exit__(self, *exception: object) -> None:
+        if _recording:
+            thread, time_ns = _this_thread(), _now()
+            for at in reversed(range(len(thread.stack))):
+                if thread.stack[at][0] is self:
+                    thread.close(at, time_ns)
+                    break
+
+
+@uncompiled
+def span(*args: Any, **kwargs: Any) -> Any:
+    """Time a block (`with span(name):`) or a function (`@span(name)`).
+
+    With `sync=True`, wait for the device at both ends.
+    """
+    if len(args) == 1 and not kwargs and type(args[0]) is str and args[0] in span_cache:
+        return span_cache[args[0]]
+    return _hooks["make_span"](*args, **kwargs)
+
+
+def drain_spans() -> list[tuple[Any, ...]]:
+    global _totals
+    with _totals_lock:
+        taken, _totals = _totals, {}
+    return [tuple(totals) for totals in taken.values()]
+
+
+def _append_event(thread: _Thread, code: int, detail: int) -> None:
+    global _lost_events
+    if len(_log) >= _LOG_LIMIT:
+        _lost_events += 1
+        return
+    time_ns = _now()
+    _log.append(EVENT.pack(time_ns, detail, code, thread.number))
+    if _edge_codes >> code & 1 and not thread.in_edge_hook:
+        thread.in_edge_hook = True
+        try:
+            _call_hook("on_edge", code, time_ns, detail)
+        finally:
+            thread.in_edge_hook = False
+
+
+@uncompiled
+def mark(code: int, detail: int = 0, /) -> None:
+    if _recording:
+        _wake()
+        if len(_log) >= _LOG_FULL:
+            _call_hook("on_full")
+        _append_event(_this_thread(), code, detail)
+
+
+def drain_events() -> tuple[bytes, int]:
+    global _lost_events
+    lost, _lost_events = _lost_events, 0
+    return b"".join([_log.popleft() for _ in range(len(_log))]), lost
+
+
+@uncompiled
+def before_optimizer(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
+    mark(_optimizer_code, id(optimizer))
+    return _call_hook("wrap_closure", args, kwargs) if len(args) > 1 or kwargs else None
+
+
+@uncompiled
+def after_optimizer(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> None:
+    mark(_optimizer_code + 1)
+
+
+@uncompiled
+def on_gc(stage: str, info: dict[str, int], /) -> None:
+    if _recording and _awake:
+        _append_event(_this_thread(), _gc_code + (stage != "start"), info["generation"])
+
+
+def _attribute(value: object, name: str) -> Any:
+    with contextlib.suppress(Exception):
+        return getattr(value, name)
+
+
+def _describe_batch(batch: Any, depth: int) -> int:
+    if isinstance(batch, dict):
+        items: Any = dict.values(batch)
+    elif isinstance(batch, list | tuple):
+        items = batch
+    elif (shape := _attribute(batch, "shape")) is not None:
+        size = shape[0] if isinstance(shape, tuple) and shape else 0
+        size = size if isinstance(size, int) and 0 < size < 1 << 31 else 0
+        return size << 1 | (_attribute(batch, "is_cpu") is False)
+    else:
+        data = _attribute(batch, "data")
+        items = [data] if isinstance(data, dict) else []
+    for item in itertools.islice(items, _BATCH_BREADTH if depth else 0):
+        if found := _describe_batch(item, depth - 1):
+            return found
+    return 0
+
+
+@uncompiled
+def _describe_fetch(batch: object) -> int:
+    no_grad = BATCH_NO_GRAD if _call_hook("grad_enabled") is False else 0
+    return _describe_batch(batch, _BATCH_DEPTH) << 1 | no_grad
+
+
+class ProbeBase:
+    __slots__ = ("__wrapped__", "_code", "_fetches", "_silenced_by")
+
+    def __init__(
+        self, function: Callable[..., Any], code: int, silenced_by: int = 0, fetches: bool = False
+    ) -> None:
+        self.__wrapped__ = function
+        self._code, self._silenced_by, self._fetches = code, silenced_by, fetches
+
+    @uncompiled_wrapper
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        thread = _this_thread()
+        if not _recording or thread.inside & self._silenced_by:
+            return self.__wrapped__(*args, **kwargs)
+        was_inside, detail = thread.inside, RAISED
+        try:
+            mark(self._code, id(args[0]) if args else 0)
+            thread.inside |= 1 << self._code
+            result = self.__wrapped__(*args, **kwargs)
+            detail = _describe_fetch(result) if self._fetches else 0
+            return result
+        finally:
+            thread.inside = was_inside
+            mark(self._code + 1, detail)
+
+    # Dynamo breaks its graph at the C probe. This has it do the same here, with no warning.
+    __call__._torchdynamo_disable = True  # type: ignore[attr-defined]
+
+    @uncompiled
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+def now_ns() -> int:
+    return _now()
+
+
+def set_hook(name: str, hook: Callable[..., Any] | None, /) -> None:
+    global _now
+    if name not in _hooks:
+        raise KeyError(name)
+    _hooks[name] = hook
+    _now = _hooks["clock"] or time.perf_counter_ns
+
+
+def set_codes(optimizer: int, gc: int, /) -> None:
+    global _optimizer_code, _gc_code
+    _optimizer_code, _gc_code = optimizer, gc
+
+
+def watch_edges(code_bits: int, /) -> None:
+    global _edge_codes
+    _edge_codes = code_bits
+
+
+def thread_number() -> int:
+    return _this_thread().number
+
+
+def start() -> None:
+    global _recording, _awake, _totals_lock
+    _totals_lock = threading.RLock()  # after a fork, the old one may be held for ever
+    for thread in list(_threads):
+        thread.stack, thread.open, thread.inside = [], {}, 0
+    drain_spans()
+    drain_events()
+    _recording, _awake = True, False
+
+
+def stop() -> None:
+    global _recording
+    _recording = False
+    time_ns = _now()
+    for thread in list(_threads):
+        while thread.stack:
+            thread.close(-1, time_ns)
+
+
+def is_recording() -> bool:
+    return _recording

@@ -1,0 +1,1 @@
+"""Reports as text. Nothing is computed here."""

@@ -1,0 +1,1 @@
+"""The run folder's format, with its writer and its reader."""

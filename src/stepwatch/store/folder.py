@@ -1,0 +1,120 @@
+"""The run folder: its file names, claiming it, and its launch files."""
+
+import contextlib
+import itertools
+import os
+import re
+import time
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from stepwatch._errors import InputError
+from stepwatch.store.records import FORMAT_VERSION, Launch
+
+DEFAULT_PARENT: Final = "stepwatch-runs"
+
+_LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+)?\.json")
+_RANK_NAME = re.compile(r"rank-\d+-\w+\.frames")
+
+
+def rank_file_name(rank: int, token: str) -> str:
+    return f"rank-{rank}-{token}.frames"
+
+
+def launch_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _LAUNCH_NAME.fullmatch(path.name))
+
+
+def rank_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _RANK_NAME.fullmatch(path.name))
+
+
+def holds_run(folder: Path) -> bool:
+    return bool(launch_files(folder) or rank_files(folder))
+
+
+def claim(
+    out: str | os.PathLike[str] | None, launch: Launch, label: str, rank: int | None = None
+) -> Path:
+    """Start a run in `out`, or in a new default folder, and return its launch file.
+
+    Processes that each give their `rank` share one folder.
+    """
+    if out is not None and (not os.fspath(out) or re.match(r"\w{2,}://", os.fspath(out))):
+        raise InputError(f"can't record into {os.fspath(out)!r}: give the path of a local folder")
+    folder = Path(DEFAULT_PARENT if out is None else out).expanduser()
+    try:
+        folder = _new_folder(folder, label) if out is None else folder
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder.absolute() / f"stepwatch{'' if rank is None else f'-rank{rank}'}.json"
+        taken = holds_run(folder) if rank is None else (folder / "stepwatch.json").exists()
+        if not taken and _create(path, launch):
+            return path
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(
+            f"can't record into {folder}: {cause}. Choose a folder that can be written to"
+        ) from None
+    raise InputError(f"{folder} already holds a run. Choose another folder, or delete that one")
+
+
+def _new_folder(parent: Path, label: str) -> Path:
+    parent.mkdir(exist_ok=True)
+    label = re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[:40]
+    name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{label}"
+    for attempt in itertools.count(1):
+        folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+def _create(path: Path, launch: Launch) -> bool:
+    try:
+        with path.open("xb") as file:
+            file.write(_as_json(launch))
+    except FileExistsError:
+        return False
+    except OSError:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        raise
+    return True
+
+
+def _as_json(launch: Launch) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(launch)) + b"\n"
+
+
+def replace_launch(path: Path, launch: Launch) -> None:
+    draft = path.with_suffix(".draft")
+    try:
+        draft.write_bytes(_as_json(launch))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_launch(path: Path) -> Launch | None:
+    """Return None for a damaged file."""
+    try:
+        content = path.read_bytes()
+        check_version(path, msgspec.json.decode(content, type=_Versioned).format)
+        return msgspec.json.decode(content, type=Launch)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def check_version(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} is in run format {version}, and this stepwatch reads up to "
+            f"{FORMAT_VERSION}. Upgrade stepwatch to open it"
+        )

@@ -1,0 +1,37 @@
+"""Identifies the processes that write a run, to tell one that is running from one that died."""
+
+import os
+import socket
+
+import psutil
+
+from stepwatch.store.records import ProcessId, storable
+
+# Creation times are derived from the boot time, which moves when the clock is adjusted.
+_CREATION_TOLERANCE_S = 5.0
+
+
+def _place() -> tuple[str, int]:
+    try:
+        namespace = os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        namespace = 0
+    return storable(socket.gethostname()), namespace
+
+
+def this_process() -> ProcessId:
+    return ProcessId(*_place(), os.getpid(), psutil.Process().create_time())
+
+
+def is_alive(process: ProcessId) -> bool | None:
+    """None for a process on another machine."""
+    if (process.host, process.namespace) != _place():
+        return None
+    try:
+        found = psutil.Process(process.pid)
+        same = abs(found.create_time() - process.created_at) < _CREATION_TOLERANCE_S
+        return same and found.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except (psutil.Error, ValueError, OverflowError):
+        return None

@@ -1,0 +1,61 @@
+"""The fixed-size rows that hold every step. Recording packs them; analysis reads columns."""
+
+import struct
+from typing import Final
+
+PHASES: Final = (
+    "data",
+    "forward",
+    "backward",
+    "optimizer",
+    "sync",
+    "validation",
+    "checkpoint",
+    "compile",
+    "gc",
+    "hooks",
+    "other",
+)
+DATA, FORWARD, BACKWARD, OPTIMIZER, SYNC, VALIDATION, CHECKPOINT, COMPILE, GC, HOOKS, OTHER = range(
+    len(PHASES)
+)
+
+
+class Flag:
+    """What a row is, and what was seen in it. Plain ints, since enums are slow to combine."""
+
+    STEP: Final = 1 << 0
+    EVALUATION: Final = 1 << 1  # batches that were not trained on
+    LEAD: Final = 1 << 2  # set-up, up to the first sign of a loop
+    TRAINED: Final = 1 << 3  # a backward pass or an optimizer ran
+    UPDATED: Final = 1 << 4
+    FETCHED: Final = 1 << 5
+    MARKED: Final = 1 << 6  # ends with a call of step()
+    NO_GRAD: Final = 1 << 7  # fetched with gradients off
+    EVAL_MODE: Final = 1 << 8  # fetched after a call of Module.eval()
+    ABANDONED: Final = 1 << 9  # the loop left its loader at this batch, perhaps without using it
+    UNBOUNDED: Final = 1 << 10  # nothing but the end of recording ended this batch
+    SEVERAL_ROUNDS: Final = 1 << 11  # more than one forward and backward pass
+    SEVERAL_UPDATES: Final = 1 << 12  # one optimizer stepped more than once
+    SHARED_FETCH: Final = 1 << 13  # fetched ahead with others; the fetch time is split evenly
+
+
+# 32-bit floats keep seven digits, at any duration.
+ROW: Final = struct.Struct(f"<q{len(PHASES)}fIII")
+ROW_COLUMNS: Final = [
+    ("start_ns", "<i8"),
+    ("phase_ns", "<f4", (len(PHASES),)),
+    ("samples", "<u4"),  # 0 where the batch size was not seen
+    ("batches", "<u4"),
+    ("flags", "<u4"),
+]
+
+DEVICE_ROW: Final = struct.Struct(f"<qf{len(PHASES)}f2f2f")
+DEVICE_ROW_COLUMNS: Final = [
+    ("start_ns", "<i8"),
+    ("weight", "<f4"),  # how many steps this timed one stands for
+    ("phase_ns", "<f4", (len(PHASES),)),
+    ("idle_ns", "<f4", (2,)),  # in data and in gc, the phases that queue no work
+    ("host_ns", "<f4", (2,)),  # the host's time in those two
+]
+HOST_ONLY_PHASES: Final = (DATA, GC)

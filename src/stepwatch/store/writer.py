@@ -1,0 +1,39 @@
+"""Appends to one process's rank file."""
+
+import os
+from pathlib import Path
+
+from stepwatch.store.folder import rank_file_name
+from stepwatch.store.frames import FILE_HEADER
+
+_APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+
+
+class RankFile:
+    """Opened anew for each append.
+
+    That notices a deleted folder, shows the data to other nodes on NFS, and leaves no
+    descriptor that the script could close and reuse, or that a fork could inherit.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._token = os.urandom(4).hex()
+        self._path: Path | None = None
+
+    def append(self, frames: bytes, rank: int) -> None:
+        path = self._folder / rank_file_name(rank, self._token)
+        flags = _APPEND
+        if self._path is None:
+            flags |= os.O_CREAT | os.O_EXCL
+            frames = FILE_HEADER + frames
+        elif path != self._path:
+            self._path.rename(path)
+        self._path = path
+        descriptor = os.open(path, flags, 0o666)
+        try:
+            unwritten = memoryview(frames)
+            while unwritten:
+                unwritten = unwritten[os.write(descriptor, unwritten) :]
+        finally:
+            os.close(descriptor)
