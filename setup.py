@@ -1,14 +1,18 @@
 """The C modules. They are optional: without a compiler, the Python twin takes over."""
 
 import sys
+from glob import glob
 
 from setuptools import Extension, setup
+
+SOURCES = "src/stepwatch/record/native"
 
 
 def extension(name: str, libraries: list[str]) -> Extension:
     return Extension(
-        f"stepwatch.record.{name}",
-        [f"src/stepwatch/record/{name}.c"],
+        f"stepwatch.record._{name}",
+        [f"{SOURCES}/{name}.c"],
+        depends=sorted(glob(f"{SOURCES}/*.h")),
         define_macros=[("Py_LIMITED_API", "0x030A0000")],
         libraries=libraries,
         py_limited_api=True,
@@ -16,8 +20,8 @@ def extension(name: str, libraries: list[str]) -> Extension:
     )
 
 
-modules = [extension("_core", [])]
+modules = [extension("core", [])]
 if sys.platform == "linux":
-    modules.append(extension("_signals", ["rt"]))
+    modules.append(extension("signals", ["rt"]))
 
 setup(ext_modules=modules, options={"bdist_wheel": {"py_limited_api": "cp310"}})

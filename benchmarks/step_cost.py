@@ -10,7 +10,7 @@ from pathlib import Path
 
 from results import Result, median_with_interval
 
-ROUNDS = 5
+ROUNDS = 4
 LOOP = str(Path(__file__).with_name("step_loop.py"))
 
 
@@ -19,24 +19,29 @@ def _command(tool: str, peers: Path) -> list[str]:
         hosts = ("--master-addr", "--aggregator-host", "--aggregator-bind-host")
         on_loopback = [word for option in hosts for word in (option, "127.0.0.1")]
         return [str(peers / "traceml"), "run", *on_loopback, LOOP, "--args"]
-    return [sys.executable if tool == "stepwatch" else str(peers / "python"), LOOP]
+    return [str(peers / "python") if tool == "pytscope" else sys.executable, LOOP]
 
 
-def _pairs(tool: str, folder: Path, peers: Path) -> list[list[float]]:
+def _pairs(tool: str, folder: Path, peers: Path, in_child: bool) -> list[tuple[float, float]]:
     folder.mkdir()
     variables = os.environ | {"PATH": f"{peers}{os.pathsep}{os.environ['PATH']}"}
-    command = [*_command(tool, peers), tool, str(folder)]
+    command = [*_command(tool, peers), tool, str(folder), "child" if in_child else "parent"]
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{tool} failed:\n{done.stdout}{done.stderr}")
-    return json.loads((folder / "pairs.json").read_text())
+    bare, watched = (json.loads((folder / f"{name}.json").read_text()) for name in ("bare", "tool"))
+    return list(zip(bare, watched, strict=True))
 
 
 def measure(scratch: Path, peers: Path) -> Iterator[Result]:
-    pairs: dict[str, list[list[float]]] = {"stepwatch": [], "pytscope": [], "traceml": []}
+    # "nothing" shows the method's own error.
+    tools = ("nothing", "stepwatch", "pytscope", "traceml")
+    pairs: dict[str, list[tuple[float, float]]] = {tool: [] for tool in tools}
     for index in range(ROUNDS):
         for tool in pairs:
-            pairs[tool] += _pairs(tool, scratch / f"{tool}-{index}", peers)
+            # The copies swap roles, except under TraceML, whose threads are in the parent.
+            in_child = index % 2 == 1 and tool != "traceml"
+            pairs[tool] += _pairs(tool, scratch / f"{tool}-{index}", peers, in_child)
 
     bare_us = statistics.median(off for off, _ in pairs["stepwatch"]) * 1e6
     yield Result("Step: the bare step", f"{bare_us:.0f} us")

@@ -1,17 +1,27 @@
-"""Times one tiny training loop with a tool on and off, in alternating blocks. Run by step_cost.py."""
+"""Times one tiny training loop with a tool and without it. Run by step_cost.py.
+
+A shared machine drifts by far more than a tool adds. So the process forks, and the two copies
+take turns on one core, a few milliseconds each. Only one has the tool. Their CPU times
+are compared, which counts the tool's background threads too.
+"""
 
 import contextlib
 import json
+import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
 
-STEPS = 4000
-PAIRS = 6
+STEPS_PER_TURN = 20
+TURNS_PER_BLOCK = 150  # over a second, to take in work that is done by the clock
+BLOCKS = 5  # after one to warm up
+STEPS = STEPS_PER_TURN * TURNS_PER_BLOCK * (BLOCKS + 1)
+
+AroundStep = Callable[[], contextlib.AbstractContextManager[object]]
 
 torch.set_num_threads(1)
 model = torch.nn.Linear(8, 1)
@@ -19,62 +29,78 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 loader = DataLoader([(torch.randn(4, 8), torch.randn(4, 1))] * STEPS, batch_size=None)
 
 
-def train(around_step: Callable[[], contextlib.AbstractContextManager[object]]) -> float:
-    start = time.perf_counter()
-    for x, y in loader:
+def train(around_step: AroundStep, wait_for_turn: Callable[[], None]) -> list[float]:
+    """Return the CPU time per step of each block."""
+    clock = []
+    for step, (x, y) in enumerate(loader, 1):
         with around_step():
             optimizer.zero_grad()
             torch.nn.functional.mse_loss(model(x), y).backward()
             optimizer.step()
-    return time.perf_counter() - start
+        if step % STEPS_PER_TURN == 0:
+            wait_for_turn()
+            if step % (STEPS_PER_TURN * TURNS_PER_BLOCK) == 0:
+                clock.append(time.process_time())
+    return [(clock[i + 1] - clock[i]) / (STEPS_PER_TURN * TURNS_PER_BLOCK) for i in range(BLOCKS)]
 
 
-def plain(out: Path) -> float:
-    return train(contextlib.nullcontext)
+@contextlib.contextmanager
+def nothing(out: Path) -> Iterator[AroundStep]:
+    yield contextlib.nullcontext
 
 
-def with_stepwatch(out: Path) -> float:
+@contextlib.contextmanager
+def stepwatch(out: Path) -> Iterator[AroundStep]:
     import stepwatch
 
-    profiler = stepwatch.profile(out, quiet=True).start()
-    seconds = plain(out)
-    start = time.perf_counter()
-    profiler.stop()  # counted, since it works off what the background thread has not
-    seconds += time.perf_counter() - start
+    with stepwatch.profile(out, quiet=True) as profiler:
+        yield contextlib.nullcontext
     assert profiler.report().steps.count == STEPS
-    return seconds
 
 
-def with_pytscope(out: Path) -> float:
+@contextlib.contextmanager
+def pytscope(out: Path) -> Iterator[AroundStep]:
     from pytscope.auto import AutoProfiler
 
     profiler = AutoProfiler(str(out), model, optimizer)
     profiler.start()
-    seconds = plain(out)
+    yield contextlib.nullcontext
     profiler.finish()
-    return seconds
 
 
-def with_traceml(out: Path) -> float:
-    """Its patches can't be removed, so they slow its baseline too, in its favour."""
+@contextlib.contextmanager
+def traceml(out: Path) -> Iterator[AroundStep]:
+    """Its aggregator is a process of its own, and is not counted."""
     import traceml_ai
 
     traceml_ai.init(mode="auto")
-    return train(lambda: traceml_ai.trace_step(model))
+    yield lambda: traceml_ai.trace_step(model)
 
 
-def main(tool: str, scratch: Path) -> None:
-    profiled = {"stepwatch": with_stepwatch, "pytscope": with_pytscope, "traceml": with_traceml}[
-        tool
-    ]
-    profiled(scratch / "warm-up")
-    pairs = []
-    for index in range(PAIRS):
-        order = [plain, profiled] if index % 2 else [profiled, plain]
-        seconds = {block: block(scratch / str(index)) for block in order}
-        pairs.append((seconds[plain] / STEPS, seconds[profiled] / STEPS))
-    (scratch / "pairs.json").write_text(json.dumps(pairs))
+def main(tool_name: str, scratch: Path, in_child: bool) -> None:
+    tool = {each.__name__: each for each in (nothing, stepwatch, pytscope, traceml)}[tool_name]
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    to_bare, to_tool = os.pipe(), os.pipe()
+    is_child = os.fork() == 0
+    has_tool = is_child == in_child
+    (turn_in, unused_out), (_, turn_out) = (to_tool, to_bare) if has_tool else (to_bare, to_tool)
+    os.close(unused_out)
+
+    def wait_for_turn() -> None:
+        os.write(turn_out, b".")
+        if not os.read(turn_in, 1):
+            raise RuntimeError("the other copy has died")
+
+    if not has_tool:
+        os.read(turn_in, 1)
+    with (tool if has_tool else nothing)(scratch / "out") as around_step:
+        step_s = train(around_step, wait_for_turn)
+        os.write(turn_out, b".")
+    (scratch / ("tool.json" if has_tool else "bare.json")).write_text(json.dumps(step_s))
+    if is_child:
+        os._exit(0)
+    os.wait()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), in_child=sys.argv[3] == "child")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from stepwatch._errors import InputError
 from stepwatch._run import load
 from stepwatch.attach.environment import is_disabled
-from stepwatch.record.probes import step
+from stepwatch.record.sources import step
 
 if TYPE_CHECKING:
     from stepwatch._report import Report

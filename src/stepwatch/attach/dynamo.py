@@ -12,7 +12,7 @@ from typing import Any
 
 from stepwatch.record import faults, uncompiled
 from stepwatch.record.core import core
-from stepwatch.record.probes import iterate
+from stepwatch.record.sources import iterate
 from stepwatch.record.spans import Span, SyncSpan
 
 

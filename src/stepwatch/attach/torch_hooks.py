@@ -9,8 +9,8 @@ from typing import Any
 
 from stepwatch.attach.patches import Patches
 from stepwatch.record.core import core
-from stepwatch.record.events import RAISED, Event, bits
-from stepwatch.record.probes import open_iterator, probe
+from stepwatch.record.events import RAISED, Event
+from stepwatch.record.sources import open_iterator
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 
 _Function = Callable[..., Any]
@@ -33,8 +33,8 @@ def install(patches: Patches) -> None:
         patches.after_import(name, _saving)
 
 
-def _logged(code: int, also_silent_in: int = 0) -> Callable[[_Function], _Function]:
-    return lambda function: probe(function, code, also_silent_in=also_silent_in)
+def _logged(code: int, **options: Any) -> Callable[[_Function], _Function]:
+    return lambda function: core.Probe(function, code, **options)
 
 
 def _fetching(patches: Patches, torch: ModuleType) -> None:
@@ -52,24 +52,22 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
     core.set_hook("grad_enabled", torch.is_grad_enabled)
     patches.on_undo(lambda: core.set_hook("grad_enabled", None))
     patches.wrap(loading.DataLoader, "__iter__", wrap_iter)
-    patches.wrap(loading._BaseDataLoaderIter, "__next__", _logged(Event.FETCH))
+    patches.wrap(loading._BaseDataLoaderIter, "__next__", _logged(Event.FETCH, fetches=True))
 
 
 def _backward(patches: Patches, torch: ModuleType) -> None:
-    patches.wrap_everywhere(torch.autograd, "backward", _logged(Event.BACKWARD))
-    # Dynamo knows `autograd.grad` by its identity, so we wrap what that calls instead.
-    if hasattr(torch.autograd, "_engine_run_backward"):
-        in_grad = _logged(Event.GRAD, also_silent_in=bits(Event.BACKWARD))
-        patches.wrap(torch.autograd, "_engine_run_backward", in_grad)
+    # Every way to run a backward pass comes through here, and Dynamo knows none of it by identity.
+    both = _logged(Event.BACKWARD, keyword="accumulate_grad", code_if_false=Event.GRAD)
+    patches.wrap(torch.autograd, "_engine_run_backward", both)
 
 
 @uncompiled
 def _wrap_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A closure's forward pass is not the optimizer's time."""
     if len(args) > 1 and _is_closure(args[1]):
-        return (args[0], probe(args[1], Event.CLOSURE), *args[2:]), kwargs
+        return (args[0], core.Probe(args[1], Event.CLOSURE), *args[2:]), kwargs
     if _is_closure(kwargs.get("closure")):
-        return args, kwargs | {"closure": probe(kwargs["closure"], Event.CLOSURE)}
+        return args, kwargs | {"closure": core.Probe(kwargs["closure"], Event.CLOSURE)}
     return None
 
 

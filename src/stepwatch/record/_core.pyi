@@ -16,16 +16,21 @@ class SpanBase:
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 
-class ProbeBase:
-    """Calls `function` between the events `code` and `code + 1`, and adds no Python frame.
+class Probe:
+    """Stands in for `function`, and calls it between the events `code` and `code + 1`.
 
-    The first event's detail is the id of the first argument. The second's is -1 after an
-    exception; with `fetches`, it describes the batch that was returned (see events.py).
-    Nothing is logged inside a probe whose code's bit is in `silenced_by`.
+    Calls inside another with the same code are not logged. The second event's detail is -1 after
+    an exception. With `fetches`, the first's is the id of the first argument, and the second's
+    describes the batch (see events.py). A call whose `keyword` is False logs `code_if_false`.
     """
 
     def __new__(
-        cls, function: Callable[..., Any], code: int, silenced_by: int = 0, fetches: bool = False
+        cls,
+        function: Callable[..., Any],
+        code: int,
+        fetches: bool = False,
+        keyword: str = ...,
+        code_if_false: int = 0,
     ) -> Self: ...
     @property
     def __wrapped__(self) -> Callable[..., Any]: ...

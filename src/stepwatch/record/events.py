@@ -33,11 +33,12 @@ class Event:
 FIRST_INSTANT: Final = Event.STEP
 CODE_COUNT: Final = Event.DROPPED + 1
 
+ALL_THREADS: Final = -1  # the thread of a collection, which stops them all
 RAISED: Final = -1  # the detail of a call that ended in an exception
 
 # The detail of a fetch that gave a batch.
 BATCH_NO_GRAD: Final = 1
-BATCH_ON_DEVICE: Final = 2
+BATCH_ON_DEVICE: Final = 2  # only looked at while edges are watched
 BATCH_SIZE_SHIFT: Final = 2
 
 

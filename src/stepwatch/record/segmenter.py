@@ -50,7 +50,7 @@ _CLOSING_GC_WITHIN_NS = 1_000_000
 class Segmenter:
     def __init__(self, start_ns: int, emit: Callable[[Segment], None], *, lead: bool) -> None:
         self._emit = emit
-        self._now_ns = self._worked_ns = start_ns
+        self.now_ns = self._worked_ns = start_ns
         self._segment = Segment(start_ns, _NO_TIMES[:], Flag.LEAD if lead else 0)
         self._phase = _GAP
         self._calls: list[tuple[int, int]] = []  # the code that ends each, and the phase before
@@ -92,9 +92,9 @@ class Segmenter:
     def feed(self, events: Iterable[tuple[int, int, int, int]]) -> None:
         calls, handlers, outermost_phase = self._calls, self._handlers, self._outermost_phase
         for time_ns, detail, code, _ in events:
-            if time_ns > self._now_ns:
-                self._segment.times[self._phase] += time_ns - self._now_ns
-                self._now_ns = time_ns
+            if time_ns > self.now_ns:
+                self._segment.times[self._phase] += time_ns - self.now_ns
+                self.now_ns = time_ns
             if calls:
                 if len(calls) == 1 and code == calls[0][0]:
                     calls.pop()
@@ -129,7 +129,7 @@ class Segmenter:
         if evaluated and self._holds_untrained_batch():
             tail.flags |= Flag.ABANDONED | Flag.UNBOUNDED
             if end_ns is not None:
-                tail.times[FORWARD] += times[_GAP] + max(0, end_ns - self._now_ns)
+                tail.times[FORWARD] += times[_GAP] + max(0, end_ns - self.now_ns)
             tail.times[rows.GC] += times[_HELD_GC]
         elif self._gap_at_gc_ns is not None and self._gap_at_gc_ns < _CLOSING_GC_WITHIN_NS:
             tail.times[OTHER] += self._gap_at_gc_ns
@@ -201,7 +201,7 @@ class Segmenter:
     def _cut(self, flags: int = 0) -> None:
         """Start a new segment now. The gap must have been settled."""
         ended = self._segment
-        self._segment = Segment(self._now_ns, _NO_TIMES[:], flags)
+        self._segment = Segment(self.now_ns, _NO_TIMES[:], flags)
         self._has_emitted = True
         self._emit(ended)
 
@@ -221,7 +221,7 @@ class Segmenter:
         """Set-up is still going on, so the first step can't have begun before now."""
         in_lead = bool(self._segment.flags & Flag.LEAD)
         if in_lead and not self._has_emitted:
-            self._segment = Segment(self._now_ns, _NO_TIMES[:], Flag.LEAD)
+            self._segment = Segment(self.now_ns, _NO_TIMES[:], Flag.LEAD)
         return in_lead
 
     # Data
@@ -271,7 +271,7 @@ class Segmenter:
             source.offered_ns = None
             segment.flags |= Flag.FETCHED | Flag.NO_GRAD
         else:
-            source.offered_ns = self._now_ns
+            source.offered_ns = self.now_ns
             segment.flags |= Flag.FETCHED
         if self._eval_mode:
             segment.flags |= Flag.EVAL_MODE
@@ -325,7 +325,7 @@ class Segmenter:
                 source = segment.consumes = self._feeding_pass()
             if source:
                 source.trained = True
-            self._worked_ns = self._now_ns
+            self._worked_ns = self.now_ns
             if self._new_optimizer:
                 self._new_optimizer = False
                 flags |= Hint.NEW_OPTIMIZER

@@ -46,6 +46,11 @@ class Stepper:
         self._rounds_per_step = 1.0
         self._lookahead: list[int] = []
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether batches are waiting to learn what they were for."""
+        return len(self._waiting) > 1
+
     def take_rows(self) -> bytes:
         """Take the rows that will not change."""
         rows, self._rows = self._rows, bytearray()

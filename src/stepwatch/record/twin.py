@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from stepwatch.record.events import BATCH_NO_GRAD, EVENT, RAISED
+from stepwatch.record.events import ALL_THREADS, BATCH_NO_GRAD, EVENT, RAISED
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 
 _BUCKETS = 768
@@ -140,13 +140,13 @@ def drain_spans() -> list[tuple[Any, ...]]:
     return [tuple(totals) for totals in taken.values()]
 
 
-def _append_event(thread: _Thread, code: int, detail: int) -> None:
+def _append_event(thread: _Thread, number: int, code: int, detail: int) -> None:
     global _lost_events
     if len(_log) >= _LOG_LIMIT:
         _lost_events += 1
         return
     time_ns = _now()
-    _log.append(EVENT.pack(time_ns, detail, code, thread.number))
+    _log.append(EVENT.pack(time_ns, detail, code, number))
     if _edge_codes >> code & 1 and not thread.in_edge_hook:
         thread.in_edge_hook = True
         try:
@@ -161,7 +161,8 @@ def mark(code: int, detail: int = 0, /) -> None:
         _wake()
         if len(_log) >= _LOG_FULL:
             _call_hook("on_full")
-        _append_event(_this_thread(), code, detail)
+        thread = _this_thread()
+        _append_event(thread, thread.number, code, detail)
 
 
 def drain_events() -> tuple[bytes, int]:
@@ -184,7 +185,8 @@ def after_optimizer(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, 
 @uncompiled
 def on_gc(stage: str, info: dict[str, int], /) -> None:
     if _recording and _awake:
-        _append_event(_this_thread(), _gc_code + (stage != "start"), info["generation"])
+        code = _gc_code + (stage != "start")
+        _append_event(_this_thread(), ALL_THREADS, code, info["generation"])
 
 
 def _attribute(value: object, name: str) -> Any:
@@ -200,7 +202,7 @@ def _describe_batch(batch: Any, depth: int) -> int:
     elif (shape := _attribute(batch, "shape")) is not None:
         size = shape[0] if isinstance(shape, tuple) and shape else 0
         size = size if isinstance(size, int) and 0 < size < 1 << 31 else 0
-        return size << 1 | (_attribute(batch, "is_cpu") is False)
+        return size << 1 | (bool(_edge_codes) and _attribute(batch, "is_cpu") is False)
     else:
         data = _attribute(batch, "data")
         items = [data] if isinstance(data, dict) else []
@@ -216,30 +218,52 @@ def _describe_fetch(batch: object) -> int:
     return _describe_batch(batch, _BATCH_DEPTH) << 1 | no_grad
 
 
-class ProbeBase:
-    __slots__ = ("__wrapped__", "_code", "_fetches", "_silenced_by")
-
+class Probe:
+    @uncompiled
     def __init__(
-        self, function: Callable[..., Any], code: int, silenced_by: int = 0, fetches: bool = False
+        self,
+        function: Callable[..., Any],
+        code: int,
+        fetches: bool = False,
+        keyword: str = "",
+        code_if_false: int = 0,
     ) -> None:
-        self.__wrapped__ = function
-        self._code, self._silenced_by, self._fetches = code, silenced_by, fetches
+        vars(self).update(
+            __wrapped__=function,
+            __doc__=function.__doc__,
+            __module__=getattr(function, "__module__", ""),
+            _settings=(code, fetches, keyword, code_if_false),
+        )
+
+    @uncompiled
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["__wrapped__"], name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> str:
+        return str(self.__wrapped__.__qualname__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
 
     @uncompiled_wrapper
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        thread = _this_thread()
-        if not _recording or thread.inside & self._silenced_by:
+        code, fetches, keyword, code_if_false = self._settings
+        thread, bit, detail = _this_thread(), 1 << code, RAISED
+        if not _recording or thread.inside & bit:
             return self.__wrapped__(*args, **kwargs)
-        was_inside, detail = thread.inside, RAISED
+        code = code_if_false if kwargs.get(keyword) is False else code
         try:
-            mark(self._code, id(args[0]) if args else 0)
-            thread.inside |= 1 << self._code
+            mark(code, id(args[0]) if fetches and args else 0)
+            thread.inside |= bit
             result = self.__wrapped__(*args, **kwargs)
-            detail = _describe_fetch(result) if self._fetches else 0
+            detail = _describe_fetch(result) if fetches else 0
             return result
         finally:
-            thread.inside = was_inside
-            mark(self._code + 1, detail)
+            thread.inside &= ~bit
+            mark(code + 1, detail)
 
     # Dynamo breaks its graph at the C probe. This has it do the same here, with no warning.
     __call__._torchdynamo_disable = True  # type: ignore[attr-defined]

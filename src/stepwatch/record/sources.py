@@ -1,37 +1,16 @@
-"""Wrappers that log a call as events."""
+"""Logs passes over a source of batches, and the end of a step."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from stepwatch.record.core import core
-from stepwatch.record.events import RAISED, Event, bits
+from stepwatch.record.events import RAISED, Event
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 
 _Batch = TypeVar("_Batch")
 
 _MAX_BATCH_SIZE = 1 << 31
-
-
-class Probe(core.ProbeBase):
-    """Stands in for a function, down to its name, signature and pickle."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __reduce__(self) -> str:
-        return self.__wrapped__.__qualname__
-
-    def __repr__(self) -> str:
-        return repr(self.__wrapped__)
-
-
-@uncompiled
-def probe(function: Callable[..., Any], code: int, *, also_silent_in: int = 0) -> Probe:
-    """Log each outermost call of `function`."""
-    wrapper = Probe(function, code, bits(code) | also_silent_in, code == Event.FETCH)
-    wrapper.__module__, wrapper.__doc__ = getattr(function, "__module__", ""), function.__doc__
-    return wrapper
 
 
 @uncompiled_wrapper
@@ -82,7 +61,7 @@ class _TimedIterator(Generic[_Batch]):
     def _next(self) -> _Batch:
         return next(self._iterator)
 
-    __next__ = probe(_next, Event.FETCH)
+    __next__ = core.Probe(_next, Event.FETCH, fetches=True)
 
 
 class TimedSource(Generic[_Batch]):

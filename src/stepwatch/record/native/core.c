@@ -1,0 +1,150 @@
+/* The hot path: span statistics, and a log of timed events.
+ *
+ * twin.py is the same in Python, and _core.pyi documents both. The GIL guards all state.
+ * The parts are compiled as one unit, so that calls between them are inlined.
+ */
+#include <Python.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define FAST(function) (PyCFunction)(void (*)(void))function
+
+#include "hooks.h"
+
+#include "clock.h"
+#include "threads.h"
+
+#include "events.h"
+#include "spans.h"
+
+#include "probes.h"
+
+static PyObject *now_ns(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyLong_FromLongLong(now());
+}
+
+static PyObject *set_hook(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *name;
+    PyObject *hook;
+    if (!PyArg_ParseTuple(args, "sO", &name, &hook))
+        return NULL;
+    for (int i = 0; i < HOOK_COUNT; i++)
+        if (strcmp(name, hook_names[i]) == 0) {
+            PyObject *old = hooks[i];
+            hooks[i] = hook == Py_None ? NULL : Py_NewRef(hook);
+            Py_XDECREF(old);
+            Py_RETURN_NONE;
+        }
+    return PyErr_Format(PyExc_KeyError, "%s", name);
+}
+
+static PyObject *set_codes(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int optimizer, gc;
+    if (!PyArg_ParseTuple(args, "ii", &optimizer, &gc) || !check_code(optimizer) || !check_code(gc))
+        return NULL;
+    optimizer_code = optimizer;
+    gc_code = gc;
+    Py_RETURN_NONE;
+}
+
+static PyObject *watch_edges(PyObject *Py_UNUSED(module), PyObject *codes)
+{
+    uint64_t mask = PyLong_AsUnsignedLongLong(codes);
+    if (PyErr_Occurred())
+        return NULL;
+    edge_codes = mask;
+    Py_RETURN_NONE;
+}
+
+static PyObject *thread_number(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    Thread *thread = this_thread();
+    return thread ? PyLong_FromLong(thread->number) : PyErr_NoMemory();
+}
+
+static PyObject *start(PyObject *module, PyObject *Py_UNUSED(unused))
+{
+    for (Thread *thread = threads; thread; thread = thread->next) {
+        drop_open_spans(thread);
+        thread->inside = 0;
+    }
+    PyObject *stale = drain_spans(module, NULL);
+    if (!stale)
+        return NULL;
+    Py_DECREF(stale);
+    log_length = lost_events = 0;
+    awake = 0;
+    recording = 1;
+    Py_RETURN_NONE;
+}
+
+static PyObject *stop(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    recording = 0;
+    int64_t time = now();
+    for (Thread *thread = threads; thread; thread = thread->next)
+        while (thread->depth > 0)
+            close_span(thread, thread->depth - 1, time);
+    Py_RETURN_NONE;
+}
+
+static PyObject *is_recording(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(recording);
+}
+
+static PyMethodDef functions[] = {
+    {"span", FAST(span), METH_FASTCALL | METH_KEYWORDS,
+     "span(name, *, sync=False)\n--\n\n"
+     "Time a block (`with span(name):`) or a function (`@span(name)`).\n\n"
+     "With `sync=True`, wait for the device at both ends."},
+    {"drain_spans", drain_spans, METH_NOARGS, NULL},
+    {"mark", mark, METH_VARARGS, NULL},
+    {"drain_events", drain_events, METH_NOARGS, NULL},
+    {"before_optimizer", FAST(before_optimizer), METH_FASTCALL, NULL},
+    {"after_optimizer", FAST(after_optimizer), METH_FASTCALL, NULL},
+    {"on_gc", on_gc, METH_VARARGS, NULL},
+    {"now_ns", now_ns, METH_NOARGS, NULL},
+    {"set_hook", set_hook, METH_VARARGS, NULL},
+    {"set_codes", set_codes, METH_VARARGS, NULL},
+    {"watch_edges", watch_edges, METH_O, NULL},
+    {"thread_number", thread_number, METH_NOARGS, NULL},
+    {"start", start, METH_NOARGS, NULL},
+    {"stop", stop, METH_NOARGS, NULL},
+    {"is_recording", is_recording, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "stepwatch.record._core", NULL, -1, functions, NULL, NULL, NULL, NULL,
+};
+
+static int add_type(PyObject *module, PyType_Spec *spec)
+{
+    PyObject *type = PyType_FromSpec(spec);
+    int result = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
+    Py_XDECREF(type);
+    return result;
+}
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    PyObject *types = PyImport_ImportModule("types"), *module = NULL;
+    int ready = types && (method_type = PyObject_GetAttrString(types, "MethodType")) &&
+                (span_cache = PyDict_New()) && (busy_spans = PyList_New(0)) &&
+                (shape_name = PyUnicode_InternFromString("shape")) &&
+                (data_name = PyUnicode_InternFromString("data")) &&
+                (is_cpu_name = PyUnicode_InternFromString("is_cpu")) &&
+                (generation_name = PyUnicode_InternFromString("generation")) &&
+                (module = PyModule_Create(&definition)) &&
+                PyModule_AddObjectRef(module, "span_cache", span_cache) == 0 &&
+                add_type(module, &span_spec) == 0 && add_type(module, &probe_spec) == 0;
+    Py_XDECREF(types);
+    if (!ready)
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,205 @@
+/* Probes: wrappers that log a call, and describe the batch that a fetch returns. */
+#define BATCH_DEPTH 3
+#define BATCH_BREADTH 8
+
+static PyObject *method_type, *shape_name, *data_name, *is_cpu_name;
+
+static PyObject *attribute(PyObject *object, PyObject *name)
+{
+    PyObject *value = PyObject_GetAttr(object, name);
+    if (!value && PyErr_ExceptionMatches(PyExc_Exception))
+        PyErr_Clear();
+    return value;
+}
+
+/* Twice the leading dimension, plus one if the array is not on the CPU. */
+static int64_t describe_array(PyObject *array, PyObject *shape)
+{
+    int64_t size = 0;
+    if (PyTuple_Check(shape) && PyTuple_Size(shape) > 0) {
+        PyObject *first = PyTuple_GetItem(shape, 0);
+        int overflow;
+        long length = PyLong_Check(first) ? PyLong_AsLongAndOverflow(first, &overflow) : 0;
+        size = length > 0 && length <= INT32_MAX ? length : 0;
+    }
+    PyObject *is_cpu = edge_codes ? attribute(array, is_cpu_name) : NULL;
+    int on_device = is_cpu == Py_False;
+    Py_XDECREF(is_cpu);
+    return size << 1 | on_device;
+}
+
+/* Describes the first array in a batch; 0 if there is none. */
+static int64_t describe_batch(PyObject *batch, int depth)
+{
+    PyObject *items = NULL, *item;
+    int64_t found = 0;
+    if (PyDict_Check(batch)) {
+        Py_ssize_t position = 0;
+        for (int i = 0; depth > 0 && i < BATCH_BREADTH && !found && !PyErr_Occurred() &&
+                        PyDict_Next(batch, &position, NULL, &item); i++) {
+            Py_INCREF(item);
+            found = describe_batch(item, depth - 1);
+            Py_DECREF(item);
+        }
+    } else if (PyList_Check(batch) || PyTuple_Check(batch)) {
+        int is_list = PyList_Check(batch);
+        for (Py_ssize_t i = 0; depth > 0 && i < BATCH_BREADTH && !found && !PyErr_Occurred() &&
+                               i < (is_list ? PyList_Size(batch) : PyTuple_Size(batch)); i++) {
+            item = Py_NewRef(is_list ? PyList_GetItem(batch, i) : PyTuple_GetItem(batch, i));
+            found = describe_batch(item, depth - 1);
+            Py_DECREF(item);
+        }
+    } else if ((items = attribute(batch, shape_name))) {
+        found = describe_array(batch, items);
+    } else if (!PyErr_Occurred() && (items = attribute(batch, data_name)) && PyDict_Check(items)) {
+        found = depth > 0 ? describe_batch(items, depth - 1) : 0; /* a UserDict */
+    }
+    Py_XDECREF(items);
+    return found;
+}
+
+static int64_t describe_fetch(PyObject *batch)
+{
+    int64_t detail = describe_batch(batch, BATCH_DEPTH) << 1;
+    if (hooks[GRAD_ENABLED] && !PyErr_Occurred()) {
+        PyObject *enabled = PyObject_CallNoArgs(hooks[GRAD_ENABLED]);
+        detail |= enabled == Py_False;
+        Py_XDECREF(enabled);
+    }
+    return detail;
+}
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *function, *keyword;
+    int code, fetches, code_if_false;
+} Probe;
+
+static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
+{
+    Probe *probe = (Probe *)self;
+    Thread *thread = recording ? this_thread() : NULL;
+    uint64_t bit = (uint64_t)1 << probe->code;
+    if (!thread || (thread->inside & bit))
+        return PyObject_Call(probe->function, args, keywords);
+
+    int is_false = probe->keyword && keywords && PyDict_GetItem(keywords, probe->keyword) == Py_False;
+    int code = is_false ? probe->code_if_false : probe->code;
+    PyObject *subject = probe->fetches && Py_SIZE(args) > 0 ? PyTuple_GetItem(args, 0) : NULL;
+    PyObject *result = NULL;
+    if (log_event(code, (intptr_t)subject) == 0) {
+        thread->inside |= bit;
+        result = PyObject_Call(probe->function, args, keywords);
+        thread->inside &= ~bit;
+    }
+    int64_t detail = result && probe->fetches ? describe_fetch(result) : 0;
+    if (result && !PyErr_Occurred()) {
+        if (log_event(code + 1, detail) < 0)
+            Py_CLEAR(result);
+        return result;
+    }
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_XDECREF(result);
+    if (log_event(code + 1, RAISED) == 0) {
+        PyErr_Restore(type, value, traceback);
+    } else {
+        Py_XDECREF(type);
+        Py_XDECREF(value);
+        Py_XDECREF(traceback);
+    }
+    return NULL;
+}
+
+static PyObject *probe_bind(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(type))
+{
+    if (!instance || instance == Py_None)
+        return Py_NewRef(self);
+    return PyObject_CallFunctionObjArgs(method_type, self, instance, NULL);
+}
+
+static PyObject *probe_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"function", "code", "fetches", "keyword", "code_if_false", NULL};
+    PyObject *function, *keyword = NULL;
+    int code, fetches = 0, code_if_false = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "Oi|pUi", names, &function, &code, &fetches,
+                                     &keyword, &code_if_false) ||
+        !check_code(code) || !check_code(code_if_false))
+        return NULL;
+    Probe *probe = (Probe *)PyType_GenericAlloc(type, 0);
+    if (probe) {
+        probe->function = Py_NewRef(function);
+        probe->keyword = Py_XNewRef(keyword);
+        probe->code = code;
+        probe->fetches = fetches;
+        probe->code_if_false = code_if_false;
+    }
+    return (PyObject *)probe;
+}
+
+/* A probe stands in for its function, down to its name, documentation and pickle. */
+static PyObject *probe_getattr(PyObject *self, PyObject *name)
+{
+    if (PyUnicode_CompareWithASCIIString(name, "__doc__") &&
+        PyUnicode_CompareWithASCIIString(name, "__module__")) {
+        PyObject *own = PyObject_GenericGetAttr(self, name);
+        if (own || !PyErr_ExceptionMatches(PyExc_AttributeError))
+            return own;
+        PyErr_Clear();
+    }
+    return PyObject_GetAttr(((Probe *)self)->function, name);
+}
+
+static int probe_setattr(PyObject *self, PyObject *name, PyObject *value)
+{
+    return PyObject_SetAttr(((Probe *)self)->function, name, value);
+}
+
+static PyObject *probe_reduce(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    return PyObject_GetAttrString(self, "__qualname__");
+}
+
+static PyObject *probe_repr(PyObject *self)
+{
+    return PyObject_Repr(((Probe *)self)->function);
+}
+
+static int probe_traverse(PyObject *self, visitproc visit, void *arg)
+{
+    Py_VISIT(((Probe *)self)->function);
+    Py_VISIT((PyObject *)Py_TYPE(self));
+    return 0;
+}
+
+static void probe_dealloc(PyObject *self)
+{
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(((Probe *)self)->function);
+    Py_XDECREF(((Probe *)self)->keyword);
+    free_object(self);
+}
+
+static PyObject *probe_function(PyObject *self, void *Py_UNUSED(closure))
+{
+    return Py_NewRef(((Probe *)self)->function);
+}
+
+static PyGetSetDef probe_fields[] = {{"__wrapped__", probe_function, NULL, NULL, NULL}, {0}};
+static PyMethodDef probe_methods[] = {{"__reduce__", probe_reduce, METH_NOARGS, NULL}, {0}};
+static PyType_Slot probe_slots[] = {
+    {Py_tp_new, probe_new},          {Py_tp_dealloc, probe_dealloc},
+    {Py_tp_traverse, probe_traverse}, {Py_tp_call, probe_call},
+    {Py_tp_descr_get, probe_bind},   {Py_tp_getset, probe_fields},
+    {Py_tp_getattro, probe_getattr}, {Py_tp_setattro, probe_setattr},
+    {Py_tp_methods, probe_methods},  {Py_tp_repr, probe_repr},
+    {0, NULL},
+};
+/* As a method descriptor, it is called on an instance without making a bound method. */
+static PyType_Spec probe_spec = {
+    "stepwatch.record._core.Probe", sizeof(Probe), 0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE |
+        Py_TPFLAGS_METHOD_DESCRIPTOR,
+    probe_slots,
+};

@@ -1,0 +1,220 @@
+/* Spans, aggregated as they close. */
+#define SUB_BITS 4 /* 16 buckets per power of two: a bucket's middle is within 3.2% */
+#define BUCKETS 768
+
+static PyObject *span_cache, *busy_spans;
+
+static inline int bucket_of(int64_t ns)
+{
+    if (ns < (1 << SUB_BITS))
+        return ns < 0 ? 0 : (int)ns;
+#ifdef _MSC_VER
+    unsigned long top;
+    _BitScanReverse64(&top, (uint64_t)ns);
+#else
+    int top = 63 - __builtin_clzll((uint64_t)ns);
+#endif
+    int shift = (int)top - SUB_BITS;
+    int bucket = (shift << SUB_BITS) + (int)(ns >> shift);
+    return bucket < BUCKETS ? bucket : BUCKETS - 1;
+}
+
+/* Each moment is charged to the innermost open span, in whatever order spans close. */
+static inline void charge(Thread *thread, int64_t time)
+{
+    if (thread->depth > 0)
+        thread->stack[thread->depth - 1].self_ns += time - thread->changed_ns;
+    thread->changed_ns = time;
+}
+
+static inline void close_span(Thread *thread, Py_ssize_t at, int64_t time)
+{
+    charge(thread, time);
+    OpenSpan closed = thread->stack[at];
+    if (at < --thread->depth)
+        memmove(thread->stack + at, thread->stack + at + 1, (thread->depth - at) * sizeof closed);
+
+    Span *span = closed.span;
+    int outermost = 1;
+    if (--span->open > 0)
+        while (outermost && at-- > 0)
+            outermost = thread->stack[at].span != span;
+
+    int64_t ns = time - closed.start_ns;
+    if (span->calls == 0) {
+        if (PyList_Append(busy_spans, (PyObject *)span) < 0)
+            PyErr_Clear();
+    } else if (span->buckets) {
+        span->buckets[bucket_of(ns)]++;
+    } else if ((span->buckets = calloc(BUCKETS, sizeof *span->buckets))) {
+        span->buckets[bucket_of(span->max_ns)]++;
+        span->buckets[bucket_of(ns)]++;
+    }
+    span->calls++;
+    span->self_ns += closed.self_ns;
+    if (outermost)
+        span->total_ns += ns;
+    if (ns > span->max_ns)
+        span->max_ns = ns;
+    Py_DECREF(span);
+}
+
+static PyObject *span_enter(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    if (!recording)
+        return Py_NewRef(self);
+    if (wake() < 0)
+        return NULL;
+    Thread *thread = this_thread();
+    if (!thread)
+        return Py_NewRef(self);
+    if (thread->depth == thread->capacity) {
+        Py_ssize_t capacity = thread->capacity * 2 + 16;
+        OpenSpan *stack = realloc(thread->stack, capacity * sizeof *stack);
+        if (!stack)
+            return Py_NewRef(self);
+        thread->stack = stack;
+        thread->capacity = capacity;
+    }
+    int64_t time = now();
+    charge(thread, time);
+    ((Span *)self)->open++;
+    Py_INCREF(self);
+    thread->stack[thread->depth++] = (OpenSpan){(Span *)self, time, 0};
+    Py_INCREF(self);
+    return self;
+}
+
+static PyObject *span_exit(PyObject *self, PyObject *const *Py_UNUSED(args),
+                           Py_ssize_t Py_UNUSED(count))
+{
+    Thread *thread = ((Span *)self)->open ? this_thread() : NULL;
+    if (thread) {
+        int64_t time = now();
+        Py_ssize_t at = thread->depth - 1;
+        while (at >= 0 && thread->stack[at].span != (Span *)self)
+            at--;
+        if (at >= 0)
+            close_span(thread, at, time);
+    }
+    Py_INCREF(Py_None);
+    return Py_None;
+}
+
+static PyObject *span_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    PyObject *name;
+    if (!PyArg_ParseTuple(args, "U", &name))
+        return NULL;
+    Span *span = (Span *)PyType_GenericAlloc(type, 0);
+    if (span)
+        span->name = Py_NewRef(name);
+    return (PyObject *)span;
+}
+
+static void free_object(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
+}
+
+static void span_dealloc(PyObject *self)
+{
+    Py_XDECREF(((Span *)self)->name);
+    free(((Span *)self)->buckets);
+    free_object(self);
+}
+
+static PyObject *span_name(PyObject *self, void *Py_UNUSED(closure))
+{
+    return Py_NewRef(((Span *)self)->name);
+}
+
+static PyMethodDef span_methods[] = {
+    {"__enter__", span_enter, METH_NOARGS, NULL},
+    {"__exit__", FAST(span_exit), METH_FASTCALL, NULL},
+    {NULL, NULL, 0, NULL},
+};
+static PyGetSetDef span_fields[] = {{"name", span_name, NULL, NULL, NULL}, {0}};
+static PyType_Slot span_slots[] = {
+    {Py_tp_new, span_new},         {Py_tp_dealloc, span_dealloc},
+    {Py_tp_methods, span_methods}, {Py_tp_getset, span_fields},
+    {0, NULL},
+};
+static PyType_Spec span_spec = {
+    "stepwatch.record._core.SpanBase", sizeof(Span), 0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, span_slots,
+};
+
+static PyObject *span(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,
+                      PyObject *keyword_names)
+{
+    if (count == 1 && !keyword_names && PyUnicode_CheckExact(args[0])) {
+        PyObject *known = PyDict_GetItemWithError(span_cache, args[0]);
+        if (known) {
+            Py_INCREF(known);
+            return known;
+        }
+    }
+    if (!hooks[MAKE_SPAN])
+        return PyErr_Format(PyExc_RuntimeError, "the make_span hook is not set");
+    PyObject *positional = PyTuple_New(count), *keywords = PyDict_New(), *made = NULL;
+    int failed = !positional || !keywords;
+    for (Py_ssize_t i = 0; !failed && i < count; i++)
+        failed = PyTuple_SetItem(positional, i, Py_NewRef(args[i]));
+    for (Py_ssize_t i = 0; !failed && keyword_names && i < PyTuple_Size(keyword_names); i++)
+        failed = PyDict_SetItem(keywords, PyTuple_GetItem(keyword_names, i), args[count + i]);
+    if (!failed)
+        made = PyObject_Call(hooks[MAKE_SPAN], positional, keywords);
+    Py_XDECREF(positional);
+    Py_XDECREF(keywords);
+    return made;
+}
+
+static int count_bucket(PyObject *counts, int bucket, uint32_t calls)
+{
+    PyObject *key = PyLong_FromLong(bucket), *value = PyLong_FromUnsignedLong(calls);
+    int result = key && value ? PyDict_SetItem(counts, key, value) : -1;
+    Py_XDECREF(key);
+    Py_XDECREF(value);
+    return result;
+}
+
+static PyObject *take_statistics(Span *span)
+{
+    /* Copied first: allocating can run finalizers, and so other threads. */
+    Span taken = *span;
+    span->calls = span->total_ns = span->self_ns = span->max_ns = 0;
+    span->buckets = NULL;
+
+    PyObject *counts = PyDict_New();
+    int failed = !counts || (!taken.buckets && count_bucket(counts, bucket_of(taken.max_ns), 1));
+    for (int bucket = 0; !failed && taken.buckets && bucket < BUCKETS; bucket++)
+        if (taken.buckets[bucket])
+            failed = count_bucket(counts, bucket, taken.buckets[bucket]);
+    free(taken.buckets);
+    PyObject *row = failed ? NULL
+                           : Py_BuildValue("OLLLLO", taken.name, (long long)taken.calls,
+                                           (long long)taken.total_ns, (long long)taken.self_ns,
+                                           (long long)taken.max_ns, counts);
+    Py_XDECREF(counts);
+    return row;
+}
+
+static PyObject *drain_spans(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    PyObject *empty = PyList_New(0);
+    if (!empty)
+        return NULL;
+    PyObject *rows = busy_spans;
+    busy_spans = empty;
+    for (Py_ssize_t i = 0; i < PyList_Size(rows); i++) {
+        PyObject *row = take_statistics((Span *)PyList_GetItem(rows, i));
+        if (!row || PyList_SetItem(rows, i, row) < 0) {
+            Py_DECREF(rows);
+            return NULL;
+        }
+    }
+    return rows;
+}

@@ -1,0 +1,150 @@
+"""A short cut through long runs of identical steps, which is most of what a fast loop logs.
+
+The rules for steps cost about a microsecond an event. In a steady loop they do the same every
+time, so we watch what a copy of them does with one step, and do that to whole columns. The rows
+are the same as the rules would give.
+"""
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stepwatch.record.events import EVENT
+from stepwatch.record.segmenter import Segmenter
+from stepwatch.record.stepper import Stepper
+from stepwatch.store.rows import PHASES, ROW, ROW_COLUMNS
+
+# Each of a step's intervals is given its own bit, and a row's floats hold 24.
+_MAX_PERIOD = 24
+_MIN_REPEATS = 30
+_SETTLE = 6  # steps after which the rules hold nothing from before
+_SEARCH_STRIDE = 64  # events
+_MAX_TEMPLATES = 64
+_REST_SIZE = 12  # of a row's columns after the phases
+
+
+class _Run(NamedTuple):
+    start: int  # in bytes
+    step: bytes  # its events, without their times
+    repeats: int
+
+
+class _Template(NamedTuple):
+    intervals: list[tuple[int, int]]  # for each: its phase, and how many rows later it comes out
+    rest: tuple[int, ...]  # the columns after the phases
+
+
+class Rules:
+    """One thread's segmenter and stepper."""
+
+    def __init__(self, start_ns: int) -> None:
+        self.stepper = Stepper()
+        self.segmenter = Segmenter(start_ns, self.stepper.push, lead=True)
+
+    def feed(self, events: bytes) -> bytes:
+        """Return the rows that are now final."""
+        self.segmenter.feed(EVENT.iter_unpack(events))
+        return self.stepper.take_rows()
+
+
+class FastRules(Rules):
+    def __init__(self, start_ns: int) -> None:
+        super().__init__(start_ns)
+        self._templates: dict[bytes, _Template | None] = {}
+
+    def feed(self, events: bytes) -> bytes:
+        rows, done = [], 0
+        # torch imports numpy. A process without it is not made to.
+        for run in _find_runs(events) if "numpy" in sys.modules else ():
+            step_size = len(run.step)
+            settled, end = run.start + _SETTLE * step_size, run.start + run.repeats * step_size
+            rows.append(super().feed(events[done : settled - step_size]))
+            rows.append(super().feed(events[settled - step_size : settled]))
+            done = settled
+            if template := self._template(run.step, rows[-1]):
+                rows.append(self._feed_run(events[run.start : end], run, template))
+                done = end
+        rows.append(super().feed(events[done:]))
+        return b"".join(rows)
+
+    def _template(self, step: bytes, its_rows: bytes) -> _Template | None:
+        if len(its_rows) != ROW.size or self.stepper.is_undecided:
+            return None
+        key = step + its_rows[-_REST_SIZE:]
+        if key not in self._templates:
+            if len(self._templates) >= _MAX_TEMPLATES:
+                self._templates.clear()
+            trial = Rules(0)
+            trial.stepper, trial.segmenter = copy.deepcopy((self.stepper, self.segmenter))
+            self._templates[key] = _learn(trial, step)
+        return self._templates[key]
+
+    def _feed_run(self, events: bytes, run: _Run, template: _Template) -> bytes:
+        import numpy as np
+
+        period, count = len(template.intervals), run.repeats - _SETTLE
+        lengths = np.diff(np.frombuffer(events, np.int64)[::3], prepend=0).reshape(-1, period)
+        phase_ns = np.zeros((count, len(PHASES)), np.int64)
+        for index, (phase, lag) in enumerate(template.intervals):
+            phase_ns[:, phase] += lengths[_SETTLE - lag :][:count, index]
+
+        # The last steps bring the rules up to date. Only the start of their first row is right.
+        start_ns = ROW.unpack_from(super().feed(events[-_SETTLE * len(run.step) :]))[0]
+        rows = np.empty(count, ROW_COLUMNS)
+        row_ns = phase_ns.sum(axis=1)
+        rows["start_ns"] = start_ns + row_ns.cumsum() - row_ns
+        rows["phase_ns"] = phase_ns
+        rows["samples"], rows["batches"], rows["flags"] = template.rest
+        return rows.tobytes()
+
+
+def _learn(trial: Rules, step: bytes) -> _Template | None:
+    """None unless each step gives one row, and each of its intervals goes to one place."""
+    events, now_ns, rows = list(EVENT.iter_unpack(step)), trial.segmenter.now_ns, []
+    for turn in range(2 * _SETTLE):
+        timed = bytearray()
+        for index, (_, *event) in enumerate(events):
+            now_ns += 1 << index if turn == _SETTLE else 0
+            timed += EVENT.pack(now_ns, *event)
+        row = trial.feed(bytes(timed))
+        if len(row) != ROW.size:
+            return None
+        rows.append(ROW.unpack(row))
+
+    rests = {row[1 + len(PHASES) :] for row in rows}
+    places = [
+        [
+            (phase, lag)
+            for lag, row in enumerate(rows[_SETTLE:])
+            for phase, bits in enumerate(row[1 : 1 + len(PHASES)])
+            if int(bits) >> index & 1
+        ]
+        for index in range(len(events))
+    ]
+    if len(rests) > 1 or any(len(place) != 1 or place[0][1] >= _SETTLE - 1 for place in places):
+        return None
+    return _Template([place[0] for place in places], rests.pop())
+
+
+def _find_runs(events: bytes) -> Iterator[_Run]:
+    count = len(events) // EVENT.size
+    if count < _MIN_REPEATS:
+        return
+    shapes = bytearray(events)
+    memoryview(shapes).cast("q")[::3] = memoryview(bytes(8 * count)).cast("q")  # without the times
+    at = 0
+    while at + _MIN_REPEATS <= count:
+        start, longest = at * EVENT.size, _MAX_PERIOD * EVENT.size
+        again = shapes.find(
+            shapes[start : start + longest], start + EVENT.size, start + 2 * longest
+        )
+        repeats = 0
+        if again > 0 and (again - start) % EVENT.size == 0:
+            ten_steps = shapes[start:again] * 10
+            while shapes.startswith(ten_steps, start + repeats * (again - start)):
+                repeats += 10
+        period = (again - start) // EVENT.size
+        if repeats >= _MIN_REPEATS:
+            yield _Run(start, bytes(shapes[start:again]), repeats)
+        at += max(_SEARCH_STRIDE, repeats * period)
