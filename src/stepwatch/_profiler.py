@@ -55,6 +55,10 @@ class Profiler:
         if self.out is None:
             cause = "STEPWATCH_DISABLE is set" if is_disabled() else "start() was never called"
             raise ValueError(f"nothing was recorded: {cause}")
+        if self._running_in is not None:
+            from stepwatch.attach import session
+
+            session.write_now()
         return load(self.out).report()
 
     def __enter__(self) -> Profiler:

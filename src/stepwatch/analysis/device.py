@@ -6,7 +6,15 @@ import numpy as np
 
 from stepwatch.analysis.loop import EVALUATION_WORK, Floats
 from stepwatch.analysis.ranks import ProcessLoop
-from stepwatch.store.rows import CHECKPOINT, COMPILE, DATA, HOST_ONLY_PHASES, PHASES, VALIDATION
+from stepwatch.store.rows import (
+    CHECKPOINT,
+    COMPILE,
+    DATA,
+    HOST_ONLY_PHASES,
+    OTHER,
+    PHASES,
+    VALIDATION,
+)
 
 _ALWAYS_TIMED = [CHECKPOINT, COMPILE]
 
@@ -52,6 +60,7 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
             total_idle_s[phase] = min(1.0, idle / host) * loop.phase_s[phase]
             total_s[phase] = max(0.0, total_s[phase] - idle) + total_idle_s[phase]
     timed = (total_s > 0) | (loop.phase_s == 0)
+    timed[OTHER] = True  # every step has some
     timed[list(HOST_ONLY_PHASES)] |= weights @ host_s > 0
     total_s[~timed] = total_idle_s[~timed] = np.nan
     return DeviceTimes(total_s, total_idle_s, float((weights > 0).sum() / weights.sum()))

@@ -135,18 +135,20 @@ def _on_device(run: StoredRun, devices: list[DeviceTimes | None]) -> Iterator[st
 def _on_files(run: StoredRun, status: Status) -> Iterator[str]:
     if run.unreadable_files:
         yield f"These files are damaged and were left out: {', '.join(run.unreadable_files)}."
-    if status != "running":
-        for process in run.processes:
-            if process.unread_bytes:
-                yield (
-                    f"{process.file_name} is cut short or damaged. Its last "
-                    f"{process.unread_bytes:,} bytes were left out."
-                )
-        if unended := sum(not process.end for process in run.processes):
+    if any(process.stopped_writing for process in run.processes):
+        yield "Recording stopped early, when the folder could not be written to. The rest is missing."
+    finished = [x for x in run.processes if status != "running" and not x.stopped_writing]
+    for process in finished:
+        if process.unread_bytes:
             yield (
-                f"{_count(unended, 'process', 'processes')} wrote no closing record, so the last "
-                "moments of recording may be missing."
+                f"{process.file_name} is cut short or damaged. Its last "
+                f"{process.unread_bytes:,} bytes were left out."
             )
+    if unended := sum(not process.end for process in finished):
+        yield (
+            f"{_count(unended, 'process', 'processes')} wrote no closing record, so the last "
+            "moments of recording may be missing."
+        )
     if any(process.info.core != "c" for process in run.processes):
         yield (
             "Recorded with the Python core, which costs more and can't save the last half second "

@@ -42,7 +42,11 @@ def _startup_s(run: StoredRun, ranks: Ranks) -> float:
     startups = []
     for first, *_ in ranks.ranks:
         info = first.process.info
-        launched_at = [x.started_at for x in run.launches if x.owner.host == info.id.host]
+        launched_at = [
+            x.started_at
+            for x in run.launches
+            if x.owner.host == info.id.host and x.owner != info.id
+        ]
         waited_s = info.started_at - max(
             (at for at in launched_at if at <= info.started_at), default=info.started_at
         )

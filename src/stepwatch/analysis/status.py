@@ -25,7 +25,7 @@ def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
         return time.time() - last_sign_at < _SILENT_FOR_TOO_LONG_S if alive is None else alive
 
     open_launches = [launch for launch in run.launches if not launch.end]
-    unended = [process for process in trainers if not process.end]
+    unended = [process for process in trainers if not _has_ended(process, run.launches)]
     if any(is_running(launch.owner) for launch in open_launches) or any(
         is_running(process.info.id)
         if open_launches or not run.launches
@@ -49,9 +49,24 @@ def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
     ):
         return "killed"
     plain_failure = any(code - 128 not in _INTERRUPTING for code in exit_codes)
-    if plain_failure or "failed" in outcomes or any(end.outcome == "failed" for end in ends):
+    if (
+        plain_failure
+        or "failed" in outcomes
+        or any(end.outcome == "failed" and end.exit_code is None for end in ends)
+    ):
         return "failed"
     return "interrupted" if exit_codes or unended or "interrupted" in outcomes else "complete"
+
+
+def _has_ended(process: StoredProcess, launches: list[Launch]) -> bool:
+    """In good order, as far as we know, if its own record of that was lost."""
+    ended = [launch for launch in launches if launch.end]
+    return bool(
+        process.end
+        or process.stopped_writing
+        or _is_command(process, ended)
+        or any(launch.owner == process.info.id for launch in ended)
+    )
 
 
 def _is_command(process: StoredProcess, launches: list[Launch]) -> bool:

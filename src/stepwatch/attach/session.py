@@ -111,6 +111,11 @@ def end(launch_file: Path, outcome: Outcome) -> None:
         session.close()
 
 
+def write_now() -> None:
+    if _session:
+        _session.collector.write_now()
+
+
 def join_inherited_runs() -> None:
     """Record into the runs that this process was started under."""
     with faults.contained("recording"):

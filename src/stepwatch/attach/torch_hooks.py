@@ -49,10 +49,20 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
 
         return __iter__
 
+    def wrap_next(original: _Function) -> _Function:
+        fetch = core.Probe(original, Event.FETCH, fetches=True)
+
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def __next__(iterator: object) -> Any:
+            return fetch(iterator)
+
+        return __next__
+
     core.set_hook("grad_enabled", torch.is_grad_enabled)
     patches.on_undo(lambda: core.set_hook("grad_enabled", None))
     patches.wrap(loading.DataLoader, "__iter__", wrap_iter)
-    patches.wrap(loading._BaseDataLoaderIter, "__next__", _logged(Event.FETCH, fetches=True))
+    patches.wrap(loading._BaseDataLoaderIter, "__next__", wrap_next)
 
 
 def _backward(patches: Patches, torch: ModuleType) -> None:
@@ -90,10 +100,20 @@ def _optimizers(patches: Patches, torch: ModuleType) -> None:
 
         return __init__
 
+    def wrap_zero_grad(original: _Function) -> _Function:
+        logged = core.Probe(original, Event.ZERO_GRAD)
+
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def zero_grad(*args: Any, **kwargs: Any) -> Any:
+            return logged(*args, **kwargs)
+
+        return zero_grad
+
     core.set_hook("wrap_closure", _wrap_closure)
     patches.on_undo(module.register_optimizer_step_pre_hook(core.before_optimizer).remove)
     patches.on_undo(module.register_optimizer_step_post_hook(core.after_optimizer).remove)
-    patches.wrap(module.Optimizer, "zero_grad", _logged(Event.ZERO_GRAD))
+    patches.wrap(module.Optimizer, "zero_grad", wrap_zero_grad)
     patches.wrap(module.Optimizer, "__init__", wrap_setup)
 
 

@@ -19,6 +19,8 @@ class SpanBase:
 class Probe:
     """Stands in for `function`, and calls it between the events `code` and `code + 1`.
 
+    It does not bind as a method: Dynamo would call it without `self`. Wrap it in a function.
+
     Calls inside another with the same code are not logged. The second event's detail is -1 after
     an exception. With `fetches`, the first's is the id of the first argument, and the second's
     describes the batch (see events.py). A call whose `keyword` is False logs `code_if_false`.

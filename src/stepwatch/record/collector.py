@@ -76,6 +76,11 @@ class Collector:
                     if is_safe:
                         recording.finish(now_ns, ended, even_if_empty=even_if_empty)
 
+    def write_now(self) -> None:
+        with self._exclusive() as is_safe:
+            if is_safe:
+                self._tick(everything=True)
+
     def close(self) -> None:
         core.stop()
         core.set_hook("on_wake", None)
@@ -126,16 +131,16 @@ class Collector:
             except queue.Empty:
                 continue
 
-    def _tick(self) -> None:
-        if not self.recordings or self._has_failed:
+    def _tick(self, *, everything: bool = False) -> None:
+        if not self.recordings:
             return
         self._collect()
         now_ns = core.now_ns()
         if now_ns - self._sampled_ns >= _RESOURCE_INTERVAL_NS:
             self._sample_resources(now_ns)
         with self._stopping_on_error():
-            for recording in self.recordings:
-                recording.flush(now_ns)
+            for recording in self._open_recordings():
+                recording.flush(now_ns, everything=everything)
 
     @contextmanager
     def _stopping_on_error(self) -> Iterator[None]:
@@ -146,8 +151,11 @@ class Collector:
             core.stop()
             faults.report("recording", error)
 
+    def _open_recordings(self) -> list[Recording]:
+        return [recording for recording in self.recordings if recording.is_open]
+
     def _collect(self) -> None:
-        recordings = [recording for recording in self.recordings if recording.is_open]
+        recordings = self._open_recordings()
         with self._stopping_on_error():
             events, lost = core.drain_events()
             if lost:

@@ -1,5 +1,6 @@
 """Writes a process's records on a thread of its own, so that a slow disk delays nothing else."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -11,8 +12,10 @@ from stepwatch.store import frames
 from stepwatch.store.records import Record
 from stepwatch.store.writer import RankFile
 
+_Item = tuple[bytes, int] | threading.Event | None  # frames and rank, a waiter, or the end
+
 _MAX_BACKLOG_BYTES = 16 << 20
-_CLOSE_TIMEOUT_S = 5.0
+_TIMEOUT_S = 5.0
 
 
 class Outbox:
@@ -21,10 +24,9 @@ class Outbox:
         self._file = RankFile(folder)
         self._is_wanted = is_wanted
         self._warns = warns
-        self._queue: queue.SimpleQueue[tuple[bytes, int] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Item] = queue.SimpleQueue()
         self._queued_bytes = self._written_bytes = 0
         self._has_thread = False
-        self._emptied = threading.Event()
         self.is_open = True
 
     def send(self, records: list[Record], rank: int) -> None:
@@ -41,15 +43,23 @@ class Outbox:
         else:
             self._write(encoded, rank)
 
+    def wait(self) -> bool:
+        """Return whether all that was sent has been written in time."""
+        written = threading.Event()
+        self._queue.put(written)
+        return not self._has_thread or written.wait(_TIMEOUT_S)
+
     def close(self) -> None:
-        self._queue.put(None)
-        if self._has_thread and not self._emptied.wait(_CLOSE_TIMEOUT_S):
+        if not self.wait():
             self._give_up("the file system is not answering")
+        self._queue.put(None)
 
     def _drain(self) -> None:
         while item := self._queue.get():
-            self._write(*item)
-        self._emptied.set()
+            if isinstance(item, threading.Event):
+                item.set()
+            else:
+                self._write(*item)
 
     def _write(self, encoded: bytes, rank: int) -> None:
         try:
@@ -61,6 +71,8 @@ class Outbox:
             self._give_up("it has been deleted")
         except Exception as error:
             self._give_up(getattr(error, "strerror", None) or repr(error))
+            with contextlib.suppress(OSError):
+                self._file.mark_stopped()
         self._written_bytes += len(encoded)
 
     def _give_up(self, cause: str) -> None:

@@ -66,16 +66,18 @@ class Recording:
         self.was_signalled = True
         self._pending.append(records.Signal(number))
 
-    def flush(self, now_ns: int) -> None:
+    def flush(self, now_ns: int, *, everything: bool) -> None:
         rows = list(self._timeline.changes())
         interval_ns = (now_ns - self._started_ns) * _INTERVAL_SHARE_OF_AGE
         interval_ns = min(max(interval_ns, _MIN_INTERVAL_NS), _MAX_INTERVAL_NS)
         self._has_content |= bool(self._spans) or _beyond_lead(rows)
         self._pending += rows
         if self._has_content:
-            if now_ns - self._summarised_ns >= interval_ns:
+            if everything or now_ns - self._summarised_ns >= interval_ns:
                 self._summarise(now_ns)
             self._send()
+        if everything and self._outbox:
+            self._outbox.wait()
 
     def finish(self, now_ns: int, outcome: Outcome, *, even_if_empty: bool) -> None:
         end_ns = now_ns if outcome == "complete" else None

@@ -62,41 +62,50 @@ class FastRules(Rules):
             rows.append(super().feed(events[done : settled - step_size]))
             rows.append(super().feed(events[settled - step_size : settled]))
             done = settled
-            if template := self._template(run.step, rows[-1]):
-                rows.append(self._feed_run(events[run.start : end], run, template))
+            if (skipped := self._feed_run(events[run.start : end], run, rows[-1])) is not None:
+                rows.append(skipped)
                 done = end
         rows.append(super().feed(events[done:]))
         return b"".join(rows)
 
-    def _template(self, step: bytes, its_rows: bytes) -> _Template | None:
-        if len(its_rows) != ROW.size or self.stepper.is_undecided:
+    def _feed_run(self, events: bytes, run: _Run, last_rows: bytes) -> bytes | None:
+        """`last_rows` is what the rules gave for the last step that they have seen of the run."""
+        if len(last_rows) != ROW.size or self.stepper.is_undecided:
             return None
-        key = step + its_rows[-_REST_SIZE:]
+        key = run.step + last_rows[-_REST_SIZE:]
         if key not in self._templates:
             if len(self._templates) >= _MAX_TEMPLATES:
                 self._templates.clear()
             trial = Rules(0)
             trial.stepper, trial.segmenter = copy.deepcopy((self.stepper, self.segmenter))
-            self._templates[key] = _learn(trial, step)
-        return self._templates[key]
+            self._templates[key] = _learn(trial, run.step)
+        template = self._templates[key]
+        if not template:
+            return None
+        rows = _apply(template, events, start_ns=ROW.unpack(last_rows)[0])
+        if not rows.startswith(last_rows):  # the same events, in another state
+            del self._templates[key]
+            return None
+        # The last steps bring the rules up to date. The rows that they give span the jump.
+        super().feed(events[-_SETTLE * len(run.step) :])
+        return rows[ROW.size :]
 
-    def _feed_run(self, events: bytes, run: _Run, template: _Template) -> bytes:
-        import numpy as np
 
-        period, count = len(template.intervals), run.repeats - _SETTLE
-        lengths = np.diff(np.frombuffer(events, np.int64)[::3], prepend=0).reshape(-1, period)
-        phase_ns = np.zeros((count, len(PHASES)), np.int64)
-        for index, (phase, lag) in enumerate(template.intervals):
-            phase_ns[:, phase] += lengths[_SETTLE - lag :][:count, index]
+def _apply(template: _Template, events: bytes, start_ns: int) -> bytes:
+    """The rows of a run, from that of its last settling step on."""
+    import numpy as np
 
-        # The last steps bring the rules up to date. Only the start of their first row is right.
-        start_ns = ROW.unpack_from(super().feed(events[-_SETTLE * len(run.step) :]))[0]
-        rows = np.empty(count, ROW_COLUMNS)
-        row_ns = phase_ns.sum(axis=1)
-        rows["start_ns"] = start_ns + row_ns.cumsum() - row_ns
-        rows["phase_ns"] = phase_ns
-        rows["samples"], rows["batches"], rows["flags"] = template.rest
-        return rows.tobytes()
+    times = np.frombuffer(events, np.int64)[::3]
+    lengths = np.diff(times, prepend=0).reshape(-1, len(template.intervals))
+    rows = np.empty(len(lengths) - _SETTLE + 1, ROW_COLUMNS)
+    phase_ns = np.zeros((len(rows), len(PHASES)), np.int64)
+    for index, (phase, lag) in enumerate(template.intervals):
+        phase_ns[:, phase] += lengths[_SETTLE - 1 - lag :][: len(rows), index]
+    row_ns = phase_ns.sum(axis=1)
+    rows["start_ns"] = start_ns + row_ns.cumsum() - row_ns
+    rows["phase_ns"] = phase_ns
+    rows["samples"], rows["batches"], rows["flags"] = template.rest
+    return rows.tobytes()
 
 
 def _learn(trial: Rules, step: bytes) -> _Template | None:

@@ -52,16 +52,23 @@ def _describe(source: object, iterator: object) -> None:
 class _TimedIterator(Generic[_Batch]):
     @uncompiled_wrapper
     def __init__(self, source: Iterable[_Batch]) -> None:
-        self._iterator = iter(source)
+        self.iterator = iter(source)
 
     def __iter__(self) -> "_TimedIterator[_Batch]":
         return self
 
     @uncompiled_wrapper
-    def _next(self) -> _Batch:
-        return next(self._iterator)
+    def __next__(self) -> _Batch:
+        batch: _Batch = _fetch(self)
+        return batch
 
-    __next__ = core.Probe(_next, Event.FETCH, fetches=True)
+
+@uncompiled_wrapper
+def _next_batch(timed: _TimedIterator[_Batch]) -> _Batch:
+    return next(timed.iterator)
+
+
+_fetch = core.Probe(_next_batch, Event.FETCH, fetches=True)
 
 
 class TimedSource(Generic[_Batch]):

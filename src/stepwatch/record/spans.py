@@ -13,6 +13,7 @@ MAX_NAMES: Final = 16384
 OVERFLOW_NAME: Final = "(other spans)"
 
 span = core.span
+span.__module__ = "stepwatch"  # so that pickles hold only the public name
 
 
 class Span(core.SpanBase):
@@ -26,7 +27,7 @@ class Span(core.SpanBase):
         return cast(_Function, functools.wraps(function)(_wrap(function, self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return make_span, (self.name, isinstance(self, SyncSpan))
+        return functools.partial(span, sync=isinstance(self, SyncSpan)), (self.name,)
 
     def __repr__(self) -> str:
         return f"stepwatch.span({self.name!r}{', sync=True' * isinstance(self, SyncSpan)})"
@@ -59,9 +60,9 @@ def _wait_for_device() -> None:
 
 
 @uncompiled
-def make_span(name: Any, sync: bool = False) -> Any:
+def make_span(name: Any, *, sync: bool = False) -> Any:
     if callable(name):  # a bare `@span`
-        return make_span(getattr(name, "__qualname__", type(name).__name__), sync)(name)
+        return make_span(getattr(name, "__qualname__", type(name).__name__), sync=sync)(name)
     if not isinstance(name, str):
         raise TypeError(f"a span's name must be a string, not {type(name).__name__}")
     name = str.__str__(name)
@@ -70,6 +71,7 @@ def make_span(name: Any, sync: bool = False) -> Any:
     return SyncSpan(name) if sync else core.span_cache.setdefault(name, Span(name))
 
 
+make_span.__qualname__ = "span"  # as errors about its arguments should call it
 core.set_hook("make_span", make_span)
 
 

@@ -229,7 +229,9 @@ class Stepper:
         if source:
             self._group = _Group([], [work], [])  # more work on a batch, after a validation
         elif self._lookahead and self._source and self._source.exhausted:
-            self._group = _Group([], [work], self._lookahead)
+            fetched_earlier = work.copy(Flag.FETCHED)
+            fetched_earlier.samples = self._lookahead[0]
+            self._group = _Group([], [fetched_earlier], self._lookahead)
             self._lookahead, self._is_first_group = [], True
         else:
             self._add_unfetched(work)

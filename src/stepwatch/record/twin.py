@@ -7,7 +7,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 from stepwatch.record.events import ALL_THREADS, BATCH_NO_GRAD, EVENT, RAISED
@@ -267,10 +266,6 @@ class Probe:
 
     # Dynamo breaks its graph at the C probe. This has it do the same here, with no warning.
     __call__._torchdynamo_disable = True  # type: ignore[attr-defined]
-
-    @uncompiled
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
 
 
 def now_ns() -> int:

@@ -14,9 +14,10 @@ from stepwatch._errors import InputError
 from stepwatch.store.records import FORMAT_VERSION, Launch
 
 DEFAULT_PARENT: Final = "stepwatch-runs"
+STOPPED_SUFFIX: Final = ".stopped.frames"  # its process went on, but could write no more
 
 _LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+)?\.json")
-_RANK_NAME = re.compile(r"rank-\d+-\w+\.frames")
+_RANK_NAME = re.compile(r"rank-\d+-\w+(\.stopped)?\.frames")
 
 
 def rank_file_name(rank: int, token: str) -> str:
@@ -94,8 +95,10 @@ def replace_launch(path: Path, launch: Launch) -> None:
     try:
         draft.write_bytes(_as_json(launch))
         draft.replace(path)
-    finally:
+    except OSError:
         draft.unlink(missing_ok=True)
+        with path.open("r+b") as file:  # on a full disk, the file's last block may still have room
+            file.write(_as_json(launch))
 
 
 class _Versioned(msgspec.Struct):

@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 from stepwatch._errors import InputError
 from stepwatch.store import frames, records
-from stepwatch.store.folder import check_version, holds_run, launch_files, rank_files, read_launch
+from stepwatch.store.folder import (
+    STOPPED_SUFFIX,
+    check_version,
+    holds_run,
+    launch_files,
+    rank_files,
+    read_launch,
+)
 from stepwatch.store.rows import DEVICE_ROW, DEVICE_ROW_COLUMNS, ROW, ROW_COLUMNS
 
 Table = NDArray[np.void]
@@ -43,6 +50,10 @@ class StoredProcess:
     signal: int | None = None
     end: records.End | None = None
     unread_bytes: int = 0
+
+    @property
+    def stopped_writing(self) -> bool:
+        return self.file_name.endswith(STOPPED_SUFFIX)
 
 
 @dataclass(frozen=True)

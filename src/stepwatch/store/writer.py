@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from stepwatch.store.folder import rank_file_name
+from stepwatch.store.folder import STOPPED_SUFFIX, rank_file_name
 from stepwatch.store.frames import FILE_HEADER
 
 _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
@@ -37,3 +37,8 @@ class RankFile:
                 unwritten = unwritten[os.write(descriptor, unwritten) :]
         finally:
             os.close(descriptor)
+
+    def mark_stopped(self) -> None:
+        """By renaming, which needs no free space."""
+        if self._path:
+            self._path.rename(self._path.with_suffix(STOPPED_SUFFIX))

@@ -133,9 +133,8 @@ static int add_type(PyObject *module, PyType_Spec *spec)
 
 PyMODINIT_FUNC PyInit__core(void)
 {
-    PyObject *types = PyImport_ImportModule("types"), *module = NULL;
-    int ready = types && (method_type = PyObject_GetAttrString(types, "MethodType")) &&
-                (span_cache = PyDict_New()) && (busy_spans = PyList_New(0)) &&
+    PyObject *module = NULL;
+    int ready = (span_cache = PyDict_New()) && (busy_spans = PyList_New(0)) &&
                 (shape_name = PyUnicode_InternFromString("shape")) &&
                 (data_name = PyUnicode_InternFromString("data")) &&
                 (is_cpu_name = PyUnicode_InternFromString("is_cpu")) &&
@@ -143,7 +142,6 @@ PyMODINIT_FUNC PyInit__core(void)
                 (module = PyModule_Create(&definition)) &&
                 PyModule_AddObjectRef(module, "span_cache", span_cache) == 0 &&
                 add_type(module, &span_spec) == 0 && add_type(module, &probe_spec) == 0;
-    Py_XDECREF(types);
     if (!ready)
         Py_CLEAR(module);
     return module;

@@ -2,7 +2,7 @@
 #define BATCH_DEPTH 3
 #define BATCH_BREADTH 8
 
-static PyObject *method_type, *shape_name, *data_name, *is_cpu_name;
+static PyObject *shape_name, *data_name, *is_cpu_name;
 
 static PyObject *attribute(PyObject *object, PyObject *name)
 {
@@ -111,13 +111,6 @@ static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
     return NULL;
 }
 
-static PyObject *probe_bind(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(type))
-{
-    if (!instance || instance == Py_None)
-        return Py_NewRef(self);
-    return PyObject_CallFunctionObjArgs(method_type, self, instance, NULL);
-}
-
 static PyObject *probe_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     static char *names[] = {"function", "code", "fetches", "keyword", "code_if_false", NULL};
@@ -189,17 +182,18 @@ static PyObject *probe_function(PyObject *self, void *Py_UNUSED(closure))
 static PyGetSetDef probe_fields[] = {{"__wrapped__", probe_function, NULL, NULL, NULL}, {0}};
 static PyMethodDef probe_methods[] = {{"__reduce__", probe_reduce, METH_NOARGS, NULL}, {0}};
 static PyType_Slot probe_slots[] = {
-    {Py_tp_new, probe_new},          {Py_tp_dealloc, probe_dealloc},
-    {Py_tp_traverse, probe_traverse}, {Py_tp_call, probe_call},
-    {Py_tp_descr_get, probe_bind},   {Py_tp_getset, probe_fields},
-    {Py_tp_getattro, probe_getattr}, {Py_tp_setattro, probe_setattr},
-    {Py_tp_methods, probe_methods},  {Py_tp_repr, probe_repr},
+    {Py_tp_new, probe_new},
+    {Py_tp_dealloc, probe_dealloc},
+    {Py_tp_traverse, probe_traverse},
+    {Py_tp_call, probe_call},
+    {Py_tp_getset, probe_fields},
+    {Py_tp_getattro, probe_getattr},
+    {Py_tp_setattro, probe_setattr},
+    {Py_tp_methods, probe_methods},
+    {Py_tp_repr, probe_repr},
     {0, NULL},
 };
-/* As a method descriptor, it is called on an instance without making a bound method. */
 static PyType_Spec probe_spec = {
     "stepwatch.record._core.Probe", sizeof(Probe), 0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE |
-        Py_TPFLAGS_METHOD_DESCRIPTOR,
-    probe_slots,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, probe_slots,
 };

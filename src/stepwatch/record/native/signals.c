@@ -14,12 +14,12 @@
 
 typedef struct {
     struct sigaction previous;
-    timer_t deadline;
-    pid_t deadline_owner; /* timers do not survive a fork */
+    timer_t timer;
+    pid_t timer_owner; /* timers do not survive a fork */
 } Watch;
 
 static Watch watches[2];
-static volatile sig_atomic_t seen_signal, fatal_signal;
+static volatile sig_atomic_t seen_signal, fatal_signal, is_finishing, seconds_dying;
 static PyObject *on_fatal;
 
 static Watch *watch_of(int number)
@@ -36,6 +36,7 @@ static void die_of(int number)
 /* Runs on the main thread before its next bytecode, so the script goes no further. */
 static int finish_and_die(void *Py_UNUSED(unused))
 {
+    is_finishing = 1;
     PyObject *result = on_fatal ? PyObject_CallNoArgs(on_fatal) : NULL;
     Py_XDECREF(result);
     PyErr_Clear();
@@ -43,26 +44,45 @@ static int finish_and_die(void *Py_UNUSED(unused))
     return 0;
 }
 
+static void die_as_planned(int Py_UNUSED(number))
+{
+    die_of(fatal_signal);
+}
+
+/* Native code has held the GIL for a second, so no thread could finish. Running Python from a
+ * handler is not safe, but the process is ending: a crash or the next tick ends it the same way. */
+static void finish_as_last_resort(void)
+{
+    signal(SIGSEGV, die_as_planned);
+    signal(SIGBUS, die_as_planned);
+    signal(SIGABRT, die_as_planned);
+    PyGILState_Ensure();
+    finish_and_die(NULL);
+}
+
 static void handle(int number, siginfo_t *info, void *context)
 {
     Watch *watch = watch_of(number);
     int saved_errno = errno;
     seen_signal = number;
-    if (watch->previous.sa_flags & SA_SIGINFO && watch->previous.sa_handler != SIG_DFL) {
-        watch->previous.sa_sigaction(number, info, context);
-    } else if (watch->previous.sa_handler != SIG_DFL) {
-        watch->previous.sa_handler(number);
-    } else if (info->si_code == SI_TIMER || watch->deadline_owner != getpid()) {
-        die_of(number);
+    if (watch->previous.sa_handler != SIG_DFL) {
+        if (watch->previous.sa_flags & SA_SIGINFO)
+            watch->previous.sa_sigaction(number, info, context);
+        else
+            watch->previous.sa_handler(number);
     } else if (!fatal_signal) {
         fatal_signal = number;
-        /* The timer comes first. It ends the process if the GIL is never released, and if
-         * Py_AddPendingCall, which takes a lock, has interrupted that lock's holder. */
-        struct itimerspec grace = {{0, 0}, {GRACE_SECONDS, 0}};
-        if (timer_settime(watch->deadline, 0, &grace, NULL) < 0)
-            die_of(number);
-        else
+        /* The timer comes first, since Py_AddPendingCall takes a lock that we may have cut into. */
+        struct itimerspec every_second = {{1, 0}, {1, 0}};
+        if (watch->timer_owner == getpid() && !timer_settime(watch->timer, 0, &every_second, NULL))
             Py_AddPendingCall(finish_and_die, NULL);
+        else
+            die_of(number);
+    } else if (info->si_code == SI_TIMER) {
+        if (++seconds_dying >= GRACE_SECONDS)
+            die_of(number);
+        else if (!is_finishing)
+            finish_as_last_resort();
     }
     errno = saved_errno;
 }
@@ -85,10 +105,10 @@ static PyObject *watch(PyObject *Py_UNUSED(module), PyObject *argument)
     if (!number)
         return NULL;
     Watch *watch = watch_of(number);
-    if (watch->deadline_owner != getpid()) {
+    if (watch->timer_owner != getpid()) {
         struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = number};
-        if (timer_create(CLOCK_MONOTONIC, &event, &watch->deadline) == 0)
-            watch->deadline_owner = getpid();
+        if (timer_create(CLOCK_MONOTONIC, &event, &watch->timer) == 0)
+            watch->timer_owner = getpid();
     }
     /* A container's first process ignores signals that it has no handler for. */
     int ignored = action.sa_handler == SIG_IGN || (action.sa_handler == SIG_DFL && getpid() == 1);
@@ -97,7 +117,7 @@ static PyObject *watch(PyObject *Py_UNUSED(module), PyObject *argument)
 
     watch->previous = action;
     if (action.sa_handler == SIG_DFL)
-        action.sa_flags = SA_RESTART | SA_ONSTACK | SA_NODEFER;
+        action.sa_flags = SA_RESTART | SA_NODEFER;
     action.sa_flags |= SA_SIGINFO;
     action.sa_sigaction = handle;
     sigaction(number, &action, NULL);
@@ -120,7 +140,7 @@ static PyObject *reset(PyObject *Py_UNUSED(module), PyObject *callback)
     PyObject *old = on_fatal;
     on_fatal = Py_NewRef(callback);
     Py_XDECREF(old);
-    seen_signal = fatal_signal = 0;
+    seen_signal = fatal_signal = is_finishing = seconds_dying = 0;
     Py_RETURN_NONE;
 }
 

@@ -1,0 +1,245 @@
+"""However a real process ends, it ends as it would have, and its steps are kept."""
+
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+from harness import TINY_MODEL, notes_of, wait_until
+
+import stepwatch
+
+# Without torch, to start quickly. The tests that use TINY_MODEL cover the same paths with it.
+MARKED_STEPS = """
+import os, signal, sys, time, stepwatch
+def train(steps=25):
+    for _ in range(steps):
+        with stepwatch.span("work"):
+            time.sleep(0.001)
+        stepwatch.step()
+"""
+READY = "print(os.getpid(), flush=True)"
+
+
+def started(workspace, *sources):
+    process = workspace.start_run(workspace.write(*sources))
+    return process, int(process.stdout.readline())
+
+
+def assert_kept(workspace, status, steps=25):
+    report = workspace.report()
+    assert (report.status, report.steps.count) == (status, steps)
+    assert [span.calls for span in report.spans] in ([steps], [])
+
+
+@pytest.mark.parametrize(
+    ("ending", "exit_code", "status"),
+    [
+        ("pass", 0, "complete"),
+        ("sys.exit(0)", 0, "complete"),
+        ("sys.exit(7)", 7, "failed"),
+        ("os._exit(0)", 0, "complete"),
+        ("os._exit(9)", 9, "failed"),
+        ("raise OSError('boom')", 1, "failed"),
+        ("raise KeyboardInterrupt", -signal.SIGINT, "interrupted"),
+        ("os.kill(os.getpid(), signal.SIGTERM); print('went on')", -signal.SIGTERM, "interrupted"),
+        ("os.chdir('/'); sys.stdout.close(); sys.stderr.close()", 0, "complete"),
+        ("import threading; [t.join() for t in threading.enumerate()[1:]]", 0, "complete"),
+    ],
+)
+def test_the_exit_status_is_the_scripts_own(workspace, ending, exit_code, status):
+    done = workspace.run(workspace.write(MARKED_STEPS, "train()", ending), exit_code=exit_code)
+    assert done.stdout == ""
+    assert status in done.stderr and "25 steps" in done.stderr
+    assert_kept(workspace, status)
+
+
+def test_a_traceback_shows_no_frame_of_ours(workspace):
+    script = workspace.write(
+        TINY_MODEL, "for x in batches(6): train_on(x)", "model(x).mean().backward(x)"
+    )
+    bare = workspace.python(script)
+    assert workspace.run(script, exit_code=1).stderr.startswith(bare.stderr)
+    assert_kept(workspace, "failed", 6)
+
+
+@pytest.mark.parametrize("target", ["stepwatch", "script", "group"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_every_step(workspace, number, target):
+    process, pid = started(workspace, MARKED_STEPS, "train()", READY, "time.sleep(60)")
+    os.kill({"stepwatch": process.pid, "script": pid, "group": -process.pid}[target], number)
+    done = workspace.finish(process)
+    assert done.returncode == -number
+    assert "25 steps" in done.stderr
+    assert_kept(workspace, "interrupted")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_in_the_middle_of_real_training(workspace, number):
+    loop = """
+    for step, x in enumerate(batches(10**6), 1):
+        train_on(x)
+        os.write(finished, b".")
+        if step == 500:
+            print(os.getpid(), flush=True)
+    """
+    process, pid = started(workspace, TINY_MODEL, "finished = os.open('log', os.O_CREAT | 1)", loop)
+    os.kill(pid, number)
+    assert workspace.finish(process).returncode == -number
+    finished = (workspace.folder / "log").stat().st_size
+    report = workspace.report()
+    assert report.status == "interrupted"
+    assert report.steps.count in (finished, finished + 1), "it can land just before the write"
+
+
+@pytest.mark.parametrize("target", ["stepwatch", "script", "group"])
+@pytest.mark.parametrize(
+    ("then", "exit_code"),
+    [
+        ("sys.exit(0)", 0),
+        ("os._exit(3)", 3),
+        ("signal.signal(number, signal.SIG_DFL); signal.raise_signal(number)", -signal.SIGTERM),
+    ],
+)
+def test_a_script_that_saves_on_sigterm_still_does_and_only_once(
+    workspace, target, then, exit_code
+):
+    handler = f"""
+    def save(number, frame):
+        print("saving")
+        time.sleep(0.3)
+        open("checkpoint", "w").close()
+        {then}
+    assert signal.signal(signal.SIGTERM, save) == signal.SIG_DFL
+    """
+    process, pid = started(workspace, MARKED_STEPS, handler, "train()", READY, "time.sleep(60)")
+    os.kill(
+        {"stepwatch": process.pid, "script": pid, "group": -process.pid}[target], signal.SIGTERM
+    )
+    done = workspace.finish(process)
+    assert (done.returncode, done.stdout) == (exit_code, "saving\n")
+    assert (workspace.folder / "checkpoint").exists()
+    assert_kept(workspace, "interrupted")
+
+
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"], ids=["without the GIL", "holding the GIL"])
+def test_sigterm_ends_a_process_that_is_blocked_in_native_code(workspace, library):
+    block = f"""
+    import ctypes
+    libc, mutex = ctypes.{library}(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    {READY}
+    libc.pthread_mutex_lock(mutex)
+    """
+    process, pid = started(workspace, MARKED_STEPS, "train()", block)
+    time.sleep(0.1)
+    os.kill(pid, signal.SIGTERM)
+    assert workspace.finish(process).returncode == -signal.SIGTERM
+    assert_kept(workspace, "interrupted")
+
+
+def test_sigterm_ends_a_process_whose_other_thread_never_releases_the_gil(workspace):
+    block = f"""
+    import threading
+    {READY}
+    threading.Thread(target=lambda: sum(range(10**15))).start()
+    """
+    process, pid = started(workspace, MARKED_STEPS, "train()", block)
+    time.sleep(0.1)
+    os.kill(pid, signal.SIGTERM)
+    assert workspace.finish(process).returncode == -signal.SIGTERM
+
+
+def test_an_ignored_sigterm_stays_ignored(workspace):
+    script = "signal.signal(15, signal.SIG_IGN); train(); os.kill(os.getpid(), 15); train()"
+    workspace.run(workspace.write(MARKED_STEPS, script))
+    assert_kept(workspace, "complete", 50)
+
+
+def test_lightning_stops_gracefully_on_sigterm(workspace):
+    fit = """
+    import lightning
+    class Module(lightning.LightningModule):
+        def training_step(self, x, index):
+            if index == 4:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return model(x).mean()
+        def configure_optimizers(self):
+            return optimizer
+    class Farewell(lightning.Callback):
+        def on_exception(self, trainer, module, error):
+            print(type(error).__name__, trainer.global_step)
+    options = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    trainer = lightning.Trainer(callbacks=[Farewell()], enable_model_summary=False, **options)
+    trainer.fit(Module(), batches(20))
+    """
+    assert workspace.run(workspace.write(TINY_MODEL, fit)).stdout == "SIGTERMException 5\n"
+    assert_kept(workspace, "interrupted", 5)
+
+
+@pytest.mark.parametrize("target", ["script", "stepwatch"])
+def test_after_sigkill_all_but_the_last_second_is_there(workspace, target):
+    loop = "for x in batches(25): train_on(x)\ntrain_on(next(iter(batches(1))))"
+    process, pid = started(workspace, TINY_MODEL, loop, READY, "time.sleep(60)")
+    time.sleep(1)
+    assert_kept(workspace, "running", 26)
+    os.kill(pid if target == "script" else process.pid, signal.SIGKILL)
+    assert workspace.finish(process).returncode == -signal.SIGKILL
+    wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
+    assert_kept(workspace, "killed", 26)
+    assert "wrote no closing record" in notes_of(workspace.report())
+
+
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "interrupted"), (signal.SIGKILL, "killed")],
+)
+def test_a_profile_block_and_signals(workspace, number, status):
+    block = f"with stepwatch.profile('out'):\n train(); {READY}; time.sleep(60)"
+    process = workspace.start(sys.executable, workspace.write(MARKED_STEPS, block))
+    process.stdout.readline()
+    time.sleep(1 if status == "killed" else 0)
+    process.send_signal(number)
+    assert workspace.finish(process).returncode == -number
+    assert_kept(workspace, status)
+
+
+def test_a_profiler_that_is_never_stopped_is_finished_at_exit(workspace):
+    workspace.python(workspace.write(MARKED_STEPS, "stepwatch.profile('out').start(); train()"))
+    assert_kept(workspace, "complete")
+
+
+def test_a_deleted_folder_warns_once(workspace):
+    script = """
+    import shutil
+    train(); time.sleep(0.8); shutil.rmtree("out")
+    for _ in range(3):
+        train(); time.sleep(0.6)
+    print("finished")
+    """
+    done = workspace.run(workspace.write(MARKED_STEPS, script))
+    assert done.stdout == "finished\n"
+    assert done.stderr.count("warning") == 1
+    assert "has been deleted" in done.stderr and "Traceback" not in done.stderr
+    assert not workspace.out.exists()
+
+
+def test_a_full_disk_warns_once_and_keeps_what_was_written(workspace):
+    # A limit on file size makes the kernel refuse writes part-way, as a full disk does.
+    script = """
+    import resource
+    train(); time.sleep(0.8)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+    for _ in range(3):
+        train(100); time.sleep(0.6)
+    print("finished")
+    """
+    done = workspace.run(workspace.write(MARKED_STEPS, script))
+    assert done.stdout == "finished\n"
+    assert done.stderr.count("warning") == 1
+    report = stepwatch.load(workspace.out).report()
+    assert 25 <= report.steps.count < 100
+    assert report.status == "complete"
+    assert "Recording stopped early" in notes_of(report)
