@@ -6,12 +6,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from results import Result
 
 STEPS = 1_000_000
-IDLE_S = 60
+SLOW_S = 300
 
 TRAINING = """
 import json, sys, time, psutil, torch
@@ -46,8 +47,13 @@ def measure(scratch: Path, peers: Path) -> Iterator[Result]:
     script, out, slow_out = scratch / "long.py", scratch / "long", scratch / "slow"
     script.write_text(TRAINING)
     watching = ("-m", "stepwatch", "run", "--quiet", "--out")
-    bare = json.loads(_python(script, STEPS, 0))
-    watched = json.loads(_python(*watching, out, script, STEPS, 0))
+    with ThreadPoolExecutor() as pool:  # side by side, since none of these is timed
+        runs = [
+            pool.submit(_python, *prefix, script, STEPS, 0) for prefix in ((), (*watching, out))
+        ]
+        # Slow steps are the worst case for what is written by the clock.
+        _python(*watching, slow_out, script, SLOW_S * 2, 0.5)
+    bare, watched = (json.loads(run.result()) for run in runs)
     extra = [ours - theirs for ours, theirs in zip(watched, bare, strict=True)]
     yield Result("Million steps: extra memory", f"{max(extra):.1f} MB", "< 20 MB", max(extra) < 20)
     growth = extra[-1] - extra[1]
@@ -70,9 +76,7 @@ def measure(scratch: Path, peers: Path) -> Iterator[Result]:
         "Million steps: on disk", f"{per_step:.1f} bytes a step", "<= 150", per_step <= 150
     )
 
-    # Slow steps are the worst case for what is written by the clock. All of it is counted here.
-    _python(*watching, slow_out, script, IDLE_S * 2, 0.5)
-    per_hour = _bytes_in(slow_out) / IDLE_S * 3600 / 1e6
+    per_hour = _bytes_in(slow_out) / SLOW_S * 3600 / 1e6
     yield Result(
         "Two steps a second: on disk", f"{per_hour:.2f} MB an hour", "<= 3 MB", per_hour <= 3
     )

@@ -11,6 +11,7 @@ from stepwatch.store.reader import StoredProcess, StoredRun
 
 ALIVE = this_process()
 DEAD = replace(ALIVE, created_at=0.0)
+DEAD_LAUNCHER = replace(ALIVE, created_at=1.0)
 ELSEWHERE = replace(ALIVE, host="another node")
 
 
@@ -20,7 +21,7 @@ def rank(outcome=None, signal=None, where=DEAD, age_s=0):
     return StoredProcess(info, "file", time.time() - age_s, signal=signal, end=end)
 
 
-def launch(outcome=None, exit_code=None, owner=DEAD):
+def launch(outcome=None, exit_code=None, owner=DEAD_LAUNCHER):
     end = outcome and records.LaunchEnd(0.0, outcome, exit_code)
     return records.Launch(1, 0.0, [], "", owner, {}, None, {}, False, end)
 

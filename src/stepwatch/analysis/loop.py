@@ -184,7 +184,7 @@ def _unseen_start_ns(
     else:
         times_ns = step_ns[:_TYPICAL_OF_FIRST].astype(np.float32)
     if len(times_ns) < 2:
-        return 0
+        return 0 if flags[0] & Flag.TRAINED else lead_ns
     seen_ns, typical_ns = float(times_ns[0]), float(np.median(times_ns[1:]))
     return (
         lead_ns

@@ -136,7 +136,7 @@ def _on_files(run: StoredRun, status: Status) -> Iterator[str]:
     if run.unreadable_files:
         yield f"These files are damaged and were left out: {', '.join(run.unreadable_files)}."
     if any(process.stopped_writing for process in run.processes):
-        yield "Recording stopped early, when the folder could not be written to. The rest is missing."
+        yield "Recording stopped early, as the folder could not be written to. The rest is lost."
     finished = [x for x in run.processes if status != "running" and not x.stopped_writing]
     for process in finished:
         if process.unread_bytes:
