@@ -109,6 +109,74 @@ def test_validation_and_checkpoints(device, recorded):
     assert report.phases["checkpoint"].device_s == pytest.approx(0.4, rel=0.01)
 
 
+@pytest.mark.parametrize("at_top_of_step", [False, True])
+def test_what_follows_a_validation_is_not_booked_to_it(device, recorded, at_top_of_step):
+    parts = on(device)
+
+    def source(batches, opening_ms):
+        class Source(list):
+            def __iter__(self):
+                device.clock.tick(opening_ms)
+                yield from parts.generator(batches)
+                device.clock.tick(0.05)
+
+        return stepwatch.iterate(Source())
+
+    def validate():
+        with torch.no_grad():
+            for x in source(5, 0):
+                parts.model(x)
+                device.wait()
+
+    with recorded() as profiler:
+        for _ in range(4):
+            for index, x in enumerate(source(10, 2000)):
+                if at_top_of_step and index == 5:
+                    validate()
+                parts.train_on(x)
+                device.wait()
+            if not at_top_of_step:
+                validate()
+    report = profiler.report()
+    assert device_ms(report, 40) == pytest.approx(KERNEL_MS, rel=0.03)
+    assert report.phases["validation"].device_s == pytest.approx(20 * 0.037, rel=0.03)
+    assert report.phases["validation"].device_idle_s == pytest.approx(20 * 0.007, rel=0.03)
+    assert sum(x.device_s for x in report.phases.values()) == pytest.approx(report.loop_s, rel=0.01)
+
+
+@pytest.mark.parametrize("steps", [300, 301, 302])
+def test_rare_long_stretches_are_not_left_to_chance(device, recorded, steps):
+    device.call_cost_ms = 0.004
+    parts = on(device, scale=0.1)
+    with recorded() as profiler:
+        for _ in range(2):
+            for x in parts.loader(steps, data_ms=1):
+                parts.train_on(x)
+                device.wait()
+            device.clock.tick(3000)
+            parts.model.eval()
+            device.launch("validation", 6000)
+            device.wait()
+            parts.model.train()
+    phases = profiler.report().phases
+    assert (phases["validation"].device_s, phases["other"].device_s) == pytest.approx(
+        (12, 6), rel=0.02
+    )
+
+
+def test_a_device_that_is_initialised_late_is_found(device, recorded):
+    device.initialised = False
+    with recorded() as profiler:
+        for _ in Parts(device.clock).loader(600):
+            torch.ones(1, requires_grad=True).backward()
+        device.initialised = True
+        parts = on(device)
+        for x in parts.loader(20):
+            parts.train_on(x)
+            device.wait()
+    assert device_ms(profiler.report(), 20) == pytest.approx(KERNEL_MS, rel=0.03)
+
+
 def test_short_steps_are_sampled_within_the_budget_without_missing_updates(device, recorded):
     device.call_cost_ms = 0.004
     parts, steps = on(device, scale=0.1), 3000

@@ -56,6 +56,11 @@ def test_the_exit_status_is_the_scripts_own(workspace, ending, exit_code, status
     assert_kept(workspace, status)
 
 
+def test_steps_before_an_exec_are_kept(workspace):
+    workspace.run(workspace.write(MARKED_STEPS, "train(); os.execlp('true', 'true')"))
+    assert_kept(workspace, "complete")
+
+
 def test_a_traceback_shows_no_frame_of_ours(workspace):
     script = workspace.write(
         TINY_MODEL, "for x in batches(6): train_on(x)", "model(x).mean().backward(x)"
@@ -150,6 +155,72 @@ def test_sigterm_ends_a_process_whose_other_thread_never_releases_the_gil(worksp
     time.sleep(0.1)
     os.kill(pid, signal.SIGTERM)
     assert workspace.finish(process).returncode == -signal.SIGTERM
+
+
+def test_sigterm_to_a_whole_job_with_loader_workers(workspace):
+    loop = f"""
+    for step, x in enumerate(batches(1000, num_workers=2), 1):
+        train_on(x)
+        if step == 50:
+            {READY}
+            time.sleep(60)
+    """
+    # The workers' deaths make torch raise on the main thread, which must not reach our work.
+    process, _ = started(workspace, TINY_MODEL, loop)
+    os.killpg(process.pid, signal.SIGTERM)
+    assert "switched off" not in workspace.finish(process).stderr
+    assert_kept(workspace, "interrupted", 50)
+
+
+def test_a_pool_that_terminates_its_workers_as_they_exit(workspace):
+    pool = """
+    import multiprocessing
+    def work(_):
+        with stepwatch.span("task"):
+            pass
+    for _ in range(8):
+        with multiprocessing.get_context("fork").Pool(3) as pool:
+            pool.map(work, range(10), chunksize=1)
+    """
+    workspace.run(workspace.write(MARKED_STEPS, pool))
+    assert workspace.report().spans[0].calls == 80
+
+
+def test_a_native_handler_that_chains_to_ours(workspace):
+    script = """
+    import faulthandler
+    with stepwatch.profile("first", quiet=True):
+        faulthandler.register(signal.SIGTERM, chain=True)
+    with stepwatch.profile("out"):
+        train()
+        os.kill(os.getpid(), signal.SIGTERM)
+    """
+    done = workspace.python(workspace.write(MARKED_STEPS, script))
+    assert (done.returncode, done.stderr.count("Current thread")) == (-signal.SIGTERM, 1)
+    assert_kept(workspace, "interrupted")
+
+
+@pytest.mark.parametrize("target", ["stepwatch", "group"])
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGXCPU, signal.SIGRTMIN + 1])
+def test_a_schedulers_warning_reaches_the_script(workspace, number, target):
+    handler = f"signal.signal({number}, lambda *_: (print('warned'), time.sleep(0.2), sys.exit()))"
+    process, pid = started(workspace, MARKED_STEPS, handler, READY, "time.sleep(60)")
+    assert [child.pid for child in psutil.Process(process.pid).children()] == [pid]
+    os.kill(process.pid if target == "stepwatch" else -process.pid, number)
+    done = workspace.finish(process)
+    assert (done.returncode, done.stdout) == (0, "warned\n")
+
+
+def test_a_closed_stderr_does_not_stop_the_script(workspace):
+    script = """
+    closed, open_end = os.pipe()
+    os.close(closed), os.dup2(open_end, 2)
+    with stepwatch.profile("out"):
+        train()
+    print("went on")
+    """
+    done = workspace.python(workspace.write(MARKED_STEPS, script), PYTHONUNBUFFERED="")
+    assert (done.returncode, done.stdout) == (0, "went on\n")
 
 
 def test_an_ignored_sigterm_stays_ignored(workspace):

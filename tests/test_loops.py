@@ -93,6 +93,34 @@ class TestLoaders:
         assert report.startup_s == pytest.approx(1 + 7 * DATA_MS / 1e3)
         assert "Start-up includes 7 batches" in notes_of(report)
 
+    def test_a_kept_peek_and_the_set_up_after_it_are_start_up(self, parts, recorded):
+        loader = parts.loader(5)
+        with recorded() as profiler:
+            kept = iter(loader)
+            next(kept)
+            parts.tick(1000)
+            for x in loader:
+                parts.train_on(x)
+        assert phases_ms(profiler.report()) == training_ms(5)
+
+    def test_skipped_batches_are_no_steps(self, parts, recorded):
+        with recorded() as profiler:
+            for index, x in enumerate(parts.loader(18)):
+                if index % 3 != 1:
+                    parts.train_on(x)
+        assert counts(profiler.report()) == (12, 12, 0)
+        assert "no backward pass of their own" in notes_of(profiler.report())
+
+    def test_stopping_workers_is_data_time(self, parts, recorded, monkeypatch):
+        iterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+        stop = iterator._mark_worker_as_unavailable
+        slowly = lambda *args, **kwargs: (parts.tick(50), stop(*args, **kwargs))  # noqa: E731
+        monkeypatch.setattr(iterator, "_mark_worker_as_unavailable", slowly)
+        with recorded() as profiler:
+            for _ in range(2):
+                parts.train_on(next(iter(parts.loader(9, num_workers=1))))
+        assert phases_ms(profiler.report()) == training_ms(2, data=100)
+
     def test_zipped_loaders_give_one_step(self, parts, recorded):
         with recorded() as profiler:
             for _ in range(2):
@@ -214,8 +242,24 @@ class TestSamples:
         loader = parts.loader(4, 8, collate_fn=lambda xs: torch.stack(xs).T, drop_last=drop_last)
         assert self.rate(parts, recorded, loader) == pytest.approx(rate)
 
+    @pytest.mark.parametrize("states_its_size", [False, True])
+    def test_a_batch_sampler(self, parts, recorded, states_its_size):
+        sampler = torch.utils.data.BatchSampler(range(32), 8, drop_last=False)
+        samples = parts.loader(4, 8).dataset
+        loader = DataLoader(samples, batch_sampler=sampler if states_its_size else list(sampler))
+        rate = 8e3 / STEP_MS if states_its_size else None
+        assert self.rate(parts, recorded, loader) == pytest.approx(rate)
+
 
 class TestAccumulation:
+    def test_one_backward_for_a_whole_loader(self, parts, recorded):
+        with recorded() as profiler:
+            for _ in range(3):
+                sum(parts.model(x) for x in parts.loader(5)).backward()
+                parts.optimizer.step()
+        assert counts(profiler.report()) == (15, 3, 0)
+        assert phases_ms(profiler.report()) == training_ms(15, updates=3)
+
     def test_with_a_last_update_after_the_epoch(self, parts, recorded):
         with recorded() as profiler:
             for _ in range(2):
@@ -338,6 +382,32 @@ class TestWithoutFetches:
         assert report.phases["backward"].total_s == pytest.approx(5 * BACKWARD_MS / 1e3)
         assert "No step was found: backward passes ran" in notes_of(report)
         assert "stepwatch.step()" in notes_of(report)
+
+    @pytest.mark.parametrize("second", [torch.optim.Adam, torch.optim.LBFGS])
+    def test_a_second_stage_with_another_optimizer(self, parts, recorded, second):
+        optimizer = second(parts.model.parameters())
+
+        def closure():
+            loss = parts.model(BATCH)
+            loss.backward()
+            return loss
+
+        with recorded() as profiler:
+            for _ in range(6):
+                parts.train_on(BATCH)
+            for _ in range(4):
+                optimizer.step(closure)
+        assert counts(profiler.report()) == (10, 10, 0)
+        assert "ambiguous" not in notes_of(profiler.report())
+
+    def test_a_closing_validation_with_no_end_to_see(self, parts, recorded):
+        with recorded() as profiler:
+            for _ in range(4):
+                parts.train_on(BATCH)
+            parts.model.eval()
+            parts.tick(100)
+        assert phases_ms(profiler.report()) == training_ms(4, data=0, validation=100)
+        assert "until recording ended" in notes_of(profiler.report())
 
     def test_one_model_after_another(self, parts, recorded):
         with recorded() as profiler:
@@ -496,6 +566,29 @@ class TestValidation:
         report = profiler.report()
         assert counts(report) == (4, 4, 2 * batches)
         assert phases_ms(report) == training_ms(4, validation=2 * batches * EVALUATION_MS)
+
+    @pytest.mark.parametrize("when", ["before the work", "after the work"])
+    @pytest.mark.parametrize("fetches", [False, True])
+    def test_of_one_batch(self, parts, recorded, when, fetches):
+        held_out = iter(parts.loader(9))
+
+        def evaluate():
+            x = next(held_out) if fetches else BATCH
+            parts.model.eval()
+            with torch.no_grad():
+                parts.model(x)
+            parts.model.train()
+
+        with recorded() as profiler:
+            for index, x in enumerate(parts.loader(9), 1):
+                if index % 3 == 0 and when == "before the work":
+                    evaluate()
+                parts.train_on(x)
+                if index % 3 == 0 and when == "after the work":
+                    evaluate()
+        report = profiler.report()
+        assert counts(report) == (9, 9, 3 * fetches)
+        assert phases_ms(report) == training_ms(9, validation=3 * (FORWARD_MS + fetches * DATA_MS))
 
     def test_on_the_training_iterator(self, parts, recorded):
         with recorded() as profiler:
@@ -683,6 +776,7 @@ class TestInterruptions:
             1,
             pytest.approx(STEP_MS / 1e3),
         )
+        assert report.steps.samples_per_s == pytest.approx(2e3 / STEP_MS)
         assert report.steps.warmup_s == pytest.approx((400 + STEP_MS) / 1e3)
 
     def test_slow_first_steps_are_warm_up(self, parts, recorded):

@@ -106,6 +106,7 @@ def test_ranks_that_each_call_profile_share_a_folder(workspace):
     script = workspace.write("import stepwatch\nwith stepwatch.profile('out'):\n stepwatch.step()")
     codes = [workspace.python(script, RANK=rank, WORLD_SIZE="2").returncode for rank in "010"]
     assert codes == [0, 0, 1]
+    assert "already holds a run" in workspace.python(script, RANK="2", WORLD_SIZE="4").stderr
     assert (workspace.report().ranks, workspace.report().steps.count) == (2, 1)
 
 
@@ -198,6 +199,7 @@ def test_disabled_means_no_folder_and_no_hooks(workspace):
     with stepwatch.profile("inner") as profiler, stepwatch.span("a"):
         profiler.step()
         print(type(os._exit).__name__)
+    assert profiler.report().steps.count == 0 and "DISABLE" in str(profiler.report())
     raise SystemExit(4)
     """
     done = workspace.run(workspace.write(script), exit_code=4, STEPWATCH_DISABLE="1")

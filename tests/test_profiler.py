@@ -5,7 +5,6 @@ import gc
 import io
 import os
 import pickle
-import signal
 import sys
 
 import psutil
@@ -36,7 +35,8 @@ def snapshot():
         torch.distributed.checkpoint.state_dict_saver,
         safetensors.torch,
         os,
-        signal,
+        sys.modules["_signal"],
+        torch.utils.data.dataloader._MultiProcessingDataLoaderIter,
     ]
     optimizers = sys.modules["torch.optim.optimizer"]
     with open("/proc/self/status") as status:
@@ -124,6 +124,15 @@ def test_misuse_raises_at_the_call(tmp_path):
         stepwatch.profile(outt="x")
     with pytest.raises(ValueError, match="not a stepwatch run"):
         stepwatch.load(tmp_path / "run" / ".." / "..")
+
+
+def test_an_unrelated_exception_being_handled_is_no_failure(tmp_path):
+    profiler = stepwatch.profile(tmp_path, quiet=True)
+    try:
+        raise KeyError
+    except KeyError:
+        profiler.start().stop()
+    assert profiler.report().status == "complete"
 
 
 def test_each_start_gets_a_new_default_folder_and_prints_its_report(tmp_path, monkeypatch, capsys):

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from stepwatch._errors import InputError
 from stepwatch._run import load
+from stepwatch._stderr import write_stderr
 from stepwatch.attach.environment import is_disabled
 from stepwatch.record.sources import step
 
 if TYPE_CHECKING:
     from stepwatch._report import Report
-    from stepwatch.store.records import Outcome
 
 
 class Profiler:
@@ -28,6 +28,8 @@ class Profiler:
         self._requested_out = None if out is None else os.fspath(out)
         self._quiet = quiet
         self._launch_file: Path | None = None
+        self._prints = False
+        self._earlier_error_id = 0
         self._running_in: int | None = None  # the process's id
 
     @property
@@ -40,11 +42,12 @@ class Profiler:
             raise ValueError("this profiler has already started: call stop() before start()")
         if not is_disabled():
             self._begin()
-        self._running_in = os.getpid()
+        self._running_in, self._earlier_error_id = os.getpid(), id(sys.exc_info()[1])
         return self
 
     def stop(self) -> None:
-        self._stop(sys.exc_info()[1])
+        error = sys.exc_info()[1]  # as in a `finally` block
+        self._stop(None if id(error) == self._earlier_error_id else error)
 
     def step(self) -> None:
         """Mark the end of a step. One call replaces step detection for the whole run."""
@@ -52,9 +55,12 @@ class Profiler:
 
     def report(self) -> Report:
         """The same as `stepwatch.load(profiler.out).report()`."""
+        if self.out is None and is_disabled():
+            from stepwatch._report import disabled_report
+
+            return disabled_report()
         if self.out is None:
-            cause = "STEPWATCH_DISABLE is set" if is_disabled() else "start() was never called"
-            raise ValueError(f"nothing was recorded: {cause}")
+            raise ValueError("nothing was recorded: start() was never called")
         if self._running_in is not None:
             from stepwatch.attach import session
 
@@ -73,21 +79,16 @@ class Profiler:
 
     def _begin(self) -> None:
         from stepwatch.attach import session
-        from stepwatch.record.identity import global_rank
-        from stepwatch.record.launch import describe_launch, end_launch
+        from stepwatch.record.identity import rank_and_world_size
+        from stepwatch.record.launch import describe_launch
         from stepwatch.store.folder import claim
 
         script = next(iter(getattr(sys, "argv", [])), "")
         launch = describe_launch(sys.orig_argv, script, in_process=True)
-        rank = global_rank()
-        path = claim(self._requested_out, launch, Path(script).stem.strip("-") or "python", rank)
-        self._launch_file = path
-
-        def on_end(outcome: Outcome) -> None:
-            with contextlib.suppress(OSError):  # the writer has warned
-                end_launch(path, launch, outcome)
-
-        session.begin(path, on_end)
+        label, rank = Path(script).stem.strip("-") or "python", rank_and_world_size()
+        self._launch_file = claim(self._requested_out, launch, label, rank)
+        self._prints = not self._quiet and not (rank and rank[0])
+        session.begin(self._launch_file, launch)
 
     def _stop(self, error: BaseException | None) -> None:
         if self._running_in is None:
@@ -99,14 +100,13 @@ class Profiler:
             return
         from stepwatch.attach import exits, session
         from stepwatch.record import faults
-        from stepwatch.record.identity import global_rank
 
         session.end(self._launch_file, exits.outcome_of(error))
-        if started_here and not self._quiet and not global_rank() and sys.stderr:
+        if started_here and self._prints:
             with faults.contained("the report"), contextlib.suppress(InputError):
-                from stepwatch.render.terminal import print_report
+                from stepwatch.render.terminal import as_text
 
-                print_report(self.report(), sys.stderr)
+                write_stderr(as_text(self.report(), sys.stderr) + "\n")
 
 
 def profile(out: str | os.PathLike[str] | None = None, *, quiet: bool = False) -> Profiler:

@@ -1,11 +1,16 @@
 """A report as Python users get it: the figures, and the ways to show them."""
 
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from stepwatch.analysis.report import RunReport
+from stepwatch.analysis.run import analyse
+from stepwatch.record.launch import describe_launch
 from stepwatch.render.terminal import as_text
+from stepwatch.store.reader import StoredRun
+from stepwatch.store.records import LaunchEnd
 
 
 class Report(RunReport, frozen=True, kw_only=True):
@@ -20,3 +25,15 @@ class Report(RunReport, frozen=True, kw_only=True):
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def report_on(run: StoredRun, **changes: Any) -> Report:
+    return Report(**msgspec.structs.asdict(analyse(run)) | changes)
+
+
+def disabled_report() -> Report:
+    """The off switch must not break a script that reads its report."""
+    launch = describe_launch([], None, in_process=True)
+    ended = msgspec.structs.replace(launch, end=LaunchEnd(launch.started_at, "complete"))
+    notes = ["Nothing was recorded, since STEPWATCH_DISABLE is set."]
+    return report_on(StoredRun(Path(), [ended], [], []), notes=notes)

@@ -20,13 +20,10 @@ class Run:
 
     def report(self) -> Report:
         """Read the folder as it is now, and analyse it."""
-        from msgspec.structs import asdict
-
-        from stepwatch._report import Report
-        from stepwatch.analysis.run import analyse
+        from stepwatch._report import report_on
         from stepwatch.store.reader import read_run
 
-        return Report(**asdict(analyse(read_run(self.path))))
+        return report_on(read_run(self.path))
 
     def __repr__(self) -> str:
         return f"stepwatch.load({str(self.path)!r})"

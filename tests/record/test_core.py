@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import pickle
 import sys
 import threading
 from collections import UserDict
@@ -184,13 +183,19 @@ def test_a_keyword_picks_the_probes_code(core):
     assert [code for code, _ in logged(core)[::2]] == [Event.GRAD, Event.BACKWARD, Event.BACKWARD]
 
 
-def test_a_probe_passes_for_its_function(core, monkeypatch):
-    probe = core.Probe(inspect.getdoc, Event.CHECKPOINT)
-    assert (probe.__name__, probe.__module__) == ("getdoc", "inspect")
-    assert probe.__doc__ == inspect.getdoc.__doc__
+def test_a_probe_has_its_functions_attributes(core):
+    probe = core.Probe(inspect.getdoc, Event.CLOSURE)
+    assert probe.__name__ == "getdoc"
     assert inspect.signature(probe) == inspect.signature(inspect.getdoc)
-    monkeypatch.setattr(inspect, "getdoc", probe)
-    assert pickle.loads(pickle.dumps(probe)) is probe
+
+
+def test_a_span_may_end_on_another_thread(core, clock):
+    span = core.SpanBase("a").__enter__()
+    clock.ns += 3
+    thread = threading.Thread(target=span.__exit__)
+    thread.start()
+    thread.join()
+    assert totals(core) == {"a": (1, 3, 3, 3)}
 
 
 class Hostile:

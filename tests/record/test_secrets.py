@@ -28,6 +28,11 @@ from stepwatch.record.secrets import mask_arguments
         ("'Authorization: Bearer abc'", "'Authorization: ***'"),
         ("--login hf_" + "aB1" * 12, "--login ***"),
         ("--x=sk-" + "aB1" * 12, "--x=***"),
+        ("--label-studio-token a --text-api-key=b", "--label-studio-token *** --text-api-key=***"),
+        ("wandb.api_key abc --set HF_TOKEN abc", "wandb.api_key *** --set HF_TOKEN ***"),
+        ("--api-keys a --access-key-id b", "--api-keys *** --access-key-id ***"),
+        ("s3://ann:a/b@bucket/x", "s3://***@bucket/x"),
+        ("https://hooks.slack.com/services/T/B/x", "https://hooks.slack.com/***"),
         ("--wandb " + "0a" * 20, "--wandb ***"),
     ],
 )
@@ -39,7 +44,8 @@ def test_secrets_are_masked(command, masked):
     "command",
     [
         "--tokenizer gpt2 --max-tokens 512 --max_new_token=5 --pad-token '<pad>'",
-        "--use-auth-token --epochs 3",
+        "--use-auth-token train.py --key-frames 8 --first-pass 3 --eos-token-id 2",
+        "--revision " + "0a" * 20,
         "--keyframes 3 --passes 2 --author ann --token-file ~/.token",
         "/data/0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a/train.bin https://example.org/a@b",
     ],

@@ -144,9 +144,16 @@ def test_misuse_raises_at_the_call(misuse, message):
         misuse()
 
 
+class Settable(list):
+    pass
+
+
 def test_iterate_behaves_like_its_source():
     items = stepwatch.iterate([1, 2, 3])
     assert (len(items), list(items), list(items), items.index(2)) == (3, [1, 2, 3], [1, 2, 3], 1)
     assert list(pickle.loads(pickle.dumps(items))) == [1, 2, 3]
+    source = Settable([1])
+    stepwatch.iterate(source).size = 8
+    assert source.size == 8
     once = stepwatch.iterate(n for n in range(3))
     assert once and (next(once), list(once), list(once)) == (0, [1, 2], [])

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 
 import stepwatch
 from stepwatch.render.json import as_json
-from stepwatch.render.terminal import print_report
+from stepwatch.render.terminal import as_text
 from stepwatch.render.text import duration, size
 
 
@@ -57,7 +57,7 @@ def test_any_text_fits_80_columns_and_stays_text(report, name, scale, encoding):
     run = replace(report.run, command=[name, name], path=name or ".")
     changed = replace(report, spans=[span] * 12, notes=[name], run=run, phases=phases)
     file = io.TextIOWrapper(io.BytesIO(), encoding, newline="")
-    print_report(changed, file)
+    file.write(as_text(changed, file))
     file.seek(0)
     printed = file.read()
     assert max(map(cell_len, printed.split("\n"))) <= 80

@@ -103,5 +103,4 @@ def flush():
     from stepwatch.attach import session
 
     collector = session._session.collector
-    with collector._lock:
-        collector._tick()
+    collector._background.do(collector._tick, 10)

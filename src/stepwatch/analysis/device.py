@@ -7,16 +7,14 @@ import numpy as np
 from stepwatch.analysis.loop import EVALUATION_WORK, Floats
 from stepwatch.analysis.ranks import ProcessLoop
 from stepwatch.store.rows import (
-    CHECKPOINT,
-    COMPILE,
+    BACKWARD,
     DATA,
+    FORWARD,
     HOST_ONLY_PHASES,
     OTHER,
     PHASES,
     VALIDATION,
 )
-
-_ALWAYS_TIMED = [CHECKPOINT, COMPILE]
 
 
 class DeviceTimes(NamedTuple):
@@ -35,16 +33,21 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     rows = rows[(rows["start_ns"] >= loop.start_ns) & (rows["start_ns"] <= loop.end_ns + 1000)]
     if not rows["weight"].any():
         return None
-    weights = rows["weight"].astype(np.float64) * scale
+    sampled = rows["weight"] > 0
+    weights = np.where(sampled, rows["weight"].astype(np.float64) * scale, 1)
     phase_s, idle_s, host_s = (
         rows[column].astype(np.float64) / 1e9 for column in ("phase_ns", "idle_ns", "host_ns")
     )
 
+    if loop.eval_is_forward:
+        phase_s[:, FORWARD] += phase_s[:, VALIDATION]
+        phase_s[:, VALIDATION] = 0
     total_idle_s = np.zeros(len(PHASES))
     starts, ends = loop.validation_ns
     if len(starts):
         latest = np.searchsorted(starts, rows["start_ns"], side="right") - 1
         validating = (latest >= 0) & (rows["start_ns"] < ends[latest] - 1000)
+        validating &= phase_s[:, BACKWARD] == 0
         for phase in EVALUATION_WORK:
             phase_s[validating, VALIDATION] += phase_s[validating, phase]
             phase_s[validating, phase] = 0
@@ -53,7 +56,6 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
         idle_s[validating, column] = host_s[validating, column] = 0
 
     total_s: Floats = weights @ phase_s
-    total_s[_ALWAYS_TIMED] = phase_s[:, _ALWAYS_TIMED].sum(axis=0)
     # Waits come in spikes that a sample misses or overcounts, but the host's total is exact.
     for phase, idle, host in zip(HOST_ONLY_PHASES, weights @ idle_s, weights @ host_s, strict=True):
         if host > 0:
@@ -63,4 +65,4 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     timed[OTHER] = True  # every step has some
     timed[list(HOST_ONLY_PHASES)] |= weights @ host_s > 0
     total_s[~timed] = total_idle_s[~timed] = np.nan
-    return DeviceTimes(total_s, total_idle_s, float((weights > 0).sum() / weights.sum()))
+    return DeviceTimes(total_s, total_idle_s, float(sampled.sum() / weights[sampled].sum()))

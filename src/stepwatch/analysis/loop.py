@@ -32,6 +32,10 @@ class Loop:
     setup_batches: int  # read before the loop
     unexplained_batches: int  # counted as validation only for want of a backward pass
     stepless_training_s: float
+    batches_without_round: int
+    steps_with_validation: int
+    unbounded_s: float  # of a last evaluation that ran until recording ended
+    eval_is_forward: bool
     trains: bool
     is_marked: bool
 
@@ -56,6 +60,12 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
     evaluation = has(flags, Flag.EVALUATION)
     _bound_last_batches(phase_ns, batches, flags, evaluation)
 
+    # Switching modes in most steps, or with no training at all, is part of the forward pass.
+    mid_step = has(flags, Flag.EVALUATED_MID_STEP) & ~(evaluation & trains)
+    eval_is_forward = bool(mid_step.sum() > has(flags, Flag.STEP).sum() / 2)
+    if eval_is_forward:
+        phase_ns[mid_step, FORWARD] += phase_ns[mid_step, VALIDATION]
+        phase_ns[mid_step, VALIDATION] = 0
     validating = evaluation & trains
     if validating.any():
         for phase in EVALUATION_WORK:
@@ -105,6 +115,10 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
         setup_batches=int(before["batches"].sum()),
         unexplained_batches=int(batches[validating & ~has(flags, _EVALUATED)].sum()),
         stepless_training_s=float(stepless_ns) / 1e9,
+        batches_without_round=int(has(flags, Flag.NO_ROUND).sum()),
+        steps_with_validation=int((has(flags, Flag.STEP) & (phase_ns[:, VALIDATION] > 0)).sum()),
+        unbounded_s=float(phase_ns[-1, VALIDATION]) / 1e9 if flags[-1] & Flag.UNBOUNDED else 0.0,
+        eval_is_forward=eval_is_forward,
         trains=trains,
         is_marked=is_marked,
     )
@@ -157,7 +171,8 @@ def _bound_last_batches(
     whole = evaluation & ~abandoned & (batches > 0)
     typical_ns = np.median(phase_ns[whole, FORWARD] / batches[whole]) if whole.any() else 0
     batches[abandoned & (phase_ns[:, FORWARD] <= typical_ns / 4)] = 0
-    if flags[-1] & Flag.UNBOUNDED and phase_ns[-1, FORWARD] > 2 * typical_ns:
+    is_comparable = typical_ns or not flags[-1] & _EVALUATED
+    if flags[-1] & Flag.UNBOUNDED and is_comparable and phase_ns[-1, FORWARD] > 2 * typical_ns:
         phase_ns[-1, FORWARD] = typical_ns
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from stepwatch.analysis.device import DeviceTimes
 from stepwatch.analysis.loop import Loop, has
 from stepwatch.analysis.ranks import Ranks
 from stepwatch.analysis.report import Status
 from stepwatch.store.reader import StoredRun
-from stepwatch.store.rows import Flag
+from stepwatch.store.rows import DATA, Flag
 
 _MARK_STEPS = "call stepwatch.step() at the end of each step"
 _TIME_SOURCE = "wrap the source of batches in stepwatch.iterate()"
@@ -22,7 +24,7 @@ def collect_notes(
         *(note for loop in loops if len(loop.step_s) for note in _on_steps(loop)),
         *_on_batches(loops),
         *_on_ranks(ranks),
-        *_on_device(run, devices),
+        *_on_device(run, loops, devices),
         *_on_files(run, status),
         *(note for process in run.processes for note in process.notes),
     ]
@@ -38,16 +40,17 @@ def _on_missing_steps(run: StoredRun, loops: list[Loop], status: Status) -> Iter
         cause = "backward passes ran, but no fetch or optimizer step showed where a step ends"
     elif status == "running":
         cause = "the run has not finished one yet"
+    elif status != "complete":
+        yield "No step was found: the run ended before one was finished."
+        return
     elif any("torch" in process.info.versions for process in run.processes):
         cause = "the script used no DataLoader batch and made no backward pass or optimizer step"
-    elif status in ("killed", "interrupted") and not run.processes:
-        cause = "the run ended before its first step"
     elif any(launch.in_process for launch in run.launches):
         cause = "torch was never imported"
     else:
         cause = (
             "no Python process imported torch (one is not seen if it is started with -I, -E or "
-            "-S, or with PYTHONPATH replaced)"
+            "-S, with PYTHONPATH replaced, or with STEPWATCH_DISABLE set)"
         )
     yield f"No step was found: {cause}. To mark steps, {_MARK_STEPS}, or {_TIME_SOURCE}."
 
@@ -56,15 +59,31 @@ def _on_steps(loop: Loop) -> Iterator[str]:
     flags = loop.step_flags
     unfetched = ~has(flags, Flag.FETCHED)
     # One step can lose its fetch to set-up that comes after it.
-    if unfetched.all() or unfetched.sum() > 1:
+    fetches_in_closure = unfetched.all() and loop.phase_s[DATA] > 0.01 * loop.wall_s
+    if (unfetched.all() or unfetched.sum() > 1) and not fetches_in_closure:
         which = "No fetch was seen" if unfetched.all() else "Some steps had no fetch to see"
         booked = "forward" if loop.trains else "other"
         yield (
             f"{which}, so data time is not measured there: getting a batch, and whatever else runs "
             f"between steps, counts as {booked}. To split it out, {_TIME_SOURCE}."
         )
+    if loop.steps_with_validation > max(3, len(flags) / 2):
+        yield (
+            "Most steps call eval() and then train(). The time between counts as validation, even "
+            "if it is part of the training step."
+        )
+    if loop.unbounded_s > 0.01 * loop.wall_s:
+        yield (
+            "Nothing marked the end of the last validation, so it counts until recording ended. "
+            "A call of train() would mark it."
+        )
     if loop.is_marked:
         return
+    if loop.batches_without_round:
+        yield (
+            "Some batches had no backward pass of their own. Those that were worked on, as for a "
+            f"summed loss, count as steps, and skipped ones don't. To be exact, {_MARK_STEPS}."
+        )
     if (
         unfetched & has(flags, Flag.SEVERAL_ROUNDS)
     ).any() or loop.stepless_training_s > 0.1 * loop.wall_s:
@@ -117,12 +136,17 @@ def _on_ranks(ranks: Ranks) -> Iterator[str]:
         yield f"Steps and phases leave out {loops} on threads or in processes that did not train."
 
 
-def _on_device(run: StoredRun, devices: list[DeviceTimes | None]) -> Iterator[str]:
+def _on_device(
+    run: StoredRun, loops: list[Loop], devices: list[DeviceTimes | None]
+) -> Iterator[str]:
     shares = [times.timed_share for times in devices if times]
     if shares and len(shares) < len(devices):
         yield "Device time is not shown, since only some ranks have it."
     elif shares and min(shares) < 0.995:
         yield f"Device times are scaled up from the {min(shares):.0%} of steps that were timed."
+        covered = sum(np.nansum(x.total_s) for x in devices if x) / sum(x.wall_s for x in loops)
+        if abs(covered - 1) > 0.1:
+            yield f"They add up to {covered:.0%} of the loop: rare pauses are missed or magnified."
     elif not shares and any(
         sample.device_reserved_bytes for process in run.processes for sample in process.resources
     ):
@@ -146,8 +170,8 @@ def _on_files(run: StoredRun, status: Status) -> Iterator[str]:
             )
     if unended := sum(not process.end for process in finished):
         yield (
-            f"{_count(unended, 'process', 'processes')} wrote no closing record, so the last "
-            "moments of recording may be missing."
+            f"{_count(unended, 'process', 'processes')} wrote no closing record, as happens to "
+            "one that is killed or is a persistent loader worker. Its last records may be missing."
         )
     if any(process.info.core != "c" for process in run.processes):
         yield (

@@ -54,12 +54,13 @@ def _steps_of(loops: list[Loop]) -> Steps:
     warming = [(loop, warmup_count(loop)) for loop in loops]
     typical_s = np.concatenate([loop.step_s[count:] for loop, count in warming])
     samples = np.concatenate([loop.step_samples[count:] for loop, count in warming])
+    compiled = np.concatenate([loop.step_compiled[count:] for loop, count in warming])
     median_s = p95_s = samples_per_s = None
     if len(typical_s):
         median_s, p95_s = map(float, np.percentile(typical_s, [50, 95]))
-        sized = samples > 0
-        if sized.mean() >= 0.9 and typical_s[sized].sum() > 0:
-            samples_per_s = float(samples.sum() / typical_s[sized].sum())
+        counted = (samples > 0) & ~compiled
+        if (samples > 0).mean() >= 0.9 and typical_s[counted].sum() > 0:
+            samples_per_s = float(samples[counted].sum() / typical_s[counted].sum())
     return Steps(
         count=sum(len(loop.step_s) for loop in loops),
         updates=sum(loop.updates for loop in loops),

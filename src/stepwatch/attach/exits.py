@@ -12,7 +12,9 @@ from stepwatch.attach.patches import Patches
 from stepwatch.record.signals import signals
 from stepwatch.store.records import Outcome
 
-WATCHED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_Function = Callable[..., Any]
+
+_WATCHED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
@@ -22,13 +24,7 @@ def outcome_of(error: BaseException | None) -> Outcome:
     return "complete" if succeeded else "failed"
 
 
-def watch_signals(finish: Callable[[Outcome], None]) -> None:
-    signals.reset(lambda: finish("interrupted"))
-    for number in WATCHED_SIGNALS:
-        signals.watch(number)
-
-
-def install(patches: Patches, finish: Callable[[Outcome], None]) -> None:
+def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable[[], None]) -> None:
     earlier_error = getattr(sys, "last_value", None)
     is_installed = True
 
@@ -36,8 +32,10 @@ def install(patches: Patches, finish: Callable[[Outcome], None]) -> None:
         error = getattr(sys, "last_value", None)
         is_interactive = hasattr(sys, "ps1")
         finish(outcome_of(None if error is earlier_error or is_interactive else error))
+        signals.delay_death(False)
+        signals.die_if_due()
 
-    def wrap_exit(original: Callable[[int], Any]) -> Callable[[int], Any]:
+    def wrap_exit(original: _Function) -> _Function:
         # How forked workers leave, and signal handlers that are in a hurry.
         @functools.wraps(original)
         def _exit(status: int) -> Any:
@@ -45,17 +43,26 @@ def install(patches: Patches, finish: Callable[[Outcome], None]) -> None:
                 if is_installed:
                     finish("failed" if status else "complete")
             finally:
+                signals.die_if_due()
                 original(status)
 
         return _exit
 
-    def wrap_signal(original: Callable[[int, Any], Any]) -> Callable[[int, Any], Any]:
+    def wrap_exec(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def replace_process(*args: Any, **kwargs: Any) -> Any:
+            write()
+            return original(*args, **kwargs)
+
+        return replace_process
+
+    def wrap_signal(original: _Function) -> _Function:
         # Setting a handler, or restoring the default, removes our watch.
         @functools.wraps(original)
-        def set_handler(signalnum: int, handler: Any) -> Any:
-            previous = original(signalnum, handler)
-            if is_installed and signalnum in WATCHED_SIGNALS:
-                signals.watch(signalnum)
+        def set_handler(number: int, handler: Any) -> Any:
+            previous = original(number, handler)
+            if is_installed and number in _WATCHED_SIGNALS:
+                signals.watch(number, True)
             return previous
 
         return set_handler
@@ -64,12 +71,16 @@ def install(patches: Patches, finish: Callable[[Outcome], None]) -> None:
         nonlocal is_installed
         is_installed = False
         atexit.unregister(at_exit)
-        for number in WATCHED_SIGNALS:
+        for number in _WATCHED_SIGNALS:
             signals.unwatch(number)
         signals.die_if_due()
 
     atexit.register(at_exit)
     patches.on_undo(uninstall)
     patches.wrap(os, "_exit", wrap_exit)
-    patches.wrap(signal, "signal", wrap_signal)
-    watch_signals(finish)
+    patches.wrap(os, "execv", wrap_exec)
+    patches.wrap(os, "execve", wrap_exec)
+    # What `signal.signal` calls, so that copies of that are covered and stay the same object.
+    patches.wrap(sys.modules["_signal"], "signal", wrap_signal)
+    for number in _WATCHED_SIGNALS:
+        signals.watch(number, False)

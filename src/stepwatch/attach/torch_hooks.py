@@ -33,8 +33,18 @@ def install(patches: Patches) -> None:
         patches.after_import(name, _saving)
 
 
-def _logged(code: int, **options: Any) -> Callable[[_Function], _Function]:
-    return lambda function: core.Probe(function, code, **options)
+def _logged(code: int) -> Callable[[_Function], _Function]:
+    def wrap(original: _Function) -> _Function:
+        logged = core.Probe(original, code)
+
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return logged(*args, **kwargs)
+
+        return call
+
+    return wrap
 
 
 def _fetching(patches: Patches, torch: ModuleType) -> None:
@@ -59,16 +69,33 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
 
         return __next__
 
+    def wrap_shutdown(original: _Function) -> _Function:
+        logged = core.Probe(original, Event.STOP_WORKERS)
+
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def _shutdown_workers(iterator: Any) -> Any:
+            # Persistent workers are stopped after the loop, as are ones that have stopped before.
+            in_loop = (
+                not iterator.__dict__.get("_shutdown", True) and not iterator._persistent_workers
+            )
+            return logged(iterator) if in_loop else original(iterator)
+
+        return _shutdown_workers
+
     core.set_hook("grad_enabled", torch.is_grad_enabled)
     patches.on_undo(lambda: core.set_hook("grad_enabled", None))
     patches.wrap(loading.DataLoader, "__iter__", wrap_iter)
     patches.wrap(loading._BaseDataLoaderIter, "__next__", wrap_next)
+    patches.wrap(loading._MultiProcessingDataLoaderIter, "_shutdown_workers", wrap_shutdown)
 
 
 def _backward(patches: Patches, torch: ModuleType) -> None:
     # Every way to run a backward pass comes through here, and Dynamo knows none of it by identity.
-    both = _logged(Event.BACKWARD, keyword="accumulate_grad", code_if_false=Event.GRAD)
-    patches.wrap(torch.autograd, "_engine_run_backward", both)
+    def wrap(run: _Function) -> _Function:
+        return core.Probe(run, Event.BACKWARD, keyword="accumulate_grad", code_if_false=Event.GRAD)
+
+    patches.wrap(torch.autograd, "_engine_run_backward", wrap)
 
 
 @uncompiled
@@ -100,20 +127,10 @@ def _optimizers(patches: Patches, torch: ModuleType) -> None:
 
         return __init__
 
-    def wrap_zero_grad(original: _Function) -> _Function:
-        logged = core.Probe(original, Event.ZERO_GRAD)
-
-        @functools.wraps(original)
-        @uncompiled_wrapper
-        def zero_grad(*args: Any, **kwargs: Any) -> Any:
-            return logged(*args, **kwargs)
-
-        return zero_grad
-
     core.set_hook("wrap_closure", _wrap_closure)
     patches.on_undo(module.register_optimizer_step_pre_hook(core.before_optimizer).remove)
     patches.on_undo(module.register_optimizer_step_post_hook(core.after_optimizer).remove)
-    patches.wrap(module.Optimizer, "zero_grad", wrap_zero_grad)
+    patches.wrap(module.Optimizer, "zero_grad", _logged(Event.ZERO_GRAD))
     patches.wrap(module.Optimizer, "__init__", wrap_setup)
 
 

@@ -1,5 +1,6 @@
 """The `stepwatch` command."""
 
+import os
 import sys
 
 import click
@@ -37,5 +38,8 @@ def main() -> None:
     except InputError as error:
         say(f"error: {error}.")
         sys.exit(_BAD_USAGE)
+    except OSError as error:
+        say(f"error: {error}.")
+        os._exit(_BAD_USAGE)  # flushing stdout would only fail again
     except click.Abort:
         sys.exit(130)

@@ -1,12 +1,9 @@
 """One-line messages on stderr."""
 
-import contextlib
-import sys
+from stepwatch._stderr import write_stderr
 
 
 def say(message: str) -> None:
     from stepwatch.render.text import plain
 
-    if sys.stderr:
-        with contextlib.suppress(OSError, ValueError):
-            print(f"stepwatch: {plain(message)}", file=sys.stderr, flush=True)
+    write_stderr(f"stepwatch: {plain(message)}\n")

@@ -18,6 +18,6 @@ def report(path: str, use_json: bool) -> None:
 
         click.echo(as_json(analysed))
     else:
-        from stepwatch.render.terminal import print_report
+        from stepwatch.render.terminal import as_text
 
-        print_report(analysed, sys.stdout)
+        click.echo(as_text(analysed, sys.stdout))

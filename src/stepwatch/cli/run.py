@@ -10,12 +10,13 @@ import click
 
 from stepwatch._errors import InputError
 from stepwatch._run import load
+from stepwatch._stderr import write_stderr
 from stepwatch.attach import environment
 from stepwatch.cli.messages import say
 from stepwatch.cli.supervisor import Ending, exit_like, supervise
 from stepwatch.cli.target import Target, find_target
-from stepwatch.record.launch import describe_launch, end_launch
-from stepwatch.store.folder import claim
+from stepwatch.record.launch import describe_launch
+from stepwatch.store.folder import claim, end_launch
 from stepwatch.store.records import Outcome
 
 
@@ -53,6 +54,8 @@ def run(arguments: list[str], out: str | None, quiet: bool) -> None:
 
     The report goes to stderr, and the exit status is the script's own.
     """
+    if out and out.startswith("-"):
+        raise InputError(f"--out needs a folder, and {out} looks like an option")
     target = find_target(arguments)
     if environment.is_disabled():
         exit_like(_supervise(target, dict(os.environ)))
@@ -70,9 +73,9 @@ def run(arguments: list[str], out: str | None, quiet: bool) -> None:
         raise
 
     # From here on, nothing may change the exit status.
-    with contextlib.suppress(OSError):  # a full disk or a deleted folder, of which the run warned
-        end_launch(launch_file, launch, _outcome(ending), ending.exit_code)
-    if not quiet and sys.stderr:
+    end_launch(launch_file, launch, _outcome(ending), ending.exit_code)
+    signal.signal(signal.SIGINT, lambda *_: exit_like(ending))
+    if not quiet:
         _print_report(launch_file.parent)
     exit_like(ending)
 
@@ -94,10 +97,8 @@ def _outcome(ending: Ending) -> Outcome:
 
 def _print_report(folder: Path) -> None:
     try:
-        from stepwatch.render.terminal import print_report
+        from stepwatch.render.terminal import as_text
 
-        analysed = load(folder).report()
-        print(file=sys.stderr)
-        print_report(analysed, sys.stderr)
-    except (Exception, SystemExit) as error:  # rich exits when its pipe is closed
+        write_stderr(f"\n{as_text(load(folder).report(), sys.stderr)}\n")
+    except Exception as error:
         say(f"no report: {error}.")

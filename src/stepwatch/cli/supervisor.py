@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -10,10 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
+# All that would end us, other than for a fault of our own.
 _FORWARDED = [
-    getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-    if hasattr(signal, name)
+    *(
+        getattr(signal, f"SIG{name}")
+        for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU", "PWR", "ABRT")
+        if hasattr(signal, f"SIG{name}")
+    ),
+    *range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1),
 ]
 _WITNESS_WAIT_S = 0.05
 _PR_SET_PDEATHSIG = 1
@@ -37,19 +42,15 @@ class _Witness:
         self._start()
 
     def _start(self) -> None:
-        cat = shutil.which("cat", path=os.defpath)
-        command = [cat] if cat else [sys.executable, "-IS", "-c", "open(0).read()"]
-        with contextlib.suppress(OSError):
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-            )
+        if cat := shutil.which("cat", path=os.defpath):
+            with contextlib.suppress(OSError):
+                pipe = subprocess.PIPE
+                self._process = subprocess.Popen([cat], stdin=pipe, stdout=pipe, preexec_fn=_detach)
+                self._process.wait()
 
     def has_died(self) -> bool:
-        if not self._process:
-            return False
-        try:
-            self._process.wait(_WITNESS_WAIT_S)
-        except subprocess.TimeoutExpired:
+        output = self._process and self._process.stdout
+        if not (output and select.select([output], [], [], _WITNESS_WAIT_S)[0]):
             return False
         self.close()
         self._start()
@@ -59,6 +60,20 @@ class _Witness:
         if self._process:
             self._process.communicate()
             self._process = None
+
+
+def _detach() -> None:
+    """So that the command is our only child, for those who look for it."""
+    _forbid_core_dump()
+    if os.fork():
+        os._exit(0)
+
+
+def _forbid_core_dump() -> None:
+    """It could replace the command's."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def supervise(command: list[str], variables: dict[str, str]) -> Ending:
@@ -121,13 +136,8 @@ def _die_with_us() -> Callable[[], object] | None:
 def exit_like(ending: Ending) -> NoReturn:
     number = -ending.exit_code
     if number > 0 and os.name == "posix":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the command's
+        _forbid_core_dump()
         with contextlib.suppress(OSError):
             signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
-    # Not `sys.exit`: failing to flush a closed stderr would change the status.
-    with contextlib.suppress(Exception):
-        sys.stderr.flush()
     os._exit(128 + number if number > 0 else ending.exit_code)

@@ -43,14 +43,24 @@ def _script(script: str, arguments: list[str]) -> Target:
         raise InputError(f"can't read {script}: check its permissions")
     if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
         raise InputError(f"{script} is a folder with no __main__.py: {_FORMS}")
-    if script.endswith(".sh"):
-        raise InputError(f"{script} is not Python. Use `stepwatch run -- bash {script}`")
+    if script.endswith(".sh") or _is_binary(script):
+        shell = "bash " if script.endswith(".sh") else ""
+        raise InputError(f"{script} is not a Python script. Use `stepwatch run -- {shell}{script}`")
     return Target([sys.executable, script, *arguments], Path(script).stem, script)
+
+
+def _is_binary(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) == b"\x7fELF"
 
 
 def _module(module: str, arguments: list[str]) -> Target:
     if not _module_may_exist(module):
-        raise InputError(f"there is no module {module}. Check the name, and that it is installed")
+        raise InputError(
+            f"there is no module {module} to run. Check the name, and that it is installed"
+        )
     return Target([sys.executable, "-m", module, *arguments], module)
 
 
@@ -61,14 +71,11 @@ def _module_may_exist(module: str) -> bool:
         spec = (PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top)) if top else None
     except (ImportError, ValueError):
         return True
-    if not spec or not inner:
-        return spec is not None
-    folders = list(spec.submodule_search_locations or [])
     for name in inner:
-        if not any(any(Path(folder).glob(f"{name}*")) for folder in folders if name.isidentifier()):
-            return not spec.has_location and not folders
-        folders = [os.path.join(folder, name) for folder in folders]
-    return True
+        spec = spec and PathFinder.find_spec(name, list(spec.submodule_search_locations or []))
+    if spec and spec.submodule_search_locations is not None:
+        spec = PathFinder.find_spec("__main__", list(spec.submodule_search_locations))
+    return spec is not None
 
 
 def _command(program: str, arguments: list[str]) -> Target:
@@ -78,6 +85,7 @@ def _command(program: str, arguments: list[str]) -> Target:
         cause = "is not executable" if os.path.isfile(program) else "was not found"
         raise InputError(f"the command {program} {cause}. Check its name, and PATH")
     script = next((argument for argument in arguments if argument.endswith(".py")), None)
-    if Path(program).name.startswith("python") and arguments[:1] == [script]:
-        _script(arguments[0], [])
+    options = set(arguments[: arguments.index(script)]) if script else set()
+    if script and Path(program).name.startswith("python") and options <= {"-u", "-B", "-O", "-OO"}:
+        _script(script, [])
     return Target([program, *arguments], Path(script or program).stem, script)

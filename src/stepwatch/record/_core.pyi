@@ -17,7 +17,7 @@ class SpanBase:
     def __exit__(self, *exception: object) -> None: ...
 
 class Probe:
-    """Stands in for `function`, and calls it between the events `code` and `code + 1`.
+    """Calls `function`, whose attributes it has, between the events `code` and `code + 1`.
 
     It does not bind as a method: Dynamo would call it without `self`. Wrap it in a function.
 

@@ -1,45 +1,38 @@
-"""Takes what the core has logged, on a background thread, and hands it to each recording."""
+"""Takes what the core has logged, in the background, and hands it to each recording."""
 
-import _thread
-import queue
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from stepwatch.record import faults, identity
+from stepwatch.record.background import Background
 from stepwatch.record.core import core
 from stepwatch.record.device_timer import DeviceTimer
 from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
 from stepwatch.record.signals import signals
 from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
-from stepwatch.record.threads import start_thread
 from stepwatch.record.uncompiled import uncompiled
 from stepwatch.store.records import DeviceRows, Outcome, SpanTotals, storable
 
-_TICK_S = 0.5
 _RESOURCE_INTERVAL_NS = 950_000_000
-_LOCK_TIMEOUT_S = 5.0
-_FULL_LOG_TIMEOUT_S = 1.0
+_JOB_TIMEOUT_S = 15.0
+_FULL_LOG_TIMEOUT_S = 5.0
 
 
 class Collector:
     """There is one while anything records. Its thread starts at the first span or event."""
 
-    def __init__(self, on_fatal_signal: Callable[[], None]) -> None:
+    def __init__(self) -> None:
         self.recordings: list[Recording] = []
-        self.device_timer: DeviceTimer | None = None
-        self._on_fatal_signal = on_fatal_signal
-        self._lock = threading.Lock()
-        self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
-        self._thread_id: int | None = None
-        self._has_failed = False
+        self._device_timer: DeviceTimer | None = None
+        self._background = Background(self._tick, self._finish_interrupted)
+        self._has_failed = self._samples_resources = False
         self._resources: ResourceSampler | None = None
         self._sampled_ns = 0
         self._notes: list[str] = []
 
         faults.listen(self._notes.append)
+        signals.take_seen()
         core.span_cache.clear()
         core.set_hook("on_wake", self._wake)
         core.set_hook("on_full", self._wait_for_room)
@@ -47,94 +40,78 @@ class Collector:
 
     def time_device(self) -> None:
         """Call once torch is imported."""
-        self.device_timer = DeviceTimer()
-        self.device_timer.start()
+        self._device_timer = DeviceTimer()
+        self._device_timer.start()
 
-    def add(self, launch_file: Path, started_ns: int, *, inherited: bool) -> Recording:
-        with self._exclusive():
+    def add(self, recording: Recording) -> None:
+        def add() -> None:
             self._collect()
-            recording = Recording(launch_file, started_ns, core.now_ns(), inherited)
             self.recordings.append(recording)
             self._sampled_ns = 0
-        return recording
 
-    def finish(self, ending: list[Recording], outcome: Outcome, *, even_if_empty: bool) -> None:
-        if self.device_timer:
-            self.device_timer.read_finished()
-        if set(self.recordings) <= set(ending):
-            self.close()
-        now_ns = core.now_ns()
-        with self._exclusive() as is_safe:
-            ending = [recording for recording in self.recordings if recording in ending]
-            if is_safe:
-                self._collect()
-                self._sample_resources(now_ns)
-            for recording in ending:
-                self.recordings.remove(recording)
-                with faults.contained("recording"):
-                    ended = "interrupted" if recording.was_signalled else outcome
-                    if is_safe:
-                        recording.finish(now_ns, ended, even_if_empty=even_if_empty)
+        self._background.do(add, _JOB_TIMEOUT_S)
+        if not recording.inherited:
+            self._background.start()  # it has a launch to end, even with no event
 
     def write_now(self) -> None:
-        with self._exclusive() as is_safe:
-            if is_safe:
-                self._tick(everything=True)
+        self._background.do(lambda: self._tick(everything=True), _JOB_TIMEOUT_S)
+
+    def finish(self, ending: list[Recording], outcome: Outcome, *, even_if_empty: bool) -> None:
+        if self._device_timer:
+            self._device_timer.read_finished()
+        now_ns = self._stop_before(ending)
+        self._background.do(
+            lambda: self._finish(ending, outcome, now_ns, even_if_empty), _JOB_TIMEOUT_S
+        )
 
     def close(self) -> None:
-        core.stop()
+        self._stop_before(self.recordings)
+        self._background.stop()
         core.set_hook("on_wake", None)
         core.set_hook("on_full", None)
-        if self.device_timer:
-            self.device_timer.stop()
-        self._requests.put(None)
+        faults.listen(None)
 
-    @contextmanager
-    def _exclusive(self) -> Iterator[bool]:
-        # With a time-out, since a signal handler that exits can interrupt the lock's holder.
-        acquired = self._lock.acquire(timeout=_LOCK_TIMEOUT_S)
-        try:
-            yield acquired
-        finally:
-            if acquired:
-                self._lock.release()
+    def _stop_before(self, ending: list[Recording]) -> int:
+        if set(self.recordings) <= set(ending):
+            core.stop()
+            if self._device_timer:
+                self._device_timer.stop()
+        return core.now_ns()
 
     @uncompiled
     def _wake(self) -> None:
-        if not start_thread(self._run):
-            core.set_hook("on_full", None)
-            self._notes.append("No thread could be started, so nothing was saved before the end.")
+        self._samples_resources = not identity.is_loader_worker()
+        self._background.start()
 
     @uncompiled
     def _wait_for_room(self) -> None:
         """Only a loop of a few microseconds a step outruns the collector. Nothing is dropped."""
-        if _thread.get_ident() != self._thread_id:
-            collected = threading.Event()
-            self._requests.put(collected)
-            if not collected.wait(_FULL_LOG_TIMEOUT_S):
-                core.set_hook("on_full", None)
+        if not (
+            self._background.is_current or self._background.do(self._tick, _FULL_LOG_TIMEOUT_S)
+        ):
+            core.set_hook("on_full", None)
 
-    def _run(self) -> None:
-        self._thread_id = _thread.get_ident()
-        if not identity.is_loader_worker():
-            with faults.contained("resource sampling"):
-                self._resources = ResourceSampler()
-        waiter: threading.Event | None = threading.Event()
-        while waiter:
-            if signals.is_dying():
-                self._on_fatal_signal()
-            with self._lock:
-                self._tick()
-            waiter.set()
-            try:
-                waiter = self._requests.get(timeout=_TICK_S)
-            except queue.Empty:
-                continue
+    # The rest runs in the background.
+
+    def _finish_interrupted(self) -> None:
+        ending = list(self.recordings)
+        self._finish(ending, "interrupted", self._stop_before(ending), even_if_empty=False)
+
+    def _finish(
+        self, ending: list[Recording], outcome: Outcome, now_ns: int, even_if_empty: bool
+    ) -> None:
+        self._collect()
+        self._sample_resources(now_ns)
+        for recording in ending:
+            if recording in self.recordings:
+                self.recordings.remove(recording)
+                with faults.contained("recording"):
+                    recording.finish(now_ns, outcome, even_if_empty=even_if_empty)
 
     def _tick(self, *, everything: bool = False) -> None:
-        if not self.recordings:
-            return
         self._collect()
+        if self._device_timer and core.is_recording():
+            self._device_timer.look_again()
         now_ns = core.now_ns()
         if now_ns - self._sampled_ns >= _RESOURCE_INTERVAL_NS:
             self._sample_resources(now_ns)
@@ -155,7 +132,6 @@ class Collector:
         return [recording for recording in self.recordings if recording.is_open]
 
     def _collect(self) -> None:
-        recordings = self._open_recordings()
         with self._stopping_on_error():
             events, lost = core.drain_events()
             if lost:
@@ -164,7 +140,7 @@ class Collector:
             if any(span.name == OVERFLOW_NAME for span in spans):
                 self._notes.append(f"Span names after the first {MAX_NAMES:,} are {OVERFLOW_NAME}.")
             device_rows = self._take_device_rows()
-            for recording in recordings:
+            for recording in self._open_recordings():
                 if events and not self._has_failed:
                     recording.add_events(events)
                 recording.add_spans(spans)
@@ -179,19 +155,20 @@ class Collector:
                 recording.add_note(note)
 
     def _take_device_rows(self) -> DeviceRows | None:
-        timer = self.device_timer
+        timer = self._device_timer
         if not (timer and timer.timed):
             return None
         packed = b"".join([timer.timed.popleft().pack() for _ in range(len(timer.timed))])
         return DeviceRows(timer.thread, timer.steps_seen, packed)
 
     def _sample_resources(self, now_ns: int) -> None:
-        self._sampled_ns = now_ns
-        sampler, self._resources = self._resources, None
-        if sampler:
-            with faults.contained("resource sampling"):
-                timer = self.device_timer
-                sample = sampler.sample(now_ns, timer.accelerator if timer else None)
-                for recording in self.recordings:
-                    recording.add_resources(sample)
-                self._resources = sampler
+        if not self._samples_resources:
+            return
+        self._sampled_ns, self._samples_resources = now_ns, False
+        with faults.contained("resource sampling"):
+            timer = self._device_timer
+            self._resources = self._resources or ResourceSampler()
+            sample = self._resources.sample(now_ns, timer.accelerator if timer else None)
+            for recording in self.recordings:
+                recording.add_resources(sample)
+            self._samples_resources = True

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stepwatch.record.events import Event
+from stepwatch.record.events import FIRST_INSTANT, RAISED, Event
 from stepwatch.record.segment import Segment, joined
 from stepwatch.record.segmenter import Segmenter
 from stepwatch.store.rows import DEVICE_ROW, PHASES
@@ -38,13 +38,14 @@ class TimedStep(NamedTuple):
     def _phases(self) -> list[float]:
         """The host's rules, run on the device's clock."""
         events = [(edge.device_ns, edge.detail, edge.code, 0) for edge in self.edges]
-        if events[0][2] == Event.OPTIMIZER + 1:
-            del events[0]  # that was the previous step's end
-        if events and events[-1][2] == Event.FETCH:
-            del events[-1]  # and this is the next one's start
+        if events[0][2] in (Event.OPTIMIZER + 1, Event.FETCH + 1):
+            del events[0]  # the end of a call in the previous stretch
+        end_ns, last_code = self.edges[-1].device_ns, self.edges[-1].code
+        if last_code < FIRST_INSTANT and last_code % 2 == 0:
+            events.append((end_ns, RAISED, last_code + 1, 0))  # the call is the next stretch's
         segments: list[Segment] = []
         segmenter = Segmenter(0, segments.append, lead=False)
-        segmenter.feed([*events, (self.edges[-1].device_ns, 0, Event.STEP, 0)])
+        segmenter.feed([*events, (end_ns, 0, Event.STEP, 0)])
         return joined([*segments, segmenter.tail(None)]).times[: len(PHASES)]
 
     def _idle_in(self, *codes: int) -> tuple[int, int]:

@@ -17,12 +17,14 @@ from stepwatch.record.events import BATCH_ON_DEVICE, CODE_COUNT, RAISED, Event, 
 from stepwatch.record.uncompiled import uncompiled
 
 _STEP_ENDS = (Event.OPTIMIZER + 1, Event.STEP)
-# Too rare and too long to be estimated from a sample, so these are always timed.
-_RARE = (Event.CHECKPOINT, Event.COMPILE)
-_WHILE_SKIPPING = bits(Event.FETCH, *_STEP_ENDS, *_RARE)
+# What follows these, or a loader's end, is too rare and too long to be estimated from a sample.
+_RARE = (Event.CHECKPOINT, Event.COMPILE, Event.ITERATE, Event.DROPPED, Event.EVAL_MODE)
+_WHILE_SKIPPING = bits(Event.FETCH, Event.FETCH + 1, *_STEP_ENDS, *_RARE)
+_WHILE_DORMANT = bits(Event.ITERATE, Event.SETUP, Event.TRAIN_MODE)
 _WHILE_TIMING = bits(*range(CODE_COUNT)) & ~bits(Event.BATCH_SIZE, Event.SETUP)
 
 _ALWAYS_TIMED_STEPS = 10
+_EDGES_BEFORE_DORMANT = 1000
 _MAX_EDGES = 1024
 _MAX_UNREAD_STEPS = 64
 _SEARCH_INTERVAL_NS = 250_000_000
@@ -49,7 +51,7 @@ class DeviceTimer:
         self.timed: deque[TimedStep] = deque()  # taken by the collector's thread
         self._is_initialised = initialised_check()
         self._has_trained = self._batch_at_hand = False
-        self._search_due_ns = 0
+        self._search_due_ns = self._edges_without_device = 0
         self._open: _Measurement | None = None
         self._unread: deque[_Measurement] = deque()
         self._pool: list[Any] = []
@@ -65,6 +67,13 @@ class DeviceTimer:
     def stop(self) -> None:
         core.watch_edges(0)
         core.set_hook("on_edge", None)
+
+    def look_again(self) -> None:
+        """From any thread: wake up if the script has initialised a device after all."""
+        is_dormant = self._edges_without_device >= _EDGES_BEFORE_DORMANT
+        if is_dormant and self._is_initialised and self._is_initialised():
+            self._edges_without_device = 0
+            core.watch_edges(_WHILE_SKIPPING)
 
     def read_finished(self) -> None:
         """Read what the device has finished, the step in progress included."""
@@ -95,7 +104,13 @@ class DeviceTimer:
         return thread == self.thread
 
     def _find(self, time_ns: int) -> bool:
-        if self._is_initialised and self._is_initialised() and time_ns >= self._search_due_ns:
+        if not (self._is_initialised and self._is_initialised()):
+            # A script that trains on the CPU with a CUDA build of torch need not keep paying.
+            self._edges_without_device += 1
+            if self._edges_without_device == _EDGES_BEFORE_DORMANT:
+                core.watch_edges(_WHILE_DORMANT)
+        elif time_ns >= self._search_due_ns:
+            self.look_again()
             self._search_due_ns = time_ns + _SEARCH_INTERVAL_NS
             if found := Accelerator.find():
                 found.identify()
@@ -103,23 +118,27 @@ class DeviceTimer:
         return self.accelerator is not None
 
     def _handle(self, code: int, time_ns: int, detail: int) -> None:
+        """Steps are sampled. The stretch from a rare event to the next step is always timed."""
         # A step runs from fetch to fetch, or from optimizer to optimizer where there are none.
-        is_boundary = code == Event.FETCH or (code in _STEP_ENDS and not self._batch_at_hand)
-        if code == Event.FETCH or code in _STEP_ENDS:
+        starts_step = code == Event.FETCH or (code in _STEP_ENDS and not self._batch_at_hand)
+        ran_out = code == Event.FETCH + 1 and detail == RAISED
+        if code == Event.FETCH or code in _STEP_ENDS or ran_out:
             self._batch_at_hand = code == Event.FETCH
-        weight = 0
-        if is_boundary:
+        is_rare = ran_out or code in _RARE
+        weight = 0 if is_rare else None
+        if starts_step:
             self.steps_seen += 1
             self._untimed += 1
             self._to_skip -= 1
             if self._to_skip < 0:
                 weight = self._untimed
-        if (self._open or weight or code in _RARE) and (device := self.accelerator):
+        if (self._open or weight is not None) and (device := self.accelerator):
             with device.selected():
-                self._record(device, Edge(code, detail, time_ns), is_boundary, weight)
+                self._record(device, Edge(code, detail, time_ns), starts_step or is_rare, weight)
             core.watch_edges(_WHILE_TIMING if self._open else _WHILE_SKIPPING)
 
-    def _record(self, device: Accelerator, edge: Edge, is_boundary: bool, weight: int) -> None:
+    def _record(self, device: Accelerator, edge: Edge, closes: bool, weight: int | None) -> None:
+        """Add the edge to the open measurement, and begin another if it has a weight."""
         stream = device.stream_unless_capturing()
         measurement = self._open
         if stream is None or (measurement and len(measurement.edges) >= _MAX_EDGES):
@@ -130,11 +149,11 @@ class DeviceTimer:
             if edge.code == Event.ITERATE + 1 or (edge.code == Event.FETCH + 1 and not on_device):
                 edge.found_idle = stream.query()
             self._add_edge(measurement, edge, device, stream)
-            if is_boundary:
+            if closes:
                 self._close()
-        if not self._open and (weight or not is_boundary):
+        if weight is not None:
             self._begin(replace(edge), weight, device, stream)
-        if is_boundary:
+        if closes:
             self._read()
         if charged := self._open or measurement:
             charged.cost_ns += core.now_ns() - edge.host_ns

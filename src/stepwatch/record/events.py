@@ -20,6 +20,7 @@ class Event:
     CHECKPOINT: Final = 16
     COMPILE: Final = 18
     GC: Final = 20  # detail: the generation
+    STOP_WORKERS: Final = 22
 
     # These have no duration.
     STEP: Final = 32
@@ -35,6 +36,8 @@ CODE_COUNT: Final = Event.DROPPED + 1
 
 ALL_THREADS: Final = -1  # the thread of a collection, which stops them all
 RAISED: Final = -1  # the detail of a call that ended in an exception
+
+UNKNOWN_SIZE: Final = -2  # the detail of BATCH_SIZE for a loader that does not state one
 
 # The detail of a fetch that gave a batch.
 BATCH_NO_GRAD: Final = 1

@@ -1,8 +1,9 @@
 """A fault of ours warns once and switches that part off. Training goes on."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
+
+from stepwatch._stderr import write_stderr
 
 _listener: Callable[[str], None] | None = None
 _warned: set[str] = set()
@@ -17,10 +18,9 @@ def listen(listener: Callable[[str], None] | None) -> None:
 
 def warn(message: str) -> None:
     # Not `warnings.warn`: scripts turn warnings into errors, or hide them all.
-    if message not in _warned and sys.stderr:
+    if message not in _warned:
         _warned.add(message)
-        with contextlib.suppress(Exception):
-            print(f"stepwatch: warning: {message}", file=sys.stderr, flush=True)
+        write_stderr(f"stepwatch: warning: {message}\n")
 
 
 def report(part: str, error: Exception) -> None:

@@ -7,18 +7,18 @@ _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
-def global_rank() -> int | None:
+def rank_and_world_size() -> tuple[int, int] | None:
     """None unless this process is known to be one of several ranks."""
     distributed = sys.modules.get("torch.distributed")
     try:
         if distributed and distributed.is_initialized() and distributed.get_world_size() > 1:
-            return int(distributed.get_rank())
+            return int(distributed.get_rank()), int(distributed.get_world_size())
     except (AttributeError, RuntimeError, ValueError):
         pass  # still being imported, built without it, or being shut down on another thread
     for rank_name, size_name in zip(_RANK_VARIABLES, _SIZE_VARIABLES, strict=True):
         rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
         if rank.isdecimal() and size.isdecimal() and int(size) > 1:
-            return int(rank)
+            return int(rank), int(size)
     return None
 
 

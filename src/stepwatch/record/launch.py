@@ -4,16 +4,12 @@ import os
 import re
 import subprocess
 import time
-from pathlib import Path
-
-import msgspec
 
 from stepwatch._version import __version__
 from stepwatch.record.identity import library_versions
 from stepwatch.record.secrets import mask_arguments
-from stepwatch.store.folder import replace_launch
 from stepwatch.store.liveness import this_process
-from stepwatch.store.records import FORMAT_VERSION, Launch, LaunchEnd, Outcome, storable
+from stepwatch.store.records import FORMAT_VERSION, Launch, storable
 
 # The only variables that are stored.
 HARMLESS_VARIABLES = (
@@ -48,11 +44,6 @@ def describe_launch(command: list[str], script: str | None, *, in_process: bool)
         },
         in_process=in_process,
     )
-
-
-def end_launch(path: Path, launch: Launch, outcome: Outcome, exit_code: int | None = None) -> None:
-    end = LaunchEnd(time.time(), outcome, exit_code)
-    replace_launch(path, msgspec.structs.replace(launch, end=end))
 
 
 def _git_commit(script: str | None) -> str | None:

@@ -7,14 +7,14 @@ from pathlib import Path
 import msgspec
 
 from stepwatch.record import identity
-from stepwatch.record.core import CORE_NAME
+from stepwatch.record.core import CORE_NAME, core
 from stepwatch.record.outbox import Outbox
 from stepwatch.record.resources import combine_samples
 from stepwatch.record.timeline import Timeline
 from stepwatch.store import records
-from stepwatch.store.folder import read_launch
+from stepwatch.store.folder import end_launch, read_launch
 from stepwatch.store.liveness import this_process
-from stepwatch.store.records import Outcome, Record, Resources, SpanTotals
+from stepwatch.store.records import Launch, Outcome, Record, Resources, SpanTotals
 from stepwatch.store.rows import ROW
 
 # Spans and resources are written less often as the run ages, so that a week's run stays small.
@@ -23,13 +23,17 @@ _MIN_INTERVAL_NS, _MAX_INTERVAL_NS = 500_000_000, 300_000_000_000
 
 
 class Recording:
-    def __init__(self, launch_file: Path, started_ns: int, now_ns: int, inherited: bool) -> None:
+    def __init__(
+        self, launch_file: Path, own_launch: Launch | None = None, age_s: float = 0
+    ) -> None:
+        """`own_launch` is given by the process that started the run, and must end it."""
         self.launch_file = launch_file
-        self.inherited = inherited
-        self.was_signalled = False
-        self._started_ns = started_ns
-        self._started_at = time.time() - (now_ns - started_ns) / 1e9
-        self._timeline = Timeline(now_ns)
+        self.inherited = own_launch is None
+        self._own_launch = own_launch
+        self._was_signalled = False
+        self._started_ns = core.now_ns() - round(age_s * 1e9)
+        self._started_at = time.time() - age_s
+        self._timeline = Timeline(core.now_ns())
         self._outbox: Outbox | None = None
         self._info: records.Process | None = None
         self._pending: list[Record] = []
@@ -63,7 +67,7 @@ class Recording:
             self._pending.append(records.Note(records.storable(text)))
 
     def add_signal(self, number: int) -> None:
-        self.was_signalled = True
+        self._was_signalled = True
         self._pending.append(records.Signal(number))
 
     def flush(self, now_ns: int, *, everything: bool) -> None:
@@ -80,15 +84,24 @@ class Recording:
             self._outbox.wait()
 
     def finish(self, now_ns: int, outcome: Outcome, *, even_if_empty: bool) -> None:
+        outcome = "interrupted" if self._was_signalled else outcome
         end_ns = now_ns if outcome == "complete" else None
         rows = list(self._timeline.changes(final=True, end_ns=end_ns))
         self._pending += rows
-        if even_if_empty or self._has_content or self._spans or _beyond_lead(rows):
+        if (
+            even_if_empty
+            or self._own_launch
+            or self._has_content
+            or self._spans
+            or _beyond_lead(rows)
+        ):
             self._summarise(now_ns)
             self._pending.append(records.End(now_ns, outcome))
             self._send()
         if self._outbox:
             self._outbox.close()
+        if self._own_launch:
+            end_launch(self.launch_file, self._own_launch, outcome)
 
     def _summarise(self, now_ns: int) -> None:
         self._summarised_ns = now_ns
@@ -111,14 +124,14 @@ class Recording:
         self._outbox.send(pending, info.rank)
 
     def _describe(self) -> records.Process:
-        rank, versions = identity.global_rank(), identity.library_versions()
+        rank, versions = identity.rank_and_world_size(), identity.library_versions()
         if self._info:
-            rank = self._info.rank if rank is None else rank
-            return msgspec.structs.replace(self._info, rank=rank, versions=versions)
+            number = rank[0] if rank else self._info.rank
+            return msgspec.structs.replace(self._info, rank=number, versions=versions)
         return records.Process(
             id=this_process(),
             parent_pid=os.getppid(),
-            rank=rank or 0,
+            rank=rank[0] if rank else 0,
             started_at=self._started_at,
             started_ns=self._started_ns,
             core=CORE_NAME,

@@ -4,59 +4,80 @@ import re
 
 MASK = "***"
 
-_SECRET_WORDS = frozenset(
-    {"apikey", "auth", "authorization", "bearer", "cookie", "credential", "credentials", "creds"}
-    | {"dsn", "key", "pass", "passphrase", "passwd", "password", "pat", "pw", "pwd", "secret"}
-    | {"secrets", "sig", "signature", "token", "webhook"}
+_SECRET_WORD = re.compile(
+    r"auth(orization)?|bearer|cookie|cred(ential)?s?|dsn|keys?|pass(phrase)?|pat|pwd?|sig(nature)?"
+    r"|webhook|\w*(passw(or)?d|secret|token|(api|access|secret|private)key)|secrets|passwords"
 )
-_SECRET_ENDING = re.compile(r"(passw(or)?d|secret|token|(api|access|secret|private)key)$")
-# As in --pad-token or --metric-key-prefix: about the model, and worth keeping.
-_HARMLESS_WORDS = frozenset(
-    {"bos", "cls", "eos", "mask", "pad", "sep", "unk", "max", "min", "num", "per", "dim", "len"}
-    | {"length", "size", "file", "path", "dir", "dropout", "metric", "label", "text", "sort"}
+# The last word says what an option holds, unless it is one of these.
+_SUFFIXES = frozenset({"header", "id", "json", "str", "string", "url", "value"})
+# As in --pad-token and --sort-key: about the model, and worth keeping.
+_HARMLESS_BEFORE = frozenset(
+    {"bos", "cls", "eos", "mask", "pad", "sep", "start", "unk", "max", "new", "num", "per"}
+    | {"first", "image", "input", "label", "metric", "output", "second", "sort", "target", "text"}
 )
+_FLAG_PREFIXES = frozenset({"use", "no", "with", "without"})
+_NAMES_A_COMMIT = re.compile(r"(?i)rev(ision)?\b|commit|sha|hash")
 
-_VALUE = r"""("[^"]*"|'[^']*'|(?:(?:bearer|basic)\s+)?[^\s&;,"']+)"""
+_NAME = re.compile(r"[\w.+-]+")
 _NAMED = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?\s*[=:]\s*|(?<=\w)\s+(?!-))""")
-_VALUE_AT = re.compile(_VALUE, re.IGNORECASE)
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_VALUE = re.compile(r"""(?i)"[^"]*"|'[^']*'|(?:(?:bearer|basic)\s+)?[^\s&;,"']+""")
+_URL_SECRET = re.compile(
+    r"(?<=://)(?:[^/\s:@]+:(?!\d+/)\S+|[^/\s]+)(?=@)|(?<=hooks\.slack\.com/)\S+|(?<=/webhooks/)\S+"
+)
 _KNOWN_TOKEN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{16,}|(?:gh[pousr]|github_pat|wandb_v\d)_\w{16,}"
     r"|(?:sk|glpat|xox[a-z])-[\w-]{16,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
     r"|eyJ[\w-]{8,}\.[\w-]+\.[\w-]*)"
 )
-_LONG_WORD = re.compile(r"(?<![\w/.+-])[A-Za-z0-9+]{32,}={0,2}(?![\w/.+-])")
+_LONG_WORD = re.compile(r"(?<![\w/.+-])(?=[A-Za-z+]*\d)[A-Za-z0-9+]{32,}={0,2}(?![\w/.+-])")
 
 
 def mask_arguments(arguments: list[str]) -> list[str]:
     masked: list[str] = []
-    value_is_secret = False
-    for argument in arguments:
-        name, equals, value = argument.partition("=")
-        is_name = re.fullmatch(r"[\w.+-]+", name) is not None and _names_secret(name)
-        if value_is_secret and not argument.startswith("--"):
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        name, _, value = argument.partition("=")
+        if _takes_secret(previous) and not argument.startswith("--"):
             masked.append(MASK)
-        elif is_name and value:
+        elif value and _NAME.fullmatch(name) and _names_secret(name):
             masked.append(f"{name}={MASK}")
         else:
-            masked.append(_mask_within(argument))
-        value_is_secret = is_name and not equals and name.startswith("-")
+            named_by = name if value else previous
+            is_commit = _NAME.fullmatch(named_by) and _NAMES_A_COMMIT.search(named_by)
+            masked.append(
+                argument if is_commit and (value or name).isalnum() else _mask_in(argument)
+            )
     return masked
 
 
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def _names_secret(name: str) -> bool:
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    if _HARMLESS_WORDS.intersection(words) and not re.search(r"(?i)passw|secret", name):
+    words = _words(name)
+    while len(words) > 1 and words[-1] in _SUFFIXES:
+        words.pop()
+    if not words:
         return False
-    return any(word in _SECRET_WORDS or _SECRET_ENDING.search(word) for word in words)
+    if any(re.search("passw|secret", word) for word in words):
+        return words[-1] not in ("file", "path", "dir")
+    is_harmless = len(words) > 1 and words[-2] in _HARMLESS_BEFORE
+    return not is_harmless and _SECRET_WORD.fullmatch(words[-1]) is not None
 
 
-def _mask_within(text: str) -> str:
+def _takes_secret(word: str) -> bool:
+    """As `--token` does, and `wandb.api_key` in a list of names and values."""
+    if not (_NAME.fullmatch(word) and _names_secret(word)) or _words(word)[0] in _FLAG_PREFIXES:
+        return False
+    return word.startswith("-") or len(_words(word)) > 1 or word.lower() == "bearer"
+
+
+def _mask_in(text: str) -> str:
     """For an argument that holds more: a shell command, a URL or JSON."""
+    text = _URL_SECRET.sub(MASK, text)
     for named in reversed(list(_NAMED.finditer(text))):
         name, separator = named.groups()
-        takes_value = separator.strip() or name.startswith("-") or name.lower() == "bearer"
-        if takes_value and _names_secret(name) and (value := _VALUE_AT.match(text, named.end())):
+        is_secret = _names_secret(name) if separator.strip() else _takes_secret(name)
+        if is_secret and (value := _VALUE.match(text, named.end())):
             text = text[: value.start()] + MASK + text[value.end() :]
-    text = _KNOWN_TOKEN.sub(MASK, _URL_LOGIN.sub(MASK, text))
-    return _LONG_WORD.sub(lambda word: MASK if re.search(r"\d", word[0]) else word[0], text)
+    return _LONG_WORD.sub(MASK, _KNOWN_TOKEN.sub(MASK, text))

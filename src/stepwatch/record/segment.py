@@ -39,7 +39,7 @@ class Pass:
 
     def __init__(self, loader: int, batch_size: int = 0, all_full: bool = False) -> None:
         self.loader = loader
-        self.batch_size = batch_size
+        self.batch_size = batch_size  # 0: go by the arrays; negative: they can't be trusted
         self.all_full = all_full
         self.sizes_match = True
         self.batches = 0

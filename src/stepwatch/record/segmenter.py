@@ -37,6 +37,7 @@ _PHASE_OF: Final = {
     Event.CHECKPOINT: rows.CHECKPOINT,
     Event.COMPILE: rows.COMPILE,
     Event.GC: rows.GC,
+    Event.STOP_WORKERS: rows.DATA,
 }
 # Whatever runs inside these is part of them, except for collections and compiling.
 _SEALED = frozenset({rows.DATA, rows.CHECKPOINT, rows.COMPILE, _HELD_COMPILE})
@@ -120,7 +121,7 @@ class Segmenter:
     def tail(self, end_ns: int | None) -> Segment:
         """The segment in progress, up to the end of its last recognised phase.
 
-        `end_ns` is given when recording has ended normally, and bounds a last batch.
+        `end_ns` is given when recording has ended normally, and bounds a last evaluation.
         """
         times = self._segment.times
         tail = self._segment.copy()
@@ -131,6 +132,11 @@ class Segmenter:
             if end_ns is not None:
                 tail.times[FORWARD] += times[_GAP] + max(0, end_ns - self.now_ns)
             tail.times[rows.GC] += times[_HELD_GC]
+        elif self._evaluating and end_ns is not None and not tail.flags & Flag.LEAD:
+            tail.flags |= Flag.UNBOUNDED
+            tail.times[rows.VALIDATION] += times[_GAP] + max(0, end_ns - self.now_ns)
+            tail.times[rows.GC] += times[_HELD_GC]
+            tail.times[OTHER] += times[_HELD_OTHER]
         elif self._gap_at_gc_ns is not None and self._gap_at_gc_ns < _CLOSING_GC_WITHIN_NS:
             tail.times[OTHER] += self._gap_at_gc_ns
             tail.times[rows.GC] += times[_HELD_GC]
@@ -156,6 +162,8 @@ class Segmenter:
             if code == Event.BATCH_SIZE and len(calls) == 1:
                 self._batch_size = detail
         elif code in _PHASE_OF:
+            if code == Event.CLOSURE and self._segment.optimizers:
+                self._cut()  # a round of its own, after another optimizer's
             calls.append((code + 1, self._phase))
             if code in (Event.GC, Event.COMPILE) or self._phase not in _SEALED:
                 self._phase = _PHASE_OF[code]
@@ -373,7 +381,7 @@ class Segmenter:
     # Everything else
 
     def _begin_checkpoint(self, _: int) -> None:
-        if self._evaluating:
+        if self._evaluating and not self._holds_untrained_batch():
             self._settle(rows.VALIDATION)
         else:
             self._settle_by_what_came_before()
@@ -409,18 +417,31 @@ class Segmenter:
 
     def _enter_eval_mode(self, _: int) -> None:
         self._eval_mode = True
-        if not (self._restart_lead() or self._evaluating or self._holds_untrained_batch()):
+        if self._restart_lead() or self._evaluating:
+            return
+        if self._holds_untrained_batch():
+            self._settle(FORWARD)
+            self._segment.flags |= Flag.EVAL_MODE
+        else:
             self._hold_gap_as_other()
-            self._evaluating = True
+        self._evaluating = True
 
     def _enter_train_mode(self, _: int) -> None:
         was_eval_mode, self._eval_mode = self._eval_mode, False
-        segment = self._segment
         if self._restart_lead() or not was_eval_mode:
             return
-        if self._evaluating:
+        segment, holds_batch = self._segment, self._holds_untrained_batch()
+        source = segment.source if holds_batch else None
+        if source and self._only_evaluated(source):
+            self._leave_batch(source)
+        elif self._evaluating:
+            segment.flags |= Flag.EVALUATED_MID_STEP if holds_batch else 0
             self._settle(rows.VALIDATION)
-        elif not self._holds_untrained_batch():
+        elif not holds_batch:
             self._hold_gap_as_other()
-        elif segment.source and segment.flags & Flag.NO_GRAD:
-            self._leave_batch(segment.source)
+
+    def _only_evaluated(self, source: Pass) -> bool:
+        """Whether the batch at hand is not the one that the work after `train()` will use."""
+        if source.trained or not (self._segment.flags & Flag.NO_GRAD or self._evaluating):
+            return False
+        return source.offered_ns is None or self._feeding_pass() not in (None, source)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from stepwatch.record.core import core
-from stepwatch.record.events import RAISED, Event
+from stepwatch.record.events import RAISED, UNKNOWN_SIZE, Event
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 
 _Batch = TypeVar("_Batch")
@@ -33,9 +33,12 @@ _watched: dict[int, weakref.ref[Any]] = {}
 @uncompiled
 def _describe(source: object, iterator: object) -> None:
     settings = getattr(source, "__dict__", {})
-    size = settings.get("batch_size")
-    if type(size) is int and 0 < size < _MAX_BATCH_SIZE:
-        core.mark(Event.BATCH_SIZE, size << 1 | (settings.get("drop_last") is True))
+    if "batch_sampler" in settings:  # a DataLoader
+        settings = getattr(settings["batch_sampler"], "__dict__", {})
+        size: Any = settings.get("batch_size")
+        known = type(size) is int and 0 < size < _MAX_BATCH_SIZE
+        all_full = settings.get("drop_last") is True
+        core.mark(Event.BATCH_SIZE, size << 1 | all_full if known else UNKNOWN_SIZE)
 
     iterator_id = id(iterator)
 
@@ -74,21 +77,29 @@ _fetch = core.Probe(_next_batch, Event.FETCH, fetches=True)
 class TimedSource(Generic[_Batch]):
     """Can be looped over as often as its source, and has its length and attributes."""
 
+    _source: Iterable[_Batch]
+    _cursor: Iterator[_Batch] | None
+
     def __init__(self, source: Iterable[_Batch]) -> None:
-        self._source = source
-        self._iterator: Iterator[_Batch] | None = None
+        vars(self).update(_source=source, _cursor=None)
 
     @uncompiled_wrapper
     def __iter__(self) -> Iterator[_Batch]:
-        if self._iterator is None:
-            return open_iterator(self._source, _TimedIterator)
-        iterator, self._iterator = self._iterator, None  # go on from what next() has taken
-        return iterator
+        if isinstance(self._source, Iterator):
+            return self._continued()
+        return open_iterator(self._source, _TimedIterator)
 
     @uncompiled_wrapper
     def __next__(self) -> _Batch:
-        self._iterator = iter(self)
-        return next(self._iterator)
+        return next(self._continued())
+
+    @uncompiled_wrapper
+    def _continued(self) -> Iterator[_Batch]:
+        cursor = vars(self)["_cursor"] = self._cursor or open_iterator(self._source, _TimedIterator)
+        return cursor
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._source, name, value)
 
     def __len__(self) -> int:
         return len(self._source)  # type: ignore[arg-type]

@@ -9,11 +9,13 @@ from collections import Counter
 from typing import NamedTuple
 
 from stepwatch.record.segment import Hint, Pass, Segment, joined
-from stepwatch.store.rows import DATA, FORWARD, OTHER, Flag
+from stepwatch.store.rows import DATA, FORWARD, OTHER, VALIDATION, Flag
 
 _NOT_A_STEP = 0
 _MAX_WAITING = 512
 _MAX_WORK = 4096
+_EVALUATED = Flag.NO_GRAD | Flag.EVAL_MODE
+_NO_WORK_NS = 100_000
 _UNMERGEABLE = Flag.ABANDONED | Flag.MARKED
 
 
@@ -37,6 +39,7 @@ class Stepper:
         self._group: _Group | None = None
         self._source: Pass | None = None
         self._unfetched: Segment | None = None  # work with no fetch, waiting for its optimizer
+        self._last_parts: tuple[Segment, Segment, Segment] | None = None  # it, and its two rounds
         self._has_trained = False
 
         # A loop that fetches ahead has more batches than work in a pass's first group. That
@@ -114,7 +117,7 @@ class Stepper:
         self._release_first_group()
         self._release_unfetched()
         source, last = segment.source, self._last
-        evaluated = segment.flags & (Flag.NO_GRAD | Flag.EVAL_MODE)
+        evaluated = segment.flags & _EVALUATED
         if not evaluated and at_mark:
             self._emit(segment, Flag.STEP)
         elif not evaluated and source and source.trained:  # skipped, or fetched before a break
@@ -160,7 +163,7 @@ class Stepper:
         waiting, self._waiting, self._only_reading = self._waiting, [], None
         counts = Counter(segment.source for segment in [*waiting, work])
         own = work if work.source else next(s for s in reversed(waiting) if s.source is source)
-        evaluated = (Flag.NO_GRAD | Flag.EVAL_MODE) & ~own.flags
+        evaluated = _EVALUATED & ~own.flags
         ahead: list[Segment] = []
         zipped: list[Segment] = []
         for segment in waiting:
@@ -170,20 +173,23 @@ class Stepper:
             elif other is source:
                 ahead.append(_with_zipped(zipped, segment))
                 zipped = []
-            elif self._is_zipped(other, source) and counts[other] <= counts[source] + 1:
+            elif counts[other] <= counts[source] + 1 and self._is_zipped(segment, source, work):
                 other.trained = True
                 zipped.append(segment)
             else:
                 self._emit_untrained(segment)
         return ahead, _with_zipped(zipped, work)
 
-    def _is_zipped(self, other: Pass, source: Pass) -> bool:
-        if other.loader == source.loader and not other.is_open:
+    def _is_zipped(self, batch: Segment, source: Pass, work: Segment) -> bool:
+        other, is_first_step = batch.source, self._source is None
+        if not other or (other.loader == source.loader and not other.is_open):
             return False  # a peek, or an earlier epoch
+        if batch.flags & _EVALUATED and not _was_passed_over(batch, work):
+            return False
+        if is_first_step and sum(batch.times) > max(2 * sum(work.times), _NO_WORK_NS):
+            return False  # a peek, and then set-up
         # `next(iter(loader))` closes its pass at once; before training, that is a peek too.
-        return other.is_open or (
-            other.batches == 1 and not other.exhausted and self._source is not None
-        )
+        return other.is_open or (other.batches == 1 and not (other.exhausted or is_first_step))
 
     # Groups
 
@@ -209,6 +215,10 @@ class Stepper:
             latest = self._waiting[-1]
             if not source and latest.source and latest.source.trained:
                 source = None if latest.flags & Flag.NO_GRAD else latest.source
+            if not source and latest.source and _awaits_backward(latest, work):
+                self._open_group(latest.source, work)
+                self._is_first_group = False
+                return
             if source and any(segment.source is source for segment in self._waiting):
                 self._open_group(source, work)
                 return
@@ -278,12 +288,13 @@ class Stepper:
         elif len(work) >= count:
             steps = _share_fetch(ahead, work, count)
         else:  # the batches' losses were summed, or some were skipped
-            steps = [segment.copy() for segment in ahead[: count - 1]]
+            steps = [segment.copy(Flag.NO_ROUND) for segment in ahead[: count - 1]]
             steps.append(joined(ahead[count - 1 :] + work).copy())
         for step, size in zip(steps, sizes or [0], strict=False):
             step.samples, step.batches = size, min(count, 1)
             step.flags |= Flag.FETCHED
-            self._emit(step, Flag.STEP if count else _NOT_A_STEP)
+            skipped = step.flags & Flag.NO_ROUND and _was_passed_over(step, work[0])
+            self._emit(step, Flag.STEP if count and not skipped else _NOT_A_STEP)
 
     # Steps with no fetch
 
@@ -297,8 +308,15 @@ class Stepper:
         last = self._last
         if last and self._last_kind == Flag.STEP and _continues(last, work):
             self._last = last + work
-        else:
-            self._emit(work, Flag.STEP)
+            self._last_parts = self._last, last, work
+            return
+        if self._last_parts:
+            whole, earlier, later = self._last_parts
+            if whole is last and later.optimizers == work.optimizers:
+                # The second optimizer goes on alone, so it began a new stage.
+                self._last = earlier
+                self._emit(later, Flag.STEP)
+        self._emit(work, Flag.STEP)
 
     def _release_unfetched(self) -> None:
         work, self._unfetched = self._unfetched, None
@@ -315,6 +333,18 @@ def _continues(step: Segment, work: Segment) -> bool:
         or (source and source.exhausted)
         or any(optimizer in step.optimizers for optimizer in work.optimizers)
     )
+
+
+def _was_passed_over(batch: Segment, work: Segment) -> bool:
+    """Whether the loop went straight on to the next fetch."""
+    used_ns = batch.times[FORWARD] + batch.times[VALIDATION]
+    return used_ns <= min(_NO_WORK_NS, work.times[FORWARD] / 10)
+
+
+def _awaits_backward(batch: Segment, work: Segment) -> bool:
+    """Whether `work` is one backward pass for the summed losses of a whole loader."""
+    forward_ns = batch.times[FORWARD]
+    return not batch.flags & _EVALUATED and forward_ns > 2 * max(work.times[FORWARD], _NO_WORK_NS)
 
 
 def _with_zipped(zipped: list[Segment], batch: Segment) -> Segment:

@@ -8,7 +8,15 @@ from stepwatch.store.records import Rows
 from stepwatch.store.rows import ROW
 
 _MAX_THREADS = 256
-_NO_SIGN_OF_A_LOOP = frozenset({Event.CHECKPOINT, Event.CHECKPOINT + 1, Event.DROPPED})
+_NO_SIGN_OF_A_LOOP = frozenset(
+    {
+        Event.CHECKPOINT,
+        Event.CHECKPOINT + 1,
+        Event.STOP_WORKERS,
+        Event.STOP_WORKERS + 1,
+        Event.DROPPED,
+    }
+)
 
 
 class _ThreadTimeline:

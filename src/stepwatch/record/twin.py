@@ -114,7 +114,9 @@ class SpanBase:
     @uncompiled
     def __exit__(self, *exception: object) -> None:
         if _recording:
-            thread, time_ns = _this_thread(), _now()
+            time_ns, thread = _now(), _this_thread()
+            if self not in thread.open:  # a generator can take its span along to another thread
+                thread = next((each for each in list(_threads) if self in each.open), thread)
             for at in reversed(range(len(thread.stack))):
                 if thread.stack[at][0] is self:
                     thread.close(at, time_ns)
@@ -227,25 +229,12 @@ class Probe:
         keyword: str = "",
         code_if_false: int = 0,
     ) -> None:
-        vars(self).update(
-            __wrapped__=function,
-            __doc__=function.__doc__,
-            __module__=getattr(function, "__module__", ""),
-            _settings=(code, fetches, keyword, code_if_false),
-        )
+        self.__wrapped__ = function
+        self._settings = code, fetches, keyword, code_if_false
 
     @uncompiled
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self.__wrapped__, name, value)
-
-    def __reduce__(self) -> str:
-        return str(self.__wrapped__.__qualname__)
-
-    def __repr__(self) -> str:
-        return repr(self.__wrapped__)
 
     @uncompiled_wrapper
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

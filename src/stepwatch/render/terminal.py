@@ -19,18 +19,22 @@ _LABEL_WIDTH = 11
 _STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
 
 
-def print_report(report: RunReport, file: TextIO) -> None:
-    encoding = getattr(file, "encoding", None) or "utf-8"
-    has_blocks = encoding.lower().startswith("utf")
-    console = Console(file=file, width=WIDTH, highlight=False, force_jupyter=False)
-    for line in _Page(report, console, encoding, "█" if has_blocks else "#").lines():
+def as_text(report: RunReport, for_stream: TextIO | None = None) -> str:
+    """In the stream's encoding, and in colour if that is a terminal. Nothing is written to it."""
+    encoding = getattr(for_stream, "encoding", None) or "utf-8"
+    page = io.StringIO()
+    console = Console(
+        file=page,
+        width=WIDTH,
+        highlight=False,
+        force_jupyter=False,
+        force_terminal=bool(for_stream and for_stream.isatty()),
+    )
+    block = "█" if encoding.lower().startswith("utf") else "#"
+    for line in _Page(report, console, encoding, block).lines():
         line.rstrip()
         console.print(line, no_wrap=True, overflow="ignore", crop=False)
-
-
-def as_text(report: RunReport) -> str:
-    console = Console(file=io.StringIO(), width=WIDTH, force_jupyter=False)
-    return "\n".join(line.plain.rstrip() for line in _Page(report, console, "utf-8", "█").lines())
+    return page.getvalue().removesuffix("\n")
 
 
 class _Page:

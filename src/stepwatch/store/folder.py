@@ -11,12 +11,12 @@ from typing import Final
 import msgspec
 
 from stepwatch._errors import InputError
-from stepwatch.store.records import FORMAT_VERSION, Launch
+from stepwatch.store.records import FORMAT_VERSION, Launch, LaunchEnd, Outcome
 
 DEFAULT_PARENT: Final = "stepwatch-runs"
 STOPPED_SUFFIX: Final = ".stopped.frames"  # its process went on, but could write no more
 
-_LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+)?\.json")
+_LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+of\d+)?\.json")
 _RANK_NAME = re.compile(r"rank-\d+-\w+(\.stopped)?\.frames")
 
 
@@ -37,20 +37,27 @@ def holds_run(folder: Path) -> bool:
 
 
 def claim(
-    out: str | os.PathLike[str] | None, launch: Launch, label: str, rank: int | None = None
+    out: str | os.PathLike[str] | None,
+    launch: Launch,
+    label: str,
+    rank: tuple[int, int] | None = None,
 ) -> Path:
     """Start a run in `out`, or in a new default folder, and return its launch file.
 
-    Processes that each give their `rank` share one folder.
+    Processes that each give their `rank` and the same world size share one folder.
     """
     if out is not None and (not os.fspath(out) or re.match(r"\w{2,}://", os.fspath(out))):
         raise InputError(f"can't record into {os.fspath(out)!r}: give the path of a local folder")
-    folder = Path(DEFAULT_PARENT if out is None else out).expanduser()
+    folder = Path(os.path.expanduser(DEFAULT_PARENT if out is None else out))
     try:
         folder = _new_folder(folder, label) if out is None else folder
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder.absolute() / f"stepwatch{'' if rank is None else f'-rank{rank}'}.json"
-        taken = holds_run(folder) if rank is None else (folder / "stepwatch.json").exists()
+        if rank:
+            ending = f"of{rank[1]}.json"
+            path = folder.absolute() / f"stepwatch-rank{rank[0]}{ending}"
+            taken = any(not file.name.endswith(ending) for file in launch_files(folder))
+        else:
+            path, taken = folder.absolute() / "stepwatch.json", holds_run(folder)
         if not taken and _create(path, launch):
             return path
     except OSError as error:
@@ -90,15 +97,20 @@ def _as_json(launch: Launch) -> bytes:
     return msgspec.json.format(msgspec.json.encode(launch)) + b"\n"
 
 
-def replace_launch(path: Path, launch: Launch) -> None:
+def end_launch(path: Path, launch: Launch, outcome: Outcome, exit_code: int | None = None) -> None:
+    """Fails silently: whoever recorded into the folder has warned already."""
+    content = _as_json(
+        msgspec.structs.replace(launch, end=LaunchEnd(time.time(), outcome, exit_code))
+    )
     draft = path.with_suffix(".draft")
     try:
-        draft.write_bytes(_as_json(launch))
+        draft.write_bytes(content)
         draft.replace(path)
     except OSError:
-        draft.unlink(missing_ok=True)
-        with path.open("r+b") as file:  # on a full disk, the file's last block may still have room
-            file.write(_as_json(launch))
+        # On a full disk, the file's last block may still have room.
+        with contextlib.suppress(OSError), path.open("r+b") as file:
+            draft.unlink(missing_ok=True)
+            file.write(content)
 
 
 class _Versioned(msgspec.Struct):

@@ -65,7 +65,7 @@ class StoredRun:
 
 
 def check_run(path: str | os.PathLike[str]) -> Path:
-    folder = Path(path).expanduser()
+    folder = Path(os.path.expanduser(path))
     try:
         if holds_run(folder):
             return folder

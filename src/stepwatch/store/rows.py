@@ -34,10 +34,12 @@ class Flag:
     NO_GRAD: Final = 1 << 7  # fetched with gradients off
     EVAL_MODE: Final = 1 << 8  # fetched after a call of Module.eval()
     ABANDONED: Final = 1 << 9  # the loop left its loader at this batch, perhaps without using it
-    UNBOUNDED: Final = 1 << 10  # nothing but the end of recording ended this batch
+    UNBOUNDED: Final = 1 << 10  # an evaluation that nothing but the end of recording ended
     SEVERAL_ROUNDS: Final = 1 << 11  # more than one forward and backward pass
     SEVERAL_UPDATES: Final = 1 << 12  # one optimizer stepped more than once
     SHARED_FETCH: Final = 1 << 13  # fetched ahead with others; the fetch time is split evenly
+    NO_ROUND: Final = 1 << 14  # a step with no backward pass of its own
+    EVALUATED_MID_STEP: Final = 1 << 15  # eval() and train() were called between fetch and backward
 
 
 # 32-bit floats keep seven digits, at any duration.
@@ -53,7 +55,7 @@ ROW_COLUMNS: Final = [
 DEVICE_ROW: Final = struct.Struct(f"<qf{len(PHASES)}f2f2f")
 DEVICE_ROW_COLUMNS: Final = [
     ("start_ns", "<i8"),
-    ("weight", "<f4"),  # how many steps this timed one stands for
+    ("weight", "<f4"),  # how many steps it stands for; 0 for a stretch that is always timed
     ("phase_ns", "<f4", (len(PHASES),)),
     ("idle_ns", "<f4", (2,)),  # in data and in gc, the phases that queue no work
     ("host_ns", "<f4", (2,)),  # the host's time in those two

@@ -131,32 +131,14 @@ static PyObject *probe_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     return (PyObject *)probe;
 }
 
-/* A probe stands in for its function, down to its name, documentation and pickle. */
+/* An optimizer may look at its closure's attributes. */
 static PyObject *probe_getattr(PyObject *self, PyObject *name)
 {
-    if (PyUnicode_CompareWithASCIIString(name, "__doc__") &&
-        PyUnicode_CompareWithASCIIString(name, "__module__")) {
-        PyObject *own = PyObject_GenericGetAttr(self, name);
-        if (own || !PyErr_ExceptionMatches(PyExc_AttributeError))
-            return own;
-        PyErr_Clear();
-    }
+    PyObject *own = PyObject_GenericGetAttr(self, name);
+    if (own || !PyErr_ExceptionMatches(PyExc_AttributeError))
+        return own;
+    PyErr_Clear();
     return PyObject_GetAttr(((Probe *)self)->function, name);
-}
-
-static int probe_setattr(PyObject *self, PyObject *name, PyObject *value)
-{
-    return PyObject_SetAttr(((Probe *)self)->function, name, value);
-}
-
-static PyObject *probe_reduce(PyObject *self, PyObject *Py_UNUSED(unused))
-{
-    return PyObject_GetAttrString(self, "__qualname__");
-}
-
-static PyObject *probe_repr(PyObject *self)
-{
-    return PyObject_Repr(((Probe *)self)->function);
 }
 
 static int probe_traverse(PyObject *self, visitproc visit, void *arg)
@@ -180,7 +162,6 @@ static PyObject *probe_function(PyObject *self, void *Py_UNUSED(closure))
 }
 
 static PyGetSetDef probe_fields[] = {{"__wrapped__", probe_function, NULL, NULL, NULL}, {0}};
-static PyMethodDef probe_methods[] = {{"__reduce__", probe_reduce, METH_NOARGS, NULL}, {0}};
 static PyType_Slot probe_slots[] = {
     {Py_tp_new, probe_new},
     {Py_tp_dealloc, probe_dealloc},
@@ -188,9 +169,6 @@ static PyType_Slot probe_slots[] = {
     {Py_tp_call, probe_call},
     {Py_tp_getset, probe_fields},
     {Py_tp_getattro, probe_getattr},
-    {Py_tp_setattro, probe_setattr},
-    {Py_tp_methods, probe_methods},
-    {Py_tp_repr, probe_repr},
     {0, NULL},
 };
 static PyType_Spec probe_spec = {

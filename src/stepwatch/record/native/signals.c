@@ -6,21 +6,21 @@
 #include <Python.h>
 #include <errno.h>
 #include <signal.h>
-#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
-#define GRACE_SECONDS 2
+#define TICK_NS 500000000
+#define GRACE_TICKS 4
 
 typedef struct {
     struct sigaction previous;
+    int is_installed; /* perhaps under another native handler, which calls it in turn */
     timer_t timer;
-    pid_t timer_owner; /* timers do not survive a fork */
 } Watch;
 
 static Watch watches[2];
-static volatile sig_atomic_t seen_signal, fatal_signal, is_finishing, seconds_dying;
-static PyObject *on_fatal;
+static pid_t timers_owner, delaying_process; /* neither survives a fork */
+static volatile sig_atomic_t seen_signal, fatal_signal, ticks_dying, is_parked;
 
 static Watch *watch_of(int number)
 {
@@ -33,14 +33,13 @@ static void die_of(int number)
     kill(getpid(), number);
 }
 
-/* Runs on the main thread before its next bytecode, so the script goes no further. */
-static int finish_and_die(void *Py_UNUSED(unused))
+/* Stops the script where it is, and leaves the GIL to the thread that writes the last records. */
+static int park(void *Py_UNUSED(unused))
 {
-    is_finishing = 1;
-    PyObject *result = on_fatal ? PyObject_CallNoArgs(on_fatal) : NULL;
-    Py_XDECREF(result);
-    PyErr_Clear();
-    die_of(fatal_signal);
+    is_parked = 1;
+    PyEval_SaveThread();
+    for (;;)
+        pause();
     return 0;
 }
 
@@ -49,15 +48,16 @@ static void die_as_planned(int Py_UNUSED(number))
     die_of(fatal_signal);
 }
 
-/* Native code has held the GIL for a second, so no thread could finish. Running Python from a
- * handler is not safe, but the process is ending: a crash or the next tick ends it the same way. */
-static void finish_as_last_resort(void)
+/* Native code may be holding the GIL. Taking it away is not safe, but the process is ending, and
+ * a crash or the last tick ends it the same way. */
+static void park_by_force(void)
 {
+    is_parked = 1;
     signal(SIGSEGV, die_as_planned);
     signal(SIGBUS, die_as_planned);
     signal(SIGABRT, die_as_planned);
     PyGILState_Ensure();
-    finish_and_die(NULL);
+    park(NULL);
 }
 
 static void handle(int number, siginfo_t *info, void *context)
@@ -73,74 +73,75 @@ static void handle(int number, siginfo_t *info, void *context)
     } else if (!fatal_signal) {
         fatal_signal = number;
         /* The timer comes first, since Py_AddPendingCall takes a lock that we may have cut into. */
-        struct itimerspec every_second = {{1, 0}, {1, 0}};
-        if (watch->timer_owner == getpid() && !timer_settime(watch->timer, 0, &every_second, NULL))
-            Py_AddPendingCall(finish_and_die, NULL);
+        struct itimerspec ticks = {{0, TICK_NS}, {0, TICK_NS}};
+        if (delaying_process == getpid() && timer_settime(watch->timer, 0, &ticks, NULL) == 0)
+            Py_AddPendingCall(park, NULL);
         else
             die_of(number);
-    } else if (info->si_code == SI_TIMER) {
-        if (++seconds_dying >= GRACE_SECONDS)
+    } else if (info && info->si_code == SI_TIMER) {
+        if (++ticks_dying >= GRACE_TICKS)
             die_of(number);
-        else if (!is_finishing)
-            finish_as_last_resort();
+        else if (!is_parked)
+            park_by_force();
     }
     errno = saved_errno;
 }
 
-static int read_action(PyObject *argument, struct sigaction *action)
+static int read_action(int number, struct sigaction *action)
 {
-    long number = PyLong_AsLong(argument);
-    if (number != SIGINT && number != SIGTERM) {
-        PyErr_SetString(PyExc_ValueError, "only SIGINT and SIGTERM can be watched");
-        return 0;
-    }
-    sigaction((int)number, NULL, action);
-    return (int)number;
+    if (number == SIGINT || number == SIGTERM)
+        return sigaction(number, NULL, action);
+    PyErr_SetString(PyExc_ValueError, "only SIGINT and SIGTERM can be watched");
+    return -1;
 }
 
-static PyObject *watch(PyObject *Py_UNUSED(module), PyObject *argument)
+static PyObject *watch(PyObject *Py_UNUSED(module), PyObject *args)
 {
     struct sigaction action;
-    int number = read_action(argument, &action);
-    if (!number)
+    int number, was_replaced;
+    if (!PyArg_ParseTuple(args, "ip", &number, &was_replaced) || read_action(number, &action) < 0)
         return NULL;
     Watch *watch = watch_of(number);
-    if (watch->timer_owner != getpid()) {
-        struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = number};
-        if (timer_create(CLOCK_MONOTONIC, &event, &watch->timer) == 0)
-            watch->timer_owner = getpid();
-    }
+    int is_default = action.sa_handler == SIG_DFL;
+    if (was_replaced || is_default)
+        watch->is_installed = 0;
     /* A container's first process ignores signals that it has no handler for. */
-    int ignored = action.sa_handler == SIG_IGN || (action.sa_handler == SIG_DFL && getpid() == 1);
-    if (action.sa_sigaction == handle || ignored)
+    int ignored = action.sa_handler == SIG_IGN || (is_default && getpid() == 1);
+    if (watch->is_installed || ignored || action.sa_sigaction == handle)
         Py_RETURN_NONE;
 
     watch->previous = action;
-    if (action.sa_handler == SIG_DFL)
-        action.sa_flags = SA_RESTART | SA_NODEFER;
-    action.sa_flags |= SA_SIGINFO;
+    watch->is_installed = 1;
+    action.sa_flags = SA_SIGINFO | (is_default ? SA_RESTART | SA_NODEFER : action.sa_flags);
     action.sa_sigaction = handle;
     sigaction(number, &action, NULL);
     Py_RETURN_NONE;
 }
 
-static PyObject *unwatch(PyObject *Py_UNUSED(module), PyObject *argument)
+static PyObject *unwatch(PyObject *Py_UNUSED(module), PyObject *args)
 {
     struct sigaction action;
-    int number = read_action(argument, &action);
-    if (!number)
+    int number;
+    if (!PyArg_ParseTuple(args, "i", &number) || read_action(number, &action) < 0)
         return NULL;
-    if (action.sa_sigaction == handle)
+    if (action.sa_sigaction == handle) {
         sigaction(number, &watch_of(number)->previous, NULL);
+        watch_of(number)->is_installed = 0;
+    }
     Py_RETURN_NONE;
 }
 
-static PyObject *reset(PyObject *Py_UNUSED(module), PyObject *callback)
+static int make_timer(int number)
 {
-    PyObject *old = on_fatal;
-    on_fatal = Py_NewRef(callback);
-    Py_XDECREF(old);
-    seen_signal = fatal_signal = is_finishing = seconds_dying = 0;
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = number};
+    return timer_create(CLOCK_MONOTONIC, &event, &watch_of(number)->timer) == 0;
+}
+
+static PyObject *delay_death(PyObject *Py_UNUSED(module), PyObject *wanted)
+{
+    if (wanted == Py_True && timers_owner != getpid() && make_timer(SIGINT) && make_timer(SIGTERM))
+        timers_owner = getpid();
+    delaying_process = wanted == Py_True ? timers_owner : 0;
     Py_RETURN_NONE;
 }
 
@@ -165,9 +166,9 @@ static PyObject *die_if_due(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unu
 }
 
 static PyMethodDef functions[] = {
-    {"watch", watch, METH_O, NULL},
-    {"unwatch", unwatch, METH_O, NULL},
-    {"reset", reset, METH_O, NULL},
+    {"watch", watch, METH_VARARGS, NULL},
+    {"unwatch", unwatch, METH_VARARGS, NULL},
+    {"delay_death", delay_death, METH_O, NULL},
     {"take_seen", take_seen, METH_NOARGS, NULL},
     {"is_dying", is_dying, METH_NOARGS, NULL},
     {"die_if_due", die_if_due, METH_NOARGS, NULL},

@@ -59,6 +59,16 @@ static inline void close_span(Thread *thread, Py_ssize_t at, int64_t time)
     Py_DECREF(span);
 }
 
+static inline int close_innermost(Thread *thread, Span *span, int64_t time)
+{
+    Py_ssize_t at = thread ? thread->depth - 1 : -1;
+    while (at >= 0 && thread->stack[at].span != span)
+        at--;
+    if (at >= 0)
+        close_span(thread, at, time);
+    return at >= 0;
+}
+
 static PyObject *span_enter(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     if (!recording)
@@ -88,14 +98,13 @@ static PyObject *span_enter(PyObject *self, PyObject *Py_UNUSED(unused))
 static PyObject *span_exit(PyObject *self, PyObject *const *Py_UNUSED(args),
                            Py_ssize_t Py_UNUSED(count))
 {
-    Thread *thread = ((Span *)self)->open ? this_thread() : NULL;
-    if (thread) {
+    if (((Span *)self)->open) {
         int64_t time = now();
-        Py_ssize_t at = thread->depth - 1;
-        while (at >= 0 && thread->stack[at].span != (Span *)self)
-            at--;
-        if (at >= 0)
-            close_span(thread, at, time);
+        /* A generator can take its open span along to another thread. */
+        if (!close_innermost(this_thread(), (Span *)self, time))
+            for (Thread *thread = threads; thread; thread = thread->next)
+                if (close_innermost(thread, (Span *)self, time))
+                    break;
     }
     Py_INCREF(Py_None);
     return Py_None;
