@@ -590,6 +590,24 @@ class TestValidation:
         assert counts(report) == (9, 9, 3 * fetches)
         assert phases_ms(report) == training_ms(9, validation=3 * (FORWARD_MS + fetches * DATA_MS))
 
+    def test_of_one_batch_with_no_sign_gets_a_note(self, parts, recorded):
+        with recorded() as profiler:
+            for x in parts.loader(9):
+                parts.train_on(x)
+                parts.model(next(iter(parts.loader(2))))
+        assert counts(profiler.report())[:2] == (9, 9)
+        assert "from a second loader" in notes_of(profiler.report())
+
+    def test_with_train_called_only_after_the_next_fetch(self, parts, recorded):
+        with recorded() as profiler:
+            for _ in range(3):
+                for x in parts.loader(3):
+                    parts.model.train()
+                    parts.train_on(x)
+                parts.model.eval()
+                parts.model(BATCH)
+        assert phases_ms(profiler.report()) == training_ms(9, validation=3 * FORWARD_MS)
+
     def test_on_the_training_iterator(self, parts, recorded):
         with recorded() as profiler:
             batches = iter(parts.loader(100))

@@ -77,6 +77,11 @@ def _on_steps(loop: Loop) -> Iterator[str]:
             "Nothing marked the end of the last validation, so it counts until recording ended. "
             "A call of train() would mark it."
         )
+    if has(flags, Flag.OTHER_BATCH_USED).sum() > max(1, len(flags) / 1000):
+        yield (
+            "Work on single batches from a second loader counts as forward. If it is validation, "
+            "call eval() before it, or fetch under no_grad()."
+        )
     if loop.is_marked:
         return
     if loop.batches_without_round:

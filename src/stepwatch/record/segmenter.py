@@ -45,7 +45,7 @@ _SEALED = frozenset({rows.DATA, rows.CHECKPOINT, rows.COMPILE, _HELD_COMPILE})
 _AFTER_OPTIMIZER = frozenset({Event.ITERATE, Event.FETCH, Event.BACKWARD})
 
 _MAX_PASSES = 64
-_CLOSING_GC_WITHIN_NS = 1_000_000
+_AT_ONCE_NS = 1_000_000
 
 
 class Segmenter:
@@ -137,7 +137,7 @@ class Segmenter:
             tail.times[rows.VALIDATION] += times[_GAP] + max(0, end_ns - self.now_ns)
             tail.times[rows.GC] += times[_HELD_GC]
             tail.times[OTHER] += times[_HELD_OTHER]
-        elif self._gap_at_gc_ns is not None and self._gap_at_gc_ns < _CLOSING_GC_WITHIN_NS:
+        elif self._gap_at_gc_ns is not None and self._gap_at_gc_ns < _AT_ONCE_NS:
             tail.times[OTHER] += self._gap_at_gc_ns
             tail.times[rows.GC] += times[_HELD_GC]
         tail.times[rows.COMPILE] += times[_HELD_COMPILE]
@@ -238,6 +238,8 @@ class Segmenter:
         flags = self._segment.flags
         if flags & (Flag.FETCHED | Flag.TRAINED | Hint.LEFT) == Flag.FETCHED:
             self._settle(FORWARD)
+        elif self._evaluating and self._segment.times[_GAP] > _AT_ONCE_NS:
+            self._settle(rows.VALIDATION)  # train() is left until after the fetch
         else:
             self._settle(OTHER)
         if flags & (Hint.PRELUDE | Flag.FETCHED | Flag.TRAINED) != Hint.PRELUDE:

@@ -175,7 +175,8 @@ class Stepper:
                 zipped = []
             elif counts[other] <= counts[source] + 1 and self._is_zipped(segment, source, work):
                 other.trained = True
-                zipped.append(segment)
+                was_used = not _was_passed_over(segment, work)
+                zipped.append(segment.copy(Flag.OTHER_BATCH_USED) if was_used else segment)
             else:
                 self._emit_untrained(segment)
         return ahead, _with_zipped(zipped, work)

@@ -40,6 +40,7 @@ class Flag:
     SHARED_FETCH: Final = 1 << 13  # fetched ahead with others; the fetch time is split evenly
     NO_ROUND: Final = 1 << 14  # a step with no backward pass of its own
     EVALUATED_MID_STEP: Final = 1 << 15  # eval() and train() were called between fetch and backward
+    OTHER_BATCH_USED: Final = 1 << 16  # another loader's batch was worked on before its fetch
 
 
 # 32-bit floats keep seven digits, at any duration.
