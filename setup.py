@@ -15,6 +15,7 @@ def extension(name: str, libraries: list[str]) -> Extension:
         depends=sorted(glob(f"{SOURCES}/*.h")),
         define_macros=[("Py_LIMITED_API", "0x030A0000")],
         libraries=libraries,
+        extra_compile_args=["-fno-plt"] if sys.platform == "linux" else [],
         py_limited_api=True,
         optional=True,
     )

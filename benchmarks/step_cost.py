@@ -22,10 +22,10 @@ def _command(tool: str, peers: Path) -> list[str]:
     return [str(peers / "python") if tool == "pytscope" else sys.executable, LOOP]
 
 
-def _pairs(tool: str, folder: Path, peers: Path, in_child: bool) -> list[tuple[float, float]]:
+def _pairs(tool: str, folder: Path, peers: Path, turn: str) -> list[tuple[float, float]]:
     folder.mkdir()
     variables = os.environ | {"PATH": f"{peers}{os.pathsep}{os.environ['PATH']}"}
-    command = [*_command(tool, peers), tool, str(folder), "child" if in_child else "parent"]
+    command = [*_command(tool, peers), tool, str(folder), turn]
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{tool} failed:\n{done.stdout}{done.stderr}")
@@ -39,9 +39,8 @@ def measure(scratch: Path, peers: Path) -> Iterator[Result]:
     pairs: dict[str, list[tuple[float, float]]] = {tool: [] for tool in tools}
     for index in range(ROUNDS):
         for tool in pairs:
-            # The copies swap roles, except under TraceML, whose threads are in the parent.
-            in_child = index % 2 == 1 and tool != "traceml"
-            pairs[tool] += _pairs(tool, scratch / f"{tool}-{index}", peers, in_child)
+            turn = "second" if index % 2 else "first"
+            pairs[tool] += _pairs(tool, scratch / f"{tool}-{index}", peers, turn)
 
     bare_us = statistics.median(off for off, _ in pairs["stepwatch"]) * 1e6
     yield Result("Step: the bare step", f"{bare_us:.0f} us")

@@ -26,7 +26,7 @@ AroundStep = Callable[[], contextlib.AbstractContextManager[object]]
 torch.set_num_threads(1)
 model = torch.nn.Linear(8, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-loader = DataLoader([(torch.randn(4, 8), torch.randn(4, 1))] * STEPS, batch_size=None)
+loader = DataLoader([(torch.randn(8), torch.randn(1))] * 2 * STEPS, batch_size=2)
 
 
 def train(around_step: AroundStep, wait_for_turn: Callable[[], None]) -> list[float]:
@@ -77,12 +77,16 @@ def traceml(out: Path) -> Iterator[AroundStep]:
     yield lambda: traceml_ai.trace_step(model)
 
 
-def main(tool_name: str, scratch: Path, in_child: bool) -> None:
+def main(tool_name: str, scratch: Path, goes_first: bool) -> None:
     tool = {each.__name__: each for each in (nothing, stepwatch, pytscope, traceml)}[tool_name]
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    # A third copy keeps the original pages. Whichever of the two got them would be 1% slower.
+    # TraceML has threads already, which a fork would leave behind.
+    if tool is not traceml and os.fork():
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
     to_bare, to_tool = os.pipe(), os.pipe()
     is_child = os.fork() == 0
-    has_tool = is_child == in_child
+    has_tool = not is_child
     (turn_in, unused_out), (_, turn_out) = (to_tool, to_bare) if has_tool else (to_bare, to_tool)
     os.close(unused_out)
 
@@ -91,7 +95,7 @@ def main(tool_name: str, scratch: Path, in_child: bool) -> None:
         if not os.read(turn_in, 1):
             raise RuntimeError("the other copy has died")
 
-    if not has_tool:
+    if has_tool != goes_first:
         os.read(turn_in, 1)
     with (tool if has_tool else nothing)(scratch / "out") as around_step:
         step_s = train(around_step, wait_for_turn)
@@ -103,4 +107,4 @@ def main(tool_name: str, scratch: Path, in_child: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), in_child=sys.argv[3] == "child")
+    main(sys.argv[1], Path(sys.argv[2]), goes_first=sys.argv[3] == "first")

@@ -233,6 +233,14 @@ class TestSamples:
         rate = self.rate(parts, recorded, parts.loader(4, size=8, short_by=5))
         assert rate == pytest.approx((8 + 8 + 3) / (3 * STEP_MS / 1e3))
 
+    def test_an_iterable_dataset_has_each_batch_measured(self, parts, recorded):
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter([torch.ones(4)] * 27)
+
+        rate = self.rate(parts, recorded, DataLoader(Stream(), batch_size=8))
+        assert rate == pytest.approx((8 + 8 + 3) / (3 * (STEP_MS - DATA_MS) / 1e3))
+
     def test_batches_that_are_dicts(self, parts, recorded):
         loader = parts.loader(4, size=8, collate_fn=lambda xs: {"id": "a", "x": [torch.stack(xs)]})
         assert self.rate(parts, recorded, loader) == pytest.approx(8e3 / STEP_MS)

@@ -99,7 +99,7 @@ def test_a_long_run_stays_small(clock, recorded):
 
 
 def flush():
-    """What the collector's thread does twice a second."""
+    """What the collector's thread does at each tick."""
     from stepwatch.attach import session
 
     collector = session._session.collector

@@ -180,6 +180,6 @@ def _on_files(run: StoredRun, status: Status) -> Iterator[str]:
         )
     if any(process.info.core != "c" for process in run.processes):
         yield (
-            "Recorded with the Python core, which costs more and can't save the last half second "
+            "Recorded with the Python core, which costs more and can't save the last second "
             "on SIGTERM. Reinstall stepwatch with a C compiler present to get the C core."
         )

@@ -10,7 +10,7 @@ from typing import Any
 from stepwatch.attach.patches import Patches
 from stepwatch.record.core import core
 from stepwatch.record.events import RAISED, Event
-from stepwatch.record.sources import open_iterator
+from stepwatch.record.sources import open_iterator, unmeasured_batches
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 
 _Function = Callable[..., Any]
@@ -60,12 +60,17 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
         return __iter__
 
     def wrap_next(original: _Function) -> _Function:
-        fetch = core.Probe(original, Event.FETCH, fetches=True)
+        # Looking at a tensor's shape is a third of all that we add to a step.
+        fetch = core.Probe(original, Event.FETCH, fetches=True, measures=False)
+        fetch_and_measure = core.Probe(original, Event.FETCH, fetches=True)
 
         @functools.wraps(original)
         @uncompiled_wrapper
-        def __next__(iterator: object) -> Any:
-            return fetch(iterator)
+        def __next__(iterator: Any) -> Any:
+            unmeasured = unmeasured_batches.get(id(iterator))
+            if unmeasured and 0 < iterator._num_yielded < unmeasured:
+                return fetch(iterator)
+            return fetch_and_measure(iterator)
 
         return __next__
 
@@ -127,10 +132,25 @@ def _optimizers(patches: Patches, torch: ModuleType) -> None:
 
         return __init__
 
+    def wrap_zero_grad(original: _Function) -> _Function:
+        mark, begin, end = core.mark, Event.ZERO_GRAD, Event.ZERO_GRAD + 1
+
+        # Cheaper than a probe, since Python calls Python in line.
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def zero_grad(self: object, set_to_none: bool = True) -> Any:
+            try:
+                mark(begin)
+                return original(self, set_to_none)
+            finally:
+                mark(end)
+
+        return zero_grad
+
     core.set_hook("wrap_closure", _wrap_closure)
     patches.on_undo(module.register_optimizer_step_pre_hook(core.before_optimizer).remove)
     patches.on_undo(module.register_optimizer_step_post_hook(core.after_optimizer).remove)
-    patches.wrap(module.Optimizer, "zero_grad", _logged(Event.ZERO_GRAD))
+    patches.wrap(module.Optimizer, "zero_grad", wrap_zero_grad)
     patches.wrap(module.Optimizer, "__init__", wrap_setup)
 
 

@@ -23,7 +23,8 @@ class Probe:
 
     Calls inside another with the same code are not logged. The second event's detail is -1 after
     an exception. With `fetches`, the first's is the id of the first argument, and the second's
-    describes the batch (see events.py). A call whose `keyword` is False logs `code_if_false`.
+    describes the batch (see events.py); its size is 0 unless `measures` or edges are watched.
+    A call whose `keyword` is False logs `code_if_false`.
     """
 
     def __new__(
@@ -31,6 +32,7 @@ class Probe:
         function: Callable[..., Any],
         code: int,
         fetches: bool = False,
+        measures: bool = True,
         keyword: str = ...,
         code_if_false: int = 0,
     ) -> Self: ...

@@ -15,8 +15,8 @@ from stepwatch.record.threads import start_thread
 
 Job = Callable[[], None]
 
-_TICK_S = 0.5
-_SIGNAL_POLL_S = 0.1
+_TICK_S = 0.75  # with time to write, a kill loses under a second
+_SIGNAL_POLL_S = 0.25
 
 
 class Background:

@@ -14,7 +14,7 @@ from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
 from stepwatch.record.uncompiled import uncompiled
 from stepwatch.store.records import DeviceRows, Outcome, SpanTotals, storable
 
-_RESOURCE_INTERVAL_NS = 950_000_000
+_RESOURCE_INTERVAL_NS = 700_000_000  # at every tick, unless a full log makes them come faster
 _JOB_TIMEOUT_S = 15.0
 _FULL_LOG_TIMEOUT_S = 5.0
 

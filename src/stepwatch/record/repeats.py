@@ -96,7 +96,9 @@ def _apply(template: _Template, events: bytes, start_ns: int) -> bytes:
     import numpy as np
 
     times = np.frombuffer(events, np.int64)[::3]
-    lengths = np.diff(times, prepend=0).reshape(-1, len(template.intervals))
+    lengths = np.zeros_like(times)
+    lengths[1:] = times[1:] - times[:-1]
+    lengths = lengths.reshape(-1, len(template.intervals))
     rows = np.empty(len(lengths) - _SETTLE + 1, ROW_COLUMNS)
     phase_ns = np.zeros((len(rows), len(PHASES)), np.int64)
     for index, (phase, lag) in enumerate(template.intervals):
@@ -140,8 +142,9 @@ def _find_runs(events: bytes) -> Iterator[_Run]:
     count = len(events) // EVENT.size
     if count < _MIN_REPEATS:
         return
-    shapes = bytearray(events)
-    memoryview(shapes).cast("q")[::3] = memoryview(bytes(8 * count)).cast("q")  # without the times
+    shapes, zeros = bytearray(events), bytes(count)
+    for byte in range(8):  # of each event's time
+        shapes[byte :: EVENT.size] = zeros
     at = 0
     while at + _MIN_REPEATS <= count:
         start, longest = at * EVENT.size, _MAX_PERIOD * EVENT.size
@@ -150,9 +153,10 @@ def _find_runs(events: bytes) -> Iterator[_Run]:
         )
         repeats = 0
         if again > 0 and (again - start) % EVENT.size == 0:
-            ten_steps = shapes[start:again] * 10
-            while shapes.startswith(ten_steps, start + repeats * (again - start)):
-                repeats += 10
+            for stride in (64, 8, 1):
+                steps = shapes[start:again] * stride
+                while shapes.startswith(steps, start + repeats * (again - start)):
+                    repeats += stride
         period = (again - start) // EVENT.size
         if repeats >= _MIN_REPEATS:
             yield _Run(start, bytes(shapes[start:again]), repeats)

@@ -55,6 +55,7 @@ class Pass:
         if self.batch_size and self.batches == 1:
             # A mismatch means that the first dimension is something else: time, or nodes.
             self.sizes_match = leading_dimension == self.batch_size
+        leading_dimension = leading_dimension or self.batch_size  # known to be full
         fits = self.sizes_match and (not self.batch_size or leading_dimension <= self.batch_size)
         return leading_dimension if fits else 0
 

@@ -1,5 +1,6 @@
 """Logs passes over a source of batches, and the end of a step."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -28,28 +29,44 @@ def open_iterator(source: object, make_iterator: Callable[[Any], _Batch]) -> _Ba
 
 
 _watched: dict[int, weakref.ref[Any]] = {}
+# By an iterator's id: how many of its batches need no measuring, being full or of no stated size.
+unmeasured_batches: dict[int, int] = {}
 
 
 @uncompiled
 def _describe(source: object, iterator: object) -> None:
-    settings = getattr(source, "__dict__", {})
-    if "batch_sampler" in settings:  # a DataLoader
-        settings = getattr(settings["batch_sampler"], "__dict__", {})
-        size: Any = settings.get("batch_size")
-        known = type(size) is int and 0 < size < _MAX_BATCH_SIZE
-        all_full = settings.get("drop_last") is True
-        core.mark(Event.BATCH_SIZE, size << 1 | all_full if known else UNKNOWN_SIZE)
-
-    iterator_id = id(iterator)
+    iterator_id, settings = id(iterator), getattr(source, "__dict__", {})
+    unmeasured = _describe_sampler(settings["batch_sampler"]) if "batch_sampler" in settings else 0
 
     @uncompiled
-    def dropped(_: object, watched: dict[int, Any] = _watched, mark: Any = core.mark) -> None:
+    def dropped(
+        _: object, tables: tuple[Any, ...] = (_watched, unmeasured_batches), mark: Any = core.mark
+    ) -> None:
         # Bound as defaults, since this can run while the interpreter clears its modules.
-        watched.pop(iterator_id, None)
+        for table in tables:
+            table.pop(iterator_id, None)
         mark(Event.DROPPED, iterator_id)
 
     if type(iterator).__weakrefoffset__:
         _watched[iterator_id] = weakref.ref(iterator, dropped)
+        unmeasured_batches[iterator_id] = unmeasured
+
+
+def _describe_sampler(sampler: Any) -> int:
+    settings = getattr(sampler, "__dict__", {})
+    size: Any = settings.get("batch_size")
+    if not (type(size) is int and 0 < size < _MAX_BATCH_SIZE):
+        core.mark(Event.BATCH_SIZE, UNKNOWN_SIZE)
+        return sys.maxsize
+    is_torchs_own = type(sampler).__module__.startswith("torch.")
+    all_full = is_torchs_own and settings.get("drop_last") is True
+    core.mark(Event.BATCH_SIZE, size << 1 | all_full)
+    if all_full or not is_torchs_own:
+        return sys.maxsize if all_full else 0
+    try:
+        return len(sampler) - 1
+    except Exception:  # it has no length, as with an IterableDataset
+        return 0
 
 
 class _TimedIterator(Generic[_Batch]):

@@ -56,9 +56,8 @@ class Timeline:
         self.left_out_threads = False
 
     def feed(self, events: bytes) -> None:
-        numbers = set(memoryview(events).cast("i")[5::6]) - {ALL_THREADS}
-        if len(numbers) == 1 and self._threads.keys() == numbers:
-            thread = self._threads[numbers.pop()]
+        if len(self._threads) == 1 and _all_concern(min(self._threads), events):
+            (thread,) = self._threads.values()
             thread.feed(events)
             thread.has_changed = True
             return
@@ -95,3 +94,14 @@ class Timeline:
         for thread in self._threads.values():
             if (final or thread.has_changed) and (rows := thread.changes(end_ns)):
                 yield rows
+
+
+def _all_concern(thread: int, events: bytes) -> bool:
+    """Compares a byte of every event at a time, which is far faster than unpacking them."""
+    own, shared = EVENT.pack(0, 0, 0, thread), EVENT.pack(0, 0, 0, ALL_THREADS)
+    columns = {at: events[at :: EVENT.size] for at in range(EVENT.size - 4, EVENT.size)}
+    shared_counts = {column.count(shared[at]) for at, column in columns.items()}
+    others = any(
+        column.translate(None, bytes([own[at], shared[at]])) for at, column in columns.items()
+    )
+    return len(shared_counts) == 1 and not others

@@ -214,9 +214,9 @@ def _describe_batch(batch: Any, depth: int) -> int:
 
 
 @uncompiled
-def _describe_fetch(batch: object) -> int:
+def _describe_fetch(batch: object, measures: bool) -> int:
     no_grad = BATCH_NO_GRAD if _call_hook("grad_enabled") is False else 0
-    return _describe_batch(batch, _BATCH_DEPTH) << 1 | no_grad
+    return (_describe_batch(batch, _BATCH_DEPTH) if measures or _edge_codes else 0) << 1 | no_grad
 
 
 class Probe:
@@ -226,11 +226,12 @@ class Probe:
         function: Callable[..., Any],
         code: int,
         fetches: bool = False,
+        measures: bool = True,
         keyword: str = "",
         code_if_false: int = 0,
     ) -> None:
         self.__wrapped__ = function
-        self._settings = code, fetches, keyword, code_if_false
+        self._settings = code, fetches, measures, keyword, code_if_false
 
     @uncompiled
     def __getattr__(self, name: str) -> Any:
@@ -238,7 +239,7 @@ class Probe:
 
     @uncompiled_wrapper
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        code, fetches, keyword, code_if_false = self._settings
+        code, fetches, measures, keyword, code_if_false = self._settings
         thread, bit, detail = _this_thread(), 1 << code, RAISED
         if not _recording or thread.inside & bit:
             return self.__wrapped__(*args, **kwargs)
@@ -247,7 +248,7 @@ class Probe:
             mark(code, id(args[0]) if fetches and args else 0)
             thread.inside |= bit
             result = self.__wrapped__(*args, **kwargs)
-            detail = _describe_fetch(result) if fetches else 0
+            detail = _describe_fetch(result, measures) if fetches else 0
             return result
         finally:
             thread.inside &= ~bit

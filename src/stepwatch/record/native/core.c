@@ -103,7 +103,7 @@ static PyMethodDef functions[] = {
      "Time a block (`with span(name):`) or a function (`@span(name)`).\n\n"
      "With `sync=True`, wait for the device at both ends."},
     {"drain_spans", drain_spans, METH_NOARGS, NULL},
-    {"mark", mark, METH_VARARGS, NULL},
+    {"mark", FAST(mark), METH_FASTCALL, NULL},
     {"drain_events", drain_events, METH_NOARGS, NULL},
     {"before_optimizer", FAST(before_optimizer), METH_FASTCALL, NULL},
     {"after_optimizer", FAST(after_optimizer), METH_FASTCALL, NULL},

@@ -56,7 +56,7 @@ static int log_event(int code, int64_t detail)
     return append_event(thread, thread->number, code, detail);
 }
 
-static int check_code(int code)
+static int check_code(long code)
 {
     if (code >= 0 && code < 63)
         return 1;
@@ -64,12 +64,14 @@ static int check_code(int code)
     return 0;
 }
 
-static PyObject *mark(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *mark(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    int code;
-    long long detail = 0;
-    if (!PyArg_ParseTuple(args, "i|L", &code, &detail) || !check_code(code) ||
-        log_event(code, detail) < 0)
+    if (count < 1 || count > 2)
+        return PyErr_Format(PyExc_TypeError, "mark() takes a code and perhaps a detail");
+    long code = PyLong_AsLong(args[0]);
+    int64_t detail = count == 2 && code != -1 ? PyLong_AsLongLong(args[1]) : 0;
+    if (((code == -1 || detail == -1) && PyErr_Occurred()) || !check_code(code) ||
+        log_event((int)code, detail) < 0)
         return NULL;
     Py_RETURN_NONE;
 }
