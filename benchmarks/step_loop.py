@@ -45,21 +45,21 @@ def train(around_step: AroundStep, wait_for_turn: Callable[[], None]) -> list[fl
 
 
 @contextlib.contextmanager
-def nothing(out: Path) -> Iterator[AroundStep]:
+def nothing(out: Path, steps: int = STEPS) -> Iterator[AroundStep]:
     yield contextlib.nullcontext
 
 
 @contextlib.contextmanager
-def stepwatch(out: Path) -> Iterator[AroundStep]:
+def stepwatch(out: Path, steps: int = STEPS) -> Iterator[AroundStep]:
     import stepwatch
 
     with stepwatch.profile(out, quiet=True) as profiler:
         yield contextlib.nullcontext
-    assert profiler.report().steps.count == STEPS
+    assert profiler.report().steps.count == steps
 
 
 @contextlib.contextmanager
-def pytscope(out: Path) -> Iterator[AroundStep]:
+def pytscope(out: Path, steps: int = STEPS) -> Iterator[AroundStep]:
     from pytscope.auto import AutoProfiler
 
     profiler = AutoProfiler(str(out), model, optimizer)
@@ -69,7 +69,7 @@ def pytscope(out: Path) -> Iterator[AroundStep]:
 
 
 @contextlib.contextmanager
-def traceml(out: Path) -> Iterator[AroundStep]:
+def traceml(out: Path, steps: int = STEPS) -> Iterator[AroundStep]:
     """Its aggregator is a process of its own, and is not counted."""
     import traceml_ai
 
@@ -80,6 +80,11 @@ def traceml(out: Path) -> Iterator[AroundStep]:
 def main(tool_name: str, scratch: Path, goes_first: bool) -> None:
     tool = {each.__name__: each for each in (nothing, stepwatch, pytscope, traceml)}[tool_name]
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    # Both copies have started the tool once, so that their heaps differ by its per-step work only.
+    if tool is not traceml:
+        with tool(scratch / "warm-up", steps=0):
+            pass
+        time.sleep(0.3)
     # A third copy keeps the original pages. Whichever of the two got them would be 1% slower.
     # TraceML has threads already, which a fork would leave behind.
     if tool is not traceml and os.fork():

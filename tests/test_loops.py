@@ -337,15 +337,11 @@ class TestAccumulation:
 
 
 class TestWithoutFetches:
-    @pytest.mark.parametrize("zero_grad_first", [True, False])
-    def test_a_generator(self, parts, recorded, zero_grad_first):
+    def test_a_generator(self, parts, recorded):
         with recorded() as profiler:
             parts.tick(2000)
             for x in parts.generator(20):
-                if zero_grad_first:
-                    parts.optimizer.zero_grad()
-                parts.model(x).backward()
-                parts.optimizer.step()
+                parts.train_on(x)
         report = profiler.report()
         assert counts(report) == (20, 20, 0)
         assert phases_ms(report) == training_ms(20, data=0, forward=20 * (DATA_MS + FORWARD_MS))

@@ -39,7 +39,7 @@ ACTIONS = [
     call(Event.SCALER, 7, inside=UPDATE),
     call(Event.BACKWARD, inside=call(Event.GC, 2)),
     call(Event.BACKWARD, result=RAISED),
-    *(call(code) for code in (Event.GRAD, Event.ZERO_GRAD, Event.CHECKPOINT, Event.COMPILE)),
+    *(call(code) for code in (Event.GRAD, Event.STOP_WORKERS, Event.CHECKPOINT, Event.COMPILE)),
     call(Event.GC, 2),
     [(Event.OPTIMIZER, 7)],
     *([(code, 0)] for code in (Event.SETUP, Event.EVAL_MODE, Event.TRAIN_MODE)),

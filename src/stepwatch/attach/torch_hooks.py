@@ -60,7 +60,7 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
         return __iter__
 
     def wrap_next(original: _Function) -> _Function:
-        # Looking at a tensor's shape is a third of all that we add to a step.
+        # Reading a tensor's shape costs a microsecond or more.
         fetch = core.Probe(original, Event.FETCH, fetches=True, measures=False)
         fetch_and_measure = core.Probe(original, Event.FETCH, fetches=True)
 
@@ -132,25 +132,9 @@ def _optimizers(patches: Patches, torch: ModuleType) -> None:
 
         return __init__
 
-    def wrap_zero_grad(original: _Function) -> _Function:
-        mark, begin, end = core.mark, Event.ZERO_GRAD, Event.ZERO_GRAD + 1
-
-        # Cheaper than a probe, since Python calls Python in line.
-        @functools.wraps(original)
-        @uncompiled_wrapper
-        def zero_grad(self: object, set_to_none: bool = True) -> Any:
-            try:
-                mark(begin)
-                return original(self, set_to_none)
-            finally:
-                mark(end)
-
-        return zero_grad
-
     core.set_hook("wrap_closure", _wrap_closure)
     patches.on_undo(module.register_optimizer_step_pre_hook(core.before_optimizer).remove)
     patches.on_undo(module.register_optimizer_step_post_hook(core.after_optimizer).remove)
-    patches.wrap(module.Optimizer, "zero_grad", wrap_zero_grad)
     patches.wrap(module.Optimizer, "__init__", wrap_setup)
 
 

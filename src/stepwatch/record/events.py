@@ -15,12 +15,11 @@ class Event:
     GRAD: Final = 6  # torch.autograd.grad: backward time that need not be training
     OPTIMIZER: Final = 8  # detail: the optimizer's id
     SCALER: Final = 10  # GradScaler.step, which may skip the optimizer; the same detail
-    ZERO_GRAD: Final = 12
+    STOP_WORKERS: Final = 12
     CLOSURE: Final = 14
     CHECKPOINT: Final = 16
     COMPILE: Final = 18
     GC: Final = 20  # detail: the generation
-    STOP_WORKERS: Final = 22
 
     # These have no duration.
     STEP: Final = 32
