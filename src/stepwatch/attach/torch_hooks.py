@@ -10,7 +10,7 @@ from typing import Any
 from stepwatch.attach.patches import Patches
 from stepwatch.record.core import core
 from stepwatch.record.events import RAISED, Event
-from stepwatch.record.sources import open_iterator, unmeasured_batches
+from stepwatch.record.sources import open_iterator
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 
 _Function = Callable[..., Any]
@@ -60,17 +60,12 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
         return __iter__
 
     def wrap_next(original: _Function) -> _Function:
-        # Reading a tensor's shape costs a microsecond or more.
-        fetch = core.Probe(original, Event.FETCH, fetches=True, measures=False)
-        fetch_and_measure = core.Probe(original, Event.FETCH, fetches=True)
+        fetch = core.Probe(original, Event.FETCH, fetches=True)
 
         @functools.wraps(original)
         @uncompiled_wrapper
         def __next__(iterator: Any) -> Any:
-            unmeasured = unmeasured_batches.get(id(iterator))
-            if unmeasured and 0 < iterator._num_yielded < unmeasured:
-                return fetch(iterator)
-            return fetch_and_measure(iterator)
+            return fetch(iterator)
 
         return __next__
 

@@ -23,8 +23,7 @@ class Probe:
 
     Calls inside another with the same code are not logged. The second event's detail is -1 after
     an exception. With `fetches`, the first's is the id of the first argument, and the second's
-    describes the batch (see events.py); its size is 0 unless `measures` or edges are watched.
-    A call whose `keyword` is False logs `code_if_false`.
+    describes the batch (see events.py). A call whose `keyword` is False logs `code_if_false`.
     """
 
     def __new__(
@@ -32,7 +31,6 @@ class Probe:
         function: Callable[..., Any],
         code: int,
         fetches: bool = False,
-        measures: bool = True,
         keyword: str = ...,
         code_if_false: int = 0,
     ) -> Self: ...
@@ -76,6 +74,12 @@ def set_hook(
 ) -> None: ...
 def set_codes(optimizer: int, gc: int, /) -> None: ...
 def watch_edges(code_bits: int, /) -> None: ...
+def skip_measuring(iterator_id: int, until: int, /) -> None:
+    """Log size 0 for this iterator's batches after its first and before index `until`.
+
+    Reading a shape costs a microsecond or more. Only the latest call counts.
+    """
+
 def thread_number() -> int: ...
 def start() -> None:
     """Forget all that was recorded or open, and record."""

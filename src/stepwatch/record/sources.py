@@ -29,30 +29,26 @@ def open_iterator(source: object, make_iterator: Callable[[Any], _Batch]) -> _Ba
 
 
 _watched: dict[int, weakref.ref[Any]] = {}
-# By an iterator's id: how many of its batches need no measuring, being full or of no stated size.
-unmeasured_batches: dict[int, int] = {}
 
 
 @uncompiled
 def _describe(source: object, iterator: object) -> None:
     iterator_id, settings = id(iterator), getattr(source, "__dict__", {})
     unmeasured = _describe_sampler(settings["batch_sampler"]) if "batch_sampler" in settings else 0
+    core.skip_measuring(iterator_id, unmeasured)
 
     @uncompiled
-    def dropped(
-        _: object, tables: tuple[Any, ...] = (_watched, unmeasured_batches), mark: Any = core.mark
-    ) -> None:
+    def dropped(_: object, watched: dict[int, Any] = _watched, mark: Any = core.mark) -> None:
         # Bound as defaults, since this can run while the interpreter clears its modules.
-        for table in tables:
-            table.pop(iterator_id, None)
+        watched.pop(iterator_id, None)
         mark(Event.DROPPED, iterator_id)
 
     if type(iterator).__weakrefoffset__:
         _watched[iterator_id] = weakref.ref(iterator, dropped)
-        unmeasured_batches[iterator_id] = unmeasured
 
 
 def _describe_sampler(sampler: Any) -> int:
+    """Return how many batches need no measuring, being full or of no stated size."""
     settings = getattr(sampler, "__dict__", {})
     size: Any = settings.get("batch_size")
     if not (type(size) is int and 0 < size < _MAX_BATCH_SIZE):

@@ -26,6 +26,7 @@ _hooks: dict[str, Any] = dict.fromkeys(
 _now: Callable[[], int] = time.perf_counter_ns
 _recording = _awake = False
 _edge_codes = _optimizer_code = _gc_code = _lost_events = 0
+_unmeasured = 0, 0, itertools.count()
 _log: deque[bytes] = deque()
 _totals: dict["SpanBase", list[Any]] = {}
 # Re-entrant, since a signal handler or finalizer can close a span while we close another.
@@ -213,8 +214,15 @@ def _describe_batch(batch: Any, depth: int) -> int:
     return 0
 
 
+def skip_measuring(iterator_id: int, until: int, /) -> None:
+    global _unmeasured
+    _unmeasured = iterator_id, until, itertools.count()
+
+
 @uncompiled
-def _describe_fetch(batch: object, measures: bool) -> int:
+def _describe_fetch(iterator_id: int, batch: object) -> int:
+    skipped_id, until, fetched = _unmeasured
+    measures = iterator_id != skipped_id or not 0 < next(fetched) < until
     no_grad = BATCH_NO_GRAD if _call_hook("grad_enabled") is False else 0
     return (_describe_batch(batch, _BATCH_DEPTH) if measures or _edge_codes else 0) << 1 | no_grad
 
@@ -226,12 +234,11 @@ class Probe:
         function: Callable[..., Any],
         code: int,
         fetches: bool = False,
-        measures: bool = True,
         keyword: str = "",
         code_if_false: int = 0,
     ) -> None:
         self.__wrapped__ = function
-        self._settings = code, fetches, measures, keyword, code_if_false
+        self._settings = code, fetches, keyword, code_if_false
 
     @uncompiled
     def __getattr__(self, name: str) -> Any:
@@ -239,16 +246,17 @@ class Probe:
 
     @uncompiled_wrapper
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        code, fetches, measures, keyword, code_if_false = self._settings
+        code, fetches, keyword, code_if_false = self._settings
         thread, bit, detail = _this_thread(), 1 << code, RAISED
         if not _recording or thread.inside & bit:
             return self.__wrapped__(*args, **kwargs)
         code = code_if_false if kwargs.get(keyword) is False else code
+        subject = id(args[0]) if fetches and args else 0
         try:
-            mark(code, id(args[0]) if fetches and args else 0)
+            mark(code, subject)
             thread.inside |= bit
             result = self.__wrapped__(*args, **kwargs)
-            detail = _describe_fetch(result, measures) if fetches else 0
+            detail = _describe_fetch(subject, result) if fetches else 0
             return result
         finally:
             thread.inside &= ~bit

@@ -112,6 +112,7 @@ static PyMethodDef functions[] = {
     {"set_hook", set_hook, METH_VARARGS, NULL},
     {"set_codes", set_codes, METH_VARARGS, NULL},
     {"watch_edges", watch_edges, METH_O, NULL},
+    {"skip_measuring", skip_measuring, METH_VARARGS, NULL},
     {"thread_number", thread_number, METH_NOARGS, NULL},
     {"start", start, METH_NOARGS, NULL},
     {"stop", stop, METH_NOARGS, NULL},

@@ -58,9 +58,26 @@ static int64_t describe_batch(PyObject *batch, int depth)
     return found;
 }
 
-static int64_t describe_fetch(PyObject *batch, int measures)
+static struct {
+    intptr_t iterator;
+    long long fetched, until;
+} unmeasured;
+
+static PyObject *skip_measuring(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    int64_t detail = measures || edge_codes ? describe_batch(batch, BATCH_DEPTH) << 1 : 0;
+    long long iterator;
+    if (!PyArg_ParseTuple(args, "LL", &iterator, &unmeasured.until))
+        return NULL;
+    unmeasured.iterator = (intptr_t)iterator;
+    unmeasured.fetched = 0;
+    Py_RETURN_NONE;
+}
+
+static int64_t describe_fetch(PyObject *iterator, PyObject *batch)
+{
+    long long index = (intptr_t)iterator == unmeasured.iterator ? unmeasured.fetched++ : 0;
+    int measures = edge_codes || index == 0 || index >= unmeasured.until;
+    int64_t detail = measures ? describe_batch(batch, BATCH_DEPTH) << 1 : 0;
     if (hooks[GRAD_ENABLED] && !PyErr_Occurred()) {
         PyObject *enabled = PyObject_CallNoArgs(hooks[GRAD_ENABLED]);
         detail |= enabled == Py_False;
@@ -72,7 +89,7 @@ static int64_t describe_fetch(PyObject *batch, int measures)
 typedef struct {
     PyObject_HEAD
     PyObject *function, *keyword;
-    int code, fetches, measures, code_if_false;
+    int code, fetches, code_if_false;
 } Probe;
 
 static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
@@ -92,7 +109,7 @@ static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
         result = PyObject_Call(probe->function, args, keywords);
         thread->inside &= ~bit;
     }
-    int64_t detail = result && probe->fetches ? describe_fetch(result, probe->measures) : 0;
+    int64_t detail = result && probe->fetches ? describe_fetch(subject, result) : 0;
     if (result && !PyErr_Occurred()) {
         if (log_event(code + 1, detail) < 0)
             Py_CLEAR(result);
@@ -113,12 +130,11 @@ static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
 
 static PyObject *probe_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {"function", "code",          "fetches", "measures",
-                            "keyword",  "code_if_false", NULL};
+    static char *names[] = {"function", "code", "fetches", "keyword", "code_if_false", NULL};
     PyObject *function, *keyword = NULL;
-    int code, fetches = 0, measures = 1, code_if_false = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "Oi|ppUi", names, &function, &code, &fetches,
-                                     &measures, &keyword, &code_if_false) ||
+    int code, fetches = 0, code_if_false = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "Oi|pUi", names, &function, &code, &fetches,
+                                     &keyword, &code_if_false) ||
         !check_code(code) || !check_code(code_if_false))
         return NULL;
     Probe *probe = (Probe *)PyType_GenericAlloc(type, 0);
@@ -127,7 +143,6 @@ static PyObject *probe_new(PyTypeObject *type, PyObject *args, PyObject *keyword
         probe->keyword = Py_XNewRef(keyword);
         probe->code = code;
         probe->fetches = fetches;
-        probe->measures = measures;
         probe->code_if_false = code_if_false;
     }
     return (PyObject *)probe;
