@@ -1,0 +1,90 @@
+"""The suite's scripts, and the answer expected for each."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    # co_name of the innermost function of the script that holds the time, if one does.
+    function: str | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    # None for a healthy script. Running a faulty script with --fixed removes this cause.
+    fault: Cause | None = None
+    # A smaller fault, which --fixed leaves in place.
+    second: Cause | None = None
+    # Fast and clear-cut enough to judge from one run on a noisy machine.
+    quick: bool = False
+
+    @property
+    def script(self) -> Path:
+        return HERE / ("faults" if self.fault else "healthy") / f"{self.name}.py"
+
+    @property
+    def saves_time(self) -> bool:
+        """Whether the twin is expected to be faster: a leak costs memory, not time."""
+        return self.fault is not None and self.fault.kind != "memory_growth"
+
+
+CASES: tuple[Case, ...] = (
+    Case("jpeg_decode", Cause("input", "decode"), quick=True),
+    Case("python_transform", Cause("input", "__call__")),
+    Case("slow_collate", Cause("input", "pad_batch")),
+    Case("json_stream", Cause("input", "__iter__")),
+    Case("generator_wait", Cause("input", "download_shard")),
+    Case("get_batch_copy", Cause("input", "get_batch")),
+    Case("remote_samples", Cause("input", "__getitem__")),
+    Case("fork_worker_inflate", Cause("input", "inflate")),
+    Case("spawn_worker_wait", Cause("input", "query_row")),
+    Case("forkserver_worker_fft", Cause("input", "resample")),
+    Case("refork_each_epoch", Cause("loader_startup")),
+    Case("respawn_each_epoch", Cause("loader_startup")),
+    Case("save_every_step", Cause("checkpoint", "save_checkpoint"), quick=True),
+    Case("gzip_checkpoint", Cause("checkpoint", "snapshot")),
+    Case("safetensors_export", Cause("checkpoint", "export")),
+    Case("validate_too_often", Cause("validation", "evaluate"), quick=True),
+    Case("estimate_loss", Cause("validation", "estimate_loss")),
+    Case("explicit_collect", Cause("gc", "free_memory"), quick=True),
+    Case("automatic_gc", Cause("gc")),
+    # A function is compiled before its frame starts, so it is not on the stack meanwhile.
+    Case("recompile_shapes", Cause("recompile")),
+    Case("recompile_attribute", Cause("recompile")),
+    Case("sklearn_metrics", Cause("host_code", "compute_metrics")),
+    Case("edit_distance", Cause("host_code", "levenshtein"), quick=True),
+    Case("inline_json_log", Cause("host_code", "<module>")),
+    Case("blocking_callback", Cause("host_code", "post")),
+    Case("gradient_quantiles", Cause("host_code", "gradient_summary")),
+    Case("dense_embedding_adam", Cause("optimizer"), quick=True),
+    Case("rowwise_optimizer", Cause("optimizer", "update_rows")),
+    Case("rare_png_dump", Cause("spikes", "write_preview")),
+    Case("rare_stall", Cause("spikes", "renew_lease")),
+    Case("growing_history", Cause("slowdown", "median")),
+    Case("rewritten_journal", Cause("slowdown", "pack_journal")),
+    Case("kept_outputs", Cause("memory_growth")),
+    Case("too_many_threads", Cause("oversubscription")),
+    Case("tokenize_and_save", Cause("input", "tokenize"), Cause("checkpoint", "store")),
+    Case("hash_and_wait", Cause("host_code", "fingerprint"), Cause("input", "read_file")),
+    Case("validate_and_collect", Cause("validation", "test_error"), Cause("gc", "tidy_up")),
+    Case(
+        "augment_and_notify",
+        Cause("input", "random_rotation"),
+        Cause("host_code", "notify_dashboard"),
+    ),
+    Case("mlp"),
+    Case("cnn", quick=True),
+    Case("transformer", quick=True),
+    Case("unrolled_rnn"),
+    Case("gan"),
+    Case("accumulation"),
+    Case("bare_tensors"),
+    Case("persistent_workers"),
+    Case("variable_length"),
+    Case("compiled"),
+)
