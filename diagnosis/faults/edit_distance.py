@@ -29,7 +29,7 @@ def training_step(model, audio, text, score):
 
 
 torch.set_num_threads(1)
-speech = TensorDataset(torch.randn(16 * 130, 80, 40), torch.randint(30, (16 * 130, 80)))
+speech = TensorDataset(torch.randn(16 * 105, 80, 40), torch.randint(30, (16 * 105, 80)))
 recogniser = nn.Sequential(
     nn.Linear(40, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 30)
 )

@@ -23,7 +23,7 @@ class Clips(Dataset):
 
     def __getitem__(self, index):
         if self.wave is None:
-            self.wave = np.random.randn(300_000)
+            self.wave = np.random.randn(200_000)
         wave = self.wave if self.resampled else resample(self.wave)
         return wave[None, index : index + 1024].astype(np.float32), index % 5
 

@@ -16,7 +16,7 @@ class EventStream(IterableDataset):
         self.rows = [torch.tensor(json.loads(s)["x"]) for s in self.lines] if preparsed else None
 
     def __iter__(self):
-        for i in range(64 * 180):
+        for i in range(64 * 150):
             if self.rows:
                 yield self.rows[i % 64]
             else:

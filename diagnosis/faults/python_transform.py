@@ -23,7 +23,7 @@ class Signals(Dataset):
         self.transform = transform
 
     def __len__(self):
-        return 16 * 220
+        return 16 * 160
 
     def __getitem__(self, index):
         signal = self.signals[index % 512]

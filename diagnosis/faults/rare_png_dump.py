@@ -21,7 +21,10 @@ def main(previews, folder):
         nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 3, 3, padding=1)
     )
     optimizer = torch.optim.Adam(denoiser.parameters())
-    for step, clean in enumerate(DataLoader(torch.rand(32 * 240, 3, 32, 32), batch_size=32)):
+    # Freeing large blocks raises glibc's mmap threshold, which speeds up every later step.
+    # Building the data in parts does that for the twin too; otherwise only previews would.
+    pictures = torch.cat([torch.rand(32 * 60, 3, 32, 32) for _ in range(4)])
+    for step, clean in enumerate(DataLoader(pictures, batch_size=32)):
         loss = F.mse_loss(denoiser(clean + 0.1 * torch.randn_like(clean)), clean)
         optimizer.zero_grad()
         loss.backward()

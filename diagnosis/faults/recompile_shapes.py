@@ -25,7 +25,7 @@ def main(padded):
 
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(200):
-        length = 256 if padded else 236 + step // 5
+        length = 256 if padded else 244 + step // 8
         loss = reconstruction_loss(torch.randn(length, 128))
         optimizer.zero_grad()
         loss.backward()

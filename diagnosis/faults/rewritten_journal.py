@@ -20,11 +20,11 @@ def pack_journal():
 series = torch.randn(8, 32, 32, 64)
 forecaster = nn.TransformerEncoderLayer(64, 4, 128, 0.0, batch_first=True)
 optimizer = torch.optim.Adam(forecaster.parameters())
-for step in range(300):
+for step in range(260):
     window = series[step % 8]
     forecast = forecaster(window)
     F.l1_loss(forecast, window.roll(1, 1)).backward()
     optimizer.step()
     optimizer.zero_grad()
-    journal.append(json.dumps(forecast[0, 0, :24].tolist()).encode())
+    journal.append(json.dumps(forecast[0, 0, :40].tolist()).encode())
     packed = pack_journal()

@@ -32,7 +32,7 @@ if __name__ == "__main__":
     model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
     optimizer = RowNormSGD(model.parameters(), "--fixed" in sys.argv)
     loader = DataLoader(torch.randn(4 * 50, 384, 256), batch_size=4)
-    for _epoch in range(4):
+    for _epoch in range(3):
         for points in loader:
             optimizer.zero_grad()
             F.mse_loss(model(points), points).backward()

@@ -17,7 +17,7 @@ def compute_metrics(logits, labels):
 
 def main(with_metrics):
     torch.set_num_threads(1)
-    data = TensorDataset(torch.randn(1600, 3, 32, 32), torch.randint(4, (1600,)))
+    data = TensorDataset(torch.randn(1200, 3, 32, 32), torch.randint(4, (1200,)))
     model = nn.Sequential(
         nn.Conv2d(3, 16, 3, padding=1),
         nn.ReLU(),

@@ -23,7 +23,7 @@ class Articles(Dataset):
         self.tokens = tokenize(self.text) if cached else None
 
     def __len__(self):
-        return 32 * 150
+        return 32 * 120
 
     def __getitem__(self, index):
         return tokenize(self.text) if self.tokens is None else self.tokens
@@ -44,5 +44,5 @@ with tempfile.TemporaryDirectory() as folder:
         optimizer.zero_grad()
         F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
         optimizer.step()
-        if step % 5 == 4:
+        if step % 4 == 3:
             store(model, folder)

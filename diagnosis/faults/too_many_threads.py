@@ -1,4 +1,4 @@
-"""torch is given sixteen threads for each core. Fixed: one thread."""
+"""torch is given four threads for each core. Fixed: one thread."""
 
 import os
 import sys
@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-torch.set_num_threads(1 if "--fixed" in sys.argv else 16 * os.cpu_count())
+torch.set_num_threads(1 if "--fixed" in sys.argv else 4 * os.cpu_count())
 
-images, labels = torch.randn(16 * 150, 3, 32, 32), torch.randint(10, (16 * 150,))
+images, labels = torch.randn(16 * 120, 3, 32, 32), torch.randint(10, (16 * 120,))
 net = nn.Sequential(
     nn.Conv2d(3, 16, 3, padding=1),
     nn.BatchNorm2d(16),
