@@ -49,7 +49,7 @@ class Result:
         if not (self.case.saves_time and self.twins):
             return None
         pairs = zip(self.runs, self.twins, strict=True)
-        return median(1 - twin["loop_s"] / run["loop_s"] for run, twin in pairs)
+        return median(1 - float(twin["loop_s"] / run["loop_s"]) for run, twin in pairs)
 
     @property
     def right_kind(self) -> list[bool]:
