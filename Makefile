@@ -4,7 +4,7 @@ PEERS := .venv-peers/bin
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 C_SOURCES := $(shell find src -name '*.[ch]')
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench diagnosis clean
 
 demo: .venv/installed
 	$(BIN)/stepwatch run examples/digits.py
@@ -19,6 +19,9 @@ lint: .venv/installed
 
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/run.py --peers $(PEERS) $(ONLY)
+
+diagnosis: .venv/installed
+	$(BIN)/python diagnosis/run.py $(ONLY)
 
 clean:
 	rm -rf .venv .venv-peers build src/*.egg-info src/stepwatch/record/*.so

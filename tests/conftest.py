@@ -33,8 +33,9 @@ def recorded(tmp_path):
     numbers = itertools.count()
 
     @contextlib.contextmanager
-    def record():
-        with stepwatch.profile(tmp_path / f"run-{next(numbers)}", quiet=True) as profiler:
+    def record(**options):
+        out = tmp_path / f"run-{next(numbers)}"
+        with stepwatch.profile(out, quiet=True, **options) as profiler:
             yield profiler
 
     return record

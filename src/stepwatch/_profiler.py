@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,17 @@ class Profiler:
     A copy, pickled or not, has the settings and can mark steps and report. It is not running.
     """
 
-    def __init__(self, out: str | os.PathLike[str] | None = None, *, quiet: bool = False) -> None:
+    def __init__(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        quiet: bool = False,
+        sample_rate: float | None = None,
+        functions: str | Iterable[str] = (),
+    ) -> None:
+        from stepwatch.record.settings import check_settings
+
+        self._settings = check_settings(sample_rate, functions)
         self._requested_out = None if out is None else os.fspath(out)
         self._quiet = quiet
         self._launch_file: Path | None = None
@@ -84,7 +95,7 @@ class Profiler:
         from stepwatch.store.folder import claim
 
         script = next(iter(getattr(sys, "argv", [])), "")
-        launch = describe_launch(sys.orig_argv, script, in_process=True)
+        launch = describe_launch(sys.orig_argv, script, self._settings, in_process=True)
         label, rank = Path(script).stem.strip("-") or "python", rank_and_world_size()
         self._launch_file = claim(self._requested_out, launch, label, rank)
         self._prints = not self._quiet and not (rank and rank[0])
@@ -109,10 +120,17 @@ class Profiler:
                 write_stderr(as_text(self.report(), sys.stderr) + "\n")
 
 
-def profile(out: str | os.PathLike[str] | None = None, *, quiet: bool = False) -> Profiler:
+def profile(
+    out: str | os.PathLike[str] | None = None,
+    *,
+    quiet: bool = False,
+    sample_rate: float | None = None,
+    functions: str | Iterable[str] = (),
+) -> Profiler:
     """Record a block: `with stepwatch.profile() as profiler:`.
 
     `out` is the run folder; the default is a new one under `stepwatch-runs/`. The report is
-    printed to stderr at the end, unless `quiet`.
+    printed to stderr at the end, unless `quiet`. `sample_rate` fixes the stack samples a second,
+    and 0 takes none. `functions` names the spans to profile exactly, with cProfile.
     """
-    return Profiler(out, quiet=quiet)
+    return Profiler(out, quiet=quiet, sample_rate=sample_rate, functions=functions)

@@ -10,7 +10,7 @@ from stepwatch.analysis.run import analyse
 from stepwatch.record.launch import describe_launch
 from stepwatch.render.terminal import as_text
 from stepwatch.store.reader import StoredRun
-from stepwatch.store.records import LaunchEnd
+from stepwatch.store.records import LaunchEnd, Settings
 
 
 class Report(RunReport, frozen=True, kw_only=True):
@@ -33,7 +33,7 @@ def report_on(run: StoredRun, **changes: Any) -> Report:
 
 def disabled_report() -> Report:
     """The off switch must not break a script that reads its report."""
-    launch = describe_launch([], None, in_process=True)
+    launch = describe_launch([], None, Settings(), in_process=True)
     ended = msgspec.structs.replace(launch, end=LaunchEnd(launch.started_at, "complete"))
     notes = ["Nothing was recorded, since STEPWATCH_DISABLE is set."]
     return report_on(StoredRun(Path(), [ended], [], []), notes=notes)

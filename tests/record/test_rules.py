@@ -1,5 +1,6 @@
 """Properties of the rules that turn events into rows, over generated event logs."""
 
+import itertools
 import random
 
 import numpy as np
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from stepwatch.analysis.loop import find_loop
 from stepwatch.record.events import BATCH_NO_GRAD, EVENT, RAISED, Event
 from stepwatch.record.repeats import FastRules, Rules
+from stepwatch.record.sample import Sample
 from stepwatch.record.timeline import Timeline
-from stepwatch.store.rows import ROW, ROW_COLUMNS
+from stepwatch.store.rows import FORWARD, OTHER, PHASES, ROW, ROW_COLUMNS
 
 
 def call(code, detail=0, result=0, inside=()):
@@ -104,6 +106,40 @@ def test_the_short_cut_gives_the_same_rows_as_the_rules(before, step, after, see
     events, _ = timed(before + steps + after + steps, seed)
     log = [b"".join(events[: len(events) // 2]), b"".join(events[len(events) // 2 :])]
     assert all_rows(FastRules(0), log).tobytes() == all_rows(Rules(0), log).tobytes()
+
+
+def sample_each_interval(events):
+    times = [0, *(EVENT.unpack(event)[0] for event in events)]
+    return [Sample(a, b - a, 0, 0, 0, 0, 0) for a, b in itertools.pairwise(times)]
+
+
+@settings(max_examples=400)
+@given(programs)
+def test_samples_get_the_phases_that_the_rows_do(program):
+    events, _ = timed([*FETCH, *BACKWARD, *program, *FETCH, *BACKWARD, *UPDATE])
+    rules, samples = Rules(0), sample_each_interval(events)
+    rules.unplaced += samples
+    in_rows = all_rows(rules, events)["phase_ns"].sum(axis=0, dtype=float)
+    sampled = np.bincount([x.phase for x in samples], [x.weight_ns for x in samples], len(PHASES))
+    # The time on a batch that proves to be unused moves to `other` after its samples are tagged.
+    assert sampled[FORWARD] >= in_rows[FORWARD] - 1
+    sampled[OTHER] += sampled[FORWARD] - in_rows[FORWARD]
+    sampled[FORWARD] = in_rows[FORWARD]
+    assert sampled == pytest.approx(in_rows, abs=1)
+
+
+@settings(max_examples=150)
+@given(programs, st.lists(actions, min_size=1, max_size=5), st.integers(0, 99))
+def test_the_short_cut_gives_samples_the_same_phases(before, step, seed):
+    steps = [event for action in [*step, FETCH, BACKWARD] for event in action] * 80
+    events, _ = timed(before + steps + FETCH + BACKWARD, seed)
+    found = []
+    for rules in (Rules(0), FastRules(0)):
+        samples = sample_each_interval(events)[::7]
+        rules.unplaced += samples
+        rules.feed(b"".join(events))
+        found.append([OTHER if x.phase == FORWARD and FETCH in step else x.phase for x in samples])
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("step", [FETCH + BACKWARD + UPDATE, BACKWARD + UPDATE, STEP])

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 
 import stepwatch
+from stepwatch._units import duration, size
 from stepwatch.render.json import as_json
 from stepwatch.render.terminal import as_text
-from stepwatch.render.text import duration, size
 
 
 @pytest.fixture

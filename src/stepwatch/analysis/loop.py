@@ -6,7 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwatch.store.reader import Table
-from stepwatch.store.rows import BACKWARD, COMPILE, DATA, FORWARD, OTHER, VALIDATION, Flag
+from stepwatch.store.rows import (
+    BACKWARD,
+    CHECKPOINT,
+    COMPILE,
+    DATA,
+    FORWARD,
+    OTHER,
+    VALIDATION,
+    Flag,
+)
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -23,10 +32,13 @@ class Loop:
     start_ns: int
     phase_s: Floats
     step_s: Floats
+    step_start_ns: NDArray[np.int64]
+    step_phase_ns: NDArray[np.float32]  # a row for each step
     step_flags: NDArray[np.uint32]
     step_samples: NDArray[np.int64]
     step_compiled: Mask
     updates: int
+    checkpoints: int  # rows that hold any
     validation_batches: int
     validation_ns: tuple[NDArray[np.int64], NDArray[np.int64]]  # starts and ends
     setup_batches: int  # read before the loop
@@ -87,6 +99,8 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
         step_samples = np.add.reduceat(samples[used], starts)
         step_compiled = np.logical_or.reduceat(compiled[used], starts)
         updates = int(has(step_flags, Flag.UPDATED).sum())
+        step_start_ns = rows["start_ns"][starts]
+        step_phase_ns = np.add.reduceat(phase_ns[used], starts)
     else:
         is_step = has(flags, Flag.STEP) if trains else evaluation & (batches > 0)
         if not ended_normally:
@@ -95,6 +109,7 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
         step_ns, step_flags = own_ns[is_step], flags[is_step]
         step_samples, step_compiled = samples[is_step], compiled[is_step]
         updates = min(int(has(flags, Flag.UPDATED).sum()), len(step_ns))
+        step_start_ns, step_phase_ns = rows["start_ns"][is_step], phase_ns[is_step]
 
     total_ns = phase_ns.sum(axis=0, dtype=np.float64)
     unseen_ns = _unseen_start_ns(before, phase_ns, flags, step_ns)
@@ -106,10 +121,13 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
         start_ns=int(rows["start_ns"].min() - unseen_ns),
         phase_s=total_ns / 1e9,
         step_s=step_ns / 1e9,
+        step_start_ns=np.maximum.accumulate(step_start_ns),
+        step_phase_ns=step_phase_ns,
         step_flags=step_flags,
         step_samples=step_samples,
         step_compiled=step_compiled,
         updates=updates,
+        checkpoints=int(np.count_nonzero(phase_ns[:, CHECKPOINT])),
         validation_batches=int(batches[validating].sum()),
         validation_ns=(validation_starts, validation_starts + row_ns[validating].astype(np.int64)),
         setup_batches=int(before["batches"].sum()),

@@ -25,6 +25,7 @@ def collect_notes(
         *_on_batches(loops),
         *_on_ranks(ranks),
         *_on_device(run, loops, devices),
+        *_on_function_profiles(run, status),
         *_on_files(run, status),
         *(note for process in run.processes for note in process.notes),
     ]
@@ -161,6 +162,17 @@ def _on_device(
         )
 
 
+def _on_function_profiles(run: StoredRun, status: Status) -> Iterator[str]:
+    saved = {each.span for process in run.processes for each in process.function_profiles}
+    asked = [span for launch in run.launches for span in launch.settings.functions]
+    for span in asked if status != "running" else ():
+        if span not in saved:
+            yield (
+                f"No function profile of {span!r} was saved. It needs a block or function "
+                f"marked with stepwatch.span({span!r}) to run."
+            )
+
+
 def _on_files(run: StoredRun, status: Status) -> Iterator[str]:
     if run.unreadable_files:
         yield f"These files are damaged and were left out: {', '.join(run.unreadable_files)}."
@@ -173,7 +185,7 @@ def _on_files(run: StoredRun, status: Status) -> Iterator[str]:
                 f"{process.file_name} is cut short or damaged. Its last "
                 f"{process.unread_bytes:,} bytes were left out."
             )
-    if unended := sum(not process.end for process in finished):
+    if unended := sum(not x.end and not (x.worker and not x.spans) for x in finished):
         yield (
             f"{_count(unended, 'process', 'processes')} wrote no closing record, as happens to "
             "one that is killed or is a persistent loader worker. Its last records may be missing."

@@ -83,6 +83,32 @@ class Finding(Struct, frozen=True):
     advice: str
 
 
+class HotFunction(Struct, frozen=True):
+    """The user's innermost function, or a library's where that has the time. From samples."""
+
+    phase: str
+    function: str
+    file: str
+    line: int  # its hottest
+    total_s: float
+    share: float  # of the loop
+    blocked_share: float | None  # of its own time
+
+
+class WorkerFunction(Struct, frozen=True):
+    function: str
+    file: str
+    line: int
+    share: float  # of the loader workers' time at work
+    blocked_share: float | None
+
+
+class FunctionProfile(Struct, frozen=True):
+    span: str
+    rank: int
+    path: str
+
+
 class RunReport(Struct, frozen=True, kw_only=True):
     schema: int = 1
     kind: Literal["run"] = "run"
@@ -94,6 +120,10 @@ class RunReport(Struct, frozen=True, kw_only=True):
     phases: dict[str, Phase]
     spans: list[Span]
     resources: Resources | None
+    verdict: str
     findings: list[Finding]
+    functions: list[HotFunction]
+    worker_functions: list[WorkerFunction]
+    function_profiles: list[FunctionProfile]
     notes: list[str]
     run: RunInfo

@@ -1,14 +1,17 @@
 """A stored run, analysed."""
 
 from stepwatch.analysis.device import device_times
+from stepwatch.analysis.diagnosis import diagnose
+from stepwatch.analysis.functions import hottest_functions, hottest_in_workers
 from stepwatch.analysis.notes import collect_notes
 from stepwatch.analysis.phases import summarise_phases
 from stepwatch.analysis.ranks import Ranks, find_ranks
-from stepwatch.analysis.report import RunInfo, RunReport
+from stepwatch.analysis.report import FunctionProfile, RunInfo, RunReport
 from stepwatch.analysis.resources import summarise_resources
 from stepwatch.analysis.spans import summarise_spans
 from stepwatch.analysis.status import run_status
 from stepwatch.analysis.steps import mean_or_none, summarise_steps
+from stepwatch.analysis.subject import describe_subjects
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import storable
 
@@ -20,6 +23,10 @@ def analyse(run: StoredRun) -> RunReport:
     devices = [device_times(each) for each in ranks.loops]
     phases = summarise_phases(ranks, devices)
     status = run_status(run, trainers)
+    subjects = describe_subjects(run, ranks, devices)
+    functions = hottest_functions(subjects, len(ranks.ranks))
+    worker_functions = hottest_in_workers([x.workers for x in subjects])
+    diagnosis = diagnose(subjects)
     return RunReport(
         status=status,
         ranks=max(1, len(ranks.ranks)),
@@ -29,8 +36,16 @@ def analyse(run: StoredRun) -> RunReport:
         phases=phases,
         spans=summarise_spans(run.processes),
         resources=summarise_resources(trainers),
-        findings=[],
-        notes=collect_notes(run, ranks, devices, status),
+        verdict=diagnosis.verdict,
+        findings=diagnosis.findings,
+        functions=functions,
+        worker_functions=worker_functions,
+        function_profiles=[
+            FunctionProfile(each.span, x.info.rank, storable(str(run.folder / each.file_name)))
+            for x in run.processes
+            for each in x.function_profiles
+        ],
+        notes=collect_notes(run, ranks, devices, status) + diagnosis.notes,
         run=_describe(run, trainers[0] if trainers else None),
     )
 

@@ -13,7 +13,7 @@ from typing import Any
 from stepwatch.record import faults, uncompiled
 from stepwatch.record.core import core
 from stepwatch.record.sources import iterate
-from stepwatch.record.spans import Span, SyncSpan
+from stepwatch.record.spans import ProfiledSpan, Span, SyncSpan
 
 
 def teach(dynamo: ModuleType) -> None:
@@ -80,4 +80,4 @@ def _ignore_span_objects(dynamo: ModuleType) -> None:
         building.install_guards(dynamo.guards.GuardBuilder.TYPE_MATCH)
         return variables.NullContextVariable(source=building.source)
 
-    builder._type_dispatch().update(dict.fromkeys((Span, SyncSpan), null_context))
+    builder._type_dispatch().update(dict.fromkeys((Span, SyncSpan, ProfiledSpan), null_context))

@@ -6,13 +6,14 @@ import time
 from pathlib import Path
 from types import ModuleType
 
-from stepwatch.attach import exits, torch_hooks
+from stepwatch.attach import exits, settings_hooks, torch_hooks
 from stepwatch.attach.environment import ChildEnvironment, inherited_launch_files
 from stepwatch.attach.patches import Patches
 from stepwatch.record import faults
 from stepwatch.record.collector import Collector
 from stepwatch.record.recording import Recording
-from stepwatch.store.records import Launch, Outcome
+from stepwatch.store.folder import read_launch
+from stepwatch.store.records import Launch, Outcome, Settings
 
 
 class _Session:
@@ -25,6 +26,8 @@ class _Session:
         self._patches = Patches()
         with faults.contained("saving at exit"):
             exits.install(self._patches, self._finish_all, write_now)
+        # First, so that these wrappers lie inside the others, and their times inside the phases.
+        settings_hooks.install(self._patches, lambda meter: self.collector.start_as_worker(meter))
         torch_hooks.install(self._patches)
         self._patches.after_import("torch", self._device_timing)
 
@@ -51,11 +54,11 @@ class _Session:
 
     def restart_after_fork(self) -> None:
         """Threads and their locks did not come along, and what was logged is the parent's."""
-        inherited = [each.launch_file for each in self.collector.recordings if each.is_open]
+        inherited = [each for each in self.collector.recordings if each.is_open]
         self.collector.close()
         self.collector, self._is_fork = Collector(), True
-        for launch_file in inherited:
-            self.collector.add(Recording(launch_file))
+        for each in inherited:
+            self.collector.add(Recording(each.launch_file, each.settings))
         if not inherited:
             self.collector.close()
         elif "torch" in sys.modules:
@@ -71,7 +74,7 @@ def begin(launch_file: Path, launch: Launch) -> None:
     for other in session.collector.recordings:
         if not other.inherited:
             faults.warn(f"an earlier profiler is still recording into {other.launch_file.parent}.")
-    session.add(Recording(launch_file, own_launch=launch))
+    session.add(Recording(launch_file, launch.settings, own_launch=launch))
 
 
 def end(launch_file: Path, outcome: Outcome) -> None:
@@ -99,8 +102,10 @@ def join_inherited_runs() -> None:
     with faults.contained("recording"):
         shims = [getattr(finder, "stepwatch_started_s", None) for finder in sys.meta_path]
         age_s = time.monotonic() - min(filter(None, shims), default=time.monotonic())
-        for launch_file in inherited_launch_files():
-            _ensure_session().add(Recording(Path(launch_file), age_s=age_s))
+        for launch_file in map(Path, inherited_launch_files()):
+            launch = read_launch(launch_file)
+            settings = launch.settings if launch else Settings()
+            _ensure_session().add(Recording(launch_file, settings, age_s=age_s))
 
 
 def _ensure_session() -> _Session:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from stepwatch.attach import checkpoint_hooks
+from stepwatch.attach.compile_hooks import compiling
 from stepwatch.attach.patches import Patches
 from stepwatch.record.core import core
 from stepwatch.record.events import RAISED, Event
@@ -15,36 +17,14 @@ from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 
 _Function = Callable[..., Any]
 
-# The last of each is called by the others, and so catches copies that we can't replace.
-_SAVERS = {
-    "torch.serialization": ("save", "_save"),
-    "safetensors.torch": ("save", "save_model", "save_file", "serialize_file"),
-    "torch.distributed.checkpoint.state_dict_saver": ("save", "async_save", "_save_state_dict"),
-}
-
 
 def install(patches: Patches) -> None:
     gc.callbacks.append(core.on_gc)
     patches.on_undo(lambda: gc.callbacks.remove(core.on_gc) if core.on_gc in gc.callbacks else None)
     for hook in (_fetching, _backward, _optimizers, _grad_scaler, _modes):
         patches.after_import("torch", hook)
-    patches.after_import("torch._dynamo", _compiling)
-    for name in _SAVERS:
-        patches.after_import(name, _saving)
-
-
-def _logged(code: int) -> Callable[[_Function], _Function]:
-    def wrap(original: _Function) -> _Function:
-        logged = core.Probe(original, code)
-
-        @functools.wraps(original)
-        @uncompiled_wrapper
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return logged(*args, **kwargs)
-
-        return call
-
-    return wrap
+    patches.after_import("torch._dynamo", compiling)
+    checkpoint_hooks.install(patches)
 
 
 def _fetching(patches: Patches, torch: ModuleType) -> None:
@@ -177,28 +157,3 @@ def _modes(patches: Patches, torch: ModuleType) -> None:
         return train
 
     patches.wrap(torch.nn.Module, "train", wrap_train)
-
-
-def _compiling(patches: Patches, dynamo: ModuleType) -> None:
-    def logging_first(code: int) -> Callable[[_Function], _Function]:
-        def wrap(original: _Function) -> _Function:
-            @uncompiled_wrapper
-            def run_callbacks(*args: Any) -> Any:
-                core.mark(code)
-                return original(*args)
-
-            return run_callbacks
-
-        return wrap
-
-    # Not registered as callbacks, since `torch.compiler.reset()` drops those.
-    patches.wrap(dynamo.callback_handler, "run_start_callbacks", logging_first(Event.COMPILE))
-    patches.wrap(dynamo.callback_handler, "run_end_callbacks", logging_first(Event.COMPILE + 1))
-
-
-def _saving(patches: Patches, module: ModuleType) -> None:
-    *public, inner = _SAVERS[module.__name__]
-    for name in public:
-        patches.wrap_everywhere(module, name, _logged(Event.CHECKPOINT))
-    if hasattr(module, inner):
-        patches.wrap(module, inner, _logged(Event.CHECKPOINT))

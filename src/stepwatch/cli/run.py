@@ -16,6 +16,7 @@ from stepwatch.cli.messages import say
 from stepwatch.cli.supervisor import Ending, exit_like, supervise
 from stepwatch.cli.target import Target, find_target
 from stepwatch.record.launch import describe_launch
+from stepwatch.record.settings import check_settings
 from stepwatch.store.folder import claim, end_launch
 from stepwatch.store.records import Outcome
 
@@ -48,19 +49,38 @@ def _starts_target(argument: str) -> bool:
     "--out", metavar="DIR", help="The run folder. Default: a new one under stepwatch-runs/."
 )
 @click.option("--quiet", is_flag=True, help="Print no report at the end.")
+@click.option(
+    "--sample-rate",
+    type=float,
+    metavar="HZ",
+    help="Stack samples a second; 0 for none. Default: 100, falling as the run goes on.",
+)
+@click.option(
+    "--functions",
+    multiple=True,
+    metavar="SPAN",
+    help="Profile this span exactly with cProfile, and save a .prof file. May be repeated.",
+)
 @click.pass_obj
-def run(arguments: list[str], out: str | None, quiet: bool) -> None:
+def run(
+    arguments: list[str],
+    out: str | None,
+    quiet: bool,
+    sample_rate: float | None,
+    functions: tuple[str, ...],
+) -> None:
     """Run a training script, unchanged, and report where its time went.
 
     The report goes to stderr, and the exit status is the script's own.
     """
     if out and out.startswith("-"):
         raise InputError(f"--out needs a folder, and {out} looks like an option")
+    settings = check_settings(sample_rate, functions)
     target = find_target(arguments)
     if environment.is_disabled():
         exit_like(_supervise(target, dict(os.environ)))
 
-    launch = describe_launch(target.command, target.script, in_process=False)
+    launch = describe_launch(target.command, target.script, settings, in_process=False)
     launch_file = claim(out, launch, target.label)
     variables = environment.joining([str(launch_file)], os.environ)
     try:

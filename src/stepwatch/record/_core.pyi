@@ -81,6 +81,9 @@ def skip_measuring(iterator_id: int, until: int, /) -> None:
     """
 
 def thread_number() -> int: ...
+def thread_tags() -> dict[int, tuple[int, str | None]]:
+    """By the ident of each thread that has logged anything: its number and innermost open span."""
+
 def start() -> None:
     """Forget all that was recorded or open, and record."""
 

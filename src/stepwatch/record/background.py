@@ -17,6 +17,7 @@ Job = Callable[[], None]
 
 _TICK_S = 0.75  # with time to write, a kill loses under a second
 _SIGNAL_POLL_S = 0.25
+_FIRST_TICK_S = 0.2  # so that a run of seconds shows how its memory grows
 
 
 class Background:
@@ -26,8 +27,11 @@ class Background:
         self._lock = threading.RLock()  # for jobs that are done before there is a thread
         self._thread_id: int | None = None
         self._has_thread = False
+        self._tick_s = _TICK_S
 
-    def start(self) -> bool:
+    def start(self, *, hurry: bool = False) -> bool:
+        if hurry:
+            self._tick_s = _FIRST_TICK_S
         if not self._has_thread:
             self._has_thread = start_thread(self._run)
             signals.delay_death(self._has_thread)
@@ -64,18 +68,17 @@ class Background:
 
     def _run(self) -> None:
         self._thread_id = _thread.get_ident()
-        tick_due = 0.0
+        ticked = -_TICK_S
         while True:
             if signals.is_dying():
                 self._do_now(self._before_dying)
                 signals.die_if_due()
-            if time.monotonic() >= tick_due:
-                tick_due = time.monotonic() + _TICK_S
+            if time.monotonic() >= ticked + self._tick_s:
+                ticked, self._tick_s = time.monotonic(), min(_TICK_S, self._tick_s * 1.1)
                 self._do_now(self._tick)
+            until_tick_s = max(0, ticked + self._tick_s - time.monotonic())
             try:
-                item = self._jobs.get(
-                    timeout=min(_SIGNAL_POLL_S, max(0, tick_due - time.monotonic()))
-                )
+                item = self._jobs.get(timeout=min(_SIGNAL_POLL_S, until_tick_s))
             except queue.Empty:
                 continue
             if not item:

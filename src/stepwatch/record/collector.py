@@ -1,20 +1,28 @@
 """Takes what the core has logged, in the background, and hands it to each recording."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from stepwatch.record import faults, identity
+from stepwatch.record import facts, faults, identity
 from stepwatch.record.background import Background
 from stepwatch.record.core import core
 from stepwatch.record.device_timer import DeviceTimer
 from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
+from stepwatch.record.sample import Sample
+from stepwatch.record.sampler import StackSampler
 from stepwatch.record.signals import signals
-from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
+from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME, profile_functions
 from stepwatch.record.uncompiled import uncompiled
+from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.records import DeviceRows, Outcome, SpanTotals, storable
 
-_RESOURCE_INTERVAL_NS = 700_000_000  # at every tick, unless a full log makes them come faster
+if TYPE_CHECKING:
+    from stepwatch.record.function_profiles import FunctionProfiles
+
+_RESOURCE_INTERVAL_NS = 190_000_000  # at every tick, unless a full log makes them come faster
 _JOB_TIMEOUT_S = 15.0
 _FULL_LOG_TIMEOUT_S = 5.0
 
@@ -30,7 +38,11 @@ class Collector:
         self._resources: ResourceSampler | None = None
         self._sampled_ns = 0
         self._notes: list[str] = []
+        self._training_thread_id: int | None = None
+        self._sampler: StackSampler | None = None
+        self._profiles: FunctionProfiles | None = None
 
+        facts.take()
         faults.listen(self._notes.append)
         signals.take_seen()
         core.span_cache.clear()
@@ -50,8 +62,16 @@ class Collector:
             self._sampled_ns = 0
 
         self._background.do(add, _JOB_TIMEOUT_S)
+        self._apply_settings()
         if not recording.inherited:
             self._background.start()  # it has a launch to end, even with no event
+
+    def start_as_worker(self, meter: WorkerMeter) -> None:
+        for recording in self.recordings:
+            recording.worker = meter
+        if self.recordings:
+            self._wake()
+            self._samples_resources = False
 
     def write_now(self) -> None:
         self._background.do(lambda: self._tick(everything=True), _JOB_TIMEOUT_S)
@@ -63,10 +83,12 @@ class Collector:
         self._background.do(
             lambda: self._finish(ending, outcome, now_ns, even_if_empty), _JOB_TIMEOUT_S
         )
+        self._apply_settings()
 
     def close(self) -> None:
         self._stop_before(self.recordings)
         self._background.stop()
+        profile_functions([], None)
         core.set_hook("on_wake", None)
         core.set_hook("on_full", None)
         faults.listen(None)
@@ -76,12 +98,40 @@ class Collector:
             core.stop()
             if self._device_timer:
                 self._device_timer.stop()
+            if self._sampler:
+                self._sampler.stop()
+            if self._profiles:
+                self._profiles.stop()
         return core.now_ns()
+
+    def _apply_settings(self) -> None:
+        """Overlapping runs share one sampler, at the highest rate that any has set."""
+        settings = [recording.settings for recording in self.recordings]
+        spans = [name for each in settings for name in each.functions]
+        if spans and not self._profiles:
+            from stepwatch.record.function_profiles import FunctionProfiles
+
+            self._profiles = FunctionProfiles(self._notes.append)
+        profile_functions(spans, self._profiles)
+
+        rates = [each.sample_rate for each in settings if each.sample_rate != 0]
+        if self._training_thread_id is None or not (rates or self._sampler):
+            return
+        with faults.contained("stack sampling"):
+            self._sampler = self._sampler or StackSampler(self._notes.append)
+            for recording in self.recordings:
+                recording.samples.table = self._sampler.table
+            if rates:
+                self._sampler.start(max(filter(None, rates), default=None))
+            else:
+                self._sampler.stop()
 
     @uncompiled
     def _wake(self) -> None:
         self._samples_resources = not identity.is_loader_worker()
-        self._background.start()
+        self._training_thread_id = threading.get_native_id()
+        self._apply_settings()
+        self._background.start(hurry=True)
 
     @uncompiled
     def _wait_for_room(self) -> None:
@@ -133,19 +183,22 @@ class Collector:
 
     def _collect(self) -> None:
         with self._stopping_on_error():
+            samples = self._take_samples()  # first, so that no event before one is still to come
             events, lost = core.drain_events()
             if lost:
                 self._notes.append("Events came too fast to keep, so some steps are missing.")
             spans = [SpanTotals(storable(row[0]), *row[1:]) for row in core.drain_spans()]
             if any(span.name == OVERFLOW_NAME for span in spans):
                 self._notes.append(f"Span names after the first {MAX_NAMES:,} are {OVERFLOW_NAME}.")
-            device_rows = self._take_device_rows()
+            others = [*facts.take(), *filter(None, [self._take_device_rows()])]
+            profiles = self._profiles.take() if self._profiles else {}
             for recording in self._open_recordings():
-                if events and not self._has_failed:
-                    recording.add_events(events)
+                if not self._has_failed:
+                    recording.add_events(events, samples)
                 recording.add_spans(spans)
-                if device_rows:
-                    recording.add_record(device_rows)
+                recording.add_profiles(profiles)
+                for record in others:
+                    recording.add_record(record)
         signal_number = signals.take_seen()
         notes = [self._notes.pop(0) for _ in range(len(self._notes))]
         for recording in self.recordings:
@@ -153,6 +206,16 @@ class Collector:
                 recording.add_signal(signal_number)
             for note in notes:
                 recording.add_note(note)
+
+    def _take_samples(self) -> list[Sample]:
+        sampler = self._sampler
+        try:
+            return sampler.take() if sampler else []
+        except Exception as error:
+            if sampler:
+                sampler.stop()
+            faults.report("stack sampling", error)
+            return []
 
     def _take_device_rows(self) -> DeviceRows | None:
         timer = self._device_timer
@@ -167,7 +230,7 @@ class Collector:
         self._sampled_ns, self._samples_resources = now_ns, False
         with faults.contained("resource sampling"):
             timer = self._device_timer
-            self._resources = self._resources or ResourceSampler()
+            self._resources = self._resources or ResourceSampler(self._training_thread_id)
             sample = self._resources.sample(now_ns, timer.accelerator if timer else None)
             for recording in self.recordings:
                 recording.add_resources(sample)

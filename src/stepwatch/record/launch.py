@@ -9,7 +9,7 @@ from stepwatch._version import __version__
 from stepwatch.record.identity import library_versions
 from stepwatch.record.secrets import mask_arguments
 from stepwatch.store.liveness import this_process
-from stepwatch.store.records import FORMAT_VERSION, Launch, storable
+from stepwatch.store.records import FORMAT_VERSION, Launch, Settings, storable
 
 # The only variables that are stored.
 HARMLESS_VARIABLES = (
@@ -26,7 +26,9 @@ HARMLESS_VARIABLES = (
 )
 
 
-def describe_launch(command: list[str], script: str | None, *, in_process: bool) -> Launch:
+def describe_launch(
+    command: list[str], script: str | None, settings: Settings, *, in_process: bool
+) -> Launch:
     try:
         directory = os.getcwd()
     except OSError:
@@ -43,6 +45,7 @@ def describe_launch(command: list[str], script: str | None, *, in_process: bool)
             name: storable(os.environ[name]) for name in HARMLESS_VARIABLES if name in os.environ
         },
         in_process=in_process,
+        settings=settings,
     )
 
 

@@ -7,27 +7,41 @@ from pathlib import Path
 import msgspec
 
 from stepwatch.record import identity
+from stepwatch.record.call_counts import CallCounts
 from stepwatch.record.core import CORE_NAME, core
 from stepwatch.record.outbox import Outbox
+from stepwatch.record.profile_files import ProfileFiles
 from stepwatch.record.resources import combine_samples
+from stepwatch.record.sample import Sample
+from stepwatch.record.sample_log import SampleLog
 from stepwatch.record.timeline import Timeline
+from stepwatch.record.worker import WorkerMeter
 from stepwatch.store import records
 from stepwatch.store.folder import end_launch, read_launch
 from stepwatch.store.liveness import this_process
-from stepwatch.store.records import Launch, Outcome, Record, Resources, SpanTotals
+from stepwatch.store.records import Launch, Outcome, Record, Resources, Settings, SpanTotals
 from stepwatch.store.rows import ROW
 
 # Spans and resources are written less often as the run ages, so that a week's run stays small.
 _INTERVAL_SHARE_OF_AGE = 1 / 30
-_MIN_INTERVAL_NS, _MAX_INTERVAL_NS = 500_000_000, 300_000_000_000
+_MIN_INTERVAL_NS, _MAX_INTERVAL_NS = 150_000_000, 300_000_000_000
+_MERGING_SHARE_OF_AGE = 1 / 5  # for the samples of workers and other threads
+_MAX_UNSENT = 4096
 
 
 class Recording:
     def __init__(
-        self, launch_file: Path, own_launch: Launch | None = None, age_s: float = 0
+        self,
+        launch_file: Path,
+        settings: Settings,
+        own_launch: Launch | None = None,
+        age_s: float = 0,
     ) -> None:
         """`own_launch` is given by the process that started the run, and must end it."""
         self.launch_file = launch_file
+        self.settings = settings
+        self.samples = SampleLog()
+        self.worker: WorkerMeter | None = None
         self.inherited = own_launch is None
         self._own_launch = own_launch
         self._was_signalled = False
@@ -40,15 +54,19 @@ class Recording:
         self._notes: set[str] = set()
         self._spans: dict[str, SpanTotals] = {}
         self._resources: Resources | None = None
-        self._summarised_ns = 0
+        self._profiles = ProfileFiles(launch_file.parent)
+        self._summarised_ns = self._merged_ns = 0
         self._has_content = False
 
     @property
     def is_open(self) -> bool:
         return not self._outbox or self._outbox.is_open
 
-    def add_events(self, events: bytes) -> None:
-        self._timeline.feed(events)
+    def add_events(self, events: bytes, samples: list[Sample]) -> None:
+        wanted = samples if self.settings.sample_rate != 0 else []
+        for sample in self._timeline.feed(events, wanted):
+            self.samples.merge(sample)
+        self.samples.add_single(self._timeline.take_samples())
         if self._timeline.left_out_threads:
             self.add_note("Too many threads ran a loop. The latest ones are not covered.")
 
@@ -58,8 +76,13 @@ class Recording:
     def add_resources(self, sample: Resources) -> None:
         self._resources = combine_samples(self._resources, sample) if self._resources else sample
 
+    def add_profiles(self, profiles: dict[str, CallCounts]) -> None:
+        for span in profiles.keys() & self.settings.functions:
+            self._profiles.add(span, profiles[span])
+
     def add_record(self, record: Record) -> None:
-        self._pending.append(record)
+        if len(self._pending) < _MAX_UNSENT:
+            self._pending.append(record)
 
     def add_note(self, text: str) -> None:
         if text not in self._notes:
@@ -72,13 +95,12 @@ class Recording:
 
     def flush(self, now_ns: int, *, everything: bool) -> None:
         rows = list(self._timeline.changes())
-        interval_ns = (now_ns - self._started_ns) * _INTERVAL_SHARE_OF_AGE
-        interval_ns = min(max(interval_ns, _MIN_INTERVAL_NS), _MAX_INTERVAL_NS)
-        self._has_content |= bool(self._spans) or _beyond_lead(rows)
         self._pending += rows
-        if self._has_content:
-            if everything or now_ns - self._summarised_ns >= interval_ns:
+        if self._is_worth_a_file(rows, now_ns):
+            if everything or self._is_due(self._summarised_ns, _INTERVAL_SHARE_OF_AGE, now_ns):
                 self._summarise(now_ns)
+            is_due = everything or self._is_due(self._merged_ns, _MERGING_SHARE_OF_AGE, now_ns)
+            self._add_samples(now_ns, merged_too=is_due)
             self._send()
         if everything and self._outbox:
             self._outbox.wait()
@@ -88,20 +110,32 @@ class Recording:
         end_ns = now_ns if outcome == "complete" else None
         rows = list(self._timeline.changes(final=True, end_ns=end_ns))
         self._pending += rows
-        if (
-            even_if_empty
-            or self._own_launch
-            or self._has_content
-            or self._spans
-            or _beyond_lead(rows)
-        ):
+        if even_if_empty or self._own_launch or self._is_worth_a_file(rows, now_ns):
             self._summarise(now_ns)
+            self.samples.add_single(self._timeline.take_samples(final=True))
+            self._add_samples(now_ns, merged_too=True)
             self._pending.append(records.End(now_ns, outcome))
             self._send()
         if self._outbox:
             self._outbox.close()
         if self._own_launch:
             end_launch(self.launch_file, self._own_launch, outcome)
+
+    def _is_worth_a_file(self, rows: list[records.Rows], now_ns: int) -> bool:
+        is_kept_worker = self.worker is not None and now_ns >= self.worker.kept_from_ns
+        self._has_content |= bool(self._spans) or _beyond_lead(rows) or is_kept_worker
+        return self._has_content
+
+    def _is_due(self, last_ns: int, share_of_age: float, now_ns: int) -> bool:
+        interval_ns = (now_ns - self._started_ns) * share_of_age
+        return now_ns - last_ns >= min(max(interval_ns, _MIN_INTERVAL_NS), _MAX_INTERVAL_NS)
+
+    def _add_samples(self, now_ns: int, *, merged_too: bool) -> None:
+        self._pending += self.samples.take(merged_too=merged_too)
+        if merged_too:
+            self._merged_ns = now_ns
+            if self.worker:
+                self._pending.append(self.worker.totals())
 
     def _summarise(self, now_ns: int) -> None:
         self._summarised_ns = now_ns
@@ -110,6 +144,8 @@ class Recording:
         if self._resources:
             self._pending.append(self._resources)
         self._spans, self._resources = {}, None
+        if self._profiles.has_changed and self._is_wanted():
+            self._pending += self._profiles.write(self._describe().rank)
 
     def _send(self) -> None:
         pending, self._pending = self._pending, []

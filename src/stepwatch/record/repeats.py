@@ -7,10 +7,13 @@ are the same as the rules would give.
 
 import copy
 import sys
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepwatch.record.events import EVENT
+from stepwatch.record.sample import Sample
 from stepwatch.record.segmenter import Segmenter
 from stepwatch.record.stepper import Stepper
 from stepwatch.store.rows import PHASES, ROW, ROW_COLUMNS
@@ -41,11 +44,25 @@ class Rules:
     def __init__(self, start_ns: int) -> None:
         self.stepper = Stepper()
         self.segmenter = Segmenter(start_ns, self.stepper.push, lead=True)
+        self.unplaced: deque[Sample] = deque()  # in order, and given before the events after them
 
     def feed(self, events: bytes) -> bytes:
         """Return the rows that are now final."""
-        self.segmenter.feed(EVENT.iter_unpack(events))
+        done = 0
+        for index, sample in self._take_samples(events):
+            self.segmenter.feed(EVENT.iter_unpack(events[done : index * EVENT.size]))
+            self.segmenter.place(sample)
+            done = index * EVENT.size
+        self.segmenter.feed(EVENT.iter_unpack(events[done:]))
         return self.stepper.take_rows()
+
+    def _take_samples(self, events: bytes) -> Iterator[tuple[int, Sample]]:
+        """Those before the last event, each with the index of the event that follows it."""
+        times, index = memoryview(events).cast("q")[::3], 0
+        while self.unplaced and times and self.unplaced[0].time_ns < times[-1]:
+            sample = self.unplaced.popleft()
+            index = bisect_right(times, sample.time_ns, index)
+            yield index, sample
 
 
 class FastRules(Rules):
@@ -86,6 +103,8 @@ class FastRules(Rules):
         if not rows.startswith(last_rows):  # the same events, in another state
             del self._templates[key]
             return None
+        for index, sample in self._take_samples(events[: -_SETTLE * len(run.step)]):
+            sample.phase = template.intervals[index % len(template.intervals)][0]
         # The last steps bring the rules up to date. The rows that they give span the jump.
         super().feed(events[-_SETTLE * len(run.step) :])
         return rows[ROW.size :]

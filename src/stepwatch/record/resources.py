@@ -7,8 +7,10 @@ import msgspec
 import psutil
 
 from stepwatch.record.accelerator import Accelerator
+from stepwatch.record.limits import Limits, scheduler_times_s
 from stepwatch.store.records import Resources
 
+_LIMITS_INTERVAL_NS = 30_000_000_000
 _PEAKS = (
     "memory_bytes",
     "worker_memory_bytes",
@@ -19,7 +21,11 @@ _PEAKS = (
 
 
 class ResourceSampler:
-    def __init__(self) -> None:
+    def __init__(self, training_thread_id: int | None) -> None:
+        self._thread_id = training_thread_id
+        self._limits = Limits()
+        self._cores, self._limits_read_ns = 0.0, 0
+        self._room_bytes = 0  # free memory plus our own
         self._process = psutil.Process()
         self._worker_cpu_s = 0.0
         self._utilization_total = 0.0
@@ -42,14 +48,23 @@ class ResourceSampler:
                 if read_bytes is not None:
                     read_bytes += _read_bytes(worker) or 0
         self._worker_cpu_s = max(self._worker_cpu_s, worker_cpu_s)
+        own_bytes = self._process.memory_info().rss
+        if not self._cores or now_ns - self._limits_read_ns > _LIMITS_INTERVAL_NS:
+            self._cores, self._limits_read_ns = self._limits.cores(), now_ns
+            self._room_bytes = self._limits.free_memory_bytes() + own_bytes + worker_memory_bytes
+        thread_s = scheduler_times_s(self._thread_id) if self._thread_id else None
         sample = Resources(
             time_ns=now_ns,
             cpu_s=cpu.user + cpu.system,
             worker_cpu_s=self._worker_cpu_s,
-            memory_bytes=self._process.memory_info().rss,
+            memory_bytes=own_bytes,
             worker_memory_bytes=worker_memory_bytes,
             workers=workers,
             read_bytes=read_bytes,
+            cores=self._cores,
+            free_memory_bytes=max(0, self._room_bytes - own_bytes - worker_memory_bytes),
+            thread_cpu_s=thread_s[0] if thread_s else None,
+            thread_queued_s=thread_s[1] if thread_s else None,
         )
         return self._with_device(sample, accelerator) if accelerator else sample
 

@@ -16,6 +16,7 @@ from stepwatch.record.events import (
     RAISED,
     Event,
 )
+from stepwatch.record.sample import Sample
 from stepwatch.record.segment import Hint, Pass, Segment
 from stepwatch.store import rows
 from stepwatch.store.rows import FORWARD, OTHER, Flag
@@ -44,6 +45,7 @@ _SEALED = frozenset({rows.DATA, rows.CHECKPOINT, rows.COMPILE, _HELD_COMPILE})
 _AFTER_OPTIMIZER = frozenset({Event.ITERATE, Event.FETCH, Event.BACKWARD})
 
 _MAX_PASSES = 64
+_MAX_GAP_SAMPLES = 4096
 _AT_ONCE_NS = 1_000_000
 
 
@@ -62,6 +64,7 @@ class Segmenter:
         self._gradients_pending = self._updated = self._mark_due = self._new_optimizer = False
         self._eval_mode = self._evaluating = False
         self._gap_at_gc_ns: float | None = None
+        self._gap_samples: list[Sample] = []
 
         handlers: dict[int, Callable[[int], None]] = {
             Event.ITERATE: self._begin_pass,
@@ -115,6 +118,23 @@ class Segmenter:
     @property
     def in_backward(self) -> bool:
         return self._phase == rows.BACKWARD
+
+    def place(self, sample: Sample) -> None:
+        """Give the phase of a moment between the last event and the next, once that is known."""
+        if self._phase != _GAP:
+            sample.phase = _HELD.get(self._phase, self._phase)
+            return
+        self._gap_samples.append(sample)
+        if len(self._gap_samples) > _MAX_GAP_SAMPLES:
+            self.guess_gap_samples()
+
+    def guess_gap_samples(self) -> None:
+        otherwise = rows.VALIDATION if self._evaluating else OTHER
+        self._place_gap_samples(FORWARD if self._holds_untrained_batch() else otherwise)
+
+    def _place_gap_samples(self, phase: int) -> None:
+        while self._gap_samples:
+            self._gap_samples.pop().phase = phase
 
     def tail(self, end_ns: int | None) -> Segment:
         """The segment in progress, up to the end of its last recognised phase.
@@ -191,6 +211,7 @@ class Segmenter:
         times = self._segment.times
         times[phase] += times[_GAP]
         times[_GAP] = 0
+        self._place_gap_samples(phase)
         self._evaluating = False
         if self._holding:
             self._holding, self._gap_at_gc_ns = False, None
@@ -228,6 +249,7 @@ class Segmenter:
         in_lead = bool(self._segment.flags & Flag.LEAD)
         if in_lead and not self._has_emitted:
             self._segment = Segment(self.now_ns, _NO_TIMES[:], Flag.LEAD)
+            self._place_gap_samples(OTHER)
         return in_lead
 
     # Data
@@ -413,6 +435,7 @@ class Segmenter:
         times = self._segment.times
         times[_HELD_OTHER] += times[_GAP]
         times[_GAP] = 0
+        self._place_gap_samples(OTHER)
         self._holding = True
 
     def _enter_eval_mode(self, _: int) -> None:

@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Final, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Final, TypeVar, cast
 
 from stepwatch.record.core import core
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+
+if TYPE_CHECKING:
+    from stepwatch.record.function_profiles import FunctionProfiles
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -50,6 +53,39 @@ class SyncSpan(Span):
             _wait_for_device()
         finally:
             span(self.name).__exit__(*exception)
+
+
+class ProfiledSpan(Span):
+    """Has cProfile run while it is open."""
+
+    __slots__ = ()
+
+    @uncompiled
+    def __enter__(self) -> "ProfiledSpan":
+        super().__enter__()
+        if _profiles and core.is_recording():
+            _profiles.enter(self.name)
+        return self
+
+    @uncompiled
+    def __exit__(self, *exception: object) -> None:
+        if _profiles:
+            _profiles.exit(self.name)
+        super().__exit__(*exception)
+
+
+_profiles: "FunctionProfiles | None" = None
+_profiled: list[Span] = []
+
+
+def profile_functions(names: list[str], profiles: "FunctionProfiles | None") -> None:
+    """Changes the spans in place, since the script may hold them already."""
+    global _profiles, _profiled
+    for each in _profiled:
+        each.__class__ = Span
+    _profiles, _profiled = profiles, [span(name) for name in names]
+    for each in _profiled:
+        each.__class__ = ProfiledSpan
 
 
 def _wait_for_device() -> None:

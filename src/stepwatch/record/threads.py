@@ -1,8 +1,14 @@
 """Our background threads, kept out of the script's way."""
 
 import _thread
+import os
 import signal
 from collections.abc import Callable
+
+own_threads: set[int] = set()  # their idents
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=own_threads.clear)
 
 
 def start_thread(work: Callable[[], None]) -> bool:
@@ -12,11 +18,15 @@ def start_thread(work: Callable[[], None]) -> bool:
     """
 
     def run() -> None:
+        own_threads.add(_thread.get_ident())
         if hasattr(signal, "pthread_sigmask"):
             # The script's signals must interrupt the script's threads.
             faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
-        work()
+        try:
+            work()
+        finally:
+            own_threads.discard(_thread.get_ident())
 
     try:
         _thread.start_new_thread(run, ())

@@ -1,9 +1,11 @@
 """From the event log of all threads to each thread's rows."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 from stepwatch.record.events import ALL_THREADS, EVENT, Event
 from stepwatch.record.repeats import FastRules
+from stepwatch.record.sample import Sample
 from stepwatch.store.records import Rows
 from stepwatch.store.rows import ROW
 
@@ -28,9 +30,19 @@ class _ThreadTimeline:
         self._final = bytearray()
         self._final_count = 0
         self._preview = b""
+        self.samples: deque[Sample] = deque()
 
     def feed(self, events: bytes) -> None:
         self._final += self.rules.feed(events)
+
+    def take_placed(self, *, final: bool) -> Iterator[Sample]:
+        rules = self.rules
+        while rules.unplaced:  # after the last event, and so before the next
+            rules.segmenter.place(rules.unplaced.popleft())
+        if final:
+            rules.segmenter.guess_gap_samples()
+        while self.samples and self.samples[0].phase is not None:
+            yield self.samples.popleft()
 
     def changes(self, end_ns: int | None) -> Rows | None:
         """The rows that differ from those given before.
@@ -54,8 +66,28 @@ class Timeline:
         self._start_ns = start_ns
         self._threads: dict[int, _ThreadTimeline] = {}
         self.left_out_threads = False
+        self._unclaimed: list[Sample] = []
 
-    def feed(self, events: bytes) -> None:
+    def feed(self, events: bytes, samples: Sequence[Sample] = ()) -> list[Sample]:
+        """Return the samples of threads that run no loop. All were taken before `events`."""
+        self._unclaimed = list(samples)
+        for number in self._threads:
+            self._claim_samples(number)
+        if events:
+            self._feed(events)
+        return self._unclaimed
+
+    def take_samples(self, *, final: bool = False) -> list[Sample]:
+        """Those whose phase is now known."""
+        return [x for thread in self._threads.values() for x in thread.take_placed(final=final)]
+
+    def _claim_samples(self, number: int) -> None:
+        own = [sample.copy() for sample in self._unclaimed if sample.thread == number]
+        self._unclaimed = [sample for sample in self._unclaimed if sample.thread != number]
+        self._threads[number].samples += own
+        self._threads[number].rules.unplaced += own
+
+    def _feed(self, events: bytes) -> None:
         if len(self._threads) == 1 and _all_concern(min(self._threads), events):
             (thread,) = self._threads.values()
             thread.feed(events)
@@ -88,6 +120,7 @@ class Timeline:
             self.left_out_threads = True
             return False
         self._threads[number] = _ThreadTimeline(number, self._start_ns)
+        self._claim_samples(number)
         return True
 
     def changes(self, *, final: bool = False, end_ns: int | None = None) -> Iterator[Rows]:

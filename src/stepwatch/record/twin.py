@@ -36,6 +36,7 @@ _totals_lock = threading.RLock()
 class _Thread:
     def __init__(self) -> None:
         self.number = next(_thread_numbers)
+        self.ident = threading.get_ident()
         self.inside = 0
         self.in_edge_hook = False
         self.changed_ns = 0
@@ -117,7 +118,7 @@ class SpanBase:
         if _recording:
             time_ns, thread = _now(), _this_thread()
             if self not in thread.open:  # a generator can take its span along to another thread
-                thread = next((each for each in list(_threads) if self in each.open), thread)
+                thread = next((each for each in _all_threads() if self in each.open), thread)
             for at in reversed(range(len(thread.stack))):
                 if thread.stack[at][0] is self:
                     thread.close(at, time_ns)
@@ -292,10 +293,23 @@ def thread_number() -> int:
     return _this_thread().number
 
 
+def thread_tags() -> dict[int, tuple[int, str | None]]:
+    return {
+        thread.ident: (thread.number, next((top[0].name for top in thread.stack[-1:]), None))
+        for thread in _all_threads()
+    }
+
+
+def _all_threads() -> list[_Thread]:
+    while True:
+        with contextlib.suppress(RuntimeError):  # another thread has just joined them
+            return list(_threads)
+
+
 def start() -> None:
     global _recording, _awake, _totals_lock
     _totals_lock = threading.RLock()  # after a fork, the old one may be held for ever
-    for thread in list(_threads):
+    for thread in _all_threads():
         thread.stack, thread.open, thread.inside = [], {}, 0
     drain_spans()
     drain_events()
@@ -306,7 +320,7 @@ def stop() -> None:
     global _recording
     _recording = False
     time_ns = _now()
-    for thread in list(_threads):
+    for thread in _all_threads():
         while thread.stack:
             thread.close(-1, time_ns)
 

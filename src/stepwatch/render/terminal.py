@@ -6,16 +6,36 @@ import shlex
 from collections.abc import Iterator
 from typing import TextIO
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from stepwatch.analysis.report import Phase, RunReport
-from stepwatch.render.text import count, duration, figure, padded, plain, size
+from stepwatch._units import count, counted, duration, figure, size
+from stepwatch.analysis.report import Finding, HotFunction, Phase, RunReport, WorkerFunction
+from stepwatch.render.text import fitted, padded, plain
 
 WIDTH = 80
 
 _LARGEST_SPANS = 10
+_FINDINGS_SHOWN = _HOTTEST = 3
+_HOT_SHARE = 0.02
 _LABEL_WIDTH = 11
+_TITLES = {
+    "input": "Slow input",
+    "loader_startup": "Starting loader workers",
+    "checkpoint": "Checkpoints",
+    "validation": "Validation",
+    "gc": "Garbage collection",
+    "recompile": "Recompiling",
+    "host_code": "Python code outside the model",
+    "optimizer": "The optimizer",
+    "spikes": "A few slow steps",
+    "slowdown": "Steps are getting slower",
+    "memory_growth": "Memory keeps growing",
+    "oversubscription": "More threads than cores",
+    "device_idle": "An idle device",
+    "device_sync": "Waiting for the device",
+}
 _STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
 
 
@@ -43,11 +63,21 @@ class _Page:
 
     def lines(self) -> Iterator[Text]:
         yield from self._heading()
-        for section in (self._steps, self._phases, self._spans, self._resources, self._notes):
+        for section in (
+            self._verdict,
+            self._steps,
+            self._phases,
+            self._functions,
+            self._spans,
+            self._resources,
+            self._notes,
+        ):
             if lines := list(section()):
                 yield Text()
                 yield from lines
         yield Text()
+        for saved in self._report.function_profiles[:_LARGEST_SPANS]:
+            yield from self._labelled("Profile", f"{saved.span}: {os.path.basename(saved.path)}")
         yield from self._labelled("Run folder", _short_path(self._report.run.path))
 
     def _safe(self, text: str) -> str:
@@ -78,12 +108,53 @@ class _Page:
             (status, _STATUS_STYLES.get(report.status, "red")),
         )
 
+    def _verdict(self) -> Iterator[Text]:
+        findings = self._report.findings
+        yield from self._labelled("Verdict", self._report.verdict)
+        for number, finding in enumerate(findings[:_FINDINGS_SHOWN], 1):
+            yield Text()
+            for line in self._wrapped(Text(f"{number}. "), _title(finding)):
+                line.stylize("bold")
+                yield line
+            yield from self._wrapped(Text("   "), finding.evidence)
+            gain = finding.advice_saving_share
+            outcome = f" That would save about {gain:.0%}." if gain else ""
+            yield from self._wrapped(
+                Text.assemble("   ", ("Try: ", "bold")), finding.advice + outcome
+            )
+        if len(findings) > _FINDINGS_SHOWN:
+            yield Text(f"... and {len(findings) - _FINDINGS_SHOWN} more, which --json lists")
+
+    def _functions(self) -> Iterator[Text]:
+        report = self._report
+        groups = {
+            name: [x for x in report.functions if x.phase == name and x.share >= _HOT_SHARE]
+            for name in report.phases
+        }
+        if any(groups.values()):
+            yield Text(
+                f"{'Phase':<11}{'Hottest functions, from stack samples':<61}{'Share':>8}", "bold"
+            )
+        for name, functions in groups.items():
+            for index, each in enumerate(functions[:_HOTTEST]):
+                yield self._function_row("" if index else name, each, each.share)
+        in_workers = [x for x in report.worker_functions if x.share >= _HOT_SHARE][:_HOTTEST]
+        if in_workers:
+            yield Text(f"{'Workers':<11}{'':<55}{'Of their work':>14}", "bold")
+        for function in in_workers:
+            yield self._function_row("", function, function.share)
+
+    def _function_row(self, label: str, place: HotFunction | WorkerFunction, share: float) -> Text:
+        file = fitted(self._safe(f"{os.path.basename(place.file)}:{place.line}"), 30)
+        name = fitted(self._safe(place.function), 58 - cell_len(file))
+        return Text(f"{label:<11}{padded(f'{name} ({file})', 61)}{share:>8.0%}")
+
     def _steps(self) -> Iterator[Text]:
         report, steps = self._report, self._report.steps
         if steps.count:
-            parts = [_counted(steps.count, "step"), _counted(steps.updates, "update")]
+            parts = [counted(steps.count, "step"), counted(steps.updates, "update")]
             if steps.validation_batches:
-                parts.append(_counted(steps.validation_batches, "validation batch", "es"))
+                parts.append(counted(steps.validation_batches, "validation batch", "es"))
             per_rank = " per rank" if report.ranks > 1 else ""
             yield from self._labelled("Steps", ", ".join(parts) + per_rank)
         if steps.median_s is not None and steps.p95_s is not None:
@@ -92,7 +163,7 @@ class _Page:
                 typical += f"; {figure(steps.samples_per_s)} samples/s"
             yield from self._labelled("Step time", typical)
         if steps.warmup_count:
-            warmup = f"{_counted(steps.warmup_count, 'step')} in {duration(steps.warmup_s)}"
+            warmup = f"{counted(steps.warmup_count, 'step')} in {duration(steps.warmup_s)}"
             yield from self._labelled("Warm-up", f"{warmup}, left out of step time")
         if report.loop_s:
             times = f"{duration(report.loop_s)}, after {duration(report.startup_s)} of start-up"
@@ -162,8 +233,13 @@ class _Page:
             yield from self._wrapped(Text("- "), note)
 
 
-def _counted(number: float, noun: str, plural: str = "s") -> str:
-    return f"{count(number)} {noun}{'' if number == 1 else plural}"
+def _title(finding: Finding) -> str:
+    title = _TITLES.get(finding.kind, finding.kind)
+    if finding.rank is not None:
+        title += f" on rank {finding.rank}"
+    if finding.saving_share is not None:
+        title += f": {finding.saving_share:.0%} of the loop"
+    return title
 
 
 def _quoted(argument: str) -> str:

@@ -24,6 +24,14 @@ def rank_file_name(rank: int, token: str) -> str:
     return f"rank-{rank}-{token}.frames"
 
 
+def profile_file_name(span: str, rank: int, token: str) -> str:
+    return f"functions-{_safe(span)}-rank-{rank}-{token}.prof"
+
+
+def _safe(label: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[:40]
+
+
 def launch_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if _LAUNCH_NAME.fullmatch(path.name))
 
@@ -70,8 +78,7 @@ def claim(
 
 def _new_folder(parent: Path, label: str) -> Path:
     parent.mkdir(exist_ok=True)
-    label = re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[:40]
-    name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{label}"
+    name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{_safe(label)}"
     for attempt in itertools.count(1):
         folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
         with contextlib.suppress(FileExistsError):

@@ -18,8 +18,18 @@ from stepwatch.store.folder import (
     read_launch,
 )
 from stepwatch.store.rows import DEVICE_ROW, DEVICE_ROW_COLUMNS, ROW, ROW_COLUMNS
+from stepwatch.store.samples import SAMPLE, SAMPLE_COLUMNS
 
 Table = NDArray[np.void]
+
+_LISTS = {
+    records.Stacks: "stacks",
+    records.LoaderPass: "loader_passes",
+    records.OptimizerSettings: "optimizers",
+    records.Saver: "savers",
+    records.Compile: "compiles",
+    records.FunctionProfile: "function_profiles",
+}
 
 
 @dataclass
@@ -50,6 +60,19 @@ class StoredProcess:
     signal: int | None = None
     end: records.End | None = None
     unread_bytes: int = 0
+    stacks: list[records.Stacks] = field(default_factory=list)
+    packed_samples: bytearray = field(default_factory=bytearray)
+    loader_passes: list[records.LoaderPass] = field(default_factory=list)
+    worker: records.WorkerTotals | None = None
+    optimizers: list[records.OptimizerSettings] = field(default_factory=list)
+    compiles: list[records.Compile] = field(default_factory=list)
+    savers: list[records.Saver] = field(default_factory=list)
+    function_profiles: list[records.FunctionProfile] = field(default_factory=list)
+
+    @property
+    def samples(self) -> Table:
+        count = len(self.packed_samples) // SAMPLE.size
+        return np.frombuffer(self.packed_samples, np.dtype(SAMPLE_COLUMNS), count)
 
     @property
     def stopped_writing(self) -> bool:
@@ -141,8 +164,14 @@ def _add(process: StoredProcess, record: records.Record) -> None:
         process.signal = record.number
     elif isinstance(record, records.End):
         process.end = record
-    else:
+    elif isinstance(record, records.Samples):
+        process.packed_samples += record.packed
+    elif isinstance(record, records.WorkerTotals):
+        process.worker = record
+    elif isinstance(record, records.Process):
         process.info = record
+    else:
+        getattr(process, _LISTS[type(record)]).append(record)
 
 
 def _thread(process: StoredProcess, number: int) -> ThreadRows:

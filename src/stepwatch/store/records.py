@@ -1,6 +1,6 @@
 """What a run folder holds. New fields go last and have defaults, so that old files still open."""
 
-from typing import Final, Literal
+from typing import Final, Literal, get_args
 
 from msgspec import Struct
 
@@ -22,6 +22,11 @@ class LaunchEnd(Struct, frozen=True):
     exit_code: int | None = None  # negative for a signal
 
 
+class Settings(Struct, frozen=True):
+    sample_rate: float | None = None  # None adapts to the run, and 0 is off
+    functions: list[str] = []  # the spans to profile exactly
+
+
 class Launch(Struct, frozen=True):
     """One `stepwatch run` command or `profile()` block. Stored as JSON, for people to read."""
 
@@ -35,6 +40,7 @@ class Launch(Struct, frozen=True):
     environment: dict[str, str]
     in_process: bool
     end: LaunchEnd | None = None
+    settings: Settings = Settings()
 
 
 class Process(Struct, frozen=True):
@@ -102,6 +108,10 @@ class Resources(Struct, frozen=True, array_like=True):
     allocator_retries: int | None = None
     device_utilization_total: float = 0.0  # of readings from 0 to 1
     device_utilization_samples: int = 0
+    cores: float | None = None  # that the process may use
+    free_memory_bytes: int | None = None
+    thread_cpu_s: float | None = None  # of the training thread
+    thread_queued_s: float | None = None  # its time waiting for a core
 
 
 class Note(Struct, frozen=True, array_like=True):
@@ -117,10 +127,110 @@ class End(Struct, frozen=True, array_like=True):
     outcome: Outcome
 
 
-Record = Process | Rows | Spans | DeviceRows | Resources | Note | Signal | End
+class Function(Struct, frozen=True, array_like=True):
+    name: str
+    qualified_name: str
+    file: str
+    line: int
+    package: str  # empty for the user's own code
+    traits: int
+
+
+class Stacks(Struct, frozen=True, array_like=True):
+    """Additions to the three tables that samples point into."""
+
+    functions: list[Function]
+    nodes: bytes
+    names: list[str]
+
+
+class Samples(Struct, frozen=True, array_like=True):
+    packed: bytes
+
+
+class LoaderSettings(Struct, frozen=True, array_like=True):
+    dataset: str  # its class
+    is_iterable: bool
+    workers: int
+    prefetch_factor: int
+    pin_memory: bool
+    is_persistent: bool
+
+
+class LoaderPass(Struct, frozen=True, array_like=True):
+    """Each pass that starts workers, and the first few others with the same settings."""
+
+    time_ns: int
+    settings: LoaderSettings
+    new_worker_pids: list[int]
+    torch_threads: int
+
+
+class WorkerTotals(Struct, frozen=True, array_like=True):
+    """A loader worker's time in making batches, so far."""
+
+    started_ns: int
+    first_fetch_ns: int | None
+    batches: int
+    busy_ns: int
+    cpu_ns: int
+
+
+class OptimizerSettings(Struct, frozen=True, array_like=True):
+    name: str
+    tensors: int
+    elements: int
+    largest: int  # tensor's elements
+    groups: int
+    on_device: bool
+    options: dict[str, bool | None]  # "fused" and "foreach", if it has them
+    torch_threads: int
+
+
+class Compile(Struct, array_like=True):
+    start_ns: int
+    end_ns: int
+    compile_id: str  # Dynamo's: the frame's number, and how often it was compiled before
+    is_tracing: bool  # as opposed to a later stage, such as compiling the backward pass
+    failed_guard: str = ""
+    function: str = ""
+    file: str = ""
+    line: int = 0
+
+
+class Saver(Struct, frozen=True, array_like=True):
+    """The innermost of the user's own functions at a checkpoint, once for each line."""
+
+    function: Function
+    line: int
+
+
+class FunctionProfile(Struct, frozen=True, array_like=True):
+    span: str
+    file_name: str
+
+
+Record = (
+    Process
+    | Rows
+    | Spans
+    | DeviceRows
+    | Resources
+    | Note
+    | Signal
+    | End
+    | Stacks
+    | Samples
+    | LoaderPass
+    | WorkerTotals
+    | OptimizerSettings
+    | Compile
+    | FunctionProfile
+    | Saver
+)
 
 # A frame's kind is its type's index here.
-RECORD_TYPES: Final = (Process, Rows, Spans, DeviceRows, Resources, Note, Signal, End)
+RECORD_TYPES: Final[tuple[type[Record], ...]] = get_args(Record)
 
 
 def add_spans(into: dict[str, SpanTotals], totals: list[SpanTotals]) -> None:

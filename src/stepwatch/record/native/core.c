@@ -66,6 +66,25 @@ static PyObject *thread_number(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
     return thread ? PyLong_FromLong(thread->number) : PyErr_NoMemory();
 }
 
+static PyObject *thread_tags(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    /* A collection could run other threads, and one might end and leave the list. */
+    int was_enabled = PyGC_Disable();
+    PyObject *tags = PyDict_New();
+    for (Thread *thread = threads; tags && thread; thread = thread->next) {
+        PyObject *name = thread->depth ? thread->stack[thread->depth - 1].span->name : Py_None;
+        PyObject *ident = PyLong_FromUnsignedLong(thread->ident);
+        PyObject *tag = Py_BuildValue("iO", thread->number, name);
+        if (!ident || !tag || PyDict_SetItem(tags, ident, tag) < 0)
+            Py_CLEAR(tags);
+        Py_XDECREF(ident);
+        Py_XDECREF(tag);
+    }
+    if (was_enabled)
+        PyGC_Enable();
+    return tags;
+}
+
 static PyObject *start(PyObject *module, PyObject *Py_UNUSED(unused))
 {
     for (Thread *thread = threads; thread; thread = thread->next) {
@@ -114,6 +133,7 @@ static PyMethodDef functions[] = {
     {"watch_edges", watch_edges, METH_O, NULL},
     {"skip_measuring", skip_measuring, METH_VARARGS, NULL},
     {"thread_number", thread_number, METH_NOARGS, NULL},
+    {"thread_tags", thread_tags, METH_NOARGS, NULL},
     {"start", start, METH_NOARGS, NULL},
     {"stop", stop, METH_NOARGS, NULL},
     {"is_recording", is_recording, METH_NOARGS, NULL},

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct Thread {
     struct Thread *next;
     uint64_t state_id;
+    unsigned long ident;
     int32_t number;
     uint64_t inside; /* a bit for the code of each probe that is running */
     int in_edge_hook;
@@ -63,6 +64,7 @@ static Thread *find_thread(uint64_t state_id)
         return NULL;
     }
     thread->state_id = state_id;
+    thread->ident = PyThread_get_thread_ident();
     thread->number = thread_count++;
     thread->next = threads;
     threads = thread;

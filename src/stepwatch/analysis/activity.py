@@ -1,0 +1,241 @@
+"""Tells the model's own computation from the other code in a loop, and groups that by its site.
+
+The *spine* is the user's functions that lead to the model, the backward pass or the optimizer.
+A *site* is a function that the spine calls, or else one of the spine's own.
+"""
+
+import sys
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+
+from stepwatch.analysis.loop import Loop, Mask, has
+from stepwatch.analysis.samples import Samples
+from stepwatch.analysis.stacks import Frame, Stack
+from stepwatch.store.records import Function
+from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, Flag
+from stepwatch.store.samples import State, Trait
+
+_NOT_TENSOR_CODE = (
+    sys.stdlib_module_names - {"builtins", "math", "operator", "_operator", "functools", "__main__"}
+) | {"numpy", "scipy", "pandas", "sklearn", "cv2", "PIL"}
+_LOGGING = ("torchmetrics", "tensorboard", "tensorboardX", "wandb", "mlflow", "tqdm")
+# Part of every update, though they run outside the optimizer's step.
+_UPDATE_WORK = ("optim/optimizer.py", "optim/lr_scheduler.py", "clip_grad.py", "grad_scaler.py")
+_AUTOGRAD = ("autograd/__init__.py", "autograd/graph.py")
+_SYNCING = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "float", "int", "bool"})
+
+_NEARLY_ALL = 0.85
+_MOST = 0.6
+_MIN_SAMPLES = 2.5
+
+
+class Activity:
+    def __init__(self, samples: Samples, loop: Loop, *, on_device: bool) -> None:
+        self._samples = samples
+        self._training = samples.in_phases(BACKWARD, OPTIMIZER)
+        modelling = samples.in_phases(FORWARD) & samples.where(_is_in_a_model)
+        self._model_calls = self._call_lines(modelling, lambda stack: stack.outside_model)
+        self._training_calls = self._call_lines(self._training, _above_torch)
+        fetch_calls = self._call_lines(samples.in_phases(DATA), _above_loader)
+        self.spine = {
+            *(function for function, _ in self._training_calls | fetch_calls),
+            *(stack.own[0].function for stack in samples.stacks if stack.own),
+        }
+        self.model_callers = {function for function, _ in self._model_calls}
+        self._step_calls = self._training_calls | fetch_calls | self._model_calls
+
+        self.syncing = samples.where(_is_syncing) & on_device
+        self.plain = self._plain_code() & ~self.syncing
+        before, after = self._around_the_model(loop)
+        outside = ~samples.where(self._is_part_of_step)
+        # With no optimizer to see, what follows the backward pass is an update written by hand.
+        between = (samples.in_phases(OTHER) | after) & outside & bool(loop.updates)
+        in_gaps = samples.in_phases(FORWARD, OTHER)
+        self.host: Mask = ((self.plain & in_gaps) | between) & ~self.syncing
+        self.host |= self._rest_of_host_sites(in_gaps & ~self.syncing)
+        self.host |= self.plain & samples.in_phases(BACKWARD) & samples.where(self.is_in_helper)
+
+        in_generator = samples.where(self._is_in_generator) & in_gaps
+        self.feeding: Mask = in_generator | (before & outside)
+        self.host &= ~self.feeding
+
+    def site(self, stack: Stack) -> Function | None:
+        own = stack.own
+        inside = [frame for frame in own if frame.function not in self.spine]
+        return inside[0].function if inside else own[-1].function if own else None
+
+    def at_site(self, site: Function) -> Mask:
+        return self._samples.where(lambda stack: self.site(stack) == site)
+
+    def is_in_helper(self, stack: Stack) -> bool:
+        return bool(stack.own) and stack.own[-1].function not in self.spine
+
+    def _call_lines(self, mask: Mask, cut: Callable[[Stack], Stack]) -> set[tuple[Function, int]]:
+        stacks = self._samples.seconds_by(lambda stack: stack, mask)
+        return {(frame.function, frame.line) for stack in stacks for frame in cut(stack).own}
+
+    def _is_part_of_step(self, stack: Stack) -> bool:
+        """As when tensors are freed on the line that calls `backward()`."""
+        if any(frame.is_torch(file) for frame in stack.below_own for file in _UPDATE_WORK):
+            return True
+        last = stack.own[-1] if stack.own else None
+        only_torch = all(frame.function.package == "torch" for frame in stack.below_own[:1])
+        return bool(last and only_torch and (last.function, last.line) in self._step_calls)
+
+    def _is_in_generator(self, stack: Stack) -> bool:
+        """One that the spine loops over. A context manager's is called through contextlib."""
+        frames = stack.outside_model.frames
+        return any(
+            called.function.traits & Trait.GENERATOR
+            and called.function.name != "<genexpr>"
+            and called.function not in self.spine
+            and (called.is_own or called.function.package not in (*_LOGGING, "torch"))
+            and (self._may_be_spine(caller) or caller.function.package == "tqdm")
+            for caller, called in pairwise(frames)
+        )
+
+    def _may_be_spine(self, frame: Frame) -> bool:
+        """Where training is a sliver of the loop, no sample need have shown the spine."""
+        return frame.function in self.spine or (frame.is_own and not self._training_calls)
+
+    def _plain_code(self) -> Mask:
+        """Where no tensor operation was running."""
+        samples = self._samples
+        known = [_is_plain(stack) for stack in samples.stacks]
+        plain: Mask = np.array([bool(each) for each in known], bool)[samples.stack]
+        unknown: Mask = np.array([each is None for each in known], bool)[samples.stack]
+        unknown &= samples.in_phases(FORWARD, BACKWARD, OPTIMIZER, OTHER)
+
+        # A tensor operation releases the GIL and runs. Python code keeps it, and a sleep stops.
+        in_python = samples.in_state(State.GIL_HELD) & samples.in_state(State.RUNNING)
+        found = self._nearly_always(_leaf_function, in_python, ~plain)
+        found |= self._nearly_always(_leaf_line, in_python, unknown)
+        found |= self._nearly_always(_leaf_line, samples.in_state(State.BLOCKED), unknown)
+        return plain | (unknown & found)
+
+    def _nearly_always(self, place: Callable[[Stack], object], sign: Mask, within: Mask) -> Mask:
+        """The samples of those places where `sign` is the rule, and no chance."""
+        samples = self._samples
+        if not len(samples):
+            return within
+        totals = samples.seconds_by(place, within)
+        least_s = _MIN_SAMPLES * float(np.median(samples.weight_s))
+        chosen = {
+            key
+            for key, seconds in samples.seconds_by(place, within & sign).items()
+            if seconds >= max(_NEARLY_ALL * totals[key], least_s)
+        }
+        return samples.where(lambda stack: place(stack) in chosen)
+
+    def _rest_of_host_sites(self, in_gaps: Mask) -> Mask:
+        """A helper that is mostly host code is all so, tensor operations included."""
+        samples = self._samples
+        helping = in_gaps & samples.where(lambda x: self.is_in_helper(x) and not x.in_model)
+        totals = samples.seconds_by(self.site, helping)
+        host_s = samples.seconds_by(self.site, helping & self.host)
+        sites = {site for site, seconds in host_s.items() if seconds >= _MOST * totals[site]}
+        return helping & samples.where(lambda stack: self.site(stack) in sites)
+
+    def _around_the_model(self, loop: Loop) -> tuple[Mask, Mask]:
+        """With no fetch, all between two steps is `forward`. The order of lines says what it is."""
+        samples = self._samples
+        forward = samples.in_phases(FORWARD) & ~samples.where(lambda stack: stack.in_model)
+        if has(loop.step_flags, Flag.FETCHED).mean() > 0.5:
+            return forward & False, forward & False
+        first = _extreme_lines(self._model_calls, min)
+        last = _extreme_lines(self._training_calls, max)
+
+        def side(stack: Stack) -> int:
+            for frame in stack.own:
+                if frame.line > last.get(frame.function, frame.line):
+                    return 1
+                if frame.line < first.get(frame.function, frame.line):
+                    return -1
+            return 0
+
+        return (
+            forward & samples.where(lambda stack: side(stack) < 0),
+            forward & samples.where(lambda stack: side(stack) > 0),
+        )
+
+
+def _extreme_lines(
+    calls: set[tuple[Function, int]], choose: Callable[[int, int], int]
+) -> dict[Function, int]:
+    lines: dict[Function, int] = {}
+    for function, line in calls:
+        lines[function] = choose(lines.get(function, line), line)
+    return lines
+
+
+def _above_torch(stack: Stack) -> Stack:
+    """Down to the backward pass or the optimizer, without the user's hooks inside them."""
+    for at, frame in enumerate(stack.frames):
+        if any(frame.is_torch(file) for file in (*_AUTOGRAD, "optim/optimizer.py")):
+            return Stack(stack.frames[:at])
+    return stack
+
+
+def _above_loader(stack: Stack) -> Stack:
+    """Empty unless the loop itself asks a loader, since a generator between them is no spine."""
+    for at, frame in enumerate(stack.frames):
+        if frame.function.traits & Trait.GENERATOR and frame.is_own:
+            return Stack(stack.frames[:at])
+        if frame.is_torch("data/dataloader.py"):
+            return Stack(stack.frames[:at])
+    return Stack(())
+
+
+def _is_in_a_model(stack: Stack) -> bool:
+    return stack.in_model and not _is_logging(stack)
+
+
+def _is_logging(stack: Stack) -> bool:
+    return any(
+        frame.function.package in _LOGGING or "tensorboard" in frame.function.file
+        for frame in stack.below_own
+    )
+
+
+def _is_syncing(stack: Stack) -> bool:
+    if not stack.frames:
+        return False
+    leaf = stack.frames[-1]
+    if leaf.is_own:
+        return leaf.callee.partition(".")[2] in _SYNCING
+    waits = ("synchronize", "__format__", "__array__")
+    return leaf.function.package == "torch" and leaf.function.name in waits
+
+
+def _is_plain(stack: Stack) -> bool | None:
+    """None where the code alone doesn't say."""
+    if not stack.frames:
+        return False
+    if _is_logging(stack):
+        return True
+    leaf = stack.frames[-1]
+    if any(frame.function.package == "torch" for frame in stack.below_own[-1:]):
+        return False
+    if not leaf.is_own:
+        in_torch = any(frame.function.package == "torch" for frame in stack.below_own[-3:])
+        return None if leaf.function.traits & Trait.SEES_TORCH else not in_torch
+    package = leaf.callee.partition(".")[0]
+    if package == "torch":
+        return False
+    if package in _NOT_TENSOR_CODE or (
+        leaf.function.traits & Trait.NUMPY_ONLY and not stack.in_model
+    ):
+        return True
+    return None
+
+
+def _leaf_function(stack: Stack) -> Function | None:
+    if not stack.frames:
+        return None
+    return (stack.own if stack.frames[-1].is_own else stack.frames)[-1].function
+
+
+def _leaf_line(stack: Stack) -> Frame | None:
+    return stack.frames[-1]._replace(callee="") if stack.frames else None

@@ -1,0 +1,141 @@
+"""Runs the finders over each loop, and puts what they find into one verdict."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from stepwatch._units import counted, duration
+from stepwatch.analysis.findings import FINDERS
+from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.report import Finding
+from stepwatch.analysis.subject import Subject
+from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, OTHER
+
+_MIN_STEPS, _MIN_LOOP_S = 10, 0.5
+_LONG_ENOUGH_S, _MIN_LONG_STEPS = 5.0, 3  # a few long steps say as much as many short ones
+_MIN_SAMPLES = 40
+_THREATS = ("memory_growth",)
+
+
+class Diagnosis(NamedTuple):
+    verdict: str
+    findings: list[Finding]
+    notes: list[str]
+
+
+def diagnose(subjects: list[Subject]) -> Diagnosis:
+    ledgers = [Ledger(each) for each in subjects if _has_enough(each)]
+    if not ledgers:
+        steps = max((len(each.loop.step_s) for each in subjects), default=0)
+        if not steps:
+            return Diagnosis("No step was found, so there is nothing to judge.", [], [])
+        wall_s = max(each.loop.wall_s for each in subjects)
+        verdict = (
+            f"Too little data to name a cause: {counted(steps, 'step')} in {duration(wall_s)}."
+        )
+        return Diagnosis(f"{verdict} Record at least {_MIN_STEPS} steps and a second.", [], [])
+
+    notes: list[str] = []
+    found = [(ledger, _find_all(ledger, notes)) for ledger in ledgers]
+    findings = sorted(
+        _merged(found), key=lambda x: (x.kind not in _THREATS, -(x.saving_share or 0))
+    )
+    verdict = _summary(findings) if findings else _all_is_well(ledgers)
+    if notes and not findings:
+        verdict = "Nothing to change was found, but not every check could be made."
+    return Diagnosis(verdict, findings, list(dict.fromkeys([*notes, *_notes(ledgers[0])])))
+
+
+def _find_all(ledger: Ledger, notes: list[str]) -> list[Finding]:
+    findings: list[Finding] = []
+    for find in FINDERS:
+        try:
+            findings += find(ledger)
+        except Exception as error:  # the rest of the report still holds
+            kind = find.__module__.rpartition(".")[2]
+            notes.append(f"The check for {kind} failed ({type(error).__name__}: {error}).")
+    return findings
+
+
+def _has_enough(subject: Subject) -> bool:
+    steps, wall_s = len(subject.loop.step_s), subject.loop.wall_s
+    return (steps >= _MIN_STEPS and wall_s >= _MIN_LOOP_S) or (
+        steps >= _MIN_LONG_STEPS and wall_s >= _LONG_ENOUGH_S
+    )
+
+
+def _merged(found: list[tuple[Ledger, list[Finding]]]) -> Iterator[Finding]:
+    """A cause that several ranks or loops have is one finding."""
+    rank_s: dict[int, float] = {}
+    alike: dict[tuple[object, ...], list[tuple[Ledger, Finding]]] = {}
+    for ledger, findings in found:
+        rank = ledger.subject.process.info.rank
+        rank_s[rank] = rank_s.get(rank, 0.0) + ledger.loop.wall_s
+        for each in findings:
+            place = (each.where.function, each.where.file) if each.where else ()
+            is_by_place = each.kind in ("host_code", "spikes")
+            alike.setdefault((each.kind, *(place * is_by_place)), []).append((ledger, each))
+    for group in alike.values():
+        ranks = {ledger.subject.process.info.rank for ledger, _ in group}
+        wall_s = sum(rank_s[rank] for rank in ranks)
+        largest = max((each for _, each in group), key=lambda each: each.saving_share or 0)
+        shares = {
+            name: sum((getattr(x, name) or 0) * ledger.loop.wall_s for ledger, x in group) / wall_s
+            for name in ("saving_share", "advice_saving_share")
+            if getattr(largest, name) is not None
+        }
+        only_rank = min(ranks) if len(ranks) == 1 < len(rank_s) else None
+        yield msgspec.structs.replace(largest, rank=only_rank, **shares)
+
+
+def _summary(findings: list[Finding]) -> str:
+    text = f"{counted(len(findings), 'thing')} to change"
+    total = min(0.99, sum(each.saving_share or 0 for each in findings))
+    if total and len({each.rank for each in findings}) == 1:
+        text += f", {'together ' * (len(findings) > 1)}worth about {total:.0%} of the loop's time"
+    return text + "."
+
+
+def _all_is_well(ledgers: list[Ledger]) -> str:
+    ledger = ledgers[0]
+    samples, activity, device = ledger.samples, ledger.activity, ledger.subject.device
+    model = [FORWARD, BACKWARD, OPTIMIZER]
+    if len({each.subject.process.info.rank for each in ledgers}) > 1:
+        return "Nothing to change was found on any rank. Waiting for other ranks is not covered."
+    if ledger.queued_s > 0.25 * ledger.steady_s:
+        return "Nothing to change was found in the script, but it often had to wait for a core."
+    if len(samples) < _MIN_SAMPLES and not device:
+        share = ledger.left_s[model].sum() / ledger.steady_s
+        return (
+            f"No phase stands out: forward, backward and optimizer are {share:.0%} of the loop. "
+            "Stack samples would say whether all of that is the model's own computation."
+        )
+    if device:
+        return "The run is bound by the model's own computation, as far as device times show."
+    not_model = activity.host | activity.feeding
+    share = samples.seconds(samples.in_phases(*model, OTHER) & ~not_model) / ledger.steady_s
+    return (
+        f"The run is bound by the model's own computation, which is {share:.0%} of the loop. "
+        "Nothing else is worth 10% of it."
+    )
+
+
+def _notes(ledger: Ledger) -> Iterator[str]:
+    subject, wall_s = ledger.subject, ledger.loop.wall_s
+    one_off_s = wall_s - ledger.steady_s
+    if one_off_s > 0.1 * wall_s:
+        yield (
+            f"{one_off_s / wall_s:.0%} of the loop is paid once, and so is no finding: warm-up, "
+            "first compiles and the first start of workers."
+        )
+    if ledger.queued_s > 0.15 * wall_s:
+        yield (
+            f"The training thread waited for a core for {ledger.queued_s / wall_s:.0%} of the "
+            "loop, perhaps because of other programs. That time is spread over the phases."
+        )
+    if 0 < len(subject.samples) < _MIN_SAMPLES:
+        yield f"Only {counted(len(subject.samples), 'stack sample')}: functions may be missed."
+    has_workers = subject.loader and subject.loader.workers
+    if has_workers and not subject.workers.processes:
+        yield "The loader's workers were not recorded, so their functions are not covered."

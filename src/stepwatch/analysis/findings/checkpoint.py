@@ -1,0 +1,47 @@
+"""Saving checkpoints, with all that the function that saves them does."""
+
+from collections.abc import Iterator
+
+from stepwatch._units import counted, duration
+from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.report import Finding
+from stepwatch.analysis.stacks import Frame
+from stepwatch.store.rows import CHECKPOINT, FORWARD, OTHER
+
+_RARER = 10
+
+
+def find(ledger: Ledger) -> Iterator[Finding]:
+    samples, savers = ledger.samples, ledger.subject.process.savers
+    if not ledger.left_s[CHECKPOINT]:
+        return
+    helpers = {each.function for each in savers} - ledger.activity.spine
+    around = samples.in_phases(FORWARD, OTHER) & samples.where(
+        lambda stack: any(frame.function in helpers for frame in stack.own) and not stack.in_model
+    )
+    total_s = ledger.phase_cost_s(CHECKPOINT) + ledger.cost_s(around)
+    if total_s < ledger.floor_s:
+        return
+    culprit = find_culprit(samples, around | samples.in_phases(CHECKPOINT))
+    if not culprit and len(savers) == 1:
+        culprit = Culprit(Frame(savers[0].function, savers[0].line, ""), 1.0)
+    ledger.take(around)
+    ledger.take_phase(CHECKPOINT)
+
+    saves = ledger.loop.checkpoints
+    evidence = f"{counted(saves, 'checkpoint')} took {duration(total_s / saves)}"
+    evidence += " each" * (saves > 1) + (f", in {culprit}." if culprit else ".")
+    rarer = min(_RARER, saves // 2)
+    advice = "Write in the background with torch.distributed.checkpoint.async_save, or save less."
+    if rarer > 1:
+        interval = counted(round(ledger.steps / saves * rarer), "step")
+        advice = f"Save {rarer} times less often, every {interval}."
+    yield ledger.finding(
+        "checkpoint",
+        where_of(culprit),
+        total_s,
+        total_s * (1 - 1 / rarer) if rarer > 1 else None,
+        evidence,
+        advice,
+    )

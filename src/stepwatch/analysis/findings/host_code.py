@@ -1,0 +1,98 @@
+"""Python in the loop that is not the model: metrics, logging, callbacks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stepwatch._units import duration
+from stepwatch.analysis.culprit import find_culprit, main_callee, where_of
+from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.loop import Mask
+from stepwatch.analysis.report import Finding
+from stepwatch.store.rows import BACKWARD, FORWARD, GC, OPTIMIZER, OTHER
+from stepwatch.store.samples import State
+
+_MAX_SITES = 8
+_SPREAD_OUT = 2.5  # times the floor, for many small things to be a finding together
+
+
+def find(ledger: Ledger) -> Iterator[Finding]:
+    samples, activity = ledger.samples, ledger.activity
+    if not ledger.has_enough(samples.in_phases(FORWARD, OTHER)):
+        yield from _without_samples(ledger)
+        return
+    yield from _on_another_thread(ledger)
+    for site in list(samples.seconds_by(activity.site, activity.host))[:_MAX_SITES]:
+        at_site = activity.at_site(site)
+        own = at_site & activity.host
+        whole = own | (at_site & samples.in_phases(GC) & (site not in activity.spine))
+        if ledger.cost_s(whole) >= ledger.floor_s and ledger.has_enough(own):
+            yield _finding(ledger, own, whole)
+    if ledger.cost_s(activity.host) >= _SPREAD_OUT * ledger.floor_s:
+        yield _finding(ledger, activity.host, activity.host)
+
+
+def _finding(ledger: Ledger, own: Mask, whole: Mask) -> Finding:
+    samples = ledger.samples
+    culprit, callee = find_culprit(samples, own), main_callee(samples, own)
+    is_blocked = (samples.blocked_share(own) or 0) > 0.5
+    in_model = samples.seconds(own & samples.where(lambda x: x.in_model)) > samples.seconds(own) / 2
+    in_steps = samples.seconds(own & (samples.step >= 0)) > samples.seconds(own) / 2
+    in_other = samples.seconds(own & samples.in_phases(OTHER)) > samples.seconds(own) / 2
+    is_frequent = float(np.median(ledger.step_s[:, OTHER if in_other else FORWARD])) * ledger.steps
+    every_step = in_steps and is_frequent > samples.seconds(own) / 3
+    total_s = ledger.take(whole)
+
+    name = str(culprit or "code outside the model")
+    cost = ledger.per_step(total_s) if every_step else f"{duration(total_s)} in all"
+    evidence = f"{name.replace('the code', 'The code', 1)} takes {cost}"
+    evidence += f", {'waiting' if is_blocked else 'computing'}" + (
+        f" in {callee}" if callee else ""
+    )
+    gain_s = None
+    if in_model:
+        evidence += ". It runs inside the model, but is no tensor operation."
+        advice = "Move it out of the forward pass, or write it with tensor operations."
+    elif in_other and every_step:
+        evidence += ", after the optimizer."
+        advice, gain_s = "Run it every 10th step, if it only measures or logs.", total_s * 0.9
+    else:
+        evidence += "."
+        advice = "Make it cheaper or rarer. If it prepares batches, move it into the dataset."
+    return ledger.finding("host_code", where_of(culprit), total_s, gain_s, evidence, advice)
+
+
+def _on_another_thread(ledger: Ledger) -> Iterator[Finding]:
+    """Each tensor operation ends by asking for the GIL, which a busy thread is slow to give."""
+    samples = ledger.samples
+    held = samples.in_state(State.GIL_HELD) & samples.in_state(State.BLOCKED)
+    held &= samples.in_phases(FORWARD, BACKWARD, OPTIMIZER, OTHER)
+    if ledger.cost_s(held) < 1.5 * ledger.floor_s or not ledger.has_enough(held):
+        return
+    others = ledger.subject.other_threads
+    busy = others.in_state(State.RUNNING) & others.in_state(State.GIL_HELD)
+    if culprit := find_culprit(others, busy):
+        total_s = ledger.take(held)
+        yield ledger.finding(
+            "host_code",
+            culprit.where,
+            total_s,
+            total_s,
+            f"Training waits {ledger.per_step(total_s)} for the GIL, which another thread holds in "
+            f"{culprit}.",
+            "Move that work to another process.",
+        )
+
+
+def _without_samples(ledger: Ledger) -> Iterator[Finding]:
+    total_s = ledger.phase_cost_s(OTHER)
+    if ledger.loop.updates and total_s >= 1.5 * ledger.floor_s:
+        ledger.take_phase(OTHER)
+        yield ledger.finding(
+            "host_code",
+            None,
+            total_s,
+            None,
+            f"Code between the steps takes {ledger.per_step(total_s)}. No stack samples say which.",
+            "Record with stack sampling on, or put stepwatch.span() around the suspects.",
+        )

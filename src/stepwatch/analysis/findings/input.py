@@ -1,0 +1,198 @@
+"""Training that waits for its batches."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from stepwatch._units import counted, duration
+from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.findings.input_advice import Pipeline, advise
+from stepwatch.analysis.findings.ledger import STEP_WORK, Ledger
+from stepwatch.analysis.loop import Mask
+from stepwatch.analysis.report import Finding
+from stepwatch.analysis.samples import Samples
+from stepwatch.analysis.stacks import Stack
+from stepwatch.store.rows import DATA
+from stepwatch.store.samples import State
+
+_WORKERS_KEEP_UP = 0.5  # the share of their time at work, below which they are not the cause
+
+
+class _Source(NamedTuple):
+    saving_s: float
+    batch_s: float  # what making one takes
+    blocked_share: float | None
+    culprit: Culprit | None
+    part: str
+    where_to_look: Culprit | None = None  # when no function of the user's holds the time
+    workers_are_idle: bool = False
+
+
+def find(ledger: Ledger) -> Iterator[Finding]:
+    samples, loader = ledger.samples, ledger.subject.loader
+    feeding = ledger.activity.feeding & ledger.has_enough(ledger.activity.feeding)
+    fetching = samples.in_phases(DATA)
+    waited_s = ledger.phase_cost_s(DATA) + ledger.cost_s(feeding)
+    in_workers = loader and loader.workers and ledger.phase_cost_s(DATA) >= ledger.cost_s(feeding)
+    if in_workers:
+        source = _in_workers(ledger, fetching, waited_s)
+    else:
+        source = _in_this_process(ledger, fetching | feeding, waited_s)
+    if source.saving_s < ledger.floor_s:
+        return
+
+    pipeline = Pipeline(
+        loader=loader if ledger.phase_cost_s(DATA) >= ledger.cost_s(feeding) else None,
+        batch_s=source.batch_s,
+        batch_cpu_s=source.batch_s * (1 - (source.blocked_share or 0)),
+        step_s=_step_s(ledger),
+        waiting_s=max(waited_s, source.saving_s) / ledger.steps,
+        passes_per_step=_passes_per_step(ledger),
+        cores=ledger.subject.cores,
+        torch_threads=ledger.subject.torch_threads or 1,
+        on_device=ledger.subject.device is not None,
+    )
+    name = source.culprit.frame.function.name if source.culprit else None
+    advice, gain_s = advise(pipeline, name, workers_are_idle=source.workers_are_idle)
+    evidence = _evidence(ledger, source, waited_s, loader.workers if loader and in_workers else 0)
+    ledger.take(feeding)
+    ledger.take_phase(DATA)
+    yield ledger.finding(
+        "input",
+        where_of(source.culprit or source.where_to_look),
+        source.saving_s,
+        None if gain_s is None else min(gain_s * ledger.steps, source.saving_s),
+        evidence,
+        advice,
+    )
+
+
+def _in_this_process(ledger: Ledger, mask: Mask, waited_s: float) -> _Source:
+    samples = ledger.samples
+    batch_s = (
+        ledger.left_s[DATA] + samples.seconds(mask & ~samples.in_phases(DATA))
+    ) / ledger.steps
+    on_a_queue = mask & samples.where(_waits_for_a_thread)
+    if samples.seconds(on_a_queue) > samples.seconds(mask) / 2:
+        others = ledger.subject.other_threads
+        working = others.where(lambda stack: stack.own and not _waits_for_a_thread(stack))
+        if culprit := find_culprit(others, working):
+            return _Source(waited_s, batch_s, others.blocked_share(working), culprit, "thread")
+
+    def inside(stack: Stack) -> Stack | None:
+        is_loader = any(frame.is_torch("data/dataloader.py") for frame in stack.below_own)
+        return stack.in_fetch or (None if is_loader else stack)
+
+    culprit = find_culprit(samples, mask, inside)
+    # The loader's own work on a batch stays, however fast the user's code becomes.
+    own_share = samples.seconds(mask & samples.where(lambda x: (inside(x) or Stack(())).own))
+    own_share /= samples.seconds(mask) or 1
+    return _Source(
+        saving_s=waited_s * own_share if culprit and own_share > 0.5 else waited_s,
+        batch_s=batch_s,
+        blocked_share=samples.blocked_share(mask),
+        culprit=culprit,
+        part=_part(samples, mask),
+        where_to_look=find_culprit(samples, mask),
+    )
+
+
+def _in_workers(ledger: Ledger, fetching: Mask, waited_s: float) -> _Source:
+    subject, samples = ledger.subject, ledger.samples
+    workers, count = subject.workers, subject.loader.workers if subject.loader else 1
+    step_s = _step_s(ledger)
+    batch_s = workers.batch_s or count * step_s
+    loop_line = find_culprit(samples, fetching)
+    if batch_s < _WORKERS_KEEP_UP * count * step_s and not _stalls(ledger):
+        # Most of the wait is the hand-over, and the way round that is to do without workers.
+        saving_s = waited_s - batch_s * ledger.steps
+        return _Source(saving_s, batch_s, 0.0, None, "hand-over", loop_line, workers_are_idle=True)
+
+    receiving_s = ledger.cost_s(fetching & samples.in_state(State.RUNNING))
+    # Workers that compute also slow the training thread, where there are too few cores for both.
+    cpu_s = (workers.batch_cpu_s or 0.0) * ledger.steps
+    crowded = (subject.torch_threads or 1) + count * cpu_s / (batch_s * ledger.steps)
+    displaced_s = min(ledger.queued_s, cpu_s) if crowded > (subject.cores or crowded) else 0.0
+    displaced_s *= 1 - min(1.0, waited_s / ledger.steady_s)
+    ledger.queued_s -= displaced_s
+    blocked = workers.samples.blocked_share(workers.fetching)
+    # A worker that waits for a core is not blocked, and its batch would take less with one.
+    if blocked is not None and workers.batch_cpu_s:
+        batch_s = min(batch_s, workers.batch_cpu_s + batch_s * blocked)
+        blocked = max(0.0, 1 - workers.batch_cpu_s / batch_s)
+    return _Source(
+        saving_s=waited_s - receiving_s + displaced_s,
+        batch_s=batch_s,
+        blocked_share=blocked,
+        culprit=find_culprit(workers.samples, workers.fetching, lambda stack: stack.in_fetch),
+        part=_part(workers.samples, workers.fetching),
+        where_to_look=loop_line,
+    )
+
+
+def _step_s(ledger: Ledger) -> float:
+    return float(ledger.left_s[STEP_WORK].sum()) / ledger.steps
+
+
+def _passes_per_step(ledger: Ledger) -> float:
+    """Only the first few passes are recorded, so go by their length."""
+    times_ns = [each.time_ns for each in ledger.subject.passes[:8]]
+    steps = np.diff(np.searchsorted(ledger.loop.step_start_ns, times_ns))
+    return 1 / max(1.0, float(np.median(steps))) if len(steps) else 0.0
+
+
+def _stalls(ledger: Ledger) -> bool:
+    """Whether most of the wait is in a few steps, as when one sample in many is slow."""
+    data_s = np.sort(ledger.step_s[:, DATA])
+    return bool(data_s[-max(1, len(data_s) // 8) :].sum() > 0.7 * data_s.sum())
+
+
+def _waits_for_a_thread(stack: Stack) -> bool:
+    packages = {frame.function.package for frame in stack.below_own[-1:]}
+    return bool(packages & {"threading", "queue", "concurrent"})
+
+
+def _part(samples: Samples, mask: Mask) -> str:
+    def part(stack: Stack) -> str:
+        frames = stack.in_fetch.frames if stack.in_fetch else ()
+        called = [frame.function for frame in frames if not frame.is_torch("_utils/fetch.py")]
+        if not frames:
+            return "source"
+        is_dataset = not called or called[0].name.startswith("__") or called[0].traits & 1
+        return (
+            "dataset" if is_dataset and (not called or called[0].name != "__call__") else "collate"
+        )
+
+    return next(iter(samples.seconds_by(part, mask)), "source")
+
+
+def _evidence(ledger: Ledger, source: _Source, waited_s: float, workers: int) -> str:
+    waiter = "The device" if ledger.subject.device else "Training"
+    text = f"{waiter} waits {ledger.per_step(waited_s)} for its batch"
+    if source.workers_are_idle:
+        return (
+            f"{text}, though a worker makes one in {duration(source.batch_s)}. The time goes into "
+            "handing batches over."
+        )
+    if _stalls(ledger) and ledger.left_s[DATA] > waited_s / 2:
+        text += " on average, nearly all of it in a few steps"
+    if workers:
+        text += (
+            f". With {counted(workers, 'worker')}, each takes {duration(source.batch_s)} for one"
+        )
+    if source.saving_s > 1.2 * waited_s:
+        text += ", and they take cores from training"
+    place = {
+        "dataset": "in the dataset",
+        "collate": "in collating",
+        "thread": "on another thread",
+        "source": "in the source of batches",
+    }[source.part]
+    if source.culprit:
+        text += f". {source.culprit.share:.0%} of that is {source.culprit}, {place}"
+    elif source.part != "source":
+        text += f". Most of that is library code, {place}"
+    if source.blocked_share is not None:
+        text += ", waiting on I/O" if source.blocked_share > 0.5 else ", computing"
+    return text + "."

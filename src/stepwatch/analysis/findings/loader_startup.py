@@ -1,0 +1,51 @@
+"""A loader that starts and stops its workers for every pass."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stepwatch._units import counted, duration
+from stepwatch.analysis.culprit import find_culprit, where_of
+from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.report import Finding
+from stepwatch.analysis.stacks import Stack
+from stepwatch.store.rows import DATA, PHASES
+
+
+def find(ledger: Ledger) -> Iterator[Finding]:
+    repeats, loader = ledger.worker_starts[1:], ledger.subject.loader
+    host_s = sum(each.waited_s + each.stopping_s for each in repeats)
+    total_s = host_s * float(ledger.exposure[DATA])
+    if not (repeats and loader) or total_s < ledger.floor_s:
+        return
+    samples, workers = ledger.samples, ledger.subject.workers
+    starting_s = workers.samples.seconds(workers.starting) / max(1, len(workers.processes))
+    in_own_code = starting_s >= 0.4 * host_s / len(repeats)
+    edges = [step for each in repeats for step in (each.step - 1, each.step)]
+    waiting = samples.in_phases(DATA) & np.isin(samples.step, edges)
+    if in_own_code:
+        culprit = find_culprit(workers.samples, workers.starting)
+    else:
+        culprit = find_culprit(samples, waiting, _outside_loader)
+
+    ledger.take_known(waiting, np.eye(len(PHASES))[DATA] * host_s)
+    for each in repeats:
+        ledger.step_s[each.step, DATA] -= each.waited_s
+        ledger.step_s[each.step - 1, DATA] -= min(
+            each.stopping_s, ledger.step_s[each.step - 1, DATA]
+        )
+
+    evidence = (
+        f"The loader started its {counted(loader.workers, 'worker')} anew "
+        f"{counted(len(repeats), 'time')}, which took {duration(total_s / len(repeats))} each time."
+    )
+    if in_own_code and culprit:
+        evidence += f" Each spends {duration(starting_s)} before its first batch, in {culprit}."
+    advice = "Give the DataLoader persistent_workers=True, and build it once, outside the loop."
+    if loader.is_persistent:
+        advice = "Build the DataLoader once, outside the loop, so that its workers are kept."
+    yield ledger.finding("loader_startup", where_of(culprit), total_s, total_s, evidence, advice)
+
+
+def _outside_loader(stack: Stack) -> Stack | None:
+    return None if stack.in_fetch else stack

@@ -1,0 +1,72 @@
+"""An optimizer that costs far more than the model's size explains."""
+
+from collections.abc import Iterator
+
+from stepwatch._units import count, counted
+from stepwatch.analysis.culprit import find_culprit, where_of
+from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.report import Finding
+from stepwatch.store.records import OptimizerSettings
+from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER
+
+# As shares of the forward and backward passes.
+_USUAL = 0.15
+_TOO_MUCH = 0.7  # for torch's own; Adam on a CPU often comes close with nothing wrong
+_FUSED_SPEEDUP = 3
+
+
+def find(ledger: Ledger) -> Iterator[Finding]:
+    samples, activity, device = ledger.samples, ledger.activity, ledger.subject.device
+    total_s = ledger.phase_cost_s(OPTIMIZER)
+    model_s = float((device.total_s if device else ledger.left_s)[[FORWARD, BACKWARD]].sum())
+    stepping = samples.in_phases(OPTIMIZER)
+    own = stepping & samples.where(
+        lambda stack: (
+            activity.is_in_helper(stack)
+            and not any("/optim/" in x.function.file.replace("\\", "/") for x in stack.below_own)
+        )
+    )
+    own_s, plain_s = ledger.cost_s(own), ledger.cost_s(own & activity.plain)
+    is_own = ledger.has_enough(own) and own_s > total_s / 3
+    if is_own:
+        saving_s = plain_s + max(0.0, own_s - plain_s - _USUAL * model_s * (own_s > 0.8 * total_s))
+    else:
+        saving_s = total_s - max(_USUAL * model_s, 0.1 * total_s)
+    if not saving_s >= ledger.floor_s or not (is_own or total_s >= _TOO_MUCH * model_s):
+        return
+
+    settings = max(ledger.subject.process.optimizers, key=lambda x: x.elements, default=None)
+    culprit = find_culprit(samples, own if is_own else stepping)
+    evidence = (
+        f"{settings.name if settings else 'The optimizer'} takes {ledger.per_step(total_s)}, "
+        f"against {ledger.per_step(model_s)} for the forward and backward passes."
+    )
+    if is_own:
+        evidence += f" {own_s / total_s:.0%} of that is in {culprit}."
+        advice = "Update whole tensors, all in one call with torch._foreach_*, and do nothing else."
+        gain_s = None
+    else:
+        if settings:
+            evidence += (
+                f" It updates {count(settings.elements)} values in "
+                f"{counted(settings.tensors, 'tensor')}."
+            )
+        advice, share = _advice(settings)
+        gain_s = None if share is None else min(saving_s, total_s * share)
+    ledger.take_phase(OPTIMIZER)
+    yield ledger.finding("optimizer", where_of(culprit), saving_s, gain_s, evidence, advice)
+
+
+def _advice(settings: OptimizerSettings | None) -> tuple[str, float | None]:
+    """With the share of the optimizer's time that it would save."""
+    if settings and settings.groups > 8 and settings.groups > settings.tensors / 2:
+        return f"Merge its {settings.groups:,} parameter groups, and pass fused=True.", None
+    if settings and "fused" in settings.options and not settings.options["fused"]:
+        advice = f"Pass fused=True to {settings.name}."
+        if settings.largest > 0.8 * settings.elements:
+            advice = (
+                "One tensor is nearly all of them. If it is an embedding, use sparse=True and "
+                f"SparseAdam. Otherwise pass fused=True to {settings.name}."
+            )
+        return advice, 1 - 1 / _FUSED_SPEEDUP
+    return "Use batches twice as large, or accumulate two of them for each update.", 0.5

@@ -1,0 +1,51 @@
+"""`torch.compile` compiling the same function again and again."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from stepwatch._units import counted, duration
+from stepwatch.analysis.culprit import find_culprit, where_of
+from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.one_offs import recompiles
+from stepwatch.analysis.report import Finding, Where
+from stepwatch.store.rows import COMPILE
+
+
+def find(ledger: Ledger) -> Iterator[Finding]:
+    again = recompiles(ledger.subject)
+    total_s = min(sum(x.end_ns - x.start_ns for x in again) / 1e9, ledger.loop.phase_s[COMPILE])
+    if not again or total_s < ledger.floor_s:
+        return
+    traced = [each for each in again if each.is_tracing]
+    (name, file, line), _ = Counter((x.function, x.file, x.line) for x in traced).most_common(1)[0]
+    guard = next(x.failed_guard for x in reversed(traced) if (x.function, x.file) == (name, file))
+    guard = re.sub(r"^\S+: |\s+# .*", "", guard)
+
+    where: Where | None = Where(name, file, line)
+    subject = f"{name} ({os.path.basename(file)}:{line})"
+    if not name or re.search(r"(site|dist)-packages", file):
+        caller = find_culprit(ledger.samples, ledger.samples.in_phases(COMPILE))
+        where, subject = where_of(caller), f"what {caller} calls" if caller else "the same code"
+    ledger.take_phase(COMPILE)
+    yield ledger.finding(
+        "recompile",
+        where,
+        total_s,
+        total_s * (1 - 1 / len(traced)),
+        f"torch.compile compiled {subject} again {counted(len(traced), 'time')}, in "
+        f"{duration(total_s)}." + (f" The last guard that failed: {guard}" if guard else ""),
+        _advice(guard),
+    )
+
+
+def _advice(guard: str) -> str:
+    if not guard:
+        return "Call torch.compile once, outside the loop, and don't reset it."
+    if "size" in guard or "stride" in guard:
+        return "Pad batches to one shape, or compile with dynamic=True."
+    return (
+        "Keep that value the same from call to call, pass it as a tensor, or move its use out of "
+        "the compiled function."
+    )

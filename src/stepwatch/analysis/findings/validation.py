@@ -1,0 +1,53 @@
+"""Validation, with all that the function that runs it does."""
+
+from collections.abc import Iterator
+
+from stepwatch._units import counted, duration
+from stepwatch.analysis.culprit import find_culprit, where_of
+from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.report import Finding
+from stepwatch.store.rows import FORWARD, OTHER, VALIDATION
+
+_LESS = 5
+
+
+def find(ledger: Ledger) -> Iterator[Finding]:
+    samples, activity = ledger.samples, ledger.activity
+    validating = samples.in_phases(VALIDATION)
+    evaluating = validating & samples.where(lambda stack: stack.in_model)
+    # Its metrics may come after the last batch, and so lie outside the phase.
+    callers = {
+        stack.outside_model.own[-1].function
+        for stack in samples.seconds_by(lambda stack: stack, evaluating)
+        if stack.outside_model.own
+    }
+    helpers = callers - activity.spine - activity.model_callers
+    around = samples.in_phases(FORWARD, OTHER) & samples.where(
+        lambda stack: any(frame.function in helpers for frame in stack.own)
+    )
+    total_s = ledger.phase_cost_s(VALIDATION) + ledger.cost_s(around)
+    if total_s < ledger.floor_s:
+        return
+    culprit = find_culprit(samples, validating | around, lambda stack: stack.outside_model)
+    loading = validating & samples.where(
+        lambda stack: any(frame.is_torch("data/dataloader.py") for frame in stack.frames)
+    )
+    loading_share = samples.seconds(loading) / (samples.seconds(validating | around) or 1)
+    ledger.take(around)
+    ledger.take_phase(VALIDATION)
+
+    batches = ledger.loop.validation_batches
+    evidence = f"Validation took {duration(total_s)}"
+    if batches:
+        evidence += f" for {counted(batches, 'batch', 'es')}, beside {ledger.steps:,} of training"
+    evidence += f", mostly in {culprit}." if culprit else "."
+    if loading_share >= 0.5:
+        evidence += f" Loading its batches is {loading_share:.0%} of that."
+    yield ledger.finding(
+        "validation",
+        where_of(culprit),
+        total_s,
+        total_s * (1 - 1 / _LESS),
+        evidence,
+        f"Validate {_LESS} times less often, or on a fifth of the data.",
+    )

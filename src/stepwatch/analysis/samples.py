@@ -1,0 +1,101 @@
+"""A loop's stack samples as columns, each with its step and its final phase."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.analysis.loop import EVALUATION_WORK, Floats, Loop, Mask
+from stepwatch.analysis.stacks import Stack, StackTree
+from stepwatch.store.reader import StoredProcess, Table
+from stepwatch.store.rows import FORWARD, PHASES, VALIDATION
+from stepwatch.store.samples import State
+
+Indices = NDArray[np.intp]
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+@dataclass
+class Samples:
+    stacks: list[Stack]  # the distinct ones
+    stack: Indices
+    weight_s: Floats
+    state: NDArray[np.uint8]
+    phase: NDArray[np.uint8]
+    step: Indices  # -1 outside any
+    time_ns: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, rows: Table, tree: StackTree) -> "Samples":
+        rows = rows[np.isfinite(rows["weight_ns"]) & (rows["weight_ns"] > 0)]
+        nodes, stack = np.unique(rows["stack"], return_inverse=True)
+        return cls(
+            stacks=[tree.stack(node) for node in nodes.tolist()],
+            stack=stack,
+            weight_s=rows["weight_ns"].astype(np.float64) / 1e9,
+            state=rows["state"].copy(),
+            phase=rows["phase"].copy(),
+            step=np.full(len(rows), -1, np.intp),
+            time_ns=rows["time_ns"].copy(),
+        )
+
+    def __len__(self) -> int:
+        return len(self.stack)
+
+    def where(self, test: Callable[[Stack], object]) -> Mask:
+        return np.array([bool(test(stack)) for stack in self.stacks], bool)[self.stack]
+
+    def in_phases(self, *phases: int) -> Mask:
+        return np.isin(self.phase, phases)
+
+    def in_state(self, state: int) -> Mask:
+        found: Mask = self.state & state != 0
+        return found
+
+    def seconds(self, mask: Mask) -> float:
+        return float(self.weight_s[mask].sum())
+
+    def blocked_share(self, mask: Mask) -> float | None:
+        known_s = self.seconds(mask & self.in_state(State.RUNNING | State.BLOCKED))
+        return self.seconds(mask & self.in_state(State.BLOCKED)) / known_s if known_s else None
+
+    def seconds_by(self, key: Callable[[Stack], _Key | None], mask: Mask) -> dict[_Key, float]:
+        """The largest first. Stacks whose key is None are left out."""
+        by_stack = np.bincount(self.stack[mask], self.weight_s[mask], len(self.stacks))
+        totals: dict[_Key, float] = {}
+        for index in np.flatnonzero(by_stack > 0).tolist():
+            if (found := key(self.stacks[index])) is not None:
+                totals[found] = totals.get(found, 0.0) + float(by_stack[index])
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+    def scale_to(self, phase_s: Floats) -> None:
+        """Phase totals are exact, so samples need only say how each is divided."""
+        sampled_s = np.bincount(self.phase, self.weight_s, len(PHASES))
+        self.weight_s = self.weight_s * (phase_s / np.maximum(sampled_s, 1e-12))[self.phase]
+
+
+def loop_samples(process: StoredProcess, thread: int, loop: Loop, tree: StackTree) -> Samples:
+    rows = process.samples
+    in_loop = (rows["time_ns"] >= loop.start_ns) & (rows["time_ns"] <= loop.end_ns)
+    samples = Samples.of(
+        rows[in_loop & (rows["thread"] == thread) & (rows["phase"] < len(PHASES))], tree
+    )
+    if loop.eval_is_forward:
+        samples.phase[samples.phase == VALIDATION] = FORWARD
+    samples.step = np.searchsorted(loop.step_start_ns, samples.time_ns, side="right") - 1
+    starts, ends = loop.validation_ns
+    if len(starts):
+        latest = np.searchsorted(starts, samples.time_ns, side="right") - 1
+        validating = (latest >= 0) & (samples.time_ns < ends[latest])
+        samples.phase[validating & samples.in_phases(*EVALUATION_WORK)] = VALIDATION
+        samples.step[validating] = -1
+    samples.scale_to(loop.phase_s)
+    return samples
+
+
+def samples_of_other_threads(process: StoredProcess, thread: int, tree: StackTree) -> Samples:
+    rows = process.samples
+    return Samples.of(rows[rows["thread"] != thread], tree)

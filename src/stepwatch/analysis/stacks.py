@@ -1,0 +1,99 @@
+"""A process's stacks, and what can be read from a single one."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from stepwatch.analysis.report import Where
+from stepwatch.store.records import Function, Stacks
+from stepwatch.store.samples import NODE
+
+_COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
+_MODULE_CALLS = frozenset({"_wrapped_call_impl", "_call_impl", "compile_wrapper"})
+
+
+class Frame(NamedTuple):
+    function: Function
+    line: int
+    callee: str  # of the user's innermost frame: the native call that it is in
+
+    @property
+    def is_own(self) -> bool:
+        return not self.function.package
+
+    @property
+    def where(self) -> Where:
+        return Where(self.function.name, self.function.file, self.line)
+
+    def is_torch(self, file_ending: str) -> bool:
+        file = self.function.file.replace("\\", "/")
+        return self.function.package == "torch" and file.endswith(file_ending)
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    frames: tuple[Frame, ...]  # the outermost first
+
+    @cached_property
+    def own(self) -> tuple[Frame, ...]:
+        """The user's frames. A comprehension counts as the function that it is written in."""
+        frames: list[Frame] = []
+        for frame in self.frames:
+            function = frame.function
+            if not frame.is_own:
+                continue
+            if function.name in _COMPREHENSIONS and frames:
+                if frames[-1].function.file == function.file:
+                    frames[-1] = frames[-1]._replace(line=frame.line)
+            else:
+                frames.append(frame)
+        return tuple(frames)
+
+    @cached_property
+    def below_own(self) -> tuple[Frame, ...]:
+        """The libraries' frames that the user's innermost one has called."""
+        last = max((at for at, frame in enumerate(self.frames) if frame.is_own), default=-1)
+        return self.frames[last + 1 :]
+
+    @cached_property
+    def outside_model(self) -> "Stack":
+        """Down to where a module is first called."""
+        for at, frame in enumerate(self.frames):
+            if frame.function.package == "torch" and frame.function.name in _MODULE_CALLS:
+                return Stack(self.frames[:at])
+        return self
+
+    @cached_property
+    def in_fetch(self) -> "Stack | None":
+        """From where a loader starts to make a batch."""
+        for at, frame in enumerate(self.frames):
+            if frame.is_torch("_utils/fetch.py"):
+                return Stack(self.frames[at:])
+        return None
+
+    @property
+    def in_model(self) -> bool:
+        return self.outside_model is not self
+
+    @property
+    def innermost(self) -> Frame | None:
+        """Of the user's own if there is one."""
+        return next(iter(self.own[-1:] or self.frames[-1:]), None)
+
+
+class StackTree:
+    def __init__(self, additions: list[Stacks]) -> None:
+        self._functions = [each for added in additions for each in added.functions]
+        self.names = ["", *(name for added in additions for name in added.names)]
+        packed = b"".join(added.nodes for added in additions)
+        self._nodes = list(NODE.iter_unpack(packed[: len(packed) // NODE.size * NODE.size]))
+
+    def stack(self, node: int) -> Stack:
+        frames = []
+        while 0 < node <= len(self._nodes):
+            parent, function, line, callee = self._nodes[node - 1]
+            if parent >= node or function >= len(self._functions) or callee >= len(self.names):
+                break  # no release writes this
+            frames.append(Frame(self._functions[function], line, self.names[callee]))
+            node = parent
+        return Stack(tuple(reversed(frames)))

@@ -1,0 +1,85 @@
+"""All that is known about one training loop, gathered for the findings."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stepwatch.analysis.device import DeviceTimes
+from stepwatch.analysis.loop import Loop
+from stepwatch.analysis.ranks import ProcessLoop, Ranks
+from stepwatch.analysis.samples import Samples, loop_samples, samples_of_other_threads
+from stepwatch.analysis.stacks import StackTree
+from stepwatch.analysis.workers import Workers, main_loader, training_passes
+from stepwatch.store.reader import StoredProcess, StoredRun
+from stepwatch.store.records import LoaderPass, LoaderSettings
+
+
+@dataclass(frozen=True)
+class Subject:
+    process: StoredProcess
+    thread: int
+    loop: Loop
+    device: DeviceTimes | None
+    tree: StackTree
+    samples: Samples
+    passes: list[LoaderPass]
+    workers: Workers
+    ranks_on_host: int
+
+    @property
+    def loader(self) -> LoaderSettings | None:
+        return main_loader(self.passes)
+
+    @cached_property
+    def other_threads(self) -> Samples:
+        return samples_of_other_threads(self.process, self.thread, self.tree)
+
+    @property
+    def cores(self) -> float | None:
+        """This rank's share. Ranks that are each bound to a few cores get too small a one."""
+        known = [each.cores for each in self.process.resources if each.cores]
+        return known[-1] / self.ranks_on_host if known else None
+
+    @property
+    def torch_threads(self) -> int | None:
+        optimizers = self.process.optimizers
+        threads = [x.torch_threads for x in self.passes] or [x.torch_threads for x in optimizers]
+        return threads[-1] if threads else None
+
+    def growth_in_loop(self, total: str) -> float | None:
+        """Of one of the running totals in the resource records."""
+        known = [x for x in self.process.resources if getattr(x, total) is not None]
+        if len(known) < 2:
+            return None
+        times, values = [x.time_ns for x in known], [getattr(x, total) for x in known]
+        first, last = np.interp([self.loop.start_ns, self.loop.end_ns], times, values)
+        return float(last - first)
+
+
+def describe_subjects(
+    run: StoredRun, ranks: Ranks, devices: list[DeviceTimes | None]
+) -> list[Subject]:
+    on_host = Counter(rank[0].process.info.id.host for rank in ranks.ranks)
+    workers = {(x.info.id.host, x.info.id.pid): x for x in run.processes if x.worker}
+
+    def describe(each: ProcessLoop, device: DeviceTimes | None) -> Subject:
+        process, loop = each.process, each.loop
+        host, tree = process.info.id.host, StackTree(process.stacks)
+        thread = next(key for key, rows in process.threads.items() if rows is each.thread)
+        passes = training_passes(process, loop)
+        keys = [(host, pid) for one in passes for pid in one.new_worker_pids]
+        return Subject(
+            process=process,
+            thread=thread,
+            loop=loop,
+            device=device,
+            tree=tree,
+            samples=loop_samples(process, thread, loop, tree),
+            passes=passes,
+            workers=Workers([workers[key] for key in dict.fromkeys(keys) if key in workers]),
+            ranks_on_host=max(1, on_host[host]),
+        )
+
+    return [describe(*pair) for pair in zip(ranks.loops, devices, strict=True)]

@@ -1,0 +1,88 @@
+"""A loop's loaders and their workers: what they run, and what a batch costs them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stepwatch.analysis.loop import Loop, Mask
+from stepwatch.analysis.samples import Samples
+from stepwatch.analysis.stacks import Stack, StackTree
+from stepwatch.store.reader import StoredProcess
+from stepwatch.store.records import LoaderPass, LoaderSettings, WorkerTotals
+from stepwatch.store.samples import SAMPLE_COLUMNS
+
+_MAX_WORKERS_READ = 64
+_CLOCK_SLACK_NS = 1000  # a row's times are exact to seven digits
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Those of the loader that the loop trains on, as far as they were recorded."""
+
+    processes: list[StoredProcess]
+
+    @cached_property
+    def totals(self) -> list[WorkerTotals]:
+        return [each.worker for each in self.processes if each.worker]
+
+    @property
+    def batch_s(self) -> float | None:
+        batches = sum(each.batches for each in self.totals)
+        return sum(each.busy_ns for each in self.totals) / batches / 1e9 if batches else None
+
+    @property
+    def batch_cpu_s(self) -> float | None:
+        batches = sum(each.batches for each in self.totals)
+        return sum(each.cpu_ns for each in self.totals) / batches / 1e9 if batches else None
+
+    @cached_property
+    def samples(self) -> Samples:
+        stride = len(self.processes) // _MAX_WORKERS_READ + 1
+        read = self.processes[::stride]
+        parts = [Samples.of(each.samples, StackTree(each.stacks)) for each in read]
+        return _joined(parts or [Samples.of(np.empty(0, SAMPLE_COLUMNS), StackTree([]))])
+
+    @cached_property
+    def fetching(self) -> Mask:
+        return self.samples.where(lambda stack: stack.in_fetch)
+
+    @cached_property
+    def starting(self) -> Mask:
+        """In the user's code before the first batch, as in `worker_init_fn`."""
+        return self.samples.where(lambda x: _is_worker_loop(x) and x.own) & ~self.fetching
+
+
+def _is_worker_loop(stack: Stack) -> bool:
+    return bool(stack.frames) and stack.frames[0].is_torch("_utils/worker.py")
+
+
+def _joined(parts: list[Samples]) -> Samples:
+    offsets = np.cumsum([0, *(len(part.stacks) for part in parts)])
+    return Samples(
+        stacks=[stack for part in parts for stack in part.stacks],
+        stack=np.concatenate([part.stack + at for part, at in zip(parts, offsets, strict=False)]),
+        weight_s=np.concatenate([part.weight_s for part in parts]),
+        state=np.concatenate([part.state for part in parts]),
+        phase=np.concatenate([part.phase for part in parts]),
+        step=np.concatenate([part.step for part in parts]),
+        time_ns=np.concatenate([part.time_ns for part in parts]),
+    )
+
+
+def training_passes(process: StoredProcess, loop: Loop) -> list[LoaderPass]:
+    passes = process.loader_passes
+    times = np.array([each.time_ns for each in passes], np.int64) + _CLOCK_SLACK_NS
+    keep = (times >= loop.start_ns) & (times <= loop.end_ns)
+    starts, ends = loop.validation_ns
+    if len(starts):
+        latest = np.searchsorted(starts, times, side="right") - 1
+        keep &= ~((latest >= 0) & (times < ends[latest]))
+    in_loop = [each for each, is_kept in zip(passes, keep, strict=True) if is_kept]
+    # An iterator can be made during set-up, and serve the whole run.
+    return in_loop or [each for each in passes if each.time_ns < loop.start_ns][-1:]
+
+
+def main_loader(passes: list[LoaderPass]) -> LoaderSettings | None:
+    settings = [each.settings for each in passes]
+    return max(dict.fromkeys(settings), key=settings.count, default=None)

@@ -1,0 +1,144 @@
+"""Notes the settings that advice must fit: those of loaders and their workers, and optimizers."""
+
+import functools
+import sys
+from collections import Counter
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from stepwatch.attach.patches import Patches
+from stepwatch.record import facts, faults
+from stepwatch.record.core import core
+from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.record.worker import WorkerMeter
+from stepwatch.store.records import LoaderPass, LoaderSettings, OptimizerSettings, storable
+
+_Function = Callable[..., Any]
+
+_MAX_ALIKE = 8  # a loop may open a loader, or build an optimizer, in every step
+_MAX_KINDS = 256
+
+
+class _Repeats:
+    def __init__(self) -> None:
+        self._counts: Counter[object] = Counter()
+
+    def is_new(self, settings: object) -> bool:
+        if settings not in self._counts and len(self._counts) >= _MAX_KINDS:
+            return False
+        self._counts[settings] += 1
+        return self._counts[settings] <= _MAX_ALIKE
+
+
+def install(patches: Patches, on_worker_start: Callable[[WorkerMeter], None]) -> None:
+    patches.after_import("torch", _loader_settings)
+    patches.after_import("torch", _optimizer_settings)
+
+    def loader_workers(patches: Patches, torch: ModuleType) -> None:
+        _loader_workers(patches, torch, on_worker_start)
+
+    patches.after_import("torch", loader_workers)
+
+
+def _loader_settings(patches: Patches, torch: ModuleType) -> None:
+    repeats, is_compiling = _Repeats(), torch.compiler.is_dynamo_compiling
+
+    @uncompiled
+    def note(loader: Any, iterator: Any, time_ns: int, is_reused: bool) -> None:
+        with faults.contained("reading a loader's settings"):
+            workers = [] if is_reused else getattr(iterator, "_workers", [])
+            settings = LoaderSettings(
+                dataset=storable(type(loader.dataset).__name__),
+                is_iterable=loader._dataset_kind == 1,
+                workers=int(loader.num_workers),
+                prefetch_factor=int(loader.prefetch_factor or 0),
+                pin_memory=bool(loader.pin_memory),
+                is_persistent=bool(loader.persistent_workers),
+            )
+            if repeats.is_new(settings) or workers:
+                pids = [worker.pid for worker in workers]
+                facts.add(LoaderPass(time_ns, settings, pids, torch.get_num_threads()))
+
+    def wrap_iter(original: _Function) -> _Function:
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def __iter__(loader: Any) -> Any:
+            if is_compiling():
+                return original(loader)
+            time_ns, is_reused = core.now_ns(), getattr(loader, "_iterator", None) is not None
+            iterator = original(loader)
+            note(loader, iterator, time_ns, is_reused)
+            return iterator
+
+        return __iter__
+
+    patches.wrap(torch.utils.data.DataLoader, "__iter__", wrap_iter)
+
+
+def _optimizer_settings(patches: Patches, torch: ModuleType) -> None:
+    repeats, is_compiling = _Repeats(), torch.compiler.is_dynamo_compiling
+
+    @uncompiled
+    def note(optimizer: Any) -> None:
+        with faults.contained("reading an optimizer's settings"):
+            tensors = [each for group in optimizer.param_groups for each in group["params"]]
+            sizes = [0 if torch.nn.parameter.is_lazy(each) else each.numel() for each in tensors]
+            defaults = optimizer.defaults
+            settings = OptimizerSettings(
+                name=storable(type(optimizer).__name__),
+                tensors=len(sizes),
+                elements=sum(sizes),
+                largest=max(sizes, default=0),
+                groups=len(optimizer.param_groups),
+                on_device=any(not each.is_cpu for each in tensors),
+                options={
+                    name: None if defaults[name] is None else bool(defaults[name])
+                    for name in ("fused", "foreach")
+                    if name in defaults
+                },
+                torch_threads=torch.get_num_threads(),
+            )
+            if repeats.is_new((settings.name, settings.elements)):
+                facts.add(settings)
+
+    def wrap_setup(original: _Function) -> _Function:
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def __init__(optimizer: object, /, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            if not is_compiling():
+                note(optimizer)
+
+        return __init__
+
+    patches.wrap(torch.optim.Optimizer, "__init__", wrap_setup)
+
+
+def _loader_workers(
+    patches: Patches, torch: ModuleType, on_start: Callable[[WorkerMeter], None]
+) -> None:
+    fetching = sys.modules["torch.utils.data._utils.fetch"]
+
+    def start(worker_count: int) -> None:
+        meter = WorkerMeter(worker_count)
+
+        def wrap_fetch(original: _Function) -> _Function:
+            return functools.wraps(original)(lambda *args: meter.fetch(original, *args))
+
+        for fetcher in (fetching._MapDatasetFetcher, fetching._IterableDatasetFetcher):
+            patches.wrap(fetcher, "fetch", wrap_fetch)
+        on_start(meter)
+
+    def wrap_loop(original: _Function) -> _Function:
+        count_at = original.__code__.co_varnames.index("num_workers")
+
+        @functools.wraps(original)
+        def _worker_loop(*args: Any, **kwargs: Any) -> Any:
+            with faults.contained("sampling a loader's worker"):
+                start(args[count_at])
+            return original(*args, **kwargs)
+
+        return _worker_loop
+
+    patches.wrap(sys.modules["torch.utils.data._utils.worker"], "_worker_loop", wrap_loop)

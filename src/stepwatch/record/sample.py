@@ -1,0 +1,40 @@
+"""One thread's stack at one moment, on its way to the run folder."""
+
+from dataclasses import dataclass
+
+from stepwatch.store.samples import SAMPLE
+
+
+@dataclass(slots=True)
+class Sample:
+    time_ns: int
+    weight_ns: float
+    stack: int
+    thread: int
+    thread_name: int
+    span: int
+    state: int
+    phase: int | None = None  # known once the rules have seen what follows
+
+    def copy(self) -> "Sample":
+        return Sample(
+            self.time_ns,
+            self.weight_ns,
+            self.stack,
+            self.thread,
+            self.thread_name,
+            self.span,
+            self.state,
+        )
+
+    def pack(self) -> bytes:
+        return SAMPLE.pack(
+            self.time_ns,
+            self.weight_ns,
+            self.stack,
+            self.thread,
+            self.thread_name,
+            self.span,
+            self.phase,
+            self.state,
+        )

@@ -1,0 +1,43 @@
+"""How often to sample: densely while a run is young, and always within a budget."""
+
+import math
+import time
+from collections.abc import Callable
+
+_FIRST_HZ, _LAST_HZ = 100.0, 2.0
+_YOUNG_S = 4.0  # after which the rate falls as the root of the age, and so samples grow as it
+_BUDGET = 0.005  # of the wall time
+_CREDIT_NS = 40_000_000  # so that a short run has enough samples, even dear ones
+_HANDOVER_NS = 30_000  # what passing the GIL to us and back costs the other thread
+
+
+class SampleRate:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.period_ns = 1e9 / _FIRST_HZ
+        self._is_fixed = False
+        self._clock = clock
+        self._started_s = self._adjusted_s = clock()
+        self._credit_ns: float = _CREDIT_NS
+        self._sampler_cpu_ns = 0
+        self._cost_ns = self._samples = 0.0  # both fade, so that their ratio is a recent one
+
+    def fix(self, hz: float | None) -> None:
+        self._is_fixed = hz is not None
+        self.period_ns = 1e9 / hz if hz else self.period_ns
+
+    def adjust(self, samples: int, sampler_cpu_ns: int, processing_ns: int) -> None:
+        """`sampler_cpu_ns` is a total so far. The others are since the previous call."""
+        now_s = self._clock()
+        cost_ns = max(0, sampler_cpu_ns - self._sampler_cpu_ns) + processing_ns
+        cost_ns += samples * _HANDOVER_NS
+        earned_ns = (now_s - self._adjusted_s) * 1e9 * _BUDGET
+        self._credit_ns = min(max(self._credit_ns + earned_ns - cost_ns, 0), _CREDIT_NS)
+        self._sampler_cpu_ns, self._adjusted_s = sampler_cpu_ns, now_s
+        self._cost_ns = self._cost_ns * 0.7 + cost_ns
+        self._samples = self._samples * 0.7 + samples
+        if self._is_fixed or not self._samples:
+            return
+        hz = _FIRST_HZ * math.sqrt(_YOUNG_S / max(_YOUNG_S, now_s - self._started_s))
+        allowance_ns = _BUDGET * 1e9 + self._credit_ns / 2  # for the next second
+        hz = min(hz, allowance_ns * self._samples / self._cost_ns)
+        self.period_ns = 1e9 / max(hz, _LAST_HZ)

@@ -1,0 +1,166 @@
+"""Samples every thread's stack, from a thread of its own."""
+
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+from stepwatch.record import faults
+from stepwatch.record.core import CORE_NAME, core
+from stepwatch.record.sample import Sample
+from stepwatch.record.sample_rate import SampleRate
+from stepwatch.record.stack_table import Codes, StackTable
+from stepwatch.record.threads import own_threads, start_thread
+from stepwatch.store.samples import NO_THREAD, State
+
+if TYPE_CHECKING:
+    from stepwatch.record import _stacks as stacks
+else:
+    try:
+        if CORE_NAME != "c":
+            raise ImportError
+        from stepwatch.record import _stacks as stacks
+    except ImportError:
+        from stepwatch.record import stacks_twin as stacks
+
+_MAX_WATCHED: Final = 64
+_MAX_BACKLOG: Final = 8192
+_GIL_WAS_HELD_NS: Final = 20_000
+_IN_ONE_CALL_NS: Final = 1_000_000
+
+# Time, weight, wait for the GIL, the watched threads, which of them ran, stacks, and tags.
+_Raw = tuple[
+    int, float, int, dict[int, int], int, dict[int, bytes | None], dict[int, tuple[int, str | None]]
+]
+
+
+class StackSampler:
+    def __init__(self, add_note: Callable[[str], None]) -> None:
+        self._add_note = add_note
+        self.table = StackTable()
+        self._is_prompt = stacks.find_interval(round(sys.getswitchinterval() * 1e6))
+        self._rate = SampleRate()
+        self._raw: list[_Raw] = []
+        self._codes: Codes = {}
+        self._lock = threading.Lock()
+        self._watched: dict[int, int] = {}  # each thread's bit
+        self._names: dict[int, str] = {}
+        self._not_autograd: set[int] = set()
+        self._cpu_ns = 0
+        self._turn: object | None = None  # a thread ends once this is no longer its own
+        if not self._is_prompt:
+            add_note(
+                "The sampler had to wait for the GIL here, so Python code that runs for under "
+                "5 ms at a time is booked to the next call that releases it."
+            )
+
+    def start(self, fixed_hz: float | None) -> None:
+        self._rate.fix(fixed_hz)
+        if not self._turn:
+            turn = self._turn = object()
+            start_thread(lambda: self._run(turn))
+
+    def stop(self) -> None:
+        self._turn = None
+
+    def _run(self, turn: object) -> None:
+        with faults.contained("stack sampling"):
+            stacks.wake_promptly()
+            # Our own generator, since the script's has been seeded.
+            jitter, thread_ids, thread_count = random.Random().random, self._watch(), 0
+            due_ns = time.monotonic_ns()
+            while self._turn is turn:
+                # Moments are drawn whatever the script does, and so can't fall in with its steps.
+                period_ns = self._rate.period_ns
+                due_ns += int(period_ns * (0.5 + jitter()))
+                runnable, waited_ns = stacks.wait_until(due_ns, thread_ids)
+                if self._turn is not turn:
+                    return
+                with self._lock:
+                    found = stacks.read_stacks(self._codes, own_threads)
+                    now_ns, tags = core.now_ns(), core.thread_tags()
+                    # A call that kept the GIL also stands for the moments that passed meanwhile.
+                    late_ns, missed = time.monotonic_ns() - due_ns, 0.0
+                    if late_ns > period_ns / 2:
+                        missed = int(late_ns / period_ns + jitter() - 0.5) * period_ns
+                        due_ns += int(missed)
+                    raw = (
+                        now_ns,
+                        period_ns + missed,
+                        waited_ns,
+                        self._watched,
+                        runnable,
+                        found,
+                        tags,
+                    )
+                    if len(self._raw) < _MAX_BACKLOG:
+                        self._raw.append(raw)
+                if len(found) != thread_count or not len(self._raw) & 15:
+                    thread_ids, thread_count = self._watch(), len(found)
+                    self._cpu_ns = time.thread_time_ns()
+
+    def _watch(self) -> tuple[int, ...]:
+        # Not `enumerate()`, whose lock a fork could take along.
+        threads = [
+            (thread.ident, thread)
+            for thread in list(vars(threading)["_active"].values())
+            if thread.ident and type(thread).__name__ != "_DummyThread"
+        ]
+        self._names = {ident: thread.name for ident, thread in threads}
+        self._watched = {ident: bit for bit, (ident, _) in enumerate(threads[:_MAX_WATCHED])}
+        main = threading.main_thread()  # whose id is stale after a fork
+        return tuple(os.getpid() if x is main else x.native_id or 0 for _, x in threads)
+
+    # The rest runs on the collector's thread.
+
+    def take(self) -> list[Sample]:
+        started_ns = time.thread_time_ns()
+        with self._lock:
+            raw, self._raw = self._raw, []
+            codes, self._codes = self._codes, {}
+        self.table.use_codes(codes)
+        samples = [sample for each in raw for sample in self._samples_of(each)]
+        self.table.use_codes({})
+        if self.table.is_full:
+            self._add_note("There were too many different stacks. New ones lack their last frames.")
+        self._rate.adjust(len(raw), self._cpu_ns, time.thread_time_ns() - started_ns)
+        return samples
+
+    def _samples_of(self, raw: _Raw) -> list[Sample]:
+        time_ns, weight_ns, waited_ns, watched, runnable, found, tags = raw
+        if waited_ns > _IN_ONE_CALL_NS and self._is_prompt:
+            time_ns -= waited_ns // 2  # a collection, for one, is over once we have the GIL
+        gil = State.GIL_HELD if waited_ns > _GIL_WAS_HELD_NS and runnable >= 0 else 0
+        table, samples = self.table, []
+        packed = {ident: stack for ident, stack in found.items() if stack}
+        grafted = None if packed.keys() <= watched.keys() else self._graft_autograd(packed)
+        for ident, stack in packed.items():
+            state = gil
+            if ident in watched and runnable >= 0 and ident != grafted:
+                state |= State.RUNNING if runnable >> watched[ident] & 1 else State.BLOCKED
+            number, span = tags.get(ident, (NO_THREAD, None))
+            names = table.name(self._names.get(ident)), table.name(span)
+            samples.append(Sample(time_ns, weight_ns, table.number(stack), number, *names, state))
+        return samples
+
+    def _graft_autograd(self, packed: dict[int, bytes]) -> int | None:
+        """Put what an autograd thread runs on top of the thread that waits for it."""
+        foreign = [ident for ident in packed if ident not in self._names]
+        waiting = [
+            ident
+            for ident, stack in packed.items()
+            if ident in self._names and self.table.innermost_name(stack) in _IN_BACKWARD
+        ]
+        if not waiting:
+            self._not_autograd = set(foreign)
+            return None
+        working = [ident for ident in foreign if ident not in self._not_autograd]
+        for ident in working:
+            packed[waiting[0]] = packed.pop(ident) + packed[waiting[0]]
+        return waiting[0] if working else None
+
+
+_IN_BACKWARD: Final = ("_engine_run_backward",)

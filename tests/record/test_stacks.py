@@ -1,0 +1,153 @@
+"""Reading stacks, numbering them, and what code says about itself."""
+
+import gc
+import json
+import math
+import sys
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from stepwatch.analysis.stacks import StackTree
+from stepwatch.record import _stacks, stack_table, stacks_twin
+from stepwatch.record.code_facts import callee_at, describe_function
+from stepwatch.record.sample_rate import SampleRate
+from stepwatch.record.stack_table import StackTable
+from stepwatch.store.samples import Trait
+
+both = pytest.mark.parametrize("stacks", [_stacks, stacks_twin])
+
+
+def own_stack(stacks, table):
+    codes = {}
+    packed = stacks.read_stacks(codes, set())[threading.get_ident()]
+    table.use_codes(codes)
+    node = table.number(packed)
+    table.use_codes({})
+    return StackTree([table.since((0, 0, 0))[0]]).stack(node)
+
+
+@both
+def test_a_stack_has_each_function_and_its_line(stacks):
+    def inner():
+        return own_stack(stacks, StackTable()), sys._getframe().f_lineno
+
+    stack, line = inner()
+    *_, outer, called, last = stack.frames
+    assert (called.function.name, called.line, called.function.file) == ("inner", line, __file__)
+    assert (outer.is_own, last.function.name) == (True, "own_stack")
+    assert "_pytest" in {frame.function.package for frame in stack.frames}
+
+
+@both
+def test_reading_keeps_neither_locals_nor_code_alive(stacks):
+    names, table = {"read": lambda: own_stack(stacks, table)}, StackTable()
+    exec("def generated(tensor): return read()", names)
+    tensor = torch.ones(1)
+    kept = [weakref.ref(tensor), weakref.ref(names["generated"].__code__)]
+    gc.disable()
+    try:
+        names.pop("generated")(tensor)
+        del tensor
+        assert [each() for each in kept] == [None, None]
+    finally:
+        gc.enable()
+
+
+@both
+def test_new_code_at_an_old_address_gets_its_own_name(stacks):
+    table = StackTable()
+    for index in range(30):
+        names = {"read": lambda: own_stack(stacks, table)}
+        exec(f"def f{index}(): return read()", names)
+        assert names.pop(f"f{index}")().frames[-3].function.name == f"f{index}"
+
+
+def test_a_full_table_keeps_the_frames_that_it_knows(monkeypatch):
+    table = StackTable()
+
+    def nest(depth):
+        return nest(depth - 1) if depth else own_stack(_stacks, table)
+
+    found = []
+    for depth in (3, 9):
+        found.append(len(nest(depth).frames))
+        monkeypatch.setattr(stack_table, "_MAX_NODES", 1)
+    assert table.is_full and found[1] == found[0] - 1
+
+
+def test_the_switch_interval_is_as_the_script_set_it():
+    before = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(0.02)
+        assert _stacks.find_interval(20_000)
+        _stacks.wait_until(time.monotonic_ns(), ())
+        assert sys.getswitchinterval() == pytest.approx(0.02)
+    finally:
+        sys.setswitchinterval(before)
+
+
+@pytest.mark.parametrize(
+    ("source", "callee"),
+    [
+        ("time.sleep(x)", "time.sleep"),
+        ("y = 2 * torch.mm(x, x.t()) + 1", "torch.mm"),
+        ("x.mm(np.sort(x), alpha=math.sqrt(2))", ".mm"),
+        ("np.linalg.norm(x.cpu(), axis=1)", "numpy.norm"),
+        ("total += x.mean().item()", ".item"),
+        ("print(x, float(x))", "builtins.print"),
+        ("WEIGHTS.sum()", "torch.sum"),
+        ("np.array([a for a in x]).tolist()", "numpy.tolist"),
+    ],
+)
+def test_the_last_call_on_a_line_is_named(source, callee):
+    import dis
+
+    names = {"time": time, "torch": torch, "np": np, "math": math, "WEIGHTS": torch.ones(1)}
+    names["print"] = print
+    exec(f"def f(x, total): {source}", names)
+    code = names["f"].__code__
+    calls = [x.offset for x in dis.get_instructions(code) if x.opname.startswith("CALL")]
+    assert callee_at(code, calls[-1], names) == callee
+
+
+def test_a_function_is_the_users_own_unless_it_is_installed():
+    def describe(function):
+        return describe_function(function.__code__, function.__globals__)
+
+    def sort_rows(rows):
+        yield np.sort(rows)
+
+    functions = (sort_rows, json.dumps, torch.nn.Linear.forward, np.allclose.__wrapped__)
+    assert [describe(each).package for each in functions] == ["", "json", "torch", "numpy"]
+    assert describe(sort_rows).traits == Trait.GENERATOR | Trait.SEES_TORCH | Trait.NUMPY_ONLY
+
+
+def simulate_sampling(cost_ns, seconds, fixed_hz=None):
+    now_s, cpu_ns, rates = 0.0, 0, []
+    rate = SampleRate(lambda: now_s)
+    rate.fix(fixed_hz)
+    while now_s < seconds:
+        now_s += 1
+        rates.append(1e9 / rate.period_ns)
+        cpu_ns += round(rates[-1]) * cost_ns
+        rate.adjust(round(rates[-1]), cpu_ns, 0)
+    return rates, cpu_ns / 1e9 / seconds
+
+
+def test_the_rate_falls_with_age():
+    rates, _ = simulate_sampling(10_000, 20_000)
+    assert [rates[at] for at in (0, 3, 400, -1)] == pytest.approx([100, 100, 10, 2])
+
+
+@pytest.mark.parametrize("cost_ns", [100_000, 500_000, 2_000_000])
+def test_dear_samples_lower_the_rate_to_the_budget(cost_ns):
+    assert 0.002 < simulate_sampling(cost_ns, 200)[1] < 0.0061
+
+
+def test_a_rate_that_was_asked_for_stays():
+    assert set(simulate_sampling(2_000_000, 200, fixed_hz=250)[0]) == {250}

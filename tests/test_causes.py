@@ -1,0 +1,183 @@
+"""Findings that name a function, on the real clock. Faults are too large for noise to hide."""
+
+import contextlib
+import functools
+import gzip
+import io
+import queue
+import threading
+import time
+
+import pytest
+import torch
+from harness import TINY_MODEL, notes_of
+from simulated_device import SimulatedDevice
+from torch.utils.data import DataLoader
+
+STEPS = 60
+
+
+class Model(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        self.optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
+
+    def update(self, x):
+        self(x).sum().backward()
+        self.optimizer.step()
+
+
+def loader(steps=STEPS):
+    return DataLoader(torch.ones(steps, 4))
+
+
+def upload(seconds=0.015):
+    time.sleep(seconds)
+
+
+def top(profiler):
+    assert "The check for" not in notes_of(profiler.report())
+    finding = profiler.report().findings[0]
+    return finding.kind, finding.where and finding.where.function
+
+
+def test_the_report_opens_with_the_verdict(recorded):
+    with recorded() as profiler:
+        model = Model()
+        for x in loader():
+            model.update(x)
+            upload()
+    assert top(profiler) == ("host_code", "upload")
+    lines = str(profiler.report()).splitlines()
+    assert lines[2].startswith("Verdict") and lines[4].startswith(
+        "1. Python code outside the model"
+    )
+    assert f"upload (test_causes.py:{upload.__code__.co_firstlineno + 1})" in lines[5]
+    assert max(map(len, lines[:-1])) <= 80
+
+
+def test_a_generator_is_input_though_no_fetch_is_seen(recorded):
+    def read_shards():
+        for _ in range(STEPS):
+            upload()
+            yield torch.ones(2, 4)
+
+    with recorded() as profiler:
+        model = Model()
+        for x in read_shards():
+            model.update(x)
+    assert top(profiler) == ("input", "upload")
+
+
+def test_a_context_manager_is_no_source_of_batches(recorded):
+    @contextlib.contextmanager
+    def logged():
+        yield
+        upload()
+
+    with recorded() as profiler:
+        model = Model()
+        for x in loader():
+            with logged():
+                model.update(x)
+    assert top(profiler) == ("host_code", "upload")
+
+
+def test_a_prefetching_thread_is_followed(recorded):
+    batches = queue.Queue(2)
+
+    def produce():
+        for _ in range(STEPS):
+            upload()
+            batches.put(torch.ones(2, 4))
+
+    with recorded() as profiler:
+        model = Model()
+        threading.Thread(target=produce).start()
+        for _ in range(STEPS):
+            x = batches.get()
+            model.update(x)
+    assert top(profiler) == ("input", "upload")
+
+
+def test_work_around_a_save_is_part_of_the_checkpoint(recorded):
+    def archive(model):
+        stream = io.BytesIO()
+        torch.save(model.state_dict(), stream)
+        gzip.compress(stream.getvalue())
+        upload(0.2)
+
+    with recorded() as profiler:
+        model = Model()
+        for step, x in enumerate(loader()):
+            model.update(x)
+            if step % 10 == 5:
+                archive(model)
+    assert top(profiler) == ("checkpoint", "upload")
+    assert "spikes" not in [each.kind for each in profiler.report().findings]
+
+
+def test_a_recompile_gives_its_function_and_guard(recorded):
+    def scale(x, mode):
+        return x * len(mode)
+
+    torch.compiler.reset()
+    with recorded() as profiler:
+        model, compiled = (
+            Model(),
+            torch.compile(scale, backend=lambda graph, _: upload(0.2) or graph),
+        )
+        for step, x in enumerate(loader()):
+            model.update(compiled(x, "m" * (1 + step // 10)))
+    torch.compiler.reset()
+    assert top(profiler) == ("recompile", "scale")
+    evidence = profiler.report().findings[0].evidence
+    assert "again 5 times" in evidence and "mode == 'mmmmm'" in evidence
+
+
+def test_a_leak_comes_first_with_its_rate(workspace):
+    loop = """
+    kept = []
+    for x in batches(200):
+        train_on(x)
+        kept.append(torch.ones(250_000))
+        time.sleep(0.015)
+    """
+    workspace.run(workspace.write(TINY_MODEL, loop))
+    first, second = workspace.report().findings[:2]
+    assert (first.kind, first.saving_share, second.kind) == ("memory_growth", None, "host_code")
+    assert "MB a step" in first.evidence or "kB a step" in first.evidence
+    assert "run out in" in first.evidence
+
+
+class RealClock:
+    ns = property(lambda _: time.monotonic_ns())
+
+    def tick(self, ms):
+        if ms >= 1:
+            time.sleep(ms / 1e3)
+
+
+@pytest.mark.parametrize(
+    ("syncs", "host_ms", "expected"),
+    [(True, 10, ("device_sync", "train")), (False, 10, None), (False, 60, ("host_code", "upload"))],
+)
+def test_only_time_that_leaves_a_simulated_device_idle_counts(
+    recorded, monkeypatch, syncs, host_ms, expected
+):
+    device = SimulatedDevice(RealClock(), monkeypatch)
+
+    def train(model):
+        for x in loader(40):
+            device.launch("forward", 30)
+            model.update(x)
+            loss = type("Loss", (), {})()
+            # With no Python frame of its own, like the real one. A full queue blocks the host too.
+            ahead_s = (device.free_at - time.monotonic_ns()) / 1e9
+            loss.item = functools.partial(time.sleep, max(0, ahead_s - 0.06 * (not syncs)))
+            loss.item()
+            upload(host_ms / 1e3)
+
+    with recorded() as profiler:
+        train(Model())
+    assert (top(profiler) if profiler.report().findings else None) == expected

@@ -1,0 +1,199 @@
+"""Stack sampling of real threads and processes. Bounds are wide, since samples are random."""
+
+import threading
+import time
+
+import pytest
+import torch
+from harness import TINY_MODEL, notes_of
+
+import stepwatch
+from stepwatch.analysis.stacks import StackTree
+from stepwatch.store.reader import read_run
+
+WORKERS = """
+import sys, time, torch
+class Remote(torch.utils.data.Dataset):
+    def __len__(self):
+        return 60
+    def __getitem__(self, index):
+        return download(index)
+def download(index):
+    time.sleep(0.02)
+    return torch.ones(4)
+class Held(Remote):
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return torch.ones(4)
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    options = {"num_workers": 1, "multiprocessing_context": sys.argv[1]}
+    loader = torch.utils.data.DataLoader(Remote(), persistent_workers=len(sys.argv) > 2, **options)
+    for epoch in range(2):
+        for x in loader:
+            model(x).sum().backward()
+            optimizer.step()
+    with torch.no_grad():
+        for x in torch.utils.data.DataLoader(Held(), num_workers=1):
+            model(x)
+"""
+
+
+def train(steps, before=lambda: None, after=lambda: None, on_loss=lambda loss: loss):
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for x in torch.utils.data.DataLoader(torch.ones(steps, 4)):
+        before()
+        on_loss(model(x).sum()).backward()
+        optimizer.step()
+        after()
+
+
+def spin(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
+def nap(seconds):
+    time.sleep(seconds)
+
+
+def by_name(functions):
+    return {each.function: each for each in reversed(functions)}
+
+
+def test_functions_have_their_phase_line_and_state(recorded):
+    with recorded(sample_rate=500) as profiler:
+        train(100, before=lambda: spin(0.004), after=lambda: nap(0.004))
+    found = by_name(profiler.report().functions)
+    assert (found["spin"].phase, found["nap"].phase) == ("forward", "other")
+    assert (found["nap"].file, found["nap"].line) == (__file__, nap.__code__.co_firstlineno + 1)
+    assert found["spin"].blocked_share < 0.2 and found["nap"].blocked_share > 0.5
+
+
+def test_brief_python_code_is_not_booked_to_the_call_that_releases_the_gil(recorded):
+    """A sampler that waits for the GIL would give `nap` all of it."""
+    spent = []
+
+    def timed_spin():
+        start = time.perf_counter()
+        spin(0.001)
+        spent.append(time.perf_counter() - start)
+
+    with recorded(sample_rate=500) as profiler:
+        train(150, after=lambda: [(timed_spin(), nap(0.001)) for _ in range(5)])
+    found = by_name(profiler.report().functions)
+    assert found["spin"].total_s == pytest.approx(sum(spent), rel=0.5)
+
+
+def test_a_call_that_keeps_the_gil_is_weighted_by_its_time(recorded):
+    spent = []
+
+    def add_up():
+        start = time.perf_counter()
+        sum(range(3_000_000))
+        spent.append(time.perf_counter() - start)
+
+    with recorded(sample_rate=200) as profiler:
+        train(15, after=lambda: (add_up(), nap(0.05)))
+    found = by_name(profiler.report().functions)
+    assert found["add_up"].total_s == pytest.approx(sum(spent), rel=0.3)
+
+
+def test_samples_have_their_thread_and_span(recorded):
+    stop = threading.Event()
+    helper = threading.Thread(target=stop.wait, name="uploader")
+    with recorded(sample_rate=500) as profiler:
+        helper.start()
+        train(30, after=stepwatch.span("rest")(lambda: nap(0.005)))
+        stop.set()
+    (process,) = read_run(profiler.out).processes
+    tree = StackTree(process.stacks)
+    seen = {
+        (tree.names[x["thread_name"]], tree.names[x["span"]], stack.frames[-1].function.name)
+        for x in process.samples
+        if (stack := tree.stack(x["stack"])).frames
+    }
+    assert {(threading.current_thread().name, "rest", "nap"), ("uploader", "", "wait")} <= seen
+    assert {span for _, span, function in seen if function == "nap"} == {"rest"}
+
+
+def test_work_on_autograds_own_threads_is_the_steps_backward(recorded):
+    threads = set()
+
+    class Nested(torch.autograd.Function):
+        """Past a depth of 60, autograd hands a nested pass to a thread of its own."""
+
+        @staticmethod
+        def forward(ctx, x, depth):
+            ctx.depth = depth
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            if ctx.depth:
+                with torch.enable_grad():
+                    Nested.apply(torch.ones((), requires_grad=True), ctx.depth - 1).backward()
+            else:
+                threads.add(threading.get_ident())
+                nap(0.05)
+            return gradient, None
+
+    with recorded(sample_rate=300) as profiler:
+        train(10, on_loss=lambda loss: Nested.apply(loss, 64))
+    report = profiler.report()
+    assert threading.get_ident() not in threads
+    assert (report.functions[0].function, report.functions[0].phase) == ("nap", "backward")
+
+
+@pytest.mark.parametrize(
+    "arguments", [("fork",), ("fork", "kept"), ("spawn", "kept"), ("forkserver",)], ids="-".join
+)
+def test_workers_are_sampled_and_their_waiting_left_out(workspace, arguments):
+    workspace.run(workspace.write(WORKERS), *arguments)
+    report = workspace.report()
+    hottest = report.worker_functions[0]
+    assert (hottest.function, hottest.line) == ("download", 9)
+    assert hottest.share > 0.8 and hottest.blocked_share > 0.5
+    (finding,) = [each for each in report.findings if each.kind == "input"]
+    assert finding.where.function == "download" and "num_workers=" in finding.advice
+    assert "closing record" not in notes_of(report)
+
+
+def test_workers_of_many_epochs_leave_few_files(workspace):
+    loop = "for _ in range(60):\n    for x in batches(2, num_workers=1): train_on(x)"
+    workspace.run(workspace.write(TINY_MODEL, loop))
+    assert 9 <= len(list(workspace.out.glob("*.frames"))) <= 42
+
+
+def test_a_rate_of_0_takes_no_samples_in_any_process(workspace):
+    workspace.run("--sample-rate", "0", workspace.write(WORKERS), "fork")
+    assert not any(len(each.samples) for each in read_run(workspace.out).processes)
+    report = workspace.report()
+    assert (report.functions, report.worker_functions) == ([], [])
+    assert (report.findings[0].kind, report.findings[0].where) == ("input", None)
+
+
+def test_the_python_twin_samples_and_states_its_bias(workspace):
+    workspace.run(workspace.write(WORKERS), "fork", STEPWATCH_CORE="python")
+    report = workspace.report()
+    assert report.findings[0].where.function == "download"
+    assert report.worker_functions[0].blocked_share is None
+    assert "wait for the GIL" in notes_of(report)
+
+
+def test_a_fault_in_the_sampler_stops_only_sampling(recorded, monkeypatch, capfd):
+    monkeypatch.setattr("stepwatch.record.stack_table.describe_function", lambda *_: 1 / 0)
+    with recorded() as profiler:
+        train(40, after=lambda: nap(0.01))
+    assert profiler.report().steps.count == 40
+    assert capfd.readouterr().err.count("stack sampling is switched off") == 1
+
+
+@pytest.mark.parametrize("rate", ["-1", "nan", "inf", "5000", "often"])
+def test_a_bad_rate_is_refused_before_training(workspace, rate):
+    done = workspace.run("--sample-rate", rate, workspace.write("print('ran')"), exit_code=2)
+    assert "rate" in done.stderr and not done.stdout and not workspace.out.exists()
