@@ -14,7 +14,7 @@ class Result:
 
     def __str__(self) -> str:
         verdict = {True: "ok", False: "MISSED", None: ""}[self.holds]
-        return f"{self.name:<44}{self.measured:<28}{self.target:<14}{verdict}".rstrip()
+        return f"{self.name:<48}{self.measured:<28}{self.target:<14}{verdict}".rstrip()
 
 
 def median_with_interval(values: list[float]) -> tuple[float, float, float]:

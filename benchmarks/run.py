@@ -8,7 +8,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-BENCHMARKS = ("span_cost", "step_cost", "fixed_cost", "long_run")
+BENCHMARKS = ("span_cost", "step_cost", "real_step", "fixed_cost", "long_run", "demo_advice")
 
 
 def main() -> int:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
+from turns import Turns, leave_original_pages_behind
 
 STEPS_PER_TURN = 20
 TURNS_PER_BLOCK = 150  # over a second, to take in work that is done by the clock
@@ -85,30 +86,14 @@ def main(tool_name: str, scratch: Path, goes_first: bool) -> None:
         with tool(scratch / "warm-up", steps=0):
             pass
         time.sleep(0.3)
-    # A third copy keeps the original pages. Whichever of the two got them would be 1% slower.
-    # TraceML has threads already, which a fork would leave behind.
-    if tool is not traceml and os.fork():
-        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
-    to_bare, to_tool = os.pipe(), os.pipe()
-    is_child = os.fork() == 0
-    has_tool = not is_child
-    (turn_in, unused_out), (_, turn_out) = (to_tool, to_bare) if has_tool else (to_bare, to_tool)
-    os.close(unused_out)
-
-    def wait_for_turn() -> None:
-        os.write(turn_out, b".")
-        if not os.read(turn_in, 1):
-            raise RuntimeError("the other copy has died")
-
-    if has_tool != goes_first:
-        os.read(turn_in, 1)
-    with (tool if has_tool else nothing)(scratch / "out") as around_step:
-        step_s = train(around_step, wait_for_turn)
-        os.write(turn_out, b".")
-    (scratch / ("tool.json" if has_tool else "bare.json")).write_text(json.dumps(step_s))
-    if is_child:
-        os._exit(0)
-    os.wait()
+    if tool is not traceml:  # it has threads already, which a fork would leave behind
+        leave_original_pages_behind()
+    turns = Turns(goes_first)
+    with (tool if turns.has_tool else nothing)(scratch / "out") as around_step:
+        step_s = train(around_step, turns.wait_for_next)
+        turns.hand_over()
+    (scratch / ("tool.json" if turns.has_tool else "bare.json")).write_text(json.dumps(step_s))
+    turns.end()
 
 
 if __name__ == "__main__":

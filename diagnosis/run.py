@@ -102,7 +102,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="one run each of the quick cases, or of those named; no twins, and no savings judged",
     )
     parser.add_argument(
-        "--repeats", type=positive, metavar="N", help="runs of each fault and twin (default: 2)"
+        "--repeats", type=positive, metavar="N", help="runs of each fault and twin (default: 3)"
     )
     parser.add_argument(
         "--healthy-repeats",
@@ -128,7 +128,7 @@ def repeats_for(case: Case, root: Path, args: argparse.Namespace) -> int:
     if args.rescore:
         # At least one, so that a case that was never run is reported as missing.
         return max(1, kept_repeats(case, root))
-    return 2 if case.fault else 5
+    return 3 if case.fault else 5
 
 
 def main() -> int:

@@ -48,8 +48,9 @@ class Result:
     def measured_saving(self) -> float | None:
         if not (self.case.saves_time and self.twins):
             return None
-        pairs = zip(self.runs, self.twins, strict=True)
-        return median(1 - float(twin["loop_s"] / run["loop_s"]) for run, twin in pairs)
+        # A shared machine has slow spells of seconds, which the fastest repeat is least hit by.
+        fault_s, twin_s = (min(x["loop_s"] for x in runs) for runs in (self.runs, self.twins))
+        return 1 - float(twin_s / fault_s)
 
     @property
     def right_kind(self) -> list[bool]:

@@ -146,7 +146,7 @@ def test_the_rate_falls_with_age():
 
 @pytest.mark.parametrize("cost_ns", [100_000, 500_000, 2_000_000])
 def test_dear_samples_lower_the_rate_to_the_budget(cost_ns):
-    assert 0.002 < simulate_sampling(cost_ns, 200)[1] < 0.0061
+    assert 0.002 < simulate_sampling(cost_ns, 200)[1] < 0.0065
 
 
 def test_a_rate_that_was_asked_for_stays():

@@ -27,7 +27,7 @@ class Diagnosis(NamedTuple):
 def diagnose(subjects: list[Subject]) -> Diagnosis:
     ledgers = [Ledger(each) for each in subjects if _has_enough(each)]
     if not ledgers:
-        steps = max((len(each.loop.step_s) for each in subjects), default=0)
+        steps = max((len(each.loop.step_s) for each in subjects if each.has_steps), default=0)
         if not steps:
             return Diagnosis("No step was found, so there is nothing to judge.", [], [])
         wall_s = max(each.loop.wall_s for each in subjects)
@@ -60,6 +60,8 @@ def _find_all(ledger: Ledger, notes: list[str]) -> list[Finding]:
 
 def _has_enough(subject: Subject) -> bool:
     steps, wall_s = len(subject.loop.step_s), subject.loop.wall_s
+    if not subject.has_steps:
+        return subject.loop.trains and len(subject.samples) >= 2 * _MIN_SAMPLES
     return (steps >= _MIN_STEPS and wall_s >= _MIN_LOOP_S) or (
         steps >= _MIN_LONG_STEPS and wall_s >= _LONG_ENOUGH_S
     )

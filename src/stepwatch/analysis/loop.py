@@ -1,6 +1,6 @@
 """One thread's rows as a loop: where it starts and ends, its steps, and its phases."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +58,16 @@ class Loop:
     @property
     def end_ns(self) -> int:
         return self.start_ns + round(self.wall_s * 1e9)
+
+    def as_one_step(self) -> "Loop":
+        """For a loop that trains with no step to be seen, whose phases still hold."""
+        return replace(
+            self,
+            step_s=np.array([self.wall_s]),
+            step_start_ns=np.array([self.start_ns]),
+            step_phase_ns=(self.phase_s[None] * 1e9).astype(np.float32),
+            step_flags=np.zeros(1, np.uint32),
+        )
 
 
 def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:

@@ -1,7 +1,6 @@
 """Costs that a run pays once, told apart from their repeats: compiling, and starting workers."""
 
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,23 +13,23 @@ _SETTLING_RECOMPILES = 2
 _CLOCK_SLACK_NS = 1000
 
 
-class WorkerStart(NamedTuple):
-    step: int  # the first of its pass
-    waited_s: float  # in that step's fetch, beyond the making of a batch
-    stopping_s: float  # in the step before, for the previous workers to end
+def worker_starts(subject: Subject, data_s: Floats) -> list[dict[int, float]]:
+    """For each start of workers, the time that it added to each step's fetch.
 
-
-def worker_starts(subject: Subject, data_s: Floats) -> list[WorkerStart]:
-    loop, starts = subject.loop, []
-    typical_s = float(np.median(data_s))
-    batch_s = max(typical_s, subject.workers.batch_s or 0.0)
+    That is in the step before, which stops the previous workers, and in each worker's first batch.
+    """
+    usual_s = max(float(np.median(data_s)), subject.workers.batch_s or 0.0)
+    starts: list[dict[int, float]] = []
+    done = 0
     for each in subject.passes:
         if each.new_worker_pids:
             time_ns = each.time_ns + _CLOCK_SLACK_NS
-            step = max(0, int(np.searchsorted(loop.step_start_ns, time_ns, side="right")) - 1)
-            stopping_s = max(0.0, data_s[step - 1] - batch_s) if step else 0.0
-            starts.append(WorkerStart(step, max(0.0, data_s[step] - batch_s), stopping_s))
-    return list({start.step: start for start in starts}.values())
+            first = int(np.searchsorted(subject.loop.step_start_ns, time_ns, side="right")) - 1
+            end = min(len(data_s), max(0, first) + len(each.new_worker_pids))
+            steps = range(max(done, first - 1), end)
+            starts.append({step: max(0.0, float(data_s[step]) - usual_s) for step in steps})
+            done = max(done, end)
+    return starts
 
 
 def recompiles(subject: Subject) -> list[Compile]:

@@ -21,6 +21,7 @@ class Subject:
     process: StoredProcess
     thread: int
     loop: Loop
+    has_steps: bool
     device: DeviceTimes | None
     tree: StackTree
     samples: Samples
@@ -65,7 +66,8 @@ def describe_subjects(
     workers = {(x.info.id.host, x.info.id.pid): x for x in run.processes if x.worker}
 
     def describe(each: ProcessLoop, device: DeviceTimes | None) -> Subject:
-        process, loop = each.process, each.loop
+        has_steps = len(each.loop.step_s) > 0
+        process, loop = each.process, each.loop if has_steps else each.loop.as_one_step()
         host, tree = process.info.id.host, StackTree(process.stacks)
         thread = next(key for key, rows in process.threads.items() if rows is each.thread)
         passes = training_passes(process, loop)
@@ -74,6 +76,7 @@ def describe_subjects(
             process=process,
             thread=thread,
             loop=loop,
+            has_steps=has_steps,
             device=device,
             tree=tree,
             samples=loop_samples(process, thread, loop, tree),

@@ -14,6 +14,7 @@ from stepwatch.store.records import Function, storable
 from stepwatch.store.samples import Trait
 
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
+_WRITTEN_BY_TORCH = re.compile(r"torchinductor|[/\\]torch[/\\].*\.py:")
 _GENERATOR_FLAGS = 0x20 | 0x200
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
@@ -23,15 +24,22 @@ _MAX_CALL_LENGTH = 200  # instructions
 _NEVER_OWN = frozenset(
     {"torch", "stepwatch", "lightning", "pytorch_lightning", "transformers", "accelerate"}
 )
+# Programs that run the user's code. Any other installed package run by `-m` is the user's own.
+_LAUNCHERS = frozenset(
+    {"ipykernel_launcher", "ipykernel", "IPython", "pytest", "coverage", "debugpy", "ray"}
+)
+_TORCH_ALIASES = ("torch", "nn", "F", "th", "Tensor")
+_ARRAYS = ("Tensor", "Parameter", "ndarray", "ufunc", "_ArrayFunctionDispatcher")
 
 
 def describe_function(code: CodeType, names: dict[str, Any]) -> Function:
     """`names` are its globals."""
     package = package_of_file(code.co_filename, names)
-    named = {_package_of(names.get(name)) for name in code.co_names}
+    named = set() if package else {_package_of(names.get(name)) for name in code.co_names}
     is_generator = code.co_flags & _GENERATOR_FLAGS and code.co_name != "<genexpr>"
-    sees_torch = package == "torch" or any(
-        _package_of(value) == "torch" for value in list(names.values())
+    sees_torch = package == "torch" or (
+        package not in sys.stdlib_module_names
+        and any(_package_of(names.get(name)) == "torch" for name in _TORCH_ALIASES)
     )
     return Function(
         name=storable(code.co_name),
@@ -51,21 +59,17 @@ def package_of_file(file: str, names: dict[str, Any]) -> str:
     package = module.partition(".")[0] if isinstance(module, str) else ""
     if package in _NEVER_OWN:
         return package
-    if file.startswith("<eval_with_key>") or "torchinductor" in file:  # written by torch.compile
+    is_main = package in ("__main__", "__mp_main__")
+    if file.startswith("<eval_with_key>") or _WRITTEN_BY_TORCH.search(file):
         return "torch"
+    if file.startswith("<"):  # a notebook's cell or `python -c`; else frozen or generated code
+        is_typed_in = is_main and (file != "<string>" or "__file__" not in names)
+        return "" if is_typed_in else package or "python"
     if _INSTALLED.search(file):
-        if package in ("__main__", "__mp_main__", _main_package()):
-            package = _main_package()
-            return package if package in _LAUNCHERS | _NEVER_OWN else ""
-        return package or "library"
-    is_standard = file.startswith(("<frozen ", _standard_folder()))
-    return (package or "python") if is_standard else ""
-
-
-# Programs that run the user's code. Any other installed package run by `-m` is the user's own.
-_LAUNCHERS = frozenset(
-    {"ipykernel_launcher", "ipykernel", "IPython", "pytest", "coverage", "debugpy", "ray"}
-)
+        program = _main_package()
+        package = (program if is_main else package) or "library"
+        return "" if package == program and program not in _LAUNCHERS | _NEVER_OWN else package
+    return (package or "python") if file.startswith(_standard_folder()) else ""
 
 
 def _main_package() -> str:
@@ -90,9 +94,6 @@ def _package_of(value: object) -> str:
     return name.partition(".")[0] if isinstance(name, str) else ""
 
 
-_ARRAYS = ("Tensor", "Parameter", "ndarray", "ufunc", "_ArrayFunctionDispatcher")
-
-
 def line_at(code: CodeType, offset: int) -> int:
     line = code.co_firstlineno
     for start, _, number in code.co_lines():
@@ -102,12 +103,21 @@ def line_at(code: CodeType, offset: int) -> int:
     return line
 
 
+@functools.lru_cache(maxsize=16)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def forget_code() -> None:
+    _instructions.cache_clear()
+
+
 def callee_at(code: CodeType, offset: int, names: dict[str, Any]) -> str:
     """What native code a frame is in, as "package.method". Either part may be unknown.
 
     A stack shows no native frames, so `torch.mm(a, b)` and `np.sort(a)` look alike without this.
     """
-    instructions = list(dis.get_instructions(code))
+    instructions = _instructions(code)
     at = bisect_right([each.offset for each in instructions], offset) - 1
     at += instructions[at].opname == "PRECALL"
     if instructions[at].opname not in _CALLS:

@@ -4,7 +4,7 @@ import weakref
 from types import CodeType
 from typing import Any
 
-from stepwatch.record.code_facts import callee_at, describe_function, line_at
+from stepwatch.record.code_facts import callee_at, describe_function, forget_code, line_at
 from stepwatch.store.records import Function, Stacks, storable
 from stepwatch.store.samples import NODE
 
@@ -30,6 +30,7 @@ class StackTable:
     def use_codes(self, codes: Codes) -> None:
         """Give the code of the stacks that will be numbered next, and afterwards none."""
         self._codes = codes
+        forget_code()
         has_stale_id = any(
             key in self._described and self._described[key][0]() is not code
             for key, (code, _) in codes.items()

@@ -32,6 +32,10 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     saves = ledger.loop.checkpoints
     evidence = f"{counted(saves, 'checkpoint')} took {duration(total_s / saves)}"
     evidence += " each" * (saves > 1) + (f", in {culprit}." if culprit else ".")
+    if not ledger.subject.has_steps:  # and so no count of them
+        evidence = f"Checkpoints took {duration(total_s)}" + (
+            f", in {culprit}." if culprit else "."
+        )
     rarer = min(_RARER, saves // 2)
     advice = "Write in the background with torch.distributed.checkpoint.async_save, or save less."
     if rarer > 1:

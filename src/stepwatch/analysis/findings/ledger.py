@@ -42,7 +42,8 @@ class Ledger:
 
         # What happens once is start-up, however large a part of a short run it is.
         for start in self.worker_starts[:1]:
-            self.take_from_step(start.step, DATA, start.waited_s)
+            for step, seconds in start.items():
+                self.take_from_step(step, DATA, seconds)
         typical_s = np.median(self.step_s[self.warmup :][:100], axis=0)
         for step in range(self.warmup):
             for phase in (FORWARD, BACKWARD, OPTIMIZER, OTHER):
@@ -109,7 +110,9 @@ class Ledger:
         return min(1.0, max(0.0, float(seconds) / self.loop.wall_s))
 
     def per_step(self, seconds: float) -> str:
-        return f"{duration(seconds / self.steps)} a step"
+        return (
+            f"{duration(seconds / self.steps)} {'a step' if self.subject.has_steps else 'in all'}"
+        )
 
     def finding(
         self,

@@ -7,10 +7,11 @@ import numpy as np
 from stepwatch._units import duration, size
 from stepwatch.analysis.findings.ledger import Ledger
 from stepwatch.analysis.loop import Floats
+from stepwatch.analysis.one_offs import recompiles
 from stepwatch.analysis.report import Finding
 
 _MIN_READINGS = 6
-_MIN_GROWTH_BYTES = 40e6
+_MIN_GROWTH_BYTES = 75e6  # the allocator alone can add 50 MB before it settles
 _PARTS = 4
 _FAR_OFF_S = 7 * 24 * 3600
 
@@ -28,7 +29,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     readings = [
         x for x in ledger.subject.process.resources if settled_ns <= x.time_ns <= loop.end_ns
     ]
-    if len(readings) < _MIN_READINGS:
+    if len(readings) < _MIN_READINGS or recompiles(ledger.subject):  # each graph is kept
         return
     times_ns = np.array([each.time_ns for each in readings], np.float64)
     steps = np.interp(times_ns, loop.step_start_ns, np.arange(ledger.steps))

@@ -1,0 +1,45 @@
+"""Follows the advice that the example gets, and compares the gain with the one predicted."""
+
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from results import Result, median_with_interval
+
+import stepwatch
+
+PAIRS = 5
+EXAMPLE = Path(__file__).parents[1] / "examples" / "digits.py"
+
+
+def _report(script: Path, out: Path) -> Any:
+    command = [sys.executable, "-m", "stepwatch", "run", "--quiet", "--out", out, script]
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    return stepwatch.load(out).report()
+
+
+def _following(advice: str) -> str:
+    """The example's source, with the edits that the advice spells out."""
+    options = ", ".join(re.findall(r"\w+=\w+", advice))
+    source, edits = re.subn(r"num_workers=workers", options, EXAMPLE.read_text())
+    assert options and edits == 1, advice
+    calls = re.findall(r"torch\.set_num_threads\(\d+\)", advice)
+    return source.replace("torch.manual_seed(0)", "; ".join(["torch.manual_seed(0)", *calls]))
+
+
+def measure(scratch: Path, peers: Path) -> Iterator[Result]:
+    predicted, measured, changed = [], [], scratch / "changed.py"
+    for index in range(PAIRS):
+        before = _report(EXAMPLE, scratch / f"before-{index}")
+        changed.write_text(_following(before.findings[0].advice))
+        after = _report(changed, scratch / f"after-{index}")
+        predicted.append(before.findings[0].advice_saving_share)
+        measured.append(1 - after.loop_s / before.loop_s)
+    expected, (gain, low, high) = statistics.median(predicted), median_with_interval(measured)
+    yield Result("Example: predicted gain from its advice", f"{expected:.0%}")
+    figure = f"{gain:.0%} ({low:.0%} to {high:.0%})"
+    yield Result("Example: measured gain", figure, "+-10 points", abs(gain - expected) <= 0.1)

@@ -1,0 +1,36 @@
+"""Two copies of one process that take turns, so that a drifting machine slows both alike."""
+
+import os
+import sys
+
+
+def leave_original_pages_behind() -> None:
+    """Whichever of the two copies kept them would be 1% slower."""
+    if os.fork():
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+
+
+class Turns:
+    """Making one forks the process. It returns when this copy's first turn comes."""
+
+    def __init__(self, tool_goes_first: bool) -> None:
+        to_bare, to_tool = os.pipe(), os.pipe()
+        self.has_tool = os.fork() != 0
+        own, other = (to_tool, to_bare) if self.has_tool else (to_bare, to_tool)
+        self._in, self._out = own[0], other[1]
+        os.close(own[1])
+        if self.has_tool != tool_goes_first:
+            os.read(self._in, 1)
+
+    def hand_over(self) -> None:
+        os.write(self._out, b".")
+
+    def wait_for_next(self) -> None:
+        self.hand_over()
+        if not os.read(self._in, 1):
+            raise RuntimeError("the other copy has died")
+
+    def end(self) -> None:
+        if not self.has_tool:
+            os._exit(0)
+        os.wait()
