@@ -191,3 +191,32 @@ def test_only_time_that_leaves_a_simulated_device_idle_counts(
     with recorded() as profiler:
         train(Model())
     assert (top(profiler) if profiler.report().findings else None) == expected
+
+
+def test_workers_started_for_each_epoch_name_their_slow_start(workspace):
+    loop = """
+    def connect(worker):
+        time.sleep(0.3)
+    for epoch in range(6):
+        for x in batches(5, num_workers=1, worker_init_fn=connect):
+            train_on(x)
+    """
+    workspace.run(workspace.write(TINY_MODEL, loop))
+    finding = workspace.report().findings[0]
+    assert (finding.kind, finding.where.function) == ("loader_startup", "connect")
+    assert "anew 5 times" in finding.evidence and "persistent_workers=True" in finding.advice
+
+
+def test_more_threads_than_cores(workspace):
+    loop = """
+    torch.set_num_threads(8)
+    for x in batches(80):
+        for _ in range(10):
+            torch.ones(400, 400) @ torch.ones(400, 400)
+        train_on(x)
+    """
+    one_core = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})"
+    workspace.run(workspace.write(one_core, TINY_MODEL, loop))
+    finding = workspace.report().findings[0]
+    assert finding.kind == "oversubscription" and "8 threads on 1 core" in finding.evidence
+    assert "set_num_threads(1)" in finding.advice

@@ -89,7 +89,6 @@ class Activity:
         frames = stack.outside_model.frames
         return any(
             called.function.traits & Trait.GENERATOR
-            and called.function.name != "<genexpr>"
             and called.function not in self.spine
             and (called.is_own or called.function.package not in (*_LOGGING, "torch"))
             and (self._may_be_spine(caller) or caller.function.package == "tqdm")

@@ -77,12 +77,10 @@ def main_callee(samples: Samples, mask: Mask) -> str | None:
             function = stack.below_own[0].function
             is_telling = function.package != "torch" and not function.name.startswith(("<", "_"))
             return f"{function.package}'s {function.name}()" if is_telling else None
-        package, _, method = stack.frames[-1].callee.partition(".") if stack.frames else ("",) * 3
-        return (
-            f"{method}()"
-            if package in ("", "__main__") and method
-            else (f"{package}'s {method}()" if method else None)
-        )
+        package, _, method = (stack.frames[-1].callee if stack.frames else "").partition(".")
+        if package in ("", "__main__", "builtins"):
+            return f"{method}()" if method else None
+        return f"{package}.{method}()" if package == "time" else f"{package}'s {method}()"
 
     name, seconds = next(iter(samples.seconds_by(callee, mask).items()), (None, 0.0))
     return name if seconds >= 0.5 * samples.seconds(mask) else None

@@ -130,8 +130,9 @@ def callee_at(code: CodeType, offset: int, names: dict[str, Any]) -> str:
         each = instructions[start]
         effects.append(dis.stack_effect(each.opcode, each.arg, jump=False))
         depth += effects[-1]
-    if depth != 1:
-        return ""
+    if depth != 1:  # a branch, or one instruction that also loads something else
+        last = instructions[at - 1]
+        return storable(f".{last.argval}") if last.opname in _LOADS_ATTRIBUTE else ""
     expression = [each for each in instructions[start:at] if each.opname != "PUSH_NULL"]
     root, method = expression[0], ""
     package = _package_of(names.get(root.argval)) if root.opname in _LOADS_GLOBAL else ""

@@ -3,24 +3,19 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from stepwatch.record import facts, faults, identity
 from stepwatch.record.background import Background
 from stepwatch.record.core import core
 from stepwatch.record.device_timer import DeviceTimer
+from stepwatch.record.profilers import Profilers
 from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
-from stepwatch.record.sample import Sample
-from stepwatch.record.sampler import StackSampler
 from stepwatch.record.signals import signals
-from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME, profile_functions
+from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
 from stepwatch.record.uncompiled import uncompiled
 from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.records import DeviceRows, Outcome, SpanTotals, storable
-
-if TYPE_CHECKING:
-    from stepwatch.record.function_profiles import FunctionProfiles
 
 _RESOURCE_INTERVAL_NS = 190_000_000  # at every tick, unless a full log makes them come faster
 _JOB_TIMEOUT_S = 15.0
@@ -39,8 +34,7 @@ class Collector:
         self._sampled_ns = 0
         self._notes: list[str] = []
         self._training_thread_id: int | None = None
-        self._sampler: StackSampler | None = None
-        self._profiles: FunctionProfiles | None = None
+        self._profilers = Profilers(self._notes.append)
 
         facts.take()
         faults.listen(self._notes.append)
@@ -88,7 +82,6 @@ class Collector:
     def close(self) -> None:
         self._stop_before(self.recordings)
         self._background.stop()
-        profile_functions([], None)
         core.set_hook("on_wake", None)
         core.set_hook("on_full", None)
         faults.listen(None)
@@ -98,33 +91,11 @@ class Collector:
             core.stop()
             if self._device_timer:
                 self._device_timer.stop()
-            if self._sampler:
-                self._sampler.stop()
-            if self._profiles:
-                self._profiles.stop()
+            self._profilers.stop()
         return core.now_ns()
 
     def _apply_settings(self) -> None:
-        """Overlapping runs share one sampler, at the highest rate that any has set."""
-        settings = [recording.settings for recording in self.recordings]
-        spans = [name for each in settings for name in each.functions]
-        if spans and not self._profiles:
-            from stepwatch.record.function_profiles import FunctionProfiles
-
-            self._profiles = FunctionProfiles(self._notes.append)
-        profile_functions(spans, self._profiles)
-
-        rates = [each.sample_rate for each in settings if each.sample_rate != 0]
-        if self._training_thread_id is None or not (rates or self._sampler):
-            return
-        with faults.contained("stack sampling"):
-            self._sampler = self._sampler or StackSampler(self._notes.append)
-            for recording in self.recordings:
-                recording.samples.table = self._sampler.table
-            if rates:
-                self._sampler.start(max(filter(None, rates), default=None))
-            else:
-                self._sampler.stop()
+        self._profilers.fit(self.recordings, may_sample=self._training_thread_id is not None)
 
     @uncompiled
     def _wake(self) -> None:
@@ -183,7 +154,8 @@ class Collector:
 
     def _collect(self) -> None:
         with self._stopping_on_error():
-            samples = self._take_samples()  # first, so that no event before one is still to come
+            # First, so that no event before a sample is still to come.
+            samples = self._profilers.take_samples()
             events, lost = core.drain_events()
             if lost:
                 self._notes.append("Events came too fast to keep, so some steps are missing.")
@@ -191,7 +163,7 @@ class Collector:
             if any(span.name == OVERFLOW_NAME for span in spans):
                 self._notes.append(f"Span names after the first {MAX_NAMES:,} are {OVERFLOW_NAME}.")
             others = [*facts.take(), *filter(None, [self._take_device_rows()])]
-            profiles = self._profiles.take() if self._profiles else {}
+            profiles = self._profilers.take_call_counts()
             for recording in self._open_recordings():
                 if not self._has_failed:
                     recording.add_events(events, samples)
@@ -206,16 +178,6 @@ class Collector:
                 recording.add_signal(signal_number)
             for note in notes:
                 recording.add_note(note)
-
-    def _take_samples(self) -> list[Sample]:
-        sampler = self._sampler
-        try:
-            return sampler.take() if sampler else []
-        except Exception as error:
-            if sampler:
-                sampler.stop()
-            faults.report("stack sampling", error)
-            return []
 
     def _take_device_rows(self) -> DeviceRows | None:
         timer = self._device_timer

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from stepwatch.record import faults
 from stepwatch.record.core import CORE_NAME, core
@@ -30,11 +30,19 @@ _MAX_WATCHED: Final = 64
 _MAX_BACKLOG: Final = 8192
 _GIL_WAS_HELD_NS: Final = 20_000
 _IN_ONE_CALL_NS: Final = 1_000_000
+_IN_BACKWARD: Final = "_engine_run_backward"
+_LATE_NS: Final = 500_000
+_MIN_SAMPLES_TO_JUDGE: Final = 200
 
-# Time, weight, wait for the GIL, the watched threads, which of them ran, stacks, and tags.
-_Raw = tuple[
-    int, float, int, dict[int, int], int, dict[int, bytes | None], dict[int, tuple[int, str | None]]
-]
+
+class _Raw(NamedTuple):
+    time_ns: int
+    weight_ns: float
+    waited_ns: int  # for the GIL
+    watched: dict[int, int]
+    runnable: int
+    stacks: dict[int, bytes | None]
+    tags: dict[int, tuple[int, str | None]]
 
 
 class StackSampler:
@@ -49,7 +57,7 @@ class StackSampler:
         self._watched: dict[int, int] = {}  # each thread's bit
         self._names: dict[int, str] = {}
         self._not_autograd: set[int] = set()
-        self._cpu_ns = 0
+        self._cpu_ns = self._taken = self._late = 0
         self._turn: object | None = None  # a thread ends once this is no longer its own
         if not self._is_prompt:
             add_note(
@@ -87,18 +95,12 @@ class StackSampler:
                     if late_ns > period_ns / 2:
                         missed = int(late_ns / period_ns + jitter() - 0.5) * period_ns
                         due_ns += int(missed)
-                    raw = (
-                        now_ns,
-                        period_ns + missed,
-                        waited_ns,
-                        self._watched,
-                        runnable,
-                        found,
-                        tags,
-                    )
                     if len(self._raw) < _MAX_BACKLOG:
-                        self._raw.append(raw)
-                if len(found) != thread_count or not len(self._raw) & 15:
+                        timing = now_ns, period_ns + missed, waited_ns
+                        self._raw.append(_Raw(*timing, self._watched, runnable, found, tags))
+                self._taken += 1
+                self._late += late_ns - waited_ns > _LATE_NS
+                if len(found) != thread_count or not self._taken % 16:
                     thread_ids, thread_count = self._watch(), len(found)
                     self._cpu_ns = time.thread_time_ns()
 
@@ -126,6 +128,11 @@ class StackSampler:
         self.table.use_codes({})
         if self.table.is_full:
             self._add_note("There were too many different stacks. New ones lack their last frames.")
+        if self._late > 0.15 * max(self._taken, _MIN_SAMPLES_TO_JUDGE):
+            self._add_note(
+                "The sampler often had to wait for a core, which favours functions that block "
+                "over those that compute."
+            )
         self._rate.adjust(len(raw), self._cpu_ns, time.thread_time_ns() - started_ns)
         return samples
 
@@ -136,7 +143,7 @@ class StackSampler:
         gil = State.GIL_HELD if waited_ns > _GIL_WAS_HELD_NS and runnable >= 0 else 0
         table, samples = self.table, []
         packed = {ident: stack for ident, stack in found.items() if stack}
-        grafted = None if packed.keys() <= watched.keys() else self._graft_autograd(packed)
+        grafted = self._graft_autograd(packed)
         for ident, stack in packed.items():
             state = gil
             if ident in watched and runnable >= 0 and ident != grafted:
@@ -152,7 +159,7 @@ class StackSampler:
         waiting = [
             ident
             for ident, stack in packed.items()
-            if ident in self._names and self.table.innermost_name(stack) in _IN_BACKWARD
+            if foreign and ident in self._names and self.table.innermost_name(stack) == _IN_BACKWARD
         ]
         if not waiting:
             self._not_autograd = set(foreign)
@@ -161,6 +168,3 @@ class StackSampler:
         for ident in working:
             packed[waiting[0]] = packed.pop(ident) + packed[waiting[0]]
         return waiting[0] if working else None
-
-
-_IN_BACKWARD: Final = ("_engine_run_backward",)

@@ -1,5 +1,6 @@
 """Gives each distinct stack a number, as a node in a tree of frames."""
 
+import re
 import weakref
 from types import CodeType
 from typing import Any
@@ -10,6 +11,9 @@ from stepwatch.store.samples import NODE
 
 Codes = dict[int, tuple[CodeType, dict[str, Any]]]
 
+# Compilers and imports have so many stacks that theirs would fill the table. They end here.
+_ENDLESS = re.compile(r"convert_frame\.py$|compile_fx\.py$|^<frozen importlib")
+_LIBRARY_FRAMES_WHEN_SHORT = 3
 _MAX_NODES = 30_000
 _MAX_NAMES = 30_000
 _MAX_REMEMBERED = 4096
@@ -63,13 +67,18 @@ class StackTable:
         return Stacks(list(self._functions)[sent[0] :], nodes, names), sizes
 
     def _add(self, words: list[int]) -> int:
-        frames: list[tuple[Function, tuple[int, int]]] = []
+        frames: list[tuple[Function, tuple[int, int]]] = []  # the innermost first
         for key, offset in zip(words[::2], words[1::2], strict=True):
             function = self._describe(key)
+            if function.package and _ENDLESS.search(function.file):
+                frames.clear()
             if function.package != "stepwatch":
                 frames.append((function, self._place(key, offset, function, not frames)))
             if (function.package, function.name) == ("torch", "_worker_loop"):
                 break  # a forked worker still has its parent's frames
+        if len(self._nodes) > _MAX_NODES * 2 // 3:  # the rest is kept for the user's frames
+            own_at = next((at for at, (each, _) in enumerate(frames) if not each.package), 0)
+            del frames[: max(0, own_at - _LIBRARY_FRAMES_WHEN_SHORT)]
         node = 0
         for function, place in reversed(frames):
             is_full = len(self._nodes) >= _MAX_NODES

@@ -14,8 +14,9 @@ from stepwatch.analysis.report import Finding
 from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.rows import DATA
-from stepwatch.store.samples import State
+from stepwatch.store.samples import State, Trait
 
+_DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 _WORKERS_KEEP_UP = 0.5  # the share of their time at work, below which they are not the cause
 
 
@@ -155,14 +156,12 @@ def _waits_for_a_thread(stack: Stack) -> bool:
 
 def _part(samples: Samples, mask: Mask) -> str:
     def part(stack: Stack) -> str:
-        frames = stack.in_fetch.frames if stack.in_fetch else ()
-        called = [frame.function for frame in frames if not frame.is_torch("_utils/fetch.py")]
-        if not frames:
+        if not stack.in_fetch:
             return "source"
-        is_dataset = not called or called[0].name.startswith("__") or called[0].traits & 1
-        return (
-            "dataset" if is_dataset and (not called or called[0].name != "__call__") else "collate"
-        )
+        called = [x.function for x in stack.in_fetch.frames if not x.is_torch("_utils/fetch.py")]
+        if not called or called[0].name in _DATASET_METHODS or called[0].traits & Trait.GENERATOR:
+            return "dataset"
+        return "collate"
 
     return next(iter(samples.seconds_by(part, mask)), "source")
 

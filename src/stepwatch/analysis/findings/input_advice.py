@@ -8,6 +8,7 @@ from stepwatch.store.records import LoaderSettings
 
 _MAX_WORKERS = 32
 _HANDOVER_S = 0.0007  # what sending a batch costs a worker, and receiving it the training thread
+_THREAD_GAIN = 0.5  # n threads are taken to be as fast as this power of n
 _NEARLY_AS_GOOD = 1.05
 _WORTH_TRYING = 0.05  # of the step
 
@@ -66,9 +67,6 @@ def _plan(pipeline: Pipeline, workers: int) -> _Plan:
     refill_s = pipeline.passes_per_step * making_s * (not pipeline.workers)
     step_s = max(train_s, making_s / workers, cpu_s / cores) + refill_s
     return _Plan(step_s, workers, pipeline.torch_threads if pipeline.on_device else fitting)
-
-
-_THREAD_GAIN = 0.5  # n threads are taken to be as fast as this power of n
 
 
 def _with_more_workers(pipeline: Pipeline, plan: _Plan) -> str:

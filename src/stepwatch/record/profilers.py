@@ -1,0 +1,60 @@
+"""The stack sampler and the function profiles, switched on as the recordings' settings ask."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from stepwatch.record import faults
+from stepwatch.record.call_counts import CallCounts
+from stepwatch.record.recording import Recording
+from stepwatch.record.sample import Sample
+from stepwatch.record.sampler import StackSampler
+from stepwatch.record.spans import profile_functions
+
+if TYPE_CHECKING:
+    from stepwatch.record.function_profiles import FunctionProfiles
+
+
+class Profilers:
+    def __init__(self, add_note: Callable[[str], None]) -> None:
+        self._add_note = add_note
+        self._sampler: StackSampler | None = None
+        self._functions: FunctionProfiles | None = None
+
+    def fit(self, recordings: list[Recording], *, may_sample: bool) -> None:
+        """Overlapping runs share one sampler, at the highest rate that any has set."""
+        spans = [name for each in recordings for name in each.settings.functions]
+        if spans and not self._functions:
+            from stepwatch.record.function_profiles import FunctionProfiles
+
+            self._functions = FunctionProfiles(self._add_note)
+        profile_functions(spans, self._functions)
+
+        rates = [x.settings.sample_rate for x in recordings if x.settings.sample_rate != 0]
+        if rates and may_sample:
+            with faults.contained("stack sampling"):
+                self._sampler = self._sampler or StackSampler(self._add_note)
+                for recording in recordings:
+                    recording.samples.table = self._sampler.table
+                self._sampler.start(max(filter(None, rates), default=None))
+        elif self._sampler:
+            self._sampler.stop()
+
+    def stop(self) -> None:
+        if self._functions:
+            self._functions.stop()
+        self.fit([], may_sample=False)
+
+    def take_samples(self) -> list[Sample]:
+        if not self._sampler:
+            return []
+        try:
+            return self._sampler.take()
+        except Exception as error:
+            self._sampler.stop()
+            faults.report("stack sampling", error)
+            return []
+
+    def take_call_counts(self) -> dict[str, CallCounts]:
+        with faults.contained("function profiling"):
+            return self._functions.take() if self._functions else {}
+        return {}
