@@ -52,6 +52,11 @@ def notes_of(report):
     return " ".join(report.notes)
 
 
+def notes_on_the_script(report):
+    """Without those on a busy machine, which tests that run side by side may get."""
+    return [note for note in report.notes if "for a core" not in note]
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gzip
 import io
+import pickle
 import queue
 import threading
 import time
@@ -49,9 +50,7 @@ def test_the_report_opens_with_the_verdict(recorded):
             upload()
     assert top(profiler) == ("host_code", "upload")
     lines = str(profiler.report()).splitlines()
-    assert lines[2].startswith("Verdict") and lines[4].startswith(
-        "1. Python code outside the model"
-    )
+    assert lines[2].startswith("Verdict") and lines[4].startswith("1. Python code in the loop")
     assert f"upload (test_causes.py:{upload.__code__.co_firstlineno + 1})" in lines[5]
     assert max(map(len, lines[:-1])) <= 80
 
@@ -125,6 +124,66 @@ def test_work_around_a_save_is_part_of_the_checkpoint(recorded):
                 archive(model)
     assert top(profiler) == ("checkpoint", "upload")
     assert "spikes" not in [each.kind for each in profiler.report().findings]
+
+
+def test_a_state_dict_written_by_hand_is_a_checkpoint(recorded):
+    def archive(model):
+        pickle.dumps(model.state_dict())
+        time.sleep(0.2)
+
+    with recorded() as profiler:
+        model = Model()
+        for step, x in enumerate(loader()):
+            model.update(x)
+            if step % 10 == 5:
+                archive(model)
+    assert top(profiler) == ("checkpoint", "archive")
+
+
+def test_scoring_without_a_loader_or_eval_is_validation(recorded):
+    @torch.no_grad()
+    def score(model):
+        for _ in range(10):
+            model(torch.ones(500_000, 4))
+
+    with recorded() as profiler:
+        model = Model()
+        for step, x in enumerate(loader(400)):
+            model.update(x)
+            if step % 10 == 5:
+                score(model)
+    assert top(profiler) == ("validation", "score")
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_tensor_code_beside_the_model_is_host_code_unless_it_has_a_gradient(recorded, has_gradient):
+    def row_by_row(rows):
+        return sum((row * 2).tanh().sum() for row in rows)
+
+    with recorded() as profiler:
+        model = torch.nn.Linear(512, 512)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+        for x in DataLoader([torch.ones(400, 512)] * 120, batch_size=None):
+            rows = model(x)
+            extra = row_by_row(rows[:, :4].repeat(3, 1) if has_gradient else x[:, :4].repeat(3, 1))
+            (rows.sum() + extra).backward()
+            optimizer.step()
+    found = [x.where.function for x in profiler.report().findings if x.kind == "host_code"]
+    assert ("row_by_row" in found) != has_gradient
+
+
+def test_a_slow_sampler_is_not_sent_to_workers(recorded):
+    def indices():
+        for index in range(STEPS):
+            upload()
+            yield [index]
+
+    with recorded() as profiler:
+        model = Model()
+        for x in DataLoader(torch.ones(STEPS, 4), batch_sampler=indices()):
+            model.update(x)
+    assert top(profiler) == ("input", "upload")
+    assert "Workers don't run the sampler" in profiler.report().findings[0].advice
 
 
 def test_a_recompile_gives_its_function_and_guard(recorded):
@@ -211,8 +270,7 @@ def test_more_threads_than_cores(workspace):
     loop = """
     torch.set_num_threads(8)
     for x in batches(80):
-        for _ in range(10):
-            torch.ones(400, 400) @ torch.ones(400, 400)
+        torch.nn.Conv2d(3, 16, 3)(torch.ones(32, 3, 32, 32)).relu().sum().backward()
         train_on(x)
     """
     one_core = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})"

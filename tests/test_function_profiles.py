@@ -1,6 +1,7 @@
 """Exact profiles of chosen spans. None of this needs torch."""
 
 import cProfile
+import gc
 import pstats
 import threading
 import time
@@ -9,6 +10,14 @@ import pytest
 from harness import notes_of
 
 import stepwatch
+
+
+@pytest.fixture(autouse=True)
+def no_collections():
+    """Other libraries' callbacks would rightly show in the profiles."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def leaf():
@@ -60,7 +69,8 @@ def test_a_parent_keeps_the_time_after_its_child_ends(recorded):
         leaf(), work()
     stats = stats_of(profiler)
     assert (stats["parent"]["leaf"][0], stats["child"]["leaf"][0]) == (3, 1)
-    assert stats["parent"]["work"][3] >= 0.1 and "rest" not in stats["child"]
+    assert stats["parent"]["work"][3] >= 0.1
+    assert stats["child"].keys() == {"leaf", "<built-in method builtins.len>", "<span child>"}
 
 
 def test_a_recursive_span_counts_each_call_once(recorded):

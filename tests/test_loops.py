@@ -9,7 +9,7 @@ import threading
 
 import pytest
 import torch
-from harness import notes_of, phases_ms
+from harness import notes_of, notes_on_the_script, phases_ms
 from loop_parts import (
     BACKWARD_MS,
     DATA_MS,
@@ -62,7 +62,7 @@ class TestLoaders:
         assert report.steps.median_s == report.steps.p95_s == pytest.approx((STEP_MS + 1) / 1e3)
         assert report.steps.samples_per_s == pytest.approx(2e3 / (STEP_MS + 1))
         assert sum(phase.share for phase in report.phases.values()) == pytest.approx(1)
-        assert report.notes == []
+        assert notes_on_the_script(report) == []
 
     def test_a_batch_fetched_before_break_is_no_step(self, parts, recorded):
         with recorded() as profiler:
@@ -279,7 +279,7 @@ class TestAccumulation:
         report = profiler.report()
         assert counts(report) == (20, 6, 0)
         assert phases_ms(report) == training_ms(20, updates=6)
-        assert report.notes == []
+        assert notes_on_the_script(report) == []
 
     def test_a_needless_update_after_the_epoch_is_no_step(self, parts, recorded):
         with recorded() as profiler:
@@ -374,7 +374,7 @@ class TestWithoutFetches:
         assert counts(report) == (8, 8, 0)
         assert phases_ms(report) == training_ms(8)
         assert report.steps.samples_per_s == pytest.approx(2e3 / STEP_MS)
-        assert report.notes == []
+        assert notes_on_the_script(report) == []
 
     def test_backward_passes_alone_mark_no_step(self, parts, recorded):
         with recorded() as profiler:
@@ -834,3 +834,17 @@ class SlowPath:
     def __fspath__(self):
         self.tick(40)
         return str(self.path)
+
+
+def test_a_run_that_stops_on_an_epochs_first_batch_has_no_validation(clock, recorded):
+    with recorded() as profiler:
+        parts = Parts(clock)
+        loader = parts.loader(3)
+        for x in loader:
+            parts.train_on(x)
+        for x in loader:
+            parts.model(x)
+            break
+    report = profiler.report()
+    assert (report.steps.count, report.phases["validation"].total_s) == (3, 0)
+    assert "validation" not in notes_of(report)

@@ -5,7 +5,7 @@ import os
 import sys
 
 import pytest
-from harness import STEPWATCH, TINY_MODEL, notes_of
+from harness import STEPWATCH, TINY_MODEL, notes_of, notes_on_the_script
 
 import stepwatch
 
@@ -50,7 +50,7 @@ def test_spans_in_loader_workers_are_counted_once(workspace, method, inside):
     assert (report.status, report.ranks, report.steps.count) == ("complete", 1, 6), done.stderr
     calls = {span.name: span.calls for span in report.spans}
     assert calls == {"decode": 12, "before the workers": 1, "around the workers": 1}
-    assert report.notes == []
+    assert notes_on_the_script(report) == []
 
 
 def test_resources_take_in_the_workers(workspace):

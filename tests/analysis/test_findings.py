@@ -2,11 +2,13 @@
 
 import gc
 import io
+import itertools
 import json
 import random
 
 import pytest
 import torch
+from harness import notes_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loop_parts import Parts
@@ -31,7 +33,7 @@ def diagnosed(clock, recorded):
                 parts.train_on(x)
                 after(parts, step)
         report = profiler.report()
-        assert "The check for" not in " ".join(report.notes)
+        assert "The check for" not in notes_of(report)
         assert json.loads(as_json(report))["verdict"] == report.verdict
         return report
 
@@ -71,7 +73,7 @@ def test_rare_checkpoints_are_not_also_spikes(diagnosed):
     assert summary(report) == [("checkpoint", 0.5)]
     finding = report.findings[0]
     assert "10 checkpoints took 200 ms each" in finding.evidence
-    assert ("every 100 steps" in finding.advice, finding.advice_saving_share) == (True, 0.4)
+    assert ("5 times less often" in finding.advice, finding.advice_saving_share) == (True, 0.4)
     assert finding.where.function == "save"
 
 
@@ -111,7 +113,7 @@ def test_a_growing_cost_is_a_slowdown_and_not_also_host_code(diagnosed, extra_ms
     report = diagnosed(lambda parts, step: parts.tick(extra_ms(step)))
     (finding,) = report.findings
     assert (finding.kind, finding.saving_share) == ("slowdown", pytest.approx(0.5, abs=0.03))
-    assert f"step {since}. What grew is other" in finding.evidence
+    assert f"step {since}. The phase that grew is 'other'" in finding.evidence
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -124,18 +126,36 @@ def test_a_drifting_machine_is_no_slowdown(diagnosed, clock, seed):
     assert diagnosed(work=work).findings == []
 
 
+def test_a_few_large_batches_are_the_models_own_work(diagnosed, clock):
+    calls = itertools.count()
+
+    def work(phase, ms):
+        clock.tick(ms * (12 if next(calls) // 3 % 10 == 5 and phase != "optimizer" else 1))
+
+    assert diagnosed(work=work).findings == []
+
+
+def test_what_any_loader_spends_on_a_batch_is_no_finding(clock, recorded):
+    with recorded(sample_rate=0) as profiler:
+        parts = Parts(clock)
+        for x in parts.loader(100, size=500, data_ms=4):
+            parts.train_on(x)
+    assert profiler.report().findings == []
+
+
 def test_an_optimizer_is_judged_against_the_model(diagnosed, clock):
     def with_optimizer_ms(cost):
         return diagnosed(work=lambda phase, ms: clock.tick(cost if phase == "optimizer" else ms))
 
-    assert with_optimizer_ms(4).findings == []
+    usual = with_optimizer_ms(8)
+    assert usual.findings == [] and "fused=True" in notes_of(usual)
     (finding,) = with_optimizer_ms(32).findings
     assert finding.kind == "optimizer" and "fused=True" in finding.advice
 
 
 def test_a_slow_first_step_is_no_finding(diagnosed):
     report = diagnosed(lambda parts, step: step == 0 and parts.tick(3000))
-    assert report.findings == [] and "60% of the loop is paid once" in report.notes[-1]
+    assert report.findings == [] and "60% of the loop is paid once" in notes_of(report)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +204,7 @@ def test_savings_never_add_up_to_more_than_was_added(
 
 def pipeline(workers=0, **changes):
     loader = LoaderSettings("Images", False, workers, 2, False, False)
-    return Pipeline(loader, 0.3, 0.3, 0.4, 0.3, 0.0, 16, 1, False)._replace(**changes)
+    return Pipeline(loader, 0.3, 0.3, 0.4, 0.3, 0.0, 0.0, 16, 1, False)._replace(**changes)
 
 
 @pytest.mark.parametrize(
@@ -198,9 +218,9 @@ def pipeline(workers=0, **changes):
         (pipeline(on_device=True), "pin_memory=True", 0.3),
         (pipeline(passes_per_step=0.01), "persistent_workers=True", 0.3),
         (pipeline(2, step_s=0.15, waiting_s=0.05), "num_workers=3 (it has 2)", 0.05),
-        (pipeline(8, step_s=0.1, waiting_s=0.004), "prefetch_factor=8", None),
+        (pipeline(8, step_s=0.1, waiting_s=0.004, stall_s=0.35), "prefetch_factor=8", None),
     ],
 )
 def test_advice_on_workers_fits_the_machine(given_, words, gain_s):
-    advice, predicted_s = advise(given_, "decode", workers_are_idle=False)
+    advice, predicted_s = advise(given_, "decode", "dataset")
     assert words in advice and predicted_s == pytest.approx(gain_s, abs=0.01)

@@ -26,6 +26,8 @@ _UPDATE_WORK = ("optim/optimizer.py", "optim/lr_scheduler.py", "clip_grad.py", "
 _AUTOGRAD = ("autograd/__init__.py", "autograd/graph.py")
 _SYNCING = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "float", "int", "bool"})
 
+_CONVERSIONS = ("torch.tensor", "torch.as_tensor", "torch.Tensor", "torch.tolist")
+
 _NEARLY_ALL = 0.85
 _MOST = 0.6
 _MIN_SAMPLES = 2.5
@@ -49,12 +51,15 @@ class Activity:
         self.syncing = samples.where(_is_syncing) & on_device
         self.plain = self._plain_code() & ~self.syncing
         before, after = self._around_the_model(loop)
+        self.between_steps: Mask = samples.in_phases(OTHER) | after
+        after &= ~samples.where(lambda stack: stack.in_model)
         outside = ~samples.where(self._is_part_of_step)
         # With no optimizer to see, what follows the backward pass is an update written by hand.
         between = (samples.in_phases(OTHER) | after) & outside & bool(loop.updates)
         in_gaps = samples.in_phases(FORWARD, OTHER)
         self.host: Mask = ((self.plain & in_gaps) | between) & ~self.syncing
         self.host |= self._rest_of_host_sites(in_gaps & ~self.syncing)
+        self.host |= self._helpers_with_no_gradient(modelling) & ~self.syncing
         self.host |= self.plain & samples.in_phases(BACKWARD) & samples.where(self.is_in_helper)
 
         in_generator = samples.where(self._is_in_generator) & in_gaps
@@ -137,10 +142,31 @@ class Activity:
         sites = {site for site, seconds in host_s.items() if seconds >= _MOST * totals[site]}
         return helping & samples.where(lambda stack: self.site(stack) in sites)
 
+    def _helpers_with_no_gradient(self, modelling: Mask) -> Mask:
+        """Tensor code beside the model, such as a metric. A loss would show in backward."""
+        samples = self._samples
+        helping = samples.in_phases(FORWARD) & samples.where(self.is_in_helper) & ~modelling
+        model_s, backward_s = (
+            samples.seconds(modelling),
+            samples.seconds(samples.in_phases(BACKWARD)),
+        )
+        reading_s = samples.seconds_by(self.site, helping & samples.where(_reads_a_value))
+        sites = {
+            site
+            for site, seconds in samples.seconds_by(self.site, helping).items()
+            if model_s
+            and site not in self.model_callers
+            and (
+                backward_s < 0.9 * model_s + 0.5 * seconds or reading_s.get(site, 0) > seconds / 10
+            )
+            and seconds > model_s / 2
+        }
+        return helping & samples.where(lambda stack: self.site(stack) in sites)
+
     def _around_the_model(self, loop: Loop) -> tuple[Mask, Mask]:
         """With no fetch, all between two steps is `forward`. The order of lines says what it is."""
         samples = self._samples
-        forward = samples.in_phases(FORWARD) & ~samples.where(lambda stack: stack.in_model)
+        forward = samples.in_phases(FORWARD)
         if has(loop.step_flags, Flag.FETCHED).mean() > 0.5:
             return forward & False, forward & False
         first = _extreme_lines(self._model_calls, min)
@@ -155,7 +181,7 @@ class Activity:
             return 0
 
         return (
-            forward & samples.where(lambda stack: side(stack) < 0),
+            forward & samples.where(lambda stack: side(stack) < 0 and not stack.in_model),
             forward & samples.where(lambda stack: side(stack) > 0),
         )
 
@@ -208,6 +234,10 @@ def _is_syncing(stack: Stack) -> bool:
     return leaf.function.package == "torch" and leaf.function.name in waits
 
 
+def _reads_a_value(stack: Stack) -> bool:
+    return bool(stack.frames) and stack.frames[-1].callee.endswith((".item", ".tolist", ".numpy"))
+
+
 def _is_plain(stack: Stack) -> bool | None:
     """None where the code alone doesn't say."""
     if not stack.frames:
@@ -222,7 +252,7 @@ def _is_plain(stack: Stack) -> bool | None:
         return None if leaf.function.traits & Trait.SEES_TORCH else not in_torch
     package = leaf.callee.partition(".")[0]
     if package == "torch":
-        return False
+        return None if leaf.callee in _CONVERSIONS else False
     if package in _NOT_TENSOR_CODE or (
         leaf.function.traits & Trait.NUMPY_ONLY and not stack.in_model
     ):

@@ -10,7 +10,7 @@ from stepwatch.analysis.findings import FINDERS
 from stepwatch.analysis.findings.ledger import Ledger
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.subject import Subject
-from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 
 _MIN_STEPS, _MIN_LOOP_S = 10, 0.5
 _LONG_ENOUGH_S, _MIN_LONG_STEPS = 5.0, 3  # a few long steps say as much as many short ones
@@ -34,7 +34,7 @@ def diagnose(subjects: list[Subject]) -> Diagnosis:
         verdict = (
             f"Too little data to name a cause: {counted(steps, 'step')} in {duration(wall_s)}."
         )
-        return Diagnosis(f"{verdict} Record at least {_MIN_STEPS} steps and a second.", [], [])
+        return Diagnosis(f"{verdict} Record at least {_MIN_STEPS} steps and half a second.", [], [])
 
     notes: list[str] = []
     found = [(ledger, _find_all(ledger, notes)) for ledger in ledgers]
@@ -111,20 +111,26 @@ def _all_is_well(ledgers: list[Ledger]) -> str:
         share = ledger.left_s[model].sum() / ledger.steady_s
         return (
             f"No phase stands out: forward, backward and optimizer are {share:.0%} of the loop. "
-            "Stack samples would say whether all of that is the model's own computation."
+            "There are too few stack samples to say whether all of that is the model's own work."
         )
     if device:
         return "The run is bound by the model's own computation, as far as device times show."
     not_model = activity.host | activity.feeding
     share = samples.seconds(samples.in_phases(*model, OTHER) & ~not_model) / ledger.steady_s
-    return (
-        f"The run is bound by the model's own computation, which is {share:.0%} of the loop. "
-        "Nothing else is worth 10% of it."
-    )
+    text = f"The run is bound by the model's own computation, which is {share:.0%} of the loop."
+    if share < 0.5:
+        text = f"No one cause stands out. The model's own computation is {share:.0%} of the loop."
+    if ledger.left_s[DATA] > ledger.floor_s:
+        data = ledger.left_s[DATA] / ledger.steady_s
+        return f"{text} Data is {data:.0%}, mostly what any loader spends on such batches."
+    return f"{text} Nothing else is worth 10% of it."
 
 
 def _notes(ledger: Ledger) -> Iterator[str]:
     subject, wall_s = ledger.subject, ledger.loop.wall_s
+    yield from ledger.notes
+    if subject.process.function_profiles:
+        yield "cProfile slows the spans that it profiles, so findings overstate them."
     one_off_s = wall_s - ledger.steady_s
     if one_off_s > 0.1 * wall_s:
         yield (
@@ -136,8 +142,6 @@ def _notes(ledger: Ledger) -> Iterator[str]:
             f"The training thread waited for a core for {ledger.queued_s / wall_s:.0%} of the "
             "loop, perhaps because of other programs. That time is spread over the phases."
         )
-    if 0 < len(subject.samples) < _MIN_SAMPLES:
-        yield f"Only {counted(len(subject.samples), 'stack sample')}: functions may be missed."
     has_workers = subject.loader and subject.loader.workers
     if has_workers and not subject.workers.processes:
         yield "The loader's workers were not recorded, so their functions are not covered."

@@ -71,7 +71,7 @@ class Loop:
 
 
 def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
-    flags = np.ascontiguousarray(rows["flags"])
+    flags = np.array(rows["flags"])
     trains, is_marked = bool(has(flags, Flag.TRAINED).any()), bool(has(flags, Flag.MARKED).any())
     bounds = _bounds(flags, trains, is_marked)
     if not bounds:
@@ -80,6 +80,9 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
     phase_ns = np.array(rows["phase_ns"])
     batches = rows["batches"].astype(np.int64)
     evaluation = has(flags, Flag.EVALUATION)
+    if trains and evaluation[-1] and batches[-1] == 1 and not flags[-1] & _EVALUATED:
+        # An epoch's first batch, on which the run stopped.
+        evaluation[-1], flags[-1], phase_ns[-1, FORWARD] = False, 0, 0
     _bound_last_batches(phase_ns, batches, flags, evaluation)
 
     # Switching modes in most steps, or with no training at all, is part of the forward pass.

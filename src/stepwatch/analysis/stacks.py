@@ -36,15 +36,14 @@ class Stack:
 
     @cached_property
     def own(self) -> tuple[Frame, ...]:
-        """The user's frames. A comprehension counts as the function that it is written in."""
+        """The user's frames. A comprehension or lambda counts as the function that it is in."""
         frames: list[Frame] = []
         for frame in self.frames:
             function = frame.function
             if not frame.is_own:
                 continue
-            if function.name in _COMPREHENSIONS and frames:
-                if frames[-1].function.file == function.file:
-                    frames[-1] = frames[-1]._replace(line=frame.line)
+            if frames and _is_written_in(function, frames[-1].function):
+                frames[-1] = frames[-1]._replace(line=frame.line)
             else:
                 frames.append(frame)
         return tuple(frames)
@@ -75,10 +74,19 @@ class Stack:
     def in_model(self) -> bool:
         return self.outside_model is not self
 
+    def has_trait(self, trait: int) -> bool:
+        return any(frame.function.traits & trait for frame in self.own)
+
     @property
     def innermost(self) -> Frame | None:
         """Of the user's own if there is one."""
         return next(iter(self.own[-1:] or self.frames[-1:]), None)
+
+
+def _is_written_in(function: Function, caller: Function) -> bool:
+    if function.name == "<lambda>":
+        return function.qualified_name == f"{caller.qualified_name}.<locals>.<lambda>"
+    return function.name in _COMPREHENSIONS and function.file == caller.file
 
 
 class StackTree:

@@ -12,6 +12,7 @@ from stepwatch.attach.patches import Patches
 from stepwatch.record import faults
 from stepwatch.record.collector import Collector
 from stepwatch.record.recording import Recording
+from stepwatch.record.sampler import hiding_our_interval
 from stepwatch.store.folder import read_launch
 from stepwatch.store.records import Launch, Outcome, Settings
 
@@ -29,6 +30,7 @@ class _Session:
         # First, so that these wrappers lie inside the others, and their times inside the phases.
         settings_hooks.install(self._patches, lambda meter: self.collector.start_as_worker(meter))
         torch_hooks.install(self._patches)
+        self._patches.wrap(sys, "getswitchinterval", hiding_our_interval)
         self._patches.after_import("torch", self._device_timing)
 
     def _device_timing(self, patches: Patches, torch: ModuleType) -> None:

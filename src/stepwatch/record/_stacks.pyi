@@ -4,6 +4,9 @@ from typing import Any
 def find_interval(current_us: int, /) -> bool:
     """Return whether `wait_until` will get the GIL promptly. Give the switch interval."""
 
+def usual_interval_s(seen_s: float, /) -> float:
+    """The script's own switch interval, given one that may have been read during our wait."""
+
 def wake_promptly() -> None:
     """Ask the scheduler to run this thread as soon as it wakes."""
 

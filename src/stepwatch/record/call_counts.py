@@ -66,7 +66,7 @@ def _key(code: Any) -> _Key:
 
 def _is_ours(key: _Key) -> bool:
     file, _, name = key
-    marks = ("_lsprof", "stepwatch.record", "sys.monitoring")
+    marks = ("_lsprof", "stepwatch.record", "sys.monitoring", "ProfiledSpan.")
     return file.startswith(_OURS) or (file == "~" and any(mark in name for mark in marks))
 
 

@@ -28,6 +28,8 @@ _NEVER_OWN = frozenset(
 _LAUNCHERS = frozenset(
     {"ipykernel_launcher", "ipykernel", "IPython", "pytest", "coverage", "debugpy", "ray"}
 )
+_NO_GRAD = frozenset({"no_grad", "inference_mode"})
+_WRITERS = frozenset({"dump", "dumps", "save", "savez", "savez_compressed", "write", "write_bytes"})
 _TORCH_ALIASES = ("torch", "nn", "F", "th", "Tensor")
 _ARRAYS = ("Tensor", "Parameter", "ndarray", "ufunc", "_ArrayFunctionDispatcher")
 
@@ -49,7 +51,10 @@ def describe_function(code: CodeType, names: dict[str, Any]) -> Function:
         package=storable(package),
         traits=Trait.GENERATOR * bool(is_generator)
         | Trait.SEES_TORCH * sees_torch
-        | Trait.NUMPY_ONLY * ("numpy" in named and "torch" not in named),
+        | Trait.NUMPY_ONLY * ("numpy" in named and "torch" not in named)
+        | Trait.NO_GRAD * (not _NO_GRAD.isdisjoint(code.co_names))
+        | Trait.SAVES_STATE
+        * ("state_dict" in code.co_names and not _WRITERS.isdisjoint(code.co_names)),
     )
 
 

@@ -55,6 +55,9 @@ class FunctionProfiles:
             is_enabled = False
         if is_enabled:
             self._threads[ident] = thread
+            # A snapshot lacks functions that never returned, and we take out what ours call.
+            self.enter(name)
+            self.exit(name)
         elif name not in self._skipped:
             self._skipped.add(name)
             self._add_note(

@@ -1,5 +1,6 @@
 """Samples every thread's stack, from a thread of its own."""
 
+import functools
 import os
 import random
 import sys
@@ -33,6 +34,14 @@ _IN_ONE_CALL_NS: Final = 1_000_000
 _IN_BACKWARD: Final = "_engine_run_backward"
 _LATE_NS: Final = 500_000
 _MIN_SAMPLES_TO_JUDGE: Final = 200
+
+
+def hiding_our_interval(getter: Callable[[], float]) -> Callable[[], float]:
+    @functools.wraps(getter)
+    def getswitchinterval() -> float:
+        return stacks.usual_interval_s(getter())
+
+    return getswitchinterval
 
 
 class _Raw(NamedTuple):

@@ -14,6 +14,10 @@ def find_interval(current_us: int, /) -> bool:
     return False
 
 
+def usual_interval_s(seen_s: float, /) -> float:
+    return seen_s
+
+
 def wake_promptly() -> None:
     """Python has no way to ask for that."""
 

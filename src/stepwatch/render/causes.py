@@ -19,7 +19,7 @@ _TITLES = {
     "validation": "Validation",
     "gc": "Garbage collection",
     "recompile": "Recompiling",
-    "host_code": "Python code outside the model",
+    "host_code": "Python code in the loop",
     "optimizer": "The optimizer",
     "spikes": "A few slow steps",
     "slowdown": "Steps are getting slower",

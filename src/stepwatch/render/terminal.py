@@ -55,10 +55,10 @@ class _Page:
                 yield Text()
                 yield from lines
         yield Text()
-        for saved in self._report.function_profiles[:_LARGEST_SPANS]:
-            yield from self._layout.labelled(
-                "Profile", f"{saved.span}: {os.path.basename(saved.path)}"
-            )
+        saved = [os.path.basename(each.path) for each in self._report.function_profiles]
+        if saved:
+            more = f", and {len(saved) - 3:,} more" * (len(saved) > 3)
+            yield from self._layout.labelled("Profiles", ", ".join(saved[:3]) + more)
         yield from self._layout.labelled("Run folder", _short_path(self._report.run.path))
 
     def _heading(self) -> Iterator[Text]:

@@ -21,6 +21,8 @@ class Trait:
     GENERATOR: Final = 1 << 0
     SEES_TORCH: Final = 1 << 1  # its module has imported torch, or something from it
     NUMPY_ONLY: Final = 1 << 2  # it names numpy, and not torch
+    NO_GRAD: Final = 1 << 3  # it names no_grad or inference_mode
+    SAVES_STATE: Final = 1 << 4  # it names state_dict, and a way to write
 
 
 SAMPLE: Final = struct.Struct("<qfIiHHBB")

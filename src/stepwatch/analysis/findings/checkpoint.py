@@ -8,15 +8,21 @@ from stepwatch.analysis.findings.ledger import Ledger
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.stacks import Frame
 from stepwatch.store.rows import CHECKPOINT, FORWARD, OTHER
+from stepwatch.store.samples import Trait
 
 _RARER = 10
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:
     samples, savers = ledger.samples, ledger.subject.process.savers
-    if not ledger.left_s[CHECKPOINT]:
-        return
-    helpers = {each.function for each in savers} - ledger.activity.spine
+    helpers = {each.function for each in savers if ledger.left_s[CHECKPOINT]}
+    helpers |= {  # that write a state_dict with no help from torch
+        frame.function
+        for stack in samples.stacks
+        for frame in stack.own
+        if frame.function.traits & Trait.SAVES_STATE
+    }
+    helpers -= ledger.activity.spine
     around = samples.in_phases(FORWARD, OTHER) & samples.where(
         lambda stack: any(frame.function in helpers for frame in stack.own) and not stack.in_model
     )
@@ -29,18 +35,16 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     ledger.take(around)
     ledger.take_phase(CHECKPOINT)
 
-    saves = ledger.loop.checkpoints
-    evidence = f"{counted(saves, 'checkpoint')} took {duration(total_s / saves)}"
-    evidence += " each" * (saves > 1) + (f", in {culprit}." if culprit else ".")
-    if not ledger.subject.has_steps:  # and so no count of them
-        evidence = f"Checkpoints took {duration(total_s)}" + (
-            f", in {culprit}." if culprit else "."
-        )
+    saves = ledger.loop.checkpoints * ledger.subject.has_steps
+    evidence = f"{counted(saves, 'checkpoint')} took {duration(total_s / max(1, saves))}"
+    evidence = evidence + " each" * (saves > 1) if saves else f"Saving took {duration(total_s)}"
+    evidence += f", in {culprit}." if culprit else "."
     rarer = min(_RARER, saves // 2)
     advice = "Write in the background with torch.distributed.checkpoint.async_save, or save less."
     if rarer > 1:
-        interval = counted(round(ledger.steps / saves * rarer), "step")
-        advice = f"Save {rarer} times less often, every {interval}."
+        advice = f"Save {rarer} times less often."
+    elif not saves:
+        advice = "Save less often, or write in the background."
     yield ledger.finding(
         "checkpoint",
         where_of(culprit),

@@ -37,10 +37,12 @@ def _finding(ledger: Ledger, own: Mask, whole: Mask) -> Finding:
     culprit, callee = find_culprit(samples, own), main_callee(samples, own)
     is_blocked = (samples.blocked_share(own) or 0) > 0.5
     in_model = samples.seconds(own & samples.where(lambda x: x.in_model)) > samples.seconds(own) / 2
+    in_backward = samples.seconds(own & samples.in_phases(BACKWARD)) > samples.seconds(own) / 2
     in_steps = samples.seconds(own & (samples.step >= 0)) > samples.seconds(own) / 2
     in_other = samples.seconds(own & samples.in_phases(OTHER)) > samples.seconds(own) / 2
-    is_frequent = float(np.median(ledger.step_s[:, OTHER if in_other else FORWARD])) * ledger.steps
-    every_step = in_steps and is_frequent > samples.seconds(own) / 3
+    phase = OTHER if in_other else BACKWARD if in_backward else FORWARD
+    usual_s = float(np.median(ledger.step_s[:, phase])) * ledger.steps
+    every_step = in_steps and usual_s > samples.seconds(own) / 3
     total_s = ledger.take(whole)
 
     name = str(culprit or "code outside the model")
@@ -50,11 +52,17 @@ def _finding(ledger: Ledger, own: Mask, whole: Mask) -> Finding:
         f" in {callee}" if callee else ""
     )
     gain_s = None
-    if in_model:
+    if callee and "format_stack" in callee and not in_other:
+        evidence += ", as autograd's anomaly detection does for every operation."
+        advice = "Remove set_detect_anomaly(True), if it is on."
+    elif in_backward:
+        evidence += ", inside the backward pass."
+        advice = "Remove that hook, or have it do its work only in some steps."
+    elif in_model and not in_other:
         evidence += ". It runs inside the model, but is no tensor operation."
         advice = "Move it out of the forward pass, or write it with tensor operations."
     elif in_other and every_step:
-        evidence += ", after the optimizer."
+        evidence += ", after the backward pass."
         advice, gain_s = "Run it every 10th step, if it only measures or logs.", total_s * 0.9
     else:
         evidence += "."

@@ -1,5 +1,6 @@
 """Training that waits for its batches."""
 
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from stepwatch.store.rows import DATA
 from stepwatch.store.samples import State, Trait
 
 _DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__")
+_USUAL_BATCH_S, _USUAL_SAMPLE_S = 50e-6, 8e-6  # to index and collate tensors in memory
+_LOADER_DOMINATES = 0.5  # of the loop, from which even that is a finding
 _WORKERS_KEEP_UP = 0.5  # the share of their time at work, below which they are not the cause
 
 
@@ -27,7 +30,6 @@ class _Source(NamedTuple):
     culprit: Culprit | None
     part: str
     where_to_look: Culprit | None = None  # when no function of the user's holds the time
-    workers_are_idle: bool = False
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:
@@ -35,8 +37,15 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     feeding = ledger.activity.feeding & ledger.has_enough(ledger.activity.feeding)
     fetching = samples.in_phases(DATA)
     waited_s = ledger.phase_cost_s(DATA) + ledger.cost_s(feeding)
-    in_workers = loader and loader.workers and ledger.phase_cost_s(DATA) >= ledger.cost_s(feeding)
-    if in_workers:
+    uses_loader = ledger.phase_cost_s(DATA) >= ledger.cost_s(feeding)
+    workers = loader.workers if loader and uses_loader else 0
+    sampling = fetching & samples.where(_is_in_a_sampler)
+    if ledger.has_enough(sampling) and ledger.cost_s(sampling) > max(waited_s / 3, ledger.floor_s):
+        culprit, workers = find_culprit(samples, sampling), 0
+        source = _Source(
+            ledger.cost_s(sampling), 0, samples.blocked_share(sampling), culprit, "sampler"
+        )
+    elif workers:
         source = _in_workers(ledger, fetching, waited_s)
     else:
         source = _in_this_process(ledger, fetching | feeding, waited_s)
@@ -44,19 +53,20 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         return
 
     pipeline = Pipeline(
-        loader=loader if ledger.phase_cost_s(DATA) >= ledger.cost_s(feeding) else None,
+        loader=loader if uses_loader else None,
         batch_s=source.batch_s,
         batch_cpu_s=source.batch_s * (1 - (source.blocked_share or 0)),
         step_s=_step_s(ledger),
         waiting_s=max(waited_s, source.saving_s) / ledger.steps,
         passes_per_step=_passes_per_step(ledger),
+        stall_s=_stall_s(ledger) if uses_loader else 0.0,
         cores=ledger.subject.cores,
         torch_threads=ledger.subject.torch_threads or 1,
         on_device=ledger.subject.device is not None,
     )
     name = source.culprit.frame.function.name if source.culprit else None
-    advice, gain_s = advise(pipeline, name, workers_are_idle=source.workers_are_idle)
-    evidence = _evidence(ledger, source, waited_s, loader.workers if loader and in_workers else 0)
+    advice, gain_s = advise(pipeline, name, source.part)
+    evidence = _evidence(ledger, source, waited_s, workers)
     ledger.take(feeding)
     ledger.take_phase(DATA)
     yield ledger.finding(
@@ -86,15 +96,20 @@ def _in_this_process(ledger: Ledger, mask: Mask, waited_s: float) -> _Source:
         return stack.in_fetch or (None if is_loader else stack)
 
     culprit = find_culprit(samples, mask, inside)
-    # The loader's own work on a batch stays, however fast the user's code becomes.
-    own_share = samples.seconds(mask & samples.where(lambda x: (inside(x) or Stack(())).own))
-    own_share /= samples.seconds(mask) or 1
+    # What any loader spends on a batch stays, however fast the user's code becomes.
+    usual_s = _USUAL_BATCH_S * ledger.steps + _USUAL_SAMPLE_S * ledger.loop.step_samples.sum()
+    saving_s, part = waited_s - min(usual_s, ledger.left_s[DATA]), _part(samples, mask)
+    if ledger.has_enough(mask):
+        in_torch_s = ledger.cost_s(mask & samples.where(lambda x: _is_all_torch(inside(x))))
+        saving_s = min(saving_s, waited_s - in_torch_s)
+        if in_torch_s > max(_LOADER_DOMINATES * ledger.steady_s, waited_s / 2):
+            saving_s, culprit, part = 0.9 * waited_s, None, "loader"
     return _Source(
-        saving_s=waited_s * own_share if culprit and own_share > 0.5 else waited_s,
+        saving_s=saving_s,
         batch_s=batch_s,
         blocked_share=samples.blocked_share(mask),
         culprit=culprit,
-        part=_part(samples, mask),
+        part=part,
         where_to_look=find_culprit(samples, mask),
     )
 
@@ -105,10 +120,10 @@ def _in_workers(ledger: Ledger, fetching: Mask, waited_s: float) -> _Source:
     step_s = _step_s(ledger)
     batch_s = workers.batch_s or count * step_s
     loop_line = find_culprit(samples, fetching)
-    if batch_s < _WORKERS_KEEP_UP * count * step_s and not _stalls(ledger):
+    if batch_s < _WORKERS_KEEP_UP * count * step_s and not _stall_s(ledger):
         # Most of the wait is the hand-over, and the way round that is to do without workers.
         saving_s = waited_s - batch_s * ledger.steps
-        return _Source(saving_s, batch_s, 0.0, None, "hand-over", loop_line, workers_are_idle=True)
+        return _Source(saving_s, batch_s, 0.0, None, "hand-over", loop_line)
 
     receiving_s = ledger.cost_s(fetching & samples.in_state(State.RUNNING))
     # Workers that compute also slow the training thread, where there are too few cores for both.
@@ -143,10 +158,23 @@ def _passes_per_step(ledger: Ledger) -> float:
     return 1 / max(1.0, float(np.median(steps))) if len(steps) else 0.0
 
 
-def _stalls(ledger: Ledger) -> bool:
-    """Whether most of the wait is in a few steps, as when one sample in many is slow."""
-    data_s = np.sort(ledger.step_s[:, DATA])
-    return bool(data_s[-max(1, len(data_s) // 8) :].sum() > 0.7 * data_s.sum())
+def _stall_s(ledger: Ledger) -> float:
+    """The length of the long waits, if most of the wait is in a few steps. Otherwise 0."""
+    data_s = np.sort(ledger.step_s[:, DATA])[::-1]
+    longest_s = data_s[: max(1, len(data_s) // 8)]
+    if len(data_s) < 8 or longest_s.sum() <= 0.7 * data_s.sum():
+        return 0.0
+    return float(longest_s @ longest_s / longest_s.sum())
+
+
+def _is_in_a_sampler(stack: Stack) -> bool:
+    asked = (at for at, x in enumerate(stack.frames) if x.function.name == "_next_index")
+    return any(frame.is_own for frame in stack.frames[next(asked, len(stack.frames)) :])
+
+
+def _is_all_torch(stack: Stack | None) -> bool:
+    packages = [frame.function.package for frame in (stack.frames if stack else ())]
+    return all(each == "torch" or each in sys.stdlib_module_names for each in packages)
 
 
 def _waits_for_a_thread(stack: Stack) -> bool:
@@ -169,22 +197,25 @@ def _part(samples: Samples, mask: Mask) -> str:
 def _evidence(ledger: Ledger, source: _Source, waited_s: float, workers: int) -> str:
     waiter = "The device" if ledger.subject.device else "Training"
     text = f"{waiter} waits {ledger.per_step(waited_s)} for its batch"
-    if source.workers_are_idle:
+    if source.part == "hand-over":
         return (
             f"{text}, though a worker makes one in {duration(source.batch_s)}. The time goes into "
             "handing batches over."
         )
-    if _stalls(ledger) and ledger.left_s[DATA] > waited_s / 2:
+    if _stall_s(ledger) and ledger.left_s[DATA] > waited_s / 2:
         text += " on average, nearly all of it in a few steps"
     if workers:
         text += (
             f". With {counted(workers, 'worker')}, each takes {duration(source.batch_s)} for one"
         )
+    if source.part == "loader":
+        return f"{text}, which torch spends on taking samples one by one and stacking them."
     if source.saving_s > 1.2 * waited_s:
         text += ", and they take cores from training"
     place = {
         "dataset": "in the dataset",
         "collate": "in collating",
+        "sampler": "in the sampler",
         "thread": "on another thread",
         "source": "in the source of batches",
     }[source.part]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from stepwatch._units import counted
 from stepwatch.store.records import LoaderSettings
 
-_MAX_WORKERS = 32
-_HANDOVER_S = 0.0007  # what sending a batch costs a worker, and receiving it the training thread
+_MAX_WORKERS, _MAX_PREFETCH = 32, 64
+_HANDOVER_S = 0.0013  # what sending a batch costs a worker, and receiving it the training thread
 _THREAD_GAIN = 0.5  # n threads are taken to be as fast as this power of n
 _NEARLY_AS_GOOD = 1.05
 _WORTH_TRYING = 0.05  # of the step
@@ -22,6 +22,7 @@ class Pipeline(NamedTuple):
     step_s: float
     waiting_s: float
     passes_per_step: float
+    stall_s: float  # the long waits, where a few steps have most of the wait
     cores: float | None
     torch_threads: int
     on_device: bool
@@ -37,13 +38,15 @@ class _Plan(NamedTuple):
     torch_threads: int
 
 
-def advise(
-    pipeline: Pipeline, function: str | None, *, workers_are_idle: bool
-) -> tuple[str, float | None]:
-    """The advice, and what it would take off each step."""
-    if workers_are_idle:
+def advise(pipeline: Pipeline, function: str | None, part: str) -> tuple[str, float | None]:
+    """The advice, and what it would take off each step. `part` is where the time goes."""
+    if part == "hand-over":
         gain_s = pipeline.waiting_s - pipeline.batch_s
         return "Set num_workers=0, or use larger batches made of fewer tensors.", gain_s
+    if part == "sampler":
+        return "Workers don't run the sampler. Draw a whole epoch's indices at once.", None
+    if part == "loader":
+        return "Index the tensors a batch at a time, as in x[indices], with no DataLoader.", None
 
     plans = [_plan(pipeline, count) for count in range(pipeline.workers + 1, _MAX_WORKERS + 1)]
     best_s = min((plan.step_s for plan in plans), default=math.inf)
@@ -75,11 +78,11 @@ def _with_more_workers(pipeline: Pipeline, plan: _Plan) -> str:
         options.append("persistent_workers=True")
     if pipeline.on_device and not (loader and loader.pin_memory):
         options.append("pin_memory=True")
-    if loader and loader.prefetch_factor == 1:
-        options.append("prefetch_factor=2")
+    if prefetch := _prefetch(pipeline):
+        options.append(f"prefetch_factor={prefetch}")
     if loader:
         options[0] += f" (it has {loader.workers})"
-        text = f"Give the DataLoader {' and '.join(options)}"
+        text = f"Give the DataLoader {', '.join(options)}"
     else:
         text = f"Make the batches in a Dataset, and load it with DataLoader({', '.join(options)})"
     if plan.torch_threads < pipeline.torch_threads:
@@ -94,10 +97,17 @@ def _without_more_workers(pipeline: Pipeline, function: str | None) -> str:
     limit = f"More workers won't help, as {_cores(pipeline)}"
     if pipeline.waiting_s > pipeline.batch_s / max(1, pipeline.workers) or pipeline.batch_s < 0.002:
         limit = "Workers would cost as much as they hide"
-    if pipeline.workers and pipeline.batch_s / pipeline.workers < 0.8 * pipeline.step_s:
-        prefetch = 4 * max(2, pipeline.loader.prefetch_factor if pipeline.loader else 2)
+    if pipeline.workers and (prefetch := _prefetch(pipeline)):
         return f"Set prefetch_factor={prefetch} to ride out slow batches, or speed up {what}."
     return f"{limit}. Speed up {what}: do it once and cache it, or for a whole batch at a time."
+
+
+def _prefetch(pipeline: Pipeline) -> int | None:
+    """If more is needed, so that enough batches are ready to last through a slow one."""
+    train_s = max(pipeline.step_s - pipeline.waiting_s, 1e-6) + _HANDOVER_S
+    current = pipeline.loader.prefetch_factor if pipeline.loader and pipeline.workers else 2
+    needed = max(2, math.ceil(1.5 * pipeline.stall_s / train_s) + current * bool(pipeline.stall_s))
+    return min(needed, _MAX_PREFETCH) if current < min(needed, _MAX_PREFETCH) else None
 
 
 def _cores(pipeline: Pipeline) -> str:

@@ -60,6 +60,7 @@ class Ledger:
         self.queued_s = subject.growth_in_loop("thread_queued_s") or 0.0  # waiting for a core
         self.exposure = _exposure(subject, samples, self.activity.syncing)
         self.explained_idle_s = 0.0
+        self.notes: list[str] = []
 
     def take(self, mask: Mask, seconds: float = math.inf) -> float:
         """Take these samples' time, or as much of it as `seconds`. Return what that costs."""

@@ -12,6 +12,7 @@ from stepwatch.analysis.report import Finding
 
 _MIN_READINGS = 6
 _MIN_GROWTH_BYTES = 75e6  # the allocator alone can add 50 MB before it settles
+_BYTES_A_GRAPH = 10e6  # each that is compiled is kept
 _PARTS = 4
 _FAR_OFF_S = 7 * 24 * 3600
 
@@ -29,13 +30,14 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     readings = [
         x for x in ledger.subject.process.resources if settled_ns <= x.time_ns <= loop.end_ns
     ]
-    if len(readings) < _MIN_READINGS or recompiles(ledger.subject):  # each graph is kept
+    if len(readings) < _MIN_READINGS:
         return
     times_ns = np.array([each.time_ns for each in readings], np.float64)
     steps = np.interp(times_ns, loop.step_start_ns, np.arange(ledger.steps))
+    least_bytes = _MIN_GROWTH_BYTES + _BYTES_A_GRAPH * len(recompiles(ledger.subject))
     for field, name in _KINDS.items():
         used = np.array([getattr(each, field) or 0 for each in readings], np.float64)
-        per_step = _steady_growth(steps, used)
+        per_step = _steady_growth(steps, used, least_bytes)
         if not per_step:
             continue
         per_s = per_step * (steps[-1] - steps[0]) / (times_ns[-1] - times_ns[0]) * 1e9
@@ -58,11 +60,11 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         return
 
 
-def _steady_growth(steps: Floats, used: Floats) -> float | None:
+def _steady_growth(steps: Floats, used: Floats, least_bytes: float) -> float | None:
     """Bytes a step, if every part of the run adds some. A cache that has filled up adds none."""
     marks = np.linspace(steps[0], steps[-1], _PARTS + 1)
     lasting = np.minimum.accumulate(used[::-1])[::-1]  # what was never given back
     gains = np.diff(np.interp(marks, steps, lasting))
-    if gains.sum() < _MIN_GROWTH_BYTES or gains.min() < 0.4 * gains.mean() or steps[-1] <= steps[0]:
+    if gains.sum() < least_bytes or gains.min() < 0.4 * gains.mean() or steps[-1] <= steps[0]:
         return None
     return float(gains.sum() / (steps[-1] - steps[0]))

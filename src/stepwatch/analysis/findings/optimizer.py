@@ -11,7 +11,7 @@ from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER
 
 # As shares of the forward and backward passes.
 _USUAL = 0.15
-_TOO_MUCH = 0.7  # for torch's own; Adam on a CPU often comes close with nothing wrong
+_TOO_MUCH = 1.5  # for torch's own; Adam on a CPU often comes to 1 with nothing wrong
 _FUSED_SPEEDUP = 3
 
 
@@ -32,10 +32,17 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         saving_s = plain_s + max(0.0, own_s - plain_s - _USUAL * model_s * (own_s > 0.8 * total_s))
     else:
         saving_s = total_s - max(_USUAL * model_s, 0.1 * total_s)
-    if not saving_s >= ledger.floor_s or not (is_own or total_s >= _TOO_MUCH * model_s):
+    settings = max(ledger.subject.process.optimizers, key=lambda x: x.elements, default=None)
+    if not saving_s >= ledger.floor_s or (settings and settings.name == "LBFGS" and not is_own):
+        return
+    if not is_own and total_s < _TOO_MUCH * model_s:
+        if settings and _could_fuse(settings) and total_s > 2 * ledger.floor_s:
+            ledger.notes.append(
+                f"{settings.name} takes {ledger.share(total_s):.0%} of the loop, which is usual "
+                "for a model of this size. fused=True often makes it faster."
+            )
         return
 
-    settings = max(ledger.subject.process.optimizers, key=lambda x: x.elements, default=None)
     culprit = find_culprit(samples, own if is_own else stepping)
     evidence = (
         f"{settings.name if settings else 'The optimizer'} takes {ledger.per_step(total_s)}, "
@@ -57,11 +64,15 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     yield ledger.finding("optimizer", where_of(culprit), saving_s, gain_s, evidence, advice)
 
 
+def _could_fuse(settings: OptimizerSettings) -> bool:
+    return "fused" in settings.options and not settings.options["fused"]
+
+
 def _advice(settings: OptimizerSettings | None) -> tuple[str, float | None]:
     """With the share of the optimizer's time that it would save."""
     if settings and settings.groups > 8 and settings.groups > settings.tensors / 2:
         return f"Merge its {settings.groups:,} parameter groups, and pass fused=True.", None
-    if settings and "fused" in settings.options and not settings.options["fused"]:
+    if settings and _could_fuse(settings):
         advice = f"Pass fused=True to {settings.name}."
         if settings.largest > 0.8 * settings.elements:
             advice = (

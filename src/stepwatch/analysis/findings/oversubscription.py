@@ -9,6 +9,7 @@ from stepwatch.analysis.report import Finding
 from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER
 from stepwatch.store.samples import State
 
+_CROWDED = 0.35  # of the loop spent waiting, from which a thread costs more than it gives
 _BUSY_WORKERS = 0.5  # cores, from which their work is the cause, and the finding is `input`
 
 
@@ -23,7 +24,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     with_workers = workers and threads > 1 and threads + workers > cores and used > 0.8 * cores
     if not (
         threads > math.ceil(cores)
-        or (with_workers and worker_cores < _BUSY_WORKERS)
+        or (with_workers and worker_cores < _BUSY_WORKERS and ledger.queued_s > _CROWDED * wall_s)
         or (cores < 1 and subject.ranks_on_host > 1)
     ):
         return

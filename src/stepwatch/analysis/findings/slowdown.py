@@ -38,7 +38,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     since = edges[min(blocks - 1, still_small[-1] + 1)] if len(still_small) else edges[0]
     evidence = (
         f"Steps went from {duration(block_s[0].sum())} to {duration(block_s[-1].sum())}, and "
-        f"have been slower since about step {since + 1:,}. What grew is {PHASES[phase]}"
+        f"have been slower since about step {since + 1:,}. The phase that grew is {PHASES[phase]!r}"
     )
     evidence += f", in {culprit}." if culprit else "."
     advice = "Look for a list, file or cache that each step adds to and then goes through whole."
@@ -67,7 +67,11 @@ def _growth(block_s: Floats) -> Floats:
     late = slice(-(len(block_s) // 4), None)
     if np.median(drift[late]) >= _BEYOND_DRIFT:
         drift = np.ones_like(drift)
-    grew = np.median((ratios / drift)[late], axis=0) >= _STANDS_OUT
+    # Not against the very first steps, which find their batches fetched ahead.
+    relative = ratios / drift
+    early = np.maximum(1, np.median(relative[: len(block_s) // 5 + 1], axis=0))
+    needed = np.where(np.arange(len(PHASES)) == DATA, _BEYOND_DRIFT, _STANDS_OUT)
+    grew = np.median(relative[late], axis=0) >= needed * early
     growth_s: Floats = np.maximum(0, block_s - first_s * drift) * grew
     return growth_s
 

@@ -51,6 +51,8 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     in_far = in_steps & far[samples.step]
     total_s = float(excess_s[far].sum()) - ledger.queued_s
     is_unexplained = not len(samples) or ledger.cost_s(in_far) >= 0.7 * total_s
+    if far.any() and _has_larger_batches(ledger, far):
+        return
     if not was_named and is_unexplained and far.mean() <= _RARE and total_s >= 1.5 * ledger.floor_s:
         culprit = find_culprit(samples, in_far)
         extra_s = _extra_s(ledger, far)
@@ -67,6 +69,12 @@ def _usual(step_s: Floats, updated: Mask) -> tuple[Floats, Floats]:
             usual_s[block] = median_s = np.median(step_s[block])
             spread_s[block] = np.median(np.abs(step_s[block] - median_s))
     return usual_s, spread_s
+
+
+def _has_larger_batches(ledger: Ledger, slow: Mask) -> bool:
+    """Both passes grow with the batch, which is the model's own computation."""
+    extra_s = _extra_s(ledger, slow)
+    return bool(min(extra_s[FORWARD], extra_s[BACKWARD]) > 0.15 * extra_s.sum())
 
 
 def _extra_s(ledger: Ledger, slow: Mask) -> Floats:
@@ -104,5 +112,5 @@ def _finding(
         return ledger.finding("spikes", culprit.where, total_s, total_s * 0.8, evidence, advice)
     evidence += f" The extra time is in {PHASES[int(_extra_s(ledger, slow).argmax())]}"
     evidence += f", mostly in {culprit}, which other steps run too." if culprit else "."
-    advice = "See what is different in those steps. If their batches are larger, cap or split them."
+    advice = "See what is different in those steps, or put stepwatch.span() around the suspects."
     return ledger.finding("spikes", where_of(culprit), total_s, None, evidence, advice)

@@ -6,7 +6,9 @@ from stepwatch._units import counted, duration
 from stepwatch.analysis.culprit import find_culprit, where_of
 from stepwatch.analysis.findings.ledger import Ledger
 from stepwatch.analysis.report import Finding
+from stepwatch.analysis.stacks import Stack
 from stepwatch.store.rows import FORWARD, OTHER, VALIDATION
+from stepwatch.store.samples import Trait
 
 _LESS = 5
 
@@ -25,6 +27,10 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     around = samples.in_phases(FORWARD, OTHER) & samples.where(
         lambda stack: any(frame.function in helpers for frame in stack.own)
     )
+    # With neither a loader nor eval(), the phase is not seen at all.
+    scoring = activity.between_steps & samples.where(lambda x: x.in_model and _is_without_grad(x))
+    for site in samples.seconds_by(activity.site, scoring).keys() - activity.spine:
+        around |= activity.between_steps & activity.at_site(site)
     total_s = ledger.phase_cost_s(VALIDATION) + ledger.cost_s(around)
     if total_s < ledger.floor_s:
         return
@@ -51,3 +57,8 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         evidence,
         f"Validate {_LESS} times less often, or on a fifth of the data.",
     )
+
+
+def _is_without_grad(stack: Stack) -> bool:
+    is_decorated = any(x.is_torch("utils/_contextlib.py") for x in stack.outside_model.frames)
+    return is_decorated or stack.outside_model.has_trait(Trait.NO_GRAD)

@@ -76,6 +76,15 @@ static void restore_interval(void)
         *interval = usual_interval;
 }
 
+static PyObject *usual_interval_s(PyObject *Py_UNUSED(module), PyObject *seen_s)
+{
+    long seen_us = (long)(PyFloat_AsDouble(seen_s) * 1e6 + 0.5);
+    if (PyErr_Occurred())
+        return NULL;
+    int is_ours = usual_interval && seen_us == HURRIED_US;
+    return is_ours ? PyFloat_FromDouble(1e-6 * usual_interval) : Py_NewRef(seen_s);
+}
+
 /* From Linux 6.6, a thread that wakes waits for the running one's time slice to end, or for it to
  * block: just where it would then be sampled. From 6.12, a shorter slice of our own goes first. */
 static PyObject *wake_promptly(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
@@ -212,6 +221,7 @@ static PyObject *read_stacks(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyMethodDef functions[] = {
     {"find_interval", find_interval, METH_O, NULL},
+    {"usual_interval_s", usual_interval_s, METH_O, NULL},
     {"wake_promptly", wake_promptly, METH_NOARGS, NULL},
     {"wait_until", wait_until, METH_VARARGS, NULL},
     {"read_stacks", read_stacks, METH_VARARGS, NULL},
