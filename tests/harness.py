@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def notes_of(report):
 
 def notes_on_the_script(report):
     """Without those on a busy machine, which tests that run side by side may get."""
-    return [note for note in report.notes if "for a core" not in note]
+    return [note for note in report.notes if not re.search("for a core|paid once", note)]
 
 
 def wait_until(condition, seconds=60):

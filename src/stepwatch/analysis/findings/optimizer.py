@@ -28,11 +28,13 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     )
     own_s, plain_s = ledger.cost_s(own), ledger.cost_s(own & activity.plain)
     is_own = ledger.has_enough(own) and own_s > total_s / 3
+    settings = max(ledger.subject.process.optimizers, key=lambda x: x.elements, default=None)
     if is_own:
         saving_s = plain_s + max(0.0, own_s - plain_s - _USUAL * model_s * (own_s > 0.8 * total_s))
+    elif settings and _has_one_large_tensor(settings):
+        saving_s = total_s  # a sparse update touches next to none of it
     else:
         saving_s = total_s - max(_USUAL * model_s, 0.1 * total_s)
-    settings = max(ledger.subject.process.optimizers, key=lambda x: x.elements, default=None)
     if not saving_s >= ledger.floor_s or (settings and settings.name == "LBFGS" and not is_own):
         return
     if not is_own and total_s < _TOO_MUCH * model_s:
@@ -64,6 +66,10 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     yield ledger.finding("optimizer", where_of(culprit), saving_s, gain_s, evidence, advice)
 
 
+def _has_one_large_tensor(settings: OptimizerSettings) -> bool:
+    return settings.largest > 0.8 * settings.elements
+
+
 def _could_fuse(settings: OptimizerSettings) -> bool:
     return "fused" in settings.options and not settings.options["fused"]
 
@@ -74,7 +80,7 @@ def _advice(settings: OptimizerSettings | None) -> tuple[str, float | None]:
         return f"Merge its {settings.groups:,} parameter groups, and pass fused=True.", None
     if settings and _could_fuse(settings):
         advice = f"Pass fused=True to {settings.name}."
-        if settings.largest > 0.8 * settings.elements:
+        if _has_one_large_tensor(settings):
             advice = (
                 "One tensor is nearly all of them. If it is an embedding, use sparse=True and "
                 f"SparseAdam. Otherwise pass fused=True to {settings.name}."
