@@ -4,6 +4,7 @@ import gc
 import inspect
 import sys
 import threading
+import weakref
 from collections import UserDict
 
 import numpy as np
@@ -151,10 +152,21 @@ def test_an_exception_closes_the_span_and_goes_on(core):
     assert totals(core)["a"][0] == 1
 
 
+def test_a_span_that_was_used_can_be_freed(core):
+    span = type("Span", (core.SpanBase,), {})("a")
+    with span:
+        gone = weakref.ref(span)
+    core.drain_spans()
+    del span
+    gc.collect()
+    assert gone() is None
+
+
 def test_nothing_leaks(core):
     span, batch = core.SpanBase("a"), [np.ones(3)]
     probe = core.Probe(lambda value: value, Event.FETCH, fetches=True)
-    gc.collect()
+    with span:  # which binds its methods, once
+        gc.collect()
     before = [sys.getrefcount(each) for each in (span, batch, batch[0], probe)]
     for _ in range(100):
         with span:

@@ -8,7 +8,7 @@ def usual_interval_s(seen_s: float, /) -> float:
     """The script's own switch interval, given one that may have been read during our wait."""
 
 def wake_promptly() -> None:
-    """Ask the scheduler to run this thread as soon as it wakes."""
+    """Name this thread "stepwatch-stack", and ask the scheduler to run it as soon as it wakes."""
 
 def wait_until(due_ns: int, thread_ids: tuple[int, ...], /) -> tuple[int, int]:
     """Sleep until a time on the monotonic clock, and take the GIL.

@@ -66,7 +66,7 @@ def _key(code: Any) -> _Key:
 
 def _is_ours(key: _Key) -> bool:
     file, _, name = key
-    marks = ("_lsprof", "stepwatch.record", "sys.monitoring", "ProfiledSpan.")
+    marks = ("_lsprof", "stepwatch.record", "sys.monitoring", "ProfiledSpan.", "SpanBase")
     return file.startswith(_OURS) or (file == "~" and any(mark in name for mark in marks))
 
 

@@ -162,7 +162,8 @@ PyMODINIT_FUNC PyInit__core(void)
                 (generation_name = PyUnicode_InternFromString("generation")) &&
                 (module = PyModule_Create(&definition)) &&
                 PyModule_AddObjectRef(module, "span_cache", span_cache) == 0 &&
-                add_type(module, &span_spec) == 0 && add_type(module, &probe_spec) == 0;
+                add_type(module, &span_spec) == 0 && bind_span_methods_once(module) == 0 &&
+                add_type(module, &probe_spec) == 0;
     if (!ready)
         Py_CLEAR(module);
     return module;

@@ -128,8 +128,25 @@ static void free_object(PyObject *self)
     Py_DECREF(type);
 }
 
+static int span_traverse(PyObject *self, visitproc visit, void *arg)
+{
+    Py_VISIT(((Span *)self)->bound[0]);
+    Py_VISIT(((Span *)self)->bound[1]);
+    Py_VISIT((PyObject *)Py_TYPE(self));
+    return 0;
+}
+
+static int span_clear(PyObject *self)
+{
+    Py_CLEAR(((Span *)self)->bound[0]);
+    Py_CLEAR(((Span *)self)->bound[1]);
+    return 0;
+}
+
 static void span_dealloc(PyObject *self)
 {
+    PyObject_GC_UnTrack(self);
+    span_clear(self);
     Py_XDECREF(((Span *)self)->name);
     free(((Span *)self)->buckets);
     free_object(self);
@@ -149,12 +166,63 @@ static PyGetSetDef span_fields[] = {{"name", span_name, NULL, NULL, NULL}, {0}};
 static PyType_Slot span_slots[] = {
     {Py_tp_new, span_new},         {Py_tp_dealloc, span_dealloc},
     {Py_tp_methods, span_methods}, {Py_tp_getset, span_fields},
+    {Py_tp_clear, span_clear},     {Py_tp_traverse, span_traverse},
     {0, NULL},
 };
 static PyType_Spec span_spec = {
     "stepwatch.record._core.SpanBase", sizeof(Span), 0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, span_slots,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, span_slots,
 };
+
+/* Stands in the span type for one of its two methods, and binds it once for each span. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *method;
+    int index;
+} BoundOnce;
+
+static PyTypeObject *span_type;
+
+static PyObject *bind_once(PyObject *self, PyObject *object, PyObject *type)
+{
+    BoundOnce *once = (BoundOnce *)self;
+    if (!object || !PyObject_TypeCheck(object, span_type))
+        return Py_NewRef(once->method);
+    PyObject **bound = &((Span *)object)->bound[once->index];
+    if (!*bound) {
+        descrgetfunc bind = (descrgetfunc)PyType_GetSlot(Py_TYPE(once->method), Py_tp_descr_get);
+        PyObject *made = bind(once->method, object, type);
+        if (!made || *bound) /* a collection has let another thread get there first */
+            return made;
+        *bound = made;
+    }
+    Py_INCREF(*bound);
+    return *bound;
+}
+
+static int bind_span_methods_once(PyObject *module)
+{
+    static PyType_Slot slots[] = {{Py_tp_descr_get, bind_once}, {0, NULL}};
+    static PyType_Spec spec = {
+        "stepwatch.record._core.BoundOnce", sizeof(BoundOnce), 0,
+        Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots,
+    };
+    PyObject *type = PyType_FromSpec(&spec), *owner = PyObject_GetAttrString(module, "SpanBase");
+    int failed = !type || !owner;
+    span_type = (PyTypeObject *)owner;
+    for (int index = 0; !failed && index < 2; index++) {
+        const char *name = span_methods[index].ml_name;
+        BoundOnce *once = (BoundOnce *)PyType_GenericAlloc((PyTypeObject *)type, 0);
+        failed = !once || !(once->method = PyObject_GetAttrString(owner, name));
+        if (!failed) {
+            once->index = index;
+            failed = PyObject_SetAttrString(owner, name, (PyObject *)once) < 0;
+        }
+        Py_XDECREF((PyObject *)once);
+    }
+    Py_XDECREF(type);
+    return -failed;
+}
 
 static PyObject *span(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,
                       PyObject *keyword_names)

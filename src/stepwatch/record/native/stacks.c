@@ -96,6 +96,7 @@ static PyObject *wake_promptly(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
         uint32_t priority;
         uint64_t runtime_ns, deadline_ns, period_ns;
     } settings = {sizeof settings, SCHED_OTHER, 0, getpriority(PRIO_PROCESS, 0), 0, 100000, 0, 0};
+    pthread_setname_np(pthread_self(), "stepwatch-stack");
     if (sched_getscheduler(0) == SCHED_OTHER)
         syscall(SYS_sched_setattr, 0, &settings, 0);
     Py_RETURN_NONE;

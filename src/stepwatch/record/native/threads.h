@@ -5,6 +5,7 @@ typedef struct {
     int64_t calls, total_ns, self_ns, max_ns;
     Py_ssize_t open;   /* on all threads; lets a call skip the search for an outer one */
     uint32_t *buckets; /* made at the second call, so that one-off names stay small */
+    PyObject *bound[2]; /* __enter__ and __exit__, kept since binding costs as much as a call */
 } Span;
 
 typedef struct {
