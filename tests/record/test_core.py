@@ -167,6 +167,7 @@ def test_nothing_leaks(core):
     probe = core.Probe(lambda value: value, Event.FETCH, fetches=True)
     with span:  # which binds its methods, once
         gc.collect()
+    core.drain_spans()
     before = [sys.getrefcount(each) for each in (span, batch, batch[0], probe)]
     for _ in range(100):
         with span:
