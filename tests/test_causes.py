@@ -146,7 +146,7 @@ def test_scoring_without_a_loader_or_eval_is_validation(recorded):
         for _ in range(10):
             model(torch.ones(500_000, 4))
 
-    with recorded() as profiler:
+    with recorded(sample_rate=300) as profiler:
         model = Model()
         for step, x in enumerate(loader(400)):
             model.update(x)

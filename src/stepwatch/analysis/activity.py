@@ -200,7 +200,7 @@ def _above_torch(stack: Stack) -> Stack:
     for at, frame in enumerate(stack.frames):
         if any(frame.is_torch(file) for file in (*_AUTOGRAD, "optim/optimizer.py")):
             return Stack(stack.frames[:at])
-    return stack
+    return Stack(())  # a late sample's phase and stack can disagree
 
 
 def _above_loader(stack: Stack) -> Stack:
