@@ -102,6 +102,8 @@ def test_a_prefetching_thread_is_followed(recorded):
 
     with recorded() as profiler:
         model = Model()
+        # The model's line is found from samples, so some must fall in it.
+        model.register_forward_pre_hook(lambda *_: time.sleep(0.003))
         threading.Thread(target=produce).start()
         for _ in range(STEPS):
             x = batches.get()
