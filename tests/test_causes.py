@@ -18,6 +18,15 @@ from torch.utils.data import DataLoader
 STEPS = 60
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, torch's threads spin for each other and the model dwarfs any fault."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 class Model(torch.nn.Linear):
     def __init__(self):
         super().__init__(4, 1)
