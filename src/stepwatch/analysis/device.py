@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.analysis.loop import EVALUATION_WORK, Floats
+from stepwatch.analysis.loop import CLOCK_SLACK_NS, EVALUATION_WORK, Floats
 from stepwatch.analysis.ranks import ProcessLoop
 from stepwatch.store.rows import (
     BACKWARD,
@@ -30,7 +30,9 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     # Steps after the last timed one, or unfinished on the device, have no row to stand for them.
     scale = max(1.0, each.thread.device_steps_seen / float(rows["weight"].sum(dtype=np.float64)))
     # Row times are exact to seven digits only, and so is the loop's end.
-    rows = rows[(rows["start_ns"] >= loop.start_ns) & (rows["start_ns"] <= loop.end_ns + 1000)]
+    rows = rows[
+        (rows["start_ns"] >= loop.start_ns) & (rows["start_ns"] <= loop.end_ns + CLOCK_SLACK_NS)
+    ]
     if not rows["weight"].any():
         return None
     sampled = rows["weight"] > 0
@@ -43,10 +45,8 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
         phase_s[:, FORWARD] += phase_s[:, VALIDATION]
         phase_s[:, VALIDATION] = 0
     total_idle_s = np.zeros(len(PHASES))
-    starts, ends = loop.validation_ns
-    if len(starts):
-        latest = np.searchsorted(starts, rows["start_ns"], side="right") - 1
-        validating = (latest >= 0) & (rows["start_ns"] < ends[latest] - 1000)
+    validating = loop.is_validating(rows["start_ns"], CLOCK_SLACK_NS)
+    if validating.any():
         validating &= phase_s[:, BACKWARD] == 0
         for phase in EVALUATION_WORK:
             phase_s[validating, VALIDATION] += phase_s[validating, phase]

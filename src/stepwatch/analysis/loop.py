@@ -23,6 +23,8 @@ Mask = NDArray[np.bool_]
 # In a run that trains, these phases of an evaluation batch are validation.
 EVALUATION_WORK = [DATA, FORWARD, BACKWARD]
 
+CLOCK_SLACK_NS = 1000  # a row's times are exact to seven digits
+
 _EVALUATED = Flag.NO_GRAD | Flag.EVAL_MODE
 _TYPICAL_OF_FIRST = 20
 
@@ -58,6 +60,15 @@ class Loop:
     @property
     def end_ns(self) -> int:
         return self.start_ns + round(self.wall_s * 1e9)
+
+    def is_validating(self, times_ns: NDArray[np.int64], slack_ns: int = 0) -> Mask:
+        """Which moments lie in a validation, and more than `slack_ns` before its end."""
+        starts, ends = self.validation_ns
+        if not len(starts):
+            return np.zeros(len(times_ns), bool)
+        latest = np.searchsorted(starts, times_ns, side="right") - 1
+        validating: Mask = (latest >= 0) & (times_ns < ends[latest] - slack_ns)
+        return validating
 
     def as_one_step(self) -> "Loop":
         """For a loop that trains with no step to be seen, whose phases still hold."""

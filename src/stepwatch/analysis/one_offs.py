@@ -4,13 +4,12 @@ from collections import Counter
 
 import numpy as np
 
-from stepwatch.analysis.loop import Floats
+from stepwatch.analysis.loop import CLOCK_SLACK_NS, Floats
 from stepwatch.analysis.subject import Subject
 from stepwatch.store.records import Compile
 
 # A function compiles again when it first sees another shape, and once more for evaluation.
 _SETTLING_RECOMPILES = 2
-_CLOCK_SLACK_NS = 1000
 
 
 def worker_starts(subject: Subject, data_s: Floats) -> list[dict[int, float]]:
@@ -23,7 +22,7 @@ def worker_starts(subject: Subject, data_s: Floats) -> list[dict[int, float]]:
     done = 0
     for each in subject.passes:
         if each.new_worker_pids:
-            time_ns = each.time_ns + _CLOCK_SLACK_NS
+            time_ns = each.time_ns + CLOCK_SLACK_NS
             first = int(np.searchsorted(subject.loop.step_start_ns, time_ns, side="right")) - 1
             end = min(len(data_s), max(0, first) + len(each.new_worker_pids))
             steps = range(max(done, first - 1), end)

@@ -86,12 +86,9 @@ def loop_samples(process: StoredProcess, thread: int, loop: Loop, tree: StackTre
     if loop.eval_is_forward:
         samples.phase[samples.phase == VALIDATION] = FORWARD
     samples.step = np.searchsorted(loop.step_start_ns, samples.time_ns, side="right") - 1
-    starts, ends = loop.validation_ns
-    if len(starts):
-        latest = np.searchsorted(starts, samples.time_ns, side="right") - 1
-        validating = (latest >= 0) & (samples.time_ns < ends[latest])
-        samples.phase[validating & samples.in_phases(*EVALUATION_WORK)] = VALIDATION
-        samples.step[validating] = -1
+    validating = loop.is_validating(samples.time_ns)
+    samples.phase[validating & samples.in_phases(*EVALUATION_WORK)] = VALIDATION
+    samples.step[validating] = -1
     samples.scale_to(loop.phase_s)
     return samples
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepwatch.analysis.loop import Loop, Mask
+from stepwatch.analysis.loop import CLOCK_SLACK_NS, Loop, Mask
 from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.stacks import Stack, StackTree
 from stepwatch.store.reader import StoredProcess
@@ -13,7 +13,6 @@ from stepwatch.store.records import LoaderPass, LoaderSettings, WorkerTotals
 from stepwatch.store.samples import SAMPLE_COLUMNS
 
 _MAX_WORKERS_READ = 64
-_CLOCK_SLACK_NS = 1000  # a row's times are exact to seven digits
 
 
 @dataclass(frozen=True)
@@ -72,12 +71,8 @@ def _joined(parts: list[Samples]) -> Samples:
 
 def training_passes(process: StoredProcess, loop: Loop) -> list[LoaderPass]:
     passes = process.loader_passes
-    times = np.array([each.time_ns for each in passes], np.int64) + _CLOCK_SLACK_NS
-    keep = (times >= loop.start_ns) & (times <= loop.end_ns)
-    starts, ends = loop.validation_ns
-    if len(starts):
-        latest = np.searchsorted(starts, times, side="right") - 1
-        keep &= ~((latest >= 0) & (times < ends[latest]))
+    times = np.array([each.time_ns for each in passes], np.int64) + CLOCK_SLACK_NS
+    keep = (times >= loop.start_ns) & (times <= loop.end_ns) & ~loop.is_validating(times)
     in_loop = [each for each, is_kept in zip(passes, keep, strict=True) if is_kept]
     # An iterator can be made during set-up, and serve the whole run.
     return in_loop or [each for each in passes if each.time_ns < loop.start_ns][-1:]
