@@ -5,11 +5,24 @@ The names here are the public API. The subpackages are private.
 
 from stepwatch._profiler import Profiler, profile
 from stepwatch._run import Run, load
+from stepwatch._trace import Trace, load_trace, report_traces
 from stepwatch._version import __version__
 from stepwatch.attach import startup as _startup
 from stepwatch.record.sources import iterate, step
 from stepwatch.record.spans import span
 
-__all__ = ["Profiler", "Run", "__version__", "iterate", "load", "profile", "span", "step"]
+__all__ = [
+    "Profiler",
+    "Run",
+    "Trace",
+    "__version__",
+    "iterate",
+    "load",
+    "load_trace",
+    "profile",
+    "report_traces",
+    "span",
+    "step",
+]
 
 _startup.on_import()

@@ -33,3 +33,10 @@ def size(byte_count: float) -> str:
 
 def counted(number: float, noun: str, plural: str = "s") -> str:
     return f"{count(number)} {noun}{'' if number == 1 else plural}"
+
+
+def flop_count(flops: float) -> str:
+    for unit, scale in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if flops >= scale * 0.9995:
+            return f"{figure(flops / scale)} {unit}"
+    return f"{flops:.0f}"

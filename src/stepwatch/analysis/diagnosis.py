@@ -41,7 +41,7 @@ def diagnose(subjects: list[Subject]) -> Diagnosis:
     findings = sorted(
         _merged(found), key=lambda x: (x.kind not in _THREATS, -(x.saving_share or 0))
     )
-    verdict = _summary(findings) if findings else _all_is_well(ledgers)
+    verdict = verdict_on(findings) if findings else _all_is_well(ledgers)
     if notes and not findings:
         verdict = "Nothing to change was found, but not every check could be made."
     return Diagnosis(verdict, findings, list(dict.fromkeys([*notes, *_notes(ledgers[0])])))
@@ -91,7 +91,7 @@ def _merged(found: list[tuple[Ledger, list[Finding]]]) -> Iterator[Finding]:
         yield msgspec.structs.replace(largest, rank=only_rank, **shares)
 
 
-def _summary(findings: list[Finding]) -> str:
+def verdict_on(findings: list[Finding]) -> str:
     text = f"{counted(len(findings), 'thing')} to change"
     total = min(0.99, sum(each.saving_share or 0 for each in findings))
     if total and len({each.rank for each in findings}) == 1:

@@ -1,23 +1,87 @@
 """`stepwatch report`."""
 
+import os
 import sys
+from pathlib import Path
 
 import click
 
+from stepwatch._errors import InputError
 from stepwatch._run import load
+from stepwatch.analysis.traces.choices import GROUPINGS, SORT_KEYS, arranged
+from stepwatch.store.folder import holds_run, runs_in
 
 
 @click.command()
-@click.argument("path")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("--json", "use_json", is_flag=True, help="Print one JSON object instead.")
-def report(path: str, use_json: bool) -> None:
-    """Report on a run folder, even while the run is going."""
-    analysed = load(path).report()
+@click.option("--by", type=click.Choice(GROUPINGS), help="Split operators' rows by this too.")
+@click.option(
+    "--sort",
+    "sort_by",
+    type=click.Choice(SORT_KEYS),
+    metavar="COLUMN",
+    help=f"Sort operators by one of {', '.join(SORT_KEYS)}.",
+)
+@click.option("--rows", type=click.IntRange(0), metavar="N", help="Rows in a table. Default: 10.")
+def report(
+    paths: tuple[str, ...], use_json: bool, by: str | None, sort_by: str | None, rows: int | None
+) -> None:
+    """Report on a run folder, even while the run is going, or on torch.profiler traces.
+
+    Traces may be given as files, folders, patterns or URLs.
+    """
+    runs = [path for path in paths if _is_or_holds_a_run(path)]
+    if not runs:
+        click.echo(_on_traces(paths, use_json, by or "name", sort_by, rows))
+        return
+    run = load(runs[0])
+    if len(paths) > 1:
+        raise InputError(f"{runs[0]} is a run, and is reported alone. Leave out the other paths")
+    if by or sort_by or rows is not None:
+        raise InputError(f"--by, --sort and --rows are for traces, and {runs[0]} is a run")
     if use_json:
         from stepwatch.render.json import as_json
 
-        click.echo(as_json(analysed))
+        click.echo(as_json(run.report()))
     else:
         from stepwatch.render.terminal import as_text
 
-        click.echo(as_text(analysed, sys.stdout))
+        click.echo(as_text(run.report(), sys.stdout))
+
+
+def _is_or_holds_a_run(path: str) -> bool:
+    folder = Path(os.path.expanduser(path))
+    try:
+        return folder.is_dir() and (holds_run(folder) or bool(runs_in(folder)))
+    except OSError:  # which reading it as traces will explain
+        return False
+
+
+def _on_traces(
+    paths: tuple[str, ...], use_json: bool, by: str, sort_by: str | None, rows: int | None
+) -> str:
+    from msgspec.structs import replace
+
+    from stepwatch._trace_files import report_on_files
+    from stepwatch.cli.progress import reading
+    from stepwatch.traces.sources import find_sources
+
+    sources = find_sources(paths)
+    sizes = [each.size_bytes for each in sources]
+    with reading(None if None in sizes else sum(filter(None, sizes))) as on_read:
+        analysed = report_on_files(sources, by, on_read)
+    if use_json:
+        from stepwatch.render.json import as_json
+
+        traces = [
+            replace(each, operators=arranged(each.operators, sort_by or "total_s", rows))
+            for each in analysed.traces
+        ]
+        return as_json(replace(analysed, traces=traces))
+
+    from stepwatch.analysis.traces.totals import total_of
+    from stepwatch.render.traces import ROWS, as_text
+
+    total = total_of(analysed.traces)
+    return as_text(analysed, total, sys.stdout, sort_by, ROWS if rows is None else rows)

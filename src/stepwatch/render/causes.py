@@ -27,20 +27,22 @@ _TITLES = {
     "oversubscription": "More threads than cores",
     "device_idle": "An idle device",
     "device_sync": "Waiting for the device",
+    "transfer": "Copies to and from the device",
+    "communication": "Communication",
+    "straggler": "Lateness to collectives",
 }
 
 
-def verdict(report: RunReport, layout: Layout) -> Iterator[Text]:
-    yield from layout.labelled("Verdict", report.verdict)
-    for number, finding in enumerate(report.findings[:_SHOWN], 1):
+def verdict(text: str, findings: list[Finding], layout: Layout) -> Iterator[Text]:
+    yield from layout.labelled("Verdict", text)
+    for number, finding in enumerate(findings[:_SHOWN], 1):
         gain = finding.advice_saving_share
         advice = finding.advice + (f" That would save about {gain:.0%}." if gain else "")
         yield Text()
         yield from layout.wrapped(Text(f"{number}. "), _title(finding), "bold")
         yield from layout.wrapped(Text("   "), finding.evidence)
         yield from layout.wrapped(Text.assemble("   ", ("Try: ", "bold")), advice)
-    if len(report.findings) > _SHOWN:
-        yield Text(f"... and {len(report.findings) - _SHOWN} more, which --json lists")
+    yield from layout.more(len(findings) - _SHOWN)
 
 
 def hottest_functions(report: RunReport, layout: Layout) -> Iterator[Text]:

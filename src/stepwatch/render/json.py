@@ -4,10 +4,8 @@ import json
 
 import msgspec
 
-from stepwatch.analysis.report import RunReport
 
-
-def as_json(report: RunReport) -> str:
+def as_json(report: msgspec.Struct) -> str:
     # ASCII only, so that it survives any encoding and no name can act on a terminal.
     text = json.dumps(msgspec.to_builtins(report), indent=2, allow_nan=False)
     return text.replace("\x7f", "\\u007f")

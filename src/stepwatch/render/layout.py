@@ -1,12 +1,14 @@
 """Lines of 80 columns, in an encoding that the terminal has."""
 
-from collections.abc import Iterator
-from typing import Final
+import io
+from collections.abc import Callable, Iterable, Iterator
+from typing import Final, TextIO
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from stepwatch.render.text import plain
+from stepwatch.render.text import padded, plain
 
 WIDTH: Final = 80
 LABEL_WIDTH: Final = 11
@@ -29,3 +31,46 @@ class Layout:
 
     def labelled(self, label: str, text: str) -> Iterator[Text]:
         return self.wrapped(Text.assemble((label.ljust(LABEL_WIDTH), "bold"), " "), text)
+
+    def notes(self, notes: list[str]) -> Iterator[Text]:
+        if notes:
+            yield Text("Notes", "bold")
+        for note in notes:
+            yield from self.wrapped(Text("- "), note)
+
+    def more(self, count: int, flag: str = "--json") -> Iterator[Text]:
+        if count > 0:
+            yield Text(f"... and {count:,} more, which {flag} lists")
+
+    def table(self, titles: list[str], rows: list[list[str]], left: int = 1) -> Iterator[Text]:
+        """The first column is made safe, and takes the room that the others leave."""
+        if not rows:
+            return
+        widths = [2 + max(map(cell_len, column)) for column in zip(titles, *rows, strict=True)][1:]
+        for index, (name, *cells) in enumerate([titles, *rows]):
+            line = padded(self.safe(name), max(8, WIDTH - sum(widths)))
+            for at, (cell, width) in enumerate(zip(cells, widths, strict=True), 1):
+                line += "  " + padded(cell, width - 2) if at < left else cell.rjust(width)
+            yield Text(line, "" if index else "bold")
+
+
+def page(
+    sections: Callable[[Layout], Iterable[Iterable[Text]]], for_stream: TextIO | None = None
+) -> str:
+    """In the stream's encoding, and in colour if that is a terminal. Nothing is written to it."""
+    encoding = getattr(for_stream, "encoding", None) or "utf-8"
+    written = io.StringIO()
+    console = Console(
+        file=written,
+        width=WIDTH,
+        highlight=False,
+        force_jupyter=False,
+        force_terminal=bool(for_stream and for_stream.isatty()),
+    )
+    lines: list[Text] = []
+    for section in filter(None, map(list, sections(Layout(console, encoding)))):
+        lines += [Text(), *section]
+    for line in lines:
+        line.rstrip()
+    console.print(Text("\n").join(lines[1:]), no_wrap=True, overflow="ignore", crop=False)
+    return written.getvalue().removesuffix("\n")

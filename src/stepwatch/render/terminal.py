@@ -1,18 +1,17 @@
 """A run's report in 80 columns. Colour adds emphasis and carries no meaning."""
 
-import io
 import os
 import shlex
 from collections.abc import Iterator
 from typing import TextIO
 
-from rich.console import Console
 from rich.text import Text
 
 from stepwatch._units import count, counted, duration, figure, size
-from stepwatch.analysis.report import Phase, RunReport
+from stepwatch.analysis.report import RunReport
 from stepwatch.render.causes import hottest_functions, verdict
-from stepwatch.render.layout import LABEL_WIDTH, WIDTH, Layout
+from stepwatch.render.layout import LABEL_WIDTH, WIDTH, Layout, page
+from stepwatch.render.phases import phase_table
 from stepwatch.render.text import padded
 
 _LARGEST_SPANS = 10
@@ -20,41 +19,28 @@ _STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow
 
 
 def as_text(report: RunReport, for_stream: TextIO | None = None) -> str:
-    """In the stream's encoding, and in colour if that is a terminal. Nothing is written to it."""
-    encoding = getattr(for_stream, "encoding", None) or "utf-8"
-    page = io.StringIO()
-    console = Console(
-        file=page,
-        width=WIDTH,
-        highlight=False,
-        force_jupyter=False,
-        force_terminal=bool(for_stream and for_stream.isatty()),
-    )
-    for line in _Page(report, Layout(console, encoding)).lines():
-        line.rstrip()
-        console.print(line, no_wrap=True, overflow="ignore", crop=False)
-    return page.getvalue().removesuffix("\n")
+    return page(lambda layout: _Page(report, layout).sections(), for_stream)
 
 
 class _Page:
     def __init__(self, report: RunReport, layout: Layout) -> None:
         self._report, self._layout = report, layout
 
-    def lines(self) -> Iterator[Text]:
-        yield from self._heading()
-        for section in (
-            verdict(self._report, self._layout),
+    def sections(self) -> list[Iterator[Text]]:
+        report, layout = self._report, self._layout
+        return [
+            self._heading(),
+            verdict(report.verdict, report.findings, layout),
             self._steps(),
-            self._phases(),
-            hottest_functions(self._report, self._layout),
+            phase_table(report.phases, layout, "Min. idle"),
+            hottest_functions(report, layout),
             self._spans(),
             self._resources(),
-            self._notes(),
-        ):
-            if lines := list(section):
-                yield Text()
-                yield from lines
-        yield Text()
+            layout.notes(report.notes),
+            self._files(),
+        ]
+
+    def _files(self) -> Iterator[Text]:
         saved = [os.path.basename(each.path) for each in self._report.function_profiles]
         if saved:
             more = f", and {len(saved) - 3:,} more" * (len(saved) > 3)
@@ -97,25 +83,6 @@ class _Page:
             times = f"{duration(report.loop_s)}, after {duration(report.startup_s)} of start-up"
             yield from self._layout.labelled("Loop", times)
 
-    def _phases(self) -> Iterator[Text]:
-        phases = {name: x for name, x in self._report.phases.items() if x.total_s or x.device_s}
-        if not phases:
-            return
-        on_device = any(phase.device_s is not None for phase in phases.values())
-        bar_width = 28 if on_device else 50
-        heading = f"{'Phase':<11}{'Host' if on_device else 'Time':>9}{'Share':>8}"
-        if on_device:
-            heading += f"{'':<{bar_width + 2}}{'Device':>11}{'Min. idle':>11}"
-        yield Text(heading, "bold")
-        for name, phase in phases.items():
-            share = f"{phase.share:.1%}" if phase.share >= 0.0005 else "<0.1%"
-            bar = self._layout.block * round(phase.share * bar_width)
-            yield Text.assemble(
-                f"{name:<11}{duration(phase.total_s):>9}{share:>8}  ",
-                (bar.ljust(bar_width), "cyan"),
-                _device_columns(phase) if on_device else "",
-            )
-
     def _spans(self) -> Iterator[Text]:
         spans = self._report.spans
         if not spans:
@@ -132,8 +99,7 @@ class _Page:
                 + f"{count(span.calls):>{calls_width}}"
                 + "".join(f"{duration(time):>10}" for time in times)
             )
-        if len(spans) > len(shown):
-            yield Text(f"... and {len(spans) - len(shown):,} more, which --json lists")
+        yield from self._layout.more(len(spans) - len(shown))
 
     def _resources(self) -> Iterator[Text]:
         used = self._report.resources
@@ -154,12 +120,6 @@ class _Page:
                 parts.append(f"allocator retries {used.allocator_retries:,}")
             yield from self._layout.labelled("Device", ", ".join(parts))
 
-    def _notes(self) -> Iterator[Text]:
-        if self._report.notes:
-            yield Text("Notes", "bold")
-        for note in self._report.notes:
-            yield from self._layout.wrapped(Text("- "), note)
-
 
 def _quoted(argument: str) -> str:
     return shlex.quote(argument) if " " in argument or not argument else argument
@@ -168,12 +128,6 @@ def _quoted(argument: str) -> str:
 def _usage(cores: float | None, memory_bytes: int) -> str:
     memory = f"peak memory {size(memory_bytes)}"
     return memory if cores is None else f"{cores:.1f} CPU cores, {memory}"
-
-
-def _device_columns(phase: Phase) -> str:
-    device = "-" if phase.device_s is None else duration(phase.device_s)
-    idle = duration(phase.device_idle_s) if phase.device_idle_s else "-"
-    return f"{device:>11}{idle:>11}"
 
 
 def _short_path(path: str) -> str:

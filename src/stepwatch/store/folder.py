@@ -44,6 +44,11 @@ def holds_run(folder: Path) -> bool:
     return bool(launch_files(folder) or rank_files(folder))
 
 
+def runs_in(folder: Path) -> list[Path]:
+    children = (each for each in folder.iterdir() if each.is_dir())
+    return [each for each in children if os.access(each, os.R_OK) and holds_run(each)]
+
+
 def claim(
     out: str | os.PathLike[str] | None,
     launch: Launch,

@@ -16,6 +16,7 @@ from stepwatch.store.folder import (
     launch_files,
     rank_files,
     read_launch,
+    runs_in,
 )
 from stepwatch.store.rows import DEVICE_ROW, DEVICE_ROW_COLUMNS, ROW, ROW_COLUMNS
 from stepwatch.store.samples import SAMPLE, SAMPLE_COLUMNS
@@ -92,21 +93,18 @@ def check_run(path: str | os.PathLike[str]) -> Path:
     try:
         if holds_run(folder):
             return folder
-        inner = [child for child in folder.iterdir() if child.is_dir() and _may_hold_run(child)]
+        inner = runs_in(folder)
     except FileNotFoundError:
         raise InputError(f"{folder} does not exist. Give the folder of a run") from None
     except NotADirectoryError:
-        raise InputError(f"{folder} is a file, not a run. Give the folder of a run") from None
+        fix = "Give the folder of a run, or open a trace with load_trace()"
+        raise InputError(f"{folder} is a file, not a run. {fix}") from None
     except OSError as error:
         raise InputError(f"can't read {folder}: {error.strerror}") from None
     if inner:
         newest = max(inner, key=lambda child: child.stat().st_mtime)
         raise InputError(f"{folder} is not a run, but it holds runs. Give one, such as {newest}")
     raise InputError(f"{folder} is not a stepwatch run. Record one with `stepwatch run train.py`")
-
-
-def _may_hold_run(folder: Path) -> bool:
-    return os.access(folder, os.R_OK) and holds_run(folder)
 
 
 def read_run(path: str | os.PathLike[str]) -> StoredRun:

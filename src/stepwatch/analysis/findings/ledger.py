@@ -26,7 +26,7 @@ from stepwatch.store.rows import (
 
 STEP_WORK = [DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER]
 
-_WORTH_A_FINDING = 0.1
+WORTH_A_FINDING = 0.1
 MIN_SAMPLES = 6  # behind a finding that rests on samples
 
 
@@ -50,7 +50,7 @@ class Ledger:
                 self.take_from_step(step, phase, self.step_s[step, phase] - typical_s[phase])
         self.left_s[COMPILE] -= min(self.left_s[COMPILE], first_compiles_s(subject))
         self.steady_s = float(self.left_s.sum())
-        self.floor_s = _WORTH_A_FINDING * self.steady_s
+        self.floor_s = WORTH_A_FINDING * self.steady_s
 
         samples = self.samples = dataclasses.replace(subject.samples)
         warming = (samples.step >= 0) & (samples.step < self.warmup) & samples.in_phases(*STEP_WORK)

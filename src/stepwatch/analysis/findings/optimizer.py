@@ -10,8 +10,8 @@ from stepwatch.store.records import OptimizerSettings
 from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER
 
 # As shares of the forward and backward passes.
-_USUAL = 0.15
-_TOO_MUCH = 1.5  # for torch's own; Adam on a CPU often comes to 1 with nothing wrong
+USUAL = 0.15
+TOO_MUCH = 1.5  # for torch's own; Adam on a CPU often comes to 1 with nothing wrong
 _FUSED_SPEEDUP = 3
 
 
@@ -30,14 +30,14 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     is_own = ledger.has_enough(own) and own_s > total_s / 3
     settings = max(ledger.subject.process.optimizers, key=lambda x: x.elements, default=None)
     if is_own:
-        saving_s = plain_s + max(0.0, own_s - plain_s - _USUAL * model_s * (own_s > 0.8 * total_s))
+        saving_s = plain_s + max(0.0, own_s - plain_s - USUAL * model_s * (own_s > 0.8 * total_s))
     elif settings and _has_one_large_tensor(settings):
         saving_s = total_s  # a sparse update touches next to none of it
     else:
-        saving_s = total_s - max(_USUAL * model_s, 0.1 * total_s)
+        saving_s = total_s - max(USUAL * model_s, 0.1 * total_s)
     if not saving_s >= ledger.floor_s or (settings and settings.name == "LBFGS" and not is_own):
         return
-    if not is_own and total_s < _TOO_MUCH * model_s:
+    if not is_own and total_s < TOO_MUCH * model_s:
         if settings and _could_fuse(settings) and total_s > 2 * ledger.floor_s:
             ledger.notes.append(
                 f"{settings.name} takes {ledger.share(total_s):.0%} of the loop, which is usual "

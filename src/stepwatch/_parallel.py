@@ -1,0 +1,112 @@
+"""Runs a function over items in fresh interpreters.
+
+multiprocessing would fork a process that has threads, or run the user's script again.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+OnProgress = Callable[[int], None]
+
+_START = "import sys; sys.path[:] = sys.argv[1:]; from stepwatch._parallel import serve; serve()"
+_PROGRESS, _RESULT, _ERROR = range(3)
+
+
+class WorkerDied(Exception):
+    pass
+
+
+class Worker(Generic[_Item, _Result]):
+    """A process that is started at the first call, and again if it died."""
+
+    def __init__(self, function: Callable[[_Item, OnProgress], _Result]) -> None:
+        self._function = function
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def call(self, item: _Item, on_progress: OnProgress = lambda amount: None) -> _Result:
+        process = self._process = self._process or subprocess.Popen(
+            [sys.executable, "-c", _START, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"STEPWATCH_DISABLE": "1", "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+        )
+        assert process.stdin and process.stdout
+        try:
+            process.stdin.write(pickle.dumps((self._function, item)))
+            process.stdin.flush()
+            while (message := pickle.load(process.stdout))[0] == _PROGRESS:
+                on_progress(message[1])
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            self.close()
+            raise WorkerDied from None
+        if message[0] == _ERROR:
+            raise message[1]
+        result: _Result = message[1]
+        return result
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            with contextlib.suppress(OSError), process:
+                pass
+
+
+def map_in_processes(
+    function: Callable[[_Item, OnProgress], _Result],
+    items: list[_Item],
+    processes: int,
+    on_progress: OnProgress,
+) -> Iterator[_Result | WorkerDied]:
+    """In the items' order. `function` must be importable by its name."""
+    workers = [Worker(function) for _ in range(processes)]
+    free = queue.SimpleQueue[Worker[_Item, _Result]]()
+    for worker in workers:
+        free.put(worker)
+
+    def run(item: _Item) -> _Result | WorkerDied:
+        worker = free.get()
+        try:
+            return worker.call(item, on_progress)
+        except WorkerDied as death:
+            return death
+        finally:
+            free.put(worker)
+
+    threads = ThreadPoolExecutor(processes)
+    try:
+        yield from threads.map(run, items)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.close()
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not break the answers
+
+    def send(*message: Any) -> None:
+        try:
+            answers.write(pickle.dumps(message))
+            answers.flush()
+        except OSError:  # the parent is gone
+            os._exit(1)
+
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        function, item = pickle.load(requests)
+        try:
+            send(_RESULT, function(item, lambda amount: send(_PROGRESS, amount)))
+        except Exception as error:
+            send(_ERROR, error)

@@ -1,0 +1,1 @@
+"""Pure functions from traces' columns to one typed report."""

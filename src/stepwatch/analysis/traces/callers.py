@@ -1,0 +1,137 @@
+"""The Python code and the modules that operators were called from."""
+
+import array
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from stepwatch.analysis.report import Where
+from stepwatch.analysis.traces.host import Host
+from stepwatch.analysis.traces.tree import Tree, blocks
+from stepwatch.traces.columns import Ids, Ints, Kind, Ranges
+
+_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
+_MODULE_FRAME = "nn.Module: "
+# torch cuts a file's name down to what follows the folder on sys.path, so go by its first part.
+_LIBRARIES = frozenset(sys.stdlib_module_names) | {
+    *("torch", "torchvision", "torchaudio", "torchmetrics", "torchrec", "triton", "stepwatch"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "deepspeed"),
+    *("transformers", "accelerate", "datasets", "diffusers", "peft", "timm", "vllm", "einops"),
+    *("numpy", "scipy", "pandas", "PIL", "sklearn", "tqdm", "wandb", "typing_extensions"),
+    *("IPython", "ipykernel", "tornado", "_pytest", "pluggy", "hydra", "click"),
+}
+_INSTALLED = re.compile(r"(site|dist)-packages/|torchinductor|lib/python\d|^<(frozen|eval|string)")
+
+
+class Groups(NamedTuple):
+    """Which text each of the host's rows has."""
+
+    of_row: Ids
+    text: Callable[[int], str]
+
+
+class Paths:
+    """Numbers each distinct chain of labels from a tree's roots. 0 is the empty chain."""
+
+    def __init__(self, tree: Tree[Ranges]) -> None:
+        numbers: dict[tuple[int, int], int] = {}
+        of_row = array.array("i")
+        for block in blocks(0, len(tree)):
+            for parent, label in zip(
+                tree.parent[block].tolist(), tree.label[block].tolist(), strict=True
+            ):
+                link = (of_row[parent] if parent >= 0 else 0, label)
+                of_row.append(numbers.setdefault(link, len(numbers) + 1))
+        self.links = [(0, -1), *numbers]  # each path's parent path and last label
+        self.of_row: Ids = np.append(np.array(of_row, np.int32), np.int32(0))
+
+    def labels(self, path: int) -> list[int]:
+        """The outermost first."""
+        labels = []
+        while path:
+            path, label = self.links[path]
+            labels.append(label)
+        return labels[::-1]
+
+
+class Callers:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    @property
+    def has_stacks(self) -> bool:
+        columns = self._host.columns
+        return len(columns.frames.label) > 0 or any(each.stack for each in columns.details)
+
+    @cached_property
+    def module_calls(self) -> Tree[Ranges]:
+        frames = self._host.columns.frames
+        mask = self._host.labelled(re.escape(_MODULE_FRAME), Kind.FRAME)[frames.label]
+        columns = (frames.start_ns, frames.end_ns, frames.label, frames.thread)
+        return Tree(Ranges(*(column[mask] for column in columns)))  # type: ignore[arg-type]
+
+    @cached_property
+    def module_paths(self) -> Paths:
+        return Paths(self.module_calls)
+
+    def module_name(self, path: int) -> str:
+        names = (self._host.labels[each].name for each in self.module_paths.labels(path))
+        return ".".join(name.removeprefix(_MODULE_FRAME) for name in names)
+
+    def modules(self) -> Groups:
+        return Groups(self._paths_of_rows(self.module_calls, self.module_paths), self.module_name)
+
+    def stacks(self) -> Groups:
+        """Frames are joined by semicolons, the outermost first."""
+        host = self._host
+        if not len(host.frames):  # older traces give each operator its stack, the innermost first
+            details = host.columns.details
+            return Groups(
+                np.append(host.rows.detail, np.int32(0))[host.origin()],
+                lambda at: ";".join(filter(None, reversed(details[at].stack.split(";")))),
+            )
+        paths = Paths(host.frames)
+        return Groups(
+            self._paths_of_rows(host.frames, paths),
+            lambda path: ";".join(host.labels[each].name for each in paths.labels(path)),
+        )
+
+    def _paths_of_rows(self, tree: Tree[Ranges], paths: Paths) -> Ids:
+        """A row of the backward pass takes its forward operator's, unless Python runs in it."""
+        rows, node = self._host.rows, self._host.node[:-1]
+        around = tree.around(rows.thread, rows.start_ns)
+        inherits = node >= 0
+        maybe = np.flatnonzero(inherits & (around >= 0))
+        inherits[maybe] = tree.start[around[maybe]] <= rows.start_ns[node[maybe]]
+        around[inherits] = np.append(around, np.int32(-1))[self._host.origin()[inherits]]
+        return paths.of_row[around]
+
+    def where(self, threads: Ids, times: Ints, weights: Ints | None = None) -> Where | None:
+        """The user's innermost function at most of these moments."""
+        frames = self._host.frames
+        if not len(frames) or not len(times):
+            return None
+        places = [_own_place(x.name) if x.kind == Kind.FRAME else None for x in self._host.labels]
+        is_own = np.array([each is not None for each in places])[frames.label]
+        rows = frames.nearest(is_own)[frames.around(threads, times)]
+        votes = Counter[Where | None]()
+        weights = np.ones(len(rows), np.int64) if weights is None else weights
+        for row, weight in zip(rows.tolist(), weights.tolist(), strict=True):
+            votes[places[frames.label[row]] if row >= 0 else None] += weight
+        return votes.most_common(1)[0][0]
+
+
+def _own_place(name: str) -> Where | None:
+    if not (frame := _FRAME.fullmatch(name)):
+        return None
+    file, line, function = frame.groups()
+    path = file.replace("\\", "/")
+    if path.partition("/")[0].removesuffix(".py") in _LIBRARIES or _INSTALLED.search(path):
+        return None
+    is_inline = function in ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+    return None if is_inline else Where(function, file, int(line))

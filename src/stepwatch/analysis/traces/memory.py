@@ -1,0 +1,48 @@
+"""Each device's peak of memory, and the operators that allocated what was then in use."""
+
+from collections import Counter
+
+import numpy as np
+
+from stepwatch.analysis.traces.report import Holder, Memory
+from stepwatch.analysis.traces.subject import Subject
+from stepwatch.analysis.traces.tree import Rows
+
+_OUTSIDE = "(outside any operator)"
+
+
+def memory_peaks(subject: Subject) -> list[Memory]:
+    allocations = subject.columns.allocations
+    order = np.argsort(allocations.time_ns, kind="stable")
+    peaks = [
+        _peak(subject, device, order[allocations.device[order] == device])
+        for device in np.unique(allocations.device).tolist()
+    ]
+    return sorted(peaks, key=lambda each: -each.peak_bytes)
+
+
+def _peak(subject: Subject, device: int, rows: Rows) -> Memory:
+    host, allocations = subject.host, subject.columns.allocations
+    change, level = allocations.change_bytes[rows], allocations.allocated_bytes[rows]
+    if level.min() < 0:  # the oldest traces give only changes
+        level = change.cumsum()
+    at_start = int(level[0] - change[0])
+    peak_bytes = max(int(level.max()), at_start, 0)
+    so_far = rows[: level.argmax() + 1 if peak_bytes > at_start else 0]
+
+    # An address whose last event was an allocation is in use.
+    addresses = allocations.address[so_far]
+    latest = so_far[::-1][np.unique(addresses[::-1], return_index=True)[1]]
+    live = latest[(allocations.change_bytes[latest] > 0) & (allocations.address[latest] != 0)]
+    sizes = Counter[str]()
+    makers = host.called_operator(subject.allocator[live])
+    for row, size in zip(makers.tolist(), allocations.change_bytes[live].tolist(), strict=True):
+        sizes[host.short_name_of(row) if row >= 0 else _OUTSIDE] += size
+    reserved_bytes = int(allocations.reserved_bytes[rows].max())
+    return Memory(
+        device=None if device < 0 else device,
+        peak_bytes=peak_bytes,
+        reserved_bytes=reserved_bytes if reserved_bytes > 0 else None,
+        earlier_bytes=max(0, peak_bytes - sizes.total() if addresses.any() else at_start),
+        operators=[Holder(*each) for each in sorted(sizes.items(), key=lambda x: (-x[1], x[0]))],
+    )

@@ -1,0 +1,69 @@
+"""Time, FLOPs and memory for each module, forward and backward."""
+
+from stepwatch.analysis.traces.report import Module
+from stepwatch.analysis.traces.subject import Subject
+from stepwatch.analysis.traces.tree import Amounts, Mask, sum_by
+from stepwatch.traces.columns import Ints
+
+
+def module_table(subject: Subject) -> list[Module]:
+    host, callers = subject.host, subject.callers
+    if not len(calls := callers.module_calls):
+        return []
+    paths, path_of_row = callers.module_paths, callers.modules().of_row
+    parents = [parent for parent, _ in paths.links]
+    in_backward = host.node[:-1] >= 0
+
+    def with_inner(own: Ints) -> list[int]:
+        sums: list[int] = own.tolist()
+        for path in range(len(sums) - 1, 0, -1):  # a parent has a lower number
+            sums[parents[path]] += sums[path]
+        return sums
+
+    def summed(amounts: Amounts | None, rows: Mask | None = None) -> list[int | None]:
+        if amounts is None:
+            return [None] * len(parents)
+        values = amounts.values if rows is None else amounts.values * rows[amounts.rows]
+        return list(with_inner(sum_by(path_of_row[amounts.rows], values, len(parents))))
+
+    # A call that recomputes a checkpointed block belongs to the backward pass.
+    is_forward = host.node[host.tree.around(calls.rows.thread, calls.start)] < 0
+    path_of_call = paths.of_row[:-1][is_forward]
+    counts = sum_by(path_of_call, 1, len(parents)).tolist()
+    forward_ns = sum_by(path_of_call, (calls.end - calls.start)[is_forward], len(parents)).tolist()
+    backward_ns = with_inner(
+        sum_by(path_of_row[in_backward], host.tree.self_ns[in_backward], len(parents))
+    )
+    on_device = [summed(subject.device_time, rows) for rows in (~in_backward, in_backward)]
+    counted, unknown = map(summed, subject.flops or (None, None))
+    memory = summed(subject.memory(on_device=True) or subject.memory(on_device=False), ~in_backward)
+
+    table = []
+    for path in range(1, len(parents)):
+        forward, backward = (None if (ns := x[path]) is None else ns / 1e9 for x in on_device)
+        table.append(
+            Module(
+                path=callers.module_name(path),
+                parent=callers.module_name(parents[path]) or None,
+                calls=counts[path],
+                forward_s=forward_ns[path] / 1e9,
+                backward_s=backward_ns[path] / 1e9,
+                forward_device_s=forward,
+                backward_device_s=backward,
+                flops=None if unknown[path] else counted[path],
+                memory_bytes=memory[path],
+            )
+        )
+    return in_tree_order(table)
+
+
+def in_tree_order(modules: list[Module]) -> list[Module]:
+    """Each module comes before those inside it, and the slowest of them first."""
+    inner: dict[str | None, list[Module]] = {}
+    for module in sorted(modules, key=lambda each: each.cost_s):
+        inner.setdefault(module.parent, []).append(module)
+    ordered, waiting = [], inner.pop(None, [])
+    while waiting:
+        ordered.append(module := waiting.pop())
+        waiting += inner.pop(module.path, [])
+    return ordered

@@ -1,0 +1,61 @@
+"""Phases over the whole trace and in each step, on the host and on the device."""
+
+import numpy as np
+
+from stepwatch.analysis.report import Phase
+from stepwatch.analysis.traces.intervals import NEVER, Intervals
+from stepwatch.analysis.traces.report import Step
+from stepwatch.analysis.traces.subject import Subject
+from stepwatch.analysis.traces.tree import sum_by
+from stepwatch.store.rows import PHASES, SYNC
+from stepwatch.traces.columns import Ints
+
+
+def phase_figures(subject: Subject) -> tuple[dict[str, Phase], list[Step]]:
+    """A device's work counts where it was launched. Several devices' times are averaged."""
+    timeline, work, devices = subject.timeline, subject.work, subject.devices
+    busy_ns = _busy_ns(subject)
+    idle = [subject.window - work.during(mask) for mask in devices.values()]
+    is_counted = work.is_linked & timeline.loop.holds(work.asked_ns)
+    is_known = bool(is_counted.any())
+    phases = {}
+    for phase, (name, during) in enumerate(zip(PHASES, timeline.phases, strict=True)):
+        launched = is_counted & during.holds(work.asked_ns) & ~work.is_communication
+        if phase == SYNC:
+            launched |= is_counted & work.is_communication
+        phases[name] = Phase(
+            total_s=during.seconds,
+            share=during.ns / max(1, timeline.loop.ns),
+            device_s=int(busy_ns[launched].sum()) / 1e9 / len(devices) if is_known else None,
+            device_idle_s=sum((x & during).seconds for x in idle) / len(idle) if is_known else None,
+        )
+
+    start, end = timeline.step_start, timeline.step_end
+    host_s = np.array([each.ns_within(start, end) for each in timeline.phases]).T / 1e9
+    step = timeline.step_at(work.asked_ns[is_counted])
+    device_s = sum_by(step, busy_ns[is_counted], len(start) + 1) / 1e9 / max(1, len(devices))
+    steps = [
+        Step(
+            number=number,
+            total_s=int(end[at] - start[at]) / 1e9,
+            device_s=float(device_s[at]) if is_known else None,
+            phases=dict(zip(PHASES, host_s[at].tolist(), strict=True)),
+        )
+        for at, number in enumerate(timeline.step_numbers)
+    ]
+    return phases, steps
+
+
+def _busy_ns(subject: Subject) -> Ints:
+    """Each busy moment goes to one piece of work, and to communication only if nothing else ran."""
+    work = subject.work
+    busy_ns = np.zeros(len(work), np.int64)
+    for on_device in subject.devices.values():
+        taken: Intervals = NEVER
+        for mask in (work.is_compute, work.is_communication, ~work.is_kernel):
+            rows = np.flatnonzero(on_device & mask)
+            start, end = work.start[rows], work.end[rows]
+            start[1:] = np.clip(np.maximum.accumulate(end)[:-1], start[1:], end[1:])
+            busy_ns[rows] = end - start - taken.ns_within(start, end)
+            taken |= Intervals.of(start, end)
+    return busy_ns

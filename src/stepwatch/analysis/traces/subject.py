@@ -1,0 +1,87 @@
+"""One trace, with what its parts have in common worked out once."""
+
+from functools import cached_property
+
+import numpy as np
+
+from stepwatch.analysis.traces.callers import Callers
+from stepwatch.analysis.traces.flops import Flops, count_flops
+from stepwatch.analysis.traces.host import Host
+from stepwatch.analysis.traces.idle import waiting_calls
+from stepwatch.analysis.traces.intervals import FOREVER, Intervals
+from stepwatch.analysis.traces.timeline import Timeline
+from stepwatch.analysis.traces.tree import Amounts, Mask
+from stepwatch.analysis.traces.work import Work
+from stepwatch.traces.columns import Ids, TraceColumns
+
+_BETWEEN_OPERATORS_NS = 200_000  # Python's own time, in which the host is still at work
+
+
+class Subject:
+    def __init__(self, columns: TraceColumns) -> None:
+        self.columns = columns
+        self.host = Host(columns)
+        self.work = Work(self.host)
+        self.callers = Callers(self.host)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self.host)
+
+    @cached_property
+    def flops(self) -> Flops | None:
+        return count_flops(self.host)
+
+    @cached_property
+    def devices(self) -> dict[int, Mask]:
+        """Each one's work."""
+        device = self.work.rows.device
+        return {index: device == index for index in np.unique(device).tolist()}
+
+    @cached_property
+    def device_time(self) -> Amounts | None:
+        work = self.work
+        return Amounts(work.operator, work.end - work.start) if len(work) else None
+
+    @cached_property
+    def allocator(self) -> Ids:
+        """The row in which each allocation was made."""
+        allocations = self.columns.allocations
+        return self.host.tree.around(allocations.thread, allocations.time_ns)
+
+    def memory(self, on_device: bool) -> Amounts | None:
+        allocations = self.columns.allocations
+        mask = (allocations.device >= 0) == on_device
+        return Amounts(self.allocator[mask], allocations.change_bytes[mask]) if mask.any() else None
+
+    @cached_property
+    def window(self) -> Intervals:
+        """The time that savings are shares of: the steps, and the device's work for them."""
+        work, timeline = self.work, self.timeline
+        if not len(work):
+            return timeline.loop
+        start_ns, end_ns = work.start[0], work.end.max()
+        if (last := timeline.step_at(work.asked_ns).max()) >= 0:
+            start_ns, end_ns = timeline.step_start[0], max(end_ns, timeline.step_end[last])
+        return Intervals.between(start_ns, end_ns)
+
+    @cached_property
+    def holding_up(self) -> dict[int, Intervals]:
+        """For each device, the time in which communication alone kept training from going on.
+
+        It does not while the host is still at work on launching the next kernel.
+        """
+        host, work = self.host, self.work
+        if not work.is_communication.any():
+            return {index: work.during(work.is_communication) for index in self.devices}
+        at_work = host.during(host.top_operators, _BETWEEN_OPERATORS_NS)
+        at_work -= host.during(waiting_calls(host, work))
+        holding_up = {}
+        for index, mask in self.devices.items():
+            computes = mask & work.is_compute
+            exposed = work.during(mask & work.is_communication) - work.during(computes)
+            following = np.searchsorted(work.start[computes], exposed.end)
+            ready_ns = np.where(work.is_linked, work.launched_ns, -FOREVER)[computes]
+            ready_ns = np.minimum(exposed.end, np.append(ready_ns, FOREVER)[following])
+            holding_up[index] = exposed - (Intervals.of(exposed.start, ready_ns) & at_work)
+        return holding_up

@@ -1,0 +1,84 @@
+"""What the devices ran, and which call on the host launched each piece."""
+
+import dataclasses
+import re
+from functools import cached_property
+
+import numpy as np
+
+from stepwatch.analysis.traces.host import Host, last_with
+from stepwatch.analysis.traces.intervals import Intervals
+from stepwatch.analysis.traces.tree import Mask, Rows
+from stepwatch.traces.columns import Ids, Ints, Kind
+
+COMMUNICATION = re.compile(
+    r"(?is).*?([nr]ccl|multimem_\w*(reduce|gather)|(one|two)_shot_all_reduce|cross_device_reduce)"
+)
+_KERNEL_LAUNCH = r"\w*(Launch\w*Kernel|GraphLaunch)"
+
+
+class Work:
+    """Rows are in order of their start."""
+
+    def __init__(self, host: Host) -> None:
+        rows = self.rows = host.columns.work
+        order = np.argsort(rows.start_ns, kind="stable")
+        for each in dataclasses.fields(rows):
+            setattr(rows, each.name, getattr(rows, each.name)[order])
+        self.start, self.end = rows.start_ns, rows.end_ns
+        self.is_kernel: Mask = host.kind_of_label[rows.label] == Kind.KERNEL
+        self.is_copy: Mask = host.kind_of_label[rows.label] == Kind.COPY
+        self.is_communication: Mask = host.labelled(COMMUNICATION, Kind.KERNEL)[rows.label]
+        self.is_compute: Mask = self.is_kernel & ~self.is_communication
+
+        self._host = host
+        calls = np.flatnonzero(host.named("", Kind.RUNTIME) & (host.rows.correlation > 0))
+        self.launch = _row_with(host.rows.correlation, calls, rows.correlation)
+        self.operator = self._operators()
+        asked = np.where(self.launch >= 0, self.launch, self.operator)
+        self.is_linked: Mask = asked >= 0
+        self.asked_ns: Ints = self.start.copy()  # when the host asked for it, if that is known
+        self.asked_ns[self.is_linked] = host.rows.start_ns[asked[self.is_linked]]
+        self.launched_ns: Ints = self.asked_ns.copy()  # when that call returned
+        self.launched_ns[self.launch >= 0] = host.rows.end_ns[self.launch[self.launch >= 0]]
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def during(self, mask: Mask) -> Intervals:
+        return Intervals.of(self.start[mask], self.end[mask])
+
+    @cached_property
+    def kernel_launches(self) -> Rows:
+        return np.flatnonzero(self._host.named(_KERNEL_LAUNCH, Kind.RUNTIME))
+
+    @cached_property
+    def unanswered(self) -> Rows:
+        """Launches whose kernels are not in the trace."""
+        host, launches = self._host, self.kernel_launches
+        is_answered = np.isin(host.rows.correlation[launches], self.rows.correlation)
+        # The runtime's call may wrap the driver's, and only one of them is given the kernel.
+        answered = launches[is_answered]
+        wraps = np.isin(launches, host.tree.parent[answered])
+        return launches[~(is_answered | wraps | np.isin(host.tree.parent[launches], answered))]
+
+    def _operators(self) -> Ids:
+        """By the id that torch gave it, where that is credible, and else by the launch's place."""
+        host, rows, launch = self._host, self.rows, self.launch
+        if not len(self) or not len(host.tree):
+            return launch.copy()
+        is_caller = ~host.named("", Kind.RUNTIME)
+        around = host.tree.nearest(is_caller)[launch]
+        callers = np.flatnonzero(is_caller & (host.rows.external > 0))
+        by_id = _row_with(host.rows.external, callers, rows.external)
+        # Traces of 2022 put the correlation there, which may equal some operator's id by chance.
+        is_credible = (by_id >= 0) & (rows.external != rows.correlation)
+        asked_ns = host.rows.start_ns[launch]
+        is_inside = (host.rows.start_ns[by_id] <= asked_ns) & (asked_ns <= host.rows.end_ns[by_id])
+        is_credible &= np.where(launch >= 0, is_inside, host.rows.start_ns[by_id] <= self.start)
+        return np.where(is_credible, by_id, around)
+
+
+def _row_with(column: Ids, rows: Rows, wanted: Ids) -> Ids:
+    rows = rows[np.argsort(column[rows], kind="stable")]
+    return last_with(column[rows], rows, wanted)

@@ -1,0 +1,114 @@
+"""The terminal's tables of operators, modules and kernels."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.text import Text
+
+from stepwatch._units import count, duration, flop_count, size
+from stepwatch.analysis.traces.choices import arranged
+from stepwatch.analysis.traces.report import Copy, Kernel, Module, Operator
+from stepwatch.render.layout import Layout
+from stepwatch.render.text import fitted
+
+_STACK_FRAMES = 4
+
+
+def _signed_size(byte_count: float) -> str:
+    return "-" * (byte_count < 0) + size(abs(byte_count))
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "calls": ("Calls", count),
+    "total_s": ("Total", duration),
+    "self_s": ("Self", duration),
+    "device_s": ("Device", duration),
+    "self_device_s": ("Self dev.", duration),
+    "memory_bytes": ("Memory", _signed_size),
+    "self_memory_bytes": ("Self mem.", _signed_size),
+    "device_memory_bytes": ("Dev. mem.", _signed_size),
+    "self_device_memory_bytes": ("Self dev. mem.", _signed_size),
+    "flops": ("FLOPs", flop_count),
+    "flops_per_s": ("FLOP/s", flop_count),
+    "forward_s": ("Forward", duration),
+    "backward_s": ("Backward", duration),
+    "forward_device_s": ("Forward", duration),
+    "backward_device_s": ("Backward", duration),
+    "size_bytes": ("Size", size),
+    "bytes_per_s": ("Bandwidth", lambda rate: f"{size(rate)}/s"),
+}
+
+
+def operator_table(
+    operators: list[Operator], layout: Layout, sort_by: str | None, limit: int | None
+) -> Iterator[Text]:
+    on_device = any(each.self_device_s for each in operators)
+    sort_by = sort_by or ("self_device_s" if on_device else "self_s")
+    shown = arranged(operators, sort_by, limit)
+    keys = ["calls", "self_s", "self_device_s" if on_device else "total_s"]
+    optional = ("flops_per_s", "self_device_memory_bytes" if on_device else "self_memory_bytes")
+    extra = [sort_by, *(key for key in optional if any(getattr(x, key) for x in shown))]
+    keys += [key for key in extra if key not in keys][:1]
+    lines = _table(layout, "Operator", [each.name for each in shown], shown, keys)
+    yield from (line for line in [next(lines, None)] if line)
+    for line, operator in zip(lines, shown, strict=True):
+        yield line
+        frames = operator.group.split(";") if operator.group else []
+        for frame in frames[: -_STACK_FRAMES - 1 : -1]:
+            yield Text(f"  {fitted(layout.safe(frame), 78)}", "dim")
+    yield from layout.more(len(operators) - len(shown), "--rows")
+
+
+def module_table(modules: list[Module], layout: Layout, limit: int | None) -> Iterator[Text]:
+    """The costliest, each under those that it is in."""
+    kept = {each.path for each in sorted(modules, key=lambda each: -each.cost_s)[:limit]}
+    depth: dict[str | None, int] = {None: -1}
+    shown, names = [], []
+    for module in modules:
+        if module.path in kept and module.parent in depth:
+            depth[module.path] = depth[module.parent] + 1
+            name = module.path.removeprefix(f"{module.parent}.")
+            names.append(" " * min(depth[module.path], 12) + name)
+            shown.append(module)
+    on_device = any(each.forward_device_s for each in modules)
+    times = ["forward_device_s", "backward_device_s"] if on_device else ["forward_s", "backward_s"]
+    extra = [key for key in ("flops", "memory_bytes") if any(getattr(x, key) for x in shown)]
+    title = "Module, on the device" if on_device else "Module"
+    yield from _table(layout, title, names, shown, ["calls", *times, *extra])
+    yield from layout.more(len(modules) - len(shown), "--rows")
+
+
+def kernel_table(kernels: list[Kernel], layout: Layout, limit: int | None) -> Iterator[Text]:
+    shown = kernels[:limit]
+    names = [each.short_name for each in shown]
+    rows = [
+        [
+            each.short_name
+            + f" #{names[: at + 1].count(names[at])}" * (names.count(names[at]) > 1),
+            fitted(layout.safe(each.operator or "-"), 22),
+            count(each.calls),
+            duration(each.total_s),
+        ]
+        for at, each in enumerate(shown)
+    ]
+    yield from layout.table(["Kernel", "Launched by", "Calls", "Total"], rows, left=2)
+    yield from layout.more(len(kernels) - len(shown), "--rows")
+
+
+def copy_table(copies: list[Copy], layout: Layout, limit: int | None) -> Iterator[Text]:
+    shown = copies[:limit]
+    keys = ["calls", "total_s", "size_bytes", "bytes_per_s"]
+    return _table(layout, "Copy", [each.name for each in shown], shown, keys)
+
+
+def _table(
+    layout: Layout, title: str, names: list[str], rows: list[Any], keys: list[str]
+) -> Iterator[Text]:
+    def cell(row: Any, key: str) -> str:
+        value = getattr(row, key)
+        return "-" if value is None else _COLUMNS[key][1](value)
+
+    cells = [
+        [name, *(cell(row, key) for key in keys)] for name, row in zip(names, rows, strict=True)
+    ]
+    return layout.table([title, *(_COLUMNS[key][0] for key in keys)], cells)

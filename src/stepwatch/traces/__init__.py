@@ -1,0 +1,1 @@
+"""Kineto JSON to columns. Nothing is interpreted here."""

@@ -1,0 +1,135 @@
+"""A place in a stream of JSON text, from which whole values are taken."""
+
+import json
+import re
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from stepwatch.traces.faults import MAX_DEPTH, MAX_VALUE_BYTES, Damage, too_deep, too_large
+from stepwatch.traces.repair import Incomplete, mend
+
+_NOT_SPACE = re.compile(rb"\S")
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"', re.DOTALL)
+_BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_FIRST_WINDOW = 4096
+_LONGEST_TOKEN = 32
+_KEPT_WHILE_SEEKING = 1024
+
+_check = msgspec.json.Decoder(msgspec.Raw).decode
+# Only the end of a value is wanted from it, so it builds as little as it can.
+_measure = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len).raw_decode
+
+
+class Cursor:
+    def __init__(self, chunks: Iterator[bytes], damage: Damage) -> None:
+        self._chunks, self._damage = chunks, damage
+        self._text, self._at = b"", 0
+        self._dropped = 0
+
+    @property
+    def offset(self) -> int:
+        return self._dropped + self._at
+
+    def ahead(self, size: int) -> bytes:
+        """The next bytes, which are fewer only at the end."""
+        if (missing := self._at + size - len(self._text)) > 0:
+            parts = []
+            while missing > 0 and (chunk := next(self._chunks, None)) is not None:
+                parts.append(chunk)
+                missing -= len(chunk)
+            if parts:
+                self._text = b"".join([self._text[self._at :], *parts])
+                self._dropped, self._at = self.offset, 0
+        return self._text[self._at : self._at + size]
+
+    def advance(self, size: int) -> None:
+        self._at += size
+
+    def peek(self) -> bytes:
+        """Move past white space, and return the byte there. Empty at the end."""
+        return self.ahead(1) if self.seek(_NOT_SPACE) else b""
+
+    def accept(self, byte: bytes) -> bool:
+        if is_next := self.peek() == byte:
+            self.advance(1)
+        return is_next
+
+    def seek(self, pattern: re.Pattern[bytes]) -> bool:
+        """Move to the last byte of the next match, or else to the end."""
+        while not (match := pattern.search(self._text, self._at)):
+            self._at = max(self._at, len(self._text) - _KEPT_WHILE_SEEKING)
+            kept = len(self._text) - self._at
+            if len(self.ahead(kept + 1)) == kept:
+                self._at = len(self._text)
+                return False
+        self._at = match.end() - 1
+        return True
+
+    def take_value(self) -> bytes:
+        """The value here, as strict JSON. Raises Incomplete at a cut, and Hopeless at junk."""
+        size = _FIRST_WINDOW
+        while True:
+            window = self.ahead(size)
+            try:
+                value, length = self._value_in(window, is_all=len(window) < size)
+            except Incomplete:
+                if len(window) < size:
+                    raise
+                if size > MAX_VALUE_BYTES:
+                    raise too_large() from None
+                size = min(8 * size, MAX_VALUE_BYTES + _FIRST_WINDOW)
+                continue
+            if length > MAX_VALUE_BYTES:
+                raise too_large()
+            self.advance(length)
+            return value
+
+    def _value_in(self, window: bytes, is_all: bool) -> tuple[bytes, int]:
+        """What is valid is never put through the repairs, which have to guess."""
+        try:
+            length = _measure(window.decode("latin-1"))[1]
+        except RecursionError:
+            raise too_deep() from None
+        except json.JSONDecodeError as error:
+            at_the_end = error.msg.startswith("Unterminated") or (
+                len(window) - error.pos < _LONGEST_TOKEN
+            )
+            if at_the_end and (not is_all or len(window) > _FIRST_WINDOW):
+                raise Incomplete from None
+        else:
+            if len(window) - length < _LONGEST_TOKEN and not is_all:
+                raise Incomplete
+            if is_strict(value := window[:length]):
+                return value, length
+        value, length, faults = mend(window, is_all)
+        self._damage.repairs |= faults
+        self._damage.repaired += 1
+        return value, length
+
+
+def is_strict(value: bytes) -> bool:
+    """Whether it is one valid value. Raises if it nests too deep."""
+    try:
+        _check(value)
+    except msgspec.DecodeError:
+        return False
+    except RecursionError:
+        raise too_deep() from None
+    if may_be_too_deep(value) and may_be_too_deep(_STRING.sub(b"", value)):
+        raise too_deep()
+    return is_utf8(value)
+
+
+def is_utf8(text: bytes) -> bool:
+    return text.isascii() or text.decode(errors="replace").encode() == text
+
+
+def may_be_too_deep(text: bytes) -> bool:
+    """Brackets inside strings are counted too."""
+    steps = text.translate(_BRACKET_STEPS, _NOT_BRACKETS)
+    if len(steps) <= MAX_DEPTH:
+        return False
+    return bool(np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max() > MAX_DEPTH)

@@ -1,0 +1,47 @@
+"""What can be wrong with a trace file."""
+
+from dataclasses import dataclass, field
+from typing import Final
+
+MAX_DEPTH: Final = 200  # of lists and objects. Real events reach 5
+MAX_VALUE_BYTES: Final = 16_000_000  # of one event, or one entry of metadata
+
+
+class Unreadable(Exception):
+    """The message follows the file's name, and gives the cause and the fix."""
+
+
+class NoTrace(Unreadable):
+    """A file of another kind, as opposed to a trace that is broken."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"is {what}, not a torch.profiler trace. Name a file that export_chrome_trace() "
+            "wrote, or a run folder"
+        )
+
+
+class BeyondLimit(Unreadable):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"holds {what}, which is the limit. If torch wrote it, export it again")
+
+
+def too_deep() -> BeyondLimit:
+    return BeyondLimit(f"JSON nested deeper than {MAX_DEPTH} levels")
+
+
+def too_large() -> BeyondLimit:
+    return BeyondLimit(f"an event or other value larger than {MAX_VALUE_BYTES // 10**6} MB")
+
+
+@dataclass
+class Damage:
+    """What was wrong with a file that could be read all the same."""
+
+    repairs: set[str] = field(default_factory=set)
+    repaired: int = 0  # events and entries of metadata
+    skipped: int = 0  # stretches that are no JSON
+    untimed: int = 0  # events with no usable time
+    is_cut_short: bool = False
+    is_gzip_damaged: bool = False
+    has_unread_end: bool = False

@@ -1,0 +1,144 @@
+"""Mends one JSON value that has the faults which torch itself writes."""
+
+import json
+import re
+
+from stepwatch.traces.faults import MAX_DEPTH, too_deep
+
+_FILLER = re.compile(rb"[\s,]*")
+_SPACE = re.compile(rb"\s*")
+_KEY = re.compile(rb'"((?:[^"\\]|\\.){0,1000})"\s*:\s*', re.DOTALL)
+_WORD = re.compile(rb"[-+\w./()#]*")
+_LITERAL = re.compile(rb"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?|true|false|null")
+_NUMBERS = re.compile(rb"\[(?:(?:0|[1-9]\d*)(?:, ?(?:0|[1-9]\d*))*)?\]")
+_ESCAPE_OR_FAULT = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})|(["\\\x00-\x1f])')
+_ANOTHER_EVENT = re.compile(rb'(?<!\\)"ph"\s*:')
+
+# A quote ends a string only if what follows it could follow a string there.
+_EVENT_KEYS = rb"ph|cat|pid|tid|ts|dur|args|id|id2|s|bp|tts|tdur|cname|sf|scope"
+_END_OF_NAME = re.compile(rb'"(?=\s*(?:,\s*"(?:%b)"\s*:|\}\s*(?:,\s*(?:\{|$)|\]|$)))' % _EVENT_KEYS)
+_END_OF_MEMBER = re.compile(rb'"(?=\s*(?:,\s*(?:"[^"\n]{0,200}"\s*:|\}|$)|\}\s*(?:[,\]}]|$)))')
+_END_OF_ITEM = re.compile(rb'"(?=\s*(?:,\s*(?:["\[{\]\d-]|true|false|null)|\]\s*[,\]}]))')
+_LOOKAHEAD = 256
+
+
+class Incomplete(Exception):
+    """The text ends before the value does."""
+
+
+class Hopeless(Exception):
+    """No fault that is known explains the text."""
+
+
+def mend(text: bytes, is_all: bool) -> tuple[bytes, int, set[str]]:
+    """The value at the start as strict JSON, its length in `text`, and the faults that it had.
+
+    `is_all` says that the file ends where `text` does.
+    """
+    mender = _Mender(text)
+    try:
+        value = mender.value(_END_OF_MEMBER, 1)
+    except Hopeless:
+        if len(text) - mender.at < _LOOKAHEAD and not (is_all and b"}" in text[mender.at :]):
+            raise Incomplete from None
+        raise
+    if len(text) - mender.at < _LOOKAHEAD and not is_all:
+        raise Incomplete
+    return value, mender.at, mender.faults
+
+
+class _Mender:
+    def __init__(self, text: bytes) -> None:
+        self._text = text
+        self.at = 0
+        self.faults: set[str] = set()
+
+    def value(self, end_of_string: re.Pattern[bytes], depth: int) -> bytes:
+        first = self._next()
+        if first == b'"':
+            return self._string(end_of_string)
+        if first not in b"{[":
+            return self._word()
+        if depth > MAX_DEPTH:
+            raise too_deep()
+        if numbers := _NUMBERS.match(self._text, self.at):
+            self.at = numbers.end()
+            return numbers[0]
+        self.at += 1
+        closer, parts = b"}" if first == b"{" else b"]", list[bytes]()
+        while True:
+            commas = self._take(_FILLER).count(b",")
+            is_done = self._next() == closer
+            if commas < (wanted := bool(parts) and not is_done):
+                raise Hopeless
+            if commas > wanted:
+                self.faults.add("a stray comma")
+            if is_done:
+                self.at += 1
+                return first + b",".join(parts) + closer
+            before = self.at
+            parts.append(
+                self._member(depth) if first == b"{" else self.value(_END_OF_ITEM, depth + 1)
+            )
+            if self.at == before:
+                raise Hopeless
+
+    def _member(self, depth: int) -> bytes:
+        key = _KEY.match(self._text, self.at)
+        if not key:
+            raise Hopeless
+        self.at = key.end()
+        end = _END_OF_NAME if depth == 1 and key[1] == b"name" else _END_OF_MEMBER
+        return self._quoted(key[1]) + b":" + self.value(end, depth + 1)
+
+    def _string(self, end_of_string: re.Pattern[bytes]) -> bytes:
+        start = at = self.at + 1
+        while end := end_of_string.search(self._text, at):
+            inside = self._text[start : end.start()]
+            if (len(inside) - len(inside.rstrip(b"\\"))) % 2 == 0:
+                break
+            at = end.end()
+        if _ANOTHER_EVENT.search(self._text, start, end.start() if end else len(self._text)):
+            raise Hopeless
+        if not end:
+            raise Incomplete
+        self.at = end.end()
+        return self._quoted(inside)
+
+    def _quoted(self, inside: bytes) -> bytes:
+        text = inside.decode(errors="replace")
+        if text.encode() != inside:
+            self.faults.add("invalid UTF-8")
+        text = json.loads(f'"{_ESCAPE_OR_FAULT.sub(self._escaped, text)}"')
+        whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if whole != text:
+            self.faults.add("invalid UTF-8")
+        return json.dumps(whole).encode()
+
+    def _escaped(self, match: re.Match[str]) -> str:
+        if not match[1]:
+            return match[0]
+        names = {'"': "a bare quote", "\\": "a bare backslash"}
+        self.faults.add(names.get(match[1], "a control character"))
+        return json.dumps(match[1])[1:-1]
+
+    def _word(self) -> bytes:
+        word = self._take(_WORD)
+        if _LITERAL.fullmatch(word):
+            return word
+        self._take(_SPACE)
+        if self._next() not in b",]}":
+            raise Hopeless
+        self.faults.add("a value such as NaN or N/A")
+        return b"null"
+
+    def _next(self) -> bytes:
+        if self.at >= len(self._text):
+            raise Incomplete
+        return self._text[self.at : self.at + 1]
+
+    def _take(self, pattern: re.Pattern[bytes]) -> bytes:
+        match = pattern.match(self._text, self.at)
+        assert match  # each matches the empty string
+        self.at = match.end()
+        return match[0]

@@ -1,0 +1,126 @@
+"""The fields of an event that are read, in every spelling since 2021."""
+
+from decimal import Decimal
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Raw, Struct, field
+from numpy.typing import NDArray
+
+Int = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_Kind = TypeVar("_Kind", bound=Struct)
+
+NOTHING = Raw()
+_EXACT_FLOAT_US = 2**43  # below this, a double tells nanoseconds apart
+_MAX_TIME_US, _MAX_DURATION_US = 4e15, 1e12
+
+
+class Args(Struct, gc=False, frozen=True):
+    external: Int = field(name="External id", default=0)
+    sequence: Int = field(name="Sequence number", default=-1)
+    values: Raw = field(name="Concrete Inputs", default=NOTHING)
+    types: Raw = field(name="Input type", default=NOTHING)
+    dims: Raw = field(name="Input Dims", default=NOTHING)
+    device: Int | None = None
+    correlation: Int = 0
+    copied: Int | None = field(name="bytes", default=None)
+    reserved: Int = field(name="Total Reserved", default=-1)
+    allocated: Int = field(name="Total Allocated", default=-1)
+    change: Int = field(name="Bytes", default=0)
+    address: Int = field(name="Addr", default=0)
+    device_id: Int = field(name="Device Id", default=-1)
+    device_type: Int = field(name="Device Type", default=0)
+    stack: str | None = field(name="Call stack", default=None)
+    collective: str | None = field(name="Collective name", default=None)
+    group: str | int | None = field(name="Process Group Name", default=None)
+    elements: Int | None = field(name="In msg nelems", default=None)
+    dtype: str | None = None
+    size: Int | None = None
+    old_external: Int = field(name="external id", default=0)
+    old_dims: Raw = field(name="Input dims", default=NOTHING)
+
+
+class Event(Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str = ""
+    tid: int | str = ""
+    ts: Int | float | None = None
+    dur: Int | float | None = None
+    args: Args = Args()
+
+
+class _ExactTime(Struct, gc=False):
+    ts: Decimal = Decimal(0)
+
+
+class Batch(NamedTuple):
+    events: list[Event]
+    text: bytes
+
+
+_events = msgspec.json.Decoder(list[Event], strict=False).decode
+_values = msgspec.json.Decoder(list[Raw]).decode
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def decode(text: bytes) -> Batch:
+    try:
+        return Batch(_events(text), text)
+    except msgspec.ValidationError:
+        return Batch([_as_far_as_it_fits(each, Event) for each in _values(text)], text)
+
+
+def _as_far_as_it_fits(value: Raw, kind: type[_Kind]) -> _Kind:
+    """Annotations carry arguments of any type under any name, which must not cost the event."""
+    try:
+        return msgspec.json.decode(value, type=kind, strict=False)
+    except msgspec.ValidationError:
+        members = _members(value) if bytes(value).startswith(b"{") else {}
+    fitting: dict[str, Any] = {}
+    for name, key in zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True):
+        if key == "args" and key in members:
+            fitting[name] = _as_far_as_it_fits(members[key], Args)
+        elif key in members:
+            try:
+                alone = msgspec.json.encode({key: members[key]})
+                fitting[name] = getattr(msgspec.json.decode(alone, type=kind, strict=False), name)
+            except msgspec.ValidationError:
+                continue
+    return kind(**fitting)
+
+
+class Times(NamedTuple):
+    start_ns: NDArray[np.int64]
+    duration_ns: NDArray[np.int64]
+    is_usable: NDArray[np.bool_]
+
+
+def times_of(events: list[Event], batch: Batch) -> Times:
+    """Exact to the nanosecond. `events` are some of the batch's."""
+    stamps = [event.ts for event in events]
+    start_us = np.array(stamps, np.float64)
+    duration_us = np.array([event.dur for event in events], np.float64)
+    is_usable = (np.abs(start_us) < _MAX_TIME_US) & (np.abs(duration_us) < _MAX_DURATION_US)
+    is_usable &= duration_us >= 0
+    start_us[~is_usable] = duration_us[~is_usable] = 0
+    start_ns = _nanoseconds(start_us)
+    coarse = np.flatnonzero(np.abs(start_us) >= _EXACT_FLOAT_US).tolist()
+    if coarse and float in set(map(type, stamps)):
+        exact = dict(zip(map(id, batch.events), _exact_times(batch.text), strict=True))
+        start_ns[coarse] = [round(exact[id(events[at])].ts.scaleb(3)) for at in coarse]
+    return Times(start_ns, _nanoseconds(duration_us), is_usable)
+
+
+def _nanoseconds(microseconds: NDArray[np.float64]) -> NDArray[np.int64]:
+    whole = np.floor(microseconds)
+    return whole.astype(np.int64) * 1000 + np.rint((microseconds - whole) * 1000).astype(np.int64)
+
+
+def _exact_times(text: bytes) -> list[_ExactTime]:
+    try:
+        return msgspec.json.decode(text, type=list[_ExactTime])
+    except msgspec.ValidationError:
+        return [_as_far_as_it_fits(each, _ExactTime) for each in _values(text)]

@@ -1,0 +1,89 @@
+"""A file's bytes as UTF-8, in pieces, however it was packed or encoded."""
+
+import codecs
+import itertools
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, Final
+
+from stepwatch.traces.faults import Damage, Unreadable
+
+CHUNK_BYTES: Final = 1 << 19  # small enough for its events to stay in the cache
+
+_GZIP = b"\x1f\x8b"
+_MAX_LAYERS = 3  # a download of a .gz may be packed again
+_ARCHIVES = {
+    b"PK\x03\x04": "zip",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+}
+_HEAD_BYTES = 8
+
+
+def text_chunks(
+    file: BinaryIO, damage: Damage, on_read: Callable[[int], None], size: int = CHUNK_BYTES
+) -> Iterator[bytes]:
+    head, chunks = _peek(_read(file, on_read, size))
+    for _ in range(_MAX_LAYERS):
+        if head.startswith(_GZIP):
+            head, chunks = _peek(_gunzip(chunks, damage, size))
+    for mark, name in _ARCHIVES.items():
+        if head.startswith(mark):
+            raise Unreadable(f"is packed with {name}, and only gzip is read. Unpack it first")
+    encoding = json.detect_encoding(head)
+    if encoding == "utf-8":
+        return chunks
+    if encoding == "utf-8-sig":  # not decoded, so that invalid bytes are still found and noted
+        return itertools.chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
+    return (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
+
+
+def _read(file: BinaryIO, on_read: Callable[[int], None], size: int) -> Iterator[bytes]:
+    while chunk := file.read(size):
+        on_read(len(chunk))
+        yield chunk
+
+
+def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    head = b""
+    for chunk in chunks:
+        head += chunk
+        if len(head) >= _HEAD_BYTES:
+            break
+    return head, itertools.chain([head], chunks)
+
+
+def _gunzip(chunks: Iterator[bytes], damage: Damage, size: int) -> Iterator[bytes]:
+    """The gzip module drops what it has unpacked when it meets a cut."""
+    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+    try:
+        for packed in chunks:
+            while True:
+                if unpacker.eof:
+                    packed = packed.lstrip(b"\0")  # padding
+                    if not packed:
+                        break
+                    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+                before = unpacker.copy()
+                text = unpacker.decompress(packed, size)
+                yield text
+                packed = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
+                if not packed and not text:
+                    break
+    except zlib.error:
+        damage.is_gzip_damaged = True
+        yield from _up_to_the_fault(before, packed)
+    else:
+        damage.is_cut_short |= not unpacker.eof
+
+
+def _up_to_the_fault(unpacker: "zlib._Decompress", packed: bytes) -> Iterator[bytes]:
+    """A call that fails returns nothing, so go over its input again byte by byte."""
+    text = bytearray()
+    try:
+        for at in range(len(packed)):
+            text += unpacker.decompress(packed[at : at + 1])
+    except zlib.error:
+        yield bytes(text)
