@@ -8,7 +8,17 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-BENCHMARKS = ("span_cost", "step_cost", "real_step", "fixed_cost", "long_run", "demo_advice")
+BENCHMARKS = (
+    "span_cost",
+    "step_cost",
+    "real_step",
+    "fixed_cost",
+    "long_run",
+    "demo_advice",
+    "trace_table",
+    "trace_gpu",
+    "trace_scale",
+)
 
 
 def main() -> int:

@@ -8,6 +8,7 @@ import msgspec
 from stepwatch._units import counted, duration
 from stepwatch.analysis.findings import FINDERS
 from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.judging import verdict_on
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.subject import Subject
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
@@ -89,14 +90,6 @@ def _merged(found: list[tuple[Ledger, list[Finding]]]) -> Iterator[Finding]:
         }
         only_rank = min(ranks) if len(ranks) == 1 < len(rank_s) else None
         yield msgspec.structs.replace(largest, rank=only_rank, **shares)
-
-
-def verdict_on(findings: list[Finding]) -> str:
-    text = f"{counted(len(findings), 'thing')} to change"
-    total = min(0.99, sum(each.saving_share or 0 for each in findings))
-    if total and len({each.rank for each in findings}) == 1:
-        text += f", {'together ' * (len(findings) > 1)}worth about {total:.0%} of the loop's time"
-    return text + "."
 
 
 def _all_is_well(ledgers: list[Ledger]) -> str:

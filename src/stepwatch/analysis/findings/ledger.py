@@ -7,6 +7,7 @@ import numpy as np
 
 from stepwatch._units import duration
 from stepwatch.analysis.activity import Activity
+from stepwatch.analysis.judging import WORTH_A_FINDING
 from stepwatch.analysis.loop import Floats, Mask
 from stepwatch.analysis.one_offs import first_compiles_s, worker_starts
 from stepwatch.analysis.report import Finding, Where
@@ -26,7 +27,6 @@ from stepwatch.store.rows import (
 
 STEP_WORK = [DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER]
 
-WORTH_A_FINDING = 0.1
 MIN_SAMPLES = 6  # behind a finding that rests on samples
 
 

@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from stepwatch._units import count, counted
 from stepwatch.analysis.culprit import find_culprit, where_of
 from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.judging import TOO_MUCH, USUAL
 from stepwatch.analysis.report import Finding
 from stepwatch.store.records import OptimizerSettings
 from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER
 
-# As shares of the forward and backward passes.
-USUAL = 0.15
-TOO_MUCH = 1.5  # for torch's own; Adam on a CPU often comes to 1 with nothing wrong
 _FUSED_SPEEDUP = 3
 
 

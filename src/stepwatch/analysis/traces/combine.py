@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from stepwatch._units import counted
-from stepwatch.analysis.diagnosis import verdict_on
-from stepwatch.analysis.findings.ledger import WORTH_A_FINDING
+from stepwatch.analysis.judging import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.traces.findings import communication, straggler
 from stepwatch.analysis.traces.findings.job import Job

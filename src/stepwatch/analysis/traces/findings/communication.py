@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from stepwatch._units import counted, size
-from stepwatch.analysis.findings.ledger import WORTH_A_FINDING
+from stepwatch.analysis.judging import WORTH_A_FINDING
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.traces.findings.costs import per_step
 from stepwatch.analysis.traces.findings.job import Job

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from stepwatch._units import duration
-from stepwatch.analysis.findings.ledger import WORTH_A_FINDING
+from stepwatch.analysis.judging import WORTH_A_FINDING
 from stepwatch.analysis.report import Finding, Where
 from stepwatch.analysis.traces.idle import explain_idle
 from stepwatch.analysis.traces.intervals import Intervals

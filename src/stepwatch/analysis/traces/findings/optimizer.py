@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepwatch._units import counted
-from stepwatch.analysis.findings.optimizer import TOO_MUCH, USUAL
+from stepwatch.analysis.judging import TOO_MUCH, USUAL
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.traces.findings.costs import Costs
 from stepwatch.analysis.traces.timeline import UPDATE

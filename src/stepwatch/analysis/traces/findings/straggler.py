@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean, median
 
-from stepwatch.analysis.findings.ledger import WORTH_A_FINDING
+from stepwatch.analysis.judging import WORTH_A_FINDING
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.traces.findings.costs import per_step
 from stepwatch.analysis.traces.findings.job import Job

@@ -1,0 +1,20 @@
+"""What findings on runs and on traces have in common."""
+
+from typing import Final
+
+from stepwatch._units import counted
+from stepwatch.analysis.report import Finding
+
+WORTH_A_FINDING: Final = 0.1  # of the loop
+
+# An optimizer's cost, as shares of the forward and backward passes.
+USUAL: Final = 0.15
+TOO_MUCH: Final = 1.5  # for torch's own; Adam on a CPU often comes to 1 with nothing wrong
+
+
+def verdict_on(findings: list[Finding]) -> str:
+    text = f"{counted(len(findings), 'thing')} to change"
+    total = min(0.99, sum(each.saving_share or 0 for each in findings))
+    if total and len({each.rank for each in findings}) == 1:
+        text += f", {'together ' * (len(findings) > 1)}worth about {total:.0%} of the loop's time"
+    return text + "."
