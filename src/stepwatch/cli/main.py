@@ -1,5 +1,6 @@
 """The `stepwatch` command."""
 
+import importlib
 import os
 import sys
 
@@ -8,13 +9,31 @@ import click
 from stepwatch._errors import InputError
 from stepwatch._version import __version__
 from stepwatch.cli.messages import say
-from stepwatch.cli.report import report
-from stepwatch.cli.run import run
 
 _BAD_USAGE = 2
+_COMMANDS = ("run", "report")  # each is a function in the module of its name
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
+class _Commands(click.Group):
+    """Imports only the command that is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(
+            importlib.import_module(f"stepwatch.cli.{cmd_name}"), cmd_name
+        )
+        return command
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    invoke_without_command=True,
+)
 @click.version_option(__version__, message="stepwatch %(version)s")
 @click.pass_context
 def stepwatch(context: click.Context) -> None:
@@ -22,10 +41,6 @@ def stepwatch(context: click.Context) -> None:
     if context.invoked_subcommand is None:
         click.echo(context.get_help(), err=True)
         sys.exit(_BAD_USAGE)
-
-
-for command in (run, report):
-    stepwatch.add_command(command)
 
 
 def main() -> None:

@@ -5,15 +5,12 @@ import re
 from collections.abc import Iterator
 
 import msgspec
-import numpy as np
 
-from stepwatch.traces.faults import MAX_DEPTH, MAX_VALUE_BYTES, Damage, too_deep, too_large
+from stepwatch.traces.faults import MAX_VALUE_BYTES, Damage, too_deep, too_large
+from stepwatch.traces.nesting import is_too_deep
 from stepwatch.traces.repair import Incomplete, mend
 
 _NOT_SPACE = re.compile(rb"\S")
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"', re.DOTALL)
-_BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _FIRST_WINDOW = 4096
 _LONGEST_TOKEN = 32
 _KEPT_WHILE_SEEKING = 1024
@@ -118,18 +115,10 @@ def is_strict(value: bytes) -> bool:
         return False
     except RecursionError:
         raise too_deep() from None
-    if may_be_too_deep(value) and may_be_too_deep(_STRING.sub(b"", value)):
+    if is_too_deep(value):
         raise too_deep()
     return is_utf8(value)
 
 
 def is_utf8(text: bytes) -> bool:
     return text.isascii() or text.decode(errors="replace").encode() == text
-
-
-def may_be_too_deep(text: bytes) -> bool:
-    """Brackets inside strings are counted too."""
-    steps = text.translate(_BRACKET_STEPS, _NOT_BRACKETS)
-    if len(steps) <= MAX_DEPTH:
-        return False
-    return bool(np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max() > MAX_DEPTH)

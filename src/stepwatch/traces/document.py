@@ -6,8 +6,9 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from stepwatch.traces.cursor import Cursor, is_strict, is_utf8, may_be_too_deep
+from stepwatch.traces.cursor import Cursor, is_strict, is_utf8
 from stepwatch.traces.faults import BeyondLimit, Damage, NoTrace, Unreadable
+from stepwatch.traces.nesting import is_too_deep
 from stepwatch.traces.repair import Hopeless, Incomplete
 
 Batch = TypeVar("Batch")
@@ -68,7 +69,7 @@ class Document(Generic[Batch]):
                 raise NoTrace(other)
             if cursor.peek() == b"{" and _HAS_PHASE.search(cursor.ahead(1 << 16)):
                 return False
-            if cursor.peek() == b"[" and may_be_too_deep(cursor.ahead(1 << 16)):
+            if cursor.peek() == b"[" and is_too_deep(cursor.ahead(1 << 16)):
                 cursor.take_value()  # says so, if it is
             raise NoTrace(other if "binary" in other else "a list of something other than events")
         except Hopeless:
@@ -123,7 +124,7 @@ class Document(Generic[Batch]):
         else:
             return None
         text = text[: cuts[-1].start() + 1]
-        if not is_utf8(text) or may_be_too_deep(text):
+        if not is_utf8(text) or is_too_deep(text):
             return None
         try:
             batch = self._decode(b"[%b]" % text)

@@ -28,7 +28,7 @@ from stepwatch.traces.document import Document
 from stepwatch.traces.faults import Damage, NoTrace
 from stepwatch.traces.labels import label_of
 from stepwatch.traces.schema import NOTHING, Args, Batch, Event
-from stepwatch.traces.stream import CHUNK_BYTES, text_chunks
+from stepwatch.traces.stream import CHUNK_BYTES, read_ahead, text_chunks
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value", bound=Hashable)
@@ -47,11 +47,11 @@ def read_trace(
 ) -> TraceColumns:
     """Raises Unreadable."""
     damage = Damage()
-    chunks = text_chunks(file, damage, on_read, chunk_bytes)
-    document = Document(chunks, schema.decode, damage, chunk_bytes)
     reader = _Reader(damage)
-    for batch in document.batches():
-        reader.add(batch)
+    with read_ahead(text_chunks(file, damage, on_read, chunk_bytes)) as chunks:
+        document = Document(chunks, schema.decode, damage, chunk_bytes)
+        for batch in document.batches():
+            reader.add(batch)
     return reader.finish(name, document.metadata)
 
 

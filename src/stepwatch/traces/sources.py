@@ -40,7 +40,7 @@ class Source(NamedTuple):
                 system, path = _file_system(self.location)
                 file = system.open(path, "rb")
             else:
-                file = open(self.location, "rb")  # noqa: SIM115
+                file = open(self.location, "rb", buffering=0)  # noqa: SIM115
         with file:
             yield _Guarded(file, self.location)  # type: ignore[misc]
 

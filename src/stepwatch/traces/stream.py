@@ -1,8 +1,11 @@
 """A file's bytes as UTF-8, in pieces, however it was packed or encoded."""
 
 import codecs
+import contextlib
 import itertools
 import json
+import queue
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Final
@@ -20,6 +23,7 @@ _ARCHIVES = {
     b"\x28\xb5\x2f\xfd": "zstd",
 }
 _HEAD_BYTES = 8
+_PIECES_AHEAD = 4
 
 
 def text_chunks(
@@ -38,6 +42,37 @@ def text_chunks(
     if encoding == "utf-8-sig":  # not decoded, so that invalid bytes are still found and noted
         return itertools.chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
     return (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
+
+
+@contextlib.contextmanager
+def read_ahead(chunks: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
+    """Reading and unpacking release the GIL, so they can go on while the last piece is decoded."""
+    ready = queue.Queue[bytes | BaseException | None](_PIECES_AHEAD)
+    is_abandoned = threading.Event()
+
+    def produce() -> None:
+        try:
+            for chunk in chunks:
+                ready.put(chunk)
+                if is_abandoned.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+
+    def consume() -> Iterator[bytes]:
+        while (chunk := ready.get()) is not None:
+            if isinstance(chunk, BaseException):
+                raise chunk
+            yield chunk
+
+    threading.Thread(target=produce, name="stepwatch-reader", daemon=True).start()
+    try:
+        yield consume()
+    finally:
+        is_abandoned.set()
+        while not ready.empty():
+            ready.get()
 
 
 def _read(file: BinaryIO, on_read: Callable[[int], None], size: int) -> Iterator[bytes]:

@@ -76,6 +76,7 @@ class Work:
         asked_ns = host.rows.start_ns[launch]
         is_inside = (host.rows.start_ns[by_id] <= asked_ns) & (asked_ns <= host.rows.end_ns[by_id])
         is_credible &= np.where(launch >= 0, is_inside, host.rows.start_ns[by_id] <= self.start)
+        is_credible &= (around < 0) | (host.rows.start_ns[by_id] >= host.rows.start_ns[around])
         return np.where(is_credible, by_id, around)
 
 
