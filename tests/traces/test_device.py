@@ -234,3 +234,21 @@ def test_the_peak_of_memory_names_what_holds_it(tmp_path):
 )
 def test_short_names(name, short):
     assert short_name(name) == short
+
+
+def test_a_step_that_ends_between_forward_and_backward_as_lightnings_do(tmp_path):
+    def build(trace, at):
+        trace.node(at + 100, at + 4000)
+        trace.annotation(FETCH, at + 5000, at + 6000)
+        trace.operator("aten::mm", at + 6500, at + 9900, **{"Sequence number": at})
+
+    phases = report_on(tmp_path, steps(build)).traces[0].phases
+    assert us(phases["forward"], "total_s") == [4 * 4100]
+
+
+def test_the_operator_that_fills_a_pause_is_named(tmp_path):
+    def build(trace, at):
+        trace.operator("aten::sort", at + 10, at + 7000)
+        trace.kernel(at + 7001, at + 7001, at + 10_000)
+
+    assert "aten::sort" in report_on(tmp_path, steps(build)).findings[0].advice

@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.nn import functional
 from torch.profiler import profile, record_function, schedule
@@ -125,6 +126,8 @@ def test_flops_of_grouped_convolutions_and_attention(tmp_path):
     )
     forward = next(x for x in trace.operators if x.name == "aten::scaled_dot_product_attention")
     assert forward.flops == 2 * 2 * (2 * 3 * 10 * 20 * 8) and trace.flops == 3.5 * forward.flops
+    inner = next(x for x in trace.operators if x.name.endswith("attention_for_cpu"))
+    assert inner.flops == forward.flops
     assert forward.flops_per_s == forward.flops / forward.total_s
 
 
@@ -168,7 +171,7 @@ def test_backward_operators_belong_to_their_forward_module_and_stack(tmp_path):
 
 
 def test_names_that_this_torch_writes_unescaped(tmp_path):
-    names = ['say "hi"', 'x": 1', '},{"']
+    names = ['say "hi"', 'x": 1', '},{"', '{"k": "v", "ts": 1}']
     with profile() as profiler:
         for name in names:
             with record_function(name):
@@ -205,3 +208,35 @@ def test_a_real_late_rank_is_named_with_its_phase(workspace):
     assert (top.kind, top.rank) == ("straggler", 1) and "'forward'" in top.evidence
     assert top.saving_share > 0.7 and report.traces[0].phases["sync"].share > 0.7
     assert [(x.name, x.calls) for x in report.collectives] == [("all_reduce", 4)]
+
+
+def test_torchs_python_exporter_gives_the_same_memory(tmp_path):
+    peaks = []
+    for use_python in (False, True):
+        with profile(profile_memory=True) as profiler:
+            torch.ones(1000).sum()
+        profiler.export_chrome_trace(str(tmp_path / "trace.json"), use_python_export=use_python)
+        (memory,) = stepwatch.report_traces(tmp_path / "trace.json").traces[0].memory
+        peaks.append(memory.peak_bytes - memory.earlier_bytes)
+    assert peaks == [4004, 4004]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_block_stays_under_its_model(tmp_path, reentrant):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self.block, x, use_reentrant=reentrant)
+
+    model = Model()
+    with profile(with_stack=True) as profiler:
+        model(weights(2, 4)).sum().backward()
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    modules = stepwatch.report_traces(tmp_path / "trace.json").traces[0].modules
+    assert [(x.path, x.calls, x.backward_s > 0) for x in modules] == [
+        ("Model_0", 1, True),
+        ("Model_0.Linear_0", 1, True),
+    ]

@@ -101,3 +101,52 @@ def test_communication_behind_computation_or_a_busy_host_costs_nothing(tmp_path)
             trace.kernel(at + 2, at + 2000, at + 9000, ALL_REDUCE, stream=9)
     assert "communication" not in savings(report_on(tmp_path, hidden))
     assert "communication" not in savings(report_on(tmp_path, host_bound))
+
+
+@pytest.mark.parametrize("late", [{2, 3}, {3, 4, 5, 6, 7}])
+def test_several_late_ranks_are_named_together_and_their_cause_counts_once(tmp_path, late):
+    report = report_on(tmp_path, *job(lambda rank, step: 5500 * (rank in late), 500, ranks=8))
+    (finding,) = report.findings
+    assert (finding.kind, finding.rank) == ("straggler", None)
+    assert finding.saving_share == pytest.approx(0.55)
+    assert f"Ranks {', '.join(map(str, late))} come last" in finding.evidence
+
+
+def gloo_job(sizes_by_rank=([8], [8]), every=1):
+    """Rank 1 is 5 ms late in each step, and gloo closes its ranges after the wait has ended."""
+    traces = [Builder(rank, 2) for rank in range(2)]
+    for rank, trace in enumerate(traces):
+        for step in range(1 + 2 * every):
+            at, synchronises = step * 10_000, step % every == 0
+            arrival = at + 9000 - 5000 * every * (rank == 0 and synchronises)
+            trace.step(step, at, at + 10_000)
+            if synchronises:
+                for index, size in enumerate(sizes_by_rank[rank]):
+                    args = {"Input Dims": [[size]], "Input type": ["float"], "tid": 200 + index}
+                    trace.annotation("gloo:all_reduce", max(at, arrival) + index, at + 9400, **args)
+            trace.operator("aten::mm", at, max(at, arrival) if synchronises else at + 9000)
+            trace.operator("aten::copy_", at + 9100, at + 10_000)
+    return traces
+
+
+def test_a_wait_counts_though_gloo_closes_its_range_late(tmp_path):
+    report = report_on(tmp_path, *gloo_job())
+    assert report.traces[0].phases["sync"].share == pytest.approx(0.51)
+    assert savings(report) == {"straggler": pytest.approx(0.5)}
+
+
+def test_steps_without_a_collective_count_for_the_share(tmp_path):
+    assert savings(report_on(tmp_path, *gloo_job(every=2))) == {"straggler": pytest.approx(0.45)}
+
+
+def test_gloo_may_start_calls_in_any_order(tmp_path):
+    assert report_on(tmp_path, *gloo_job(([8, 16], [16, 8]))).collectives[0].calls == 6
+
+
+def test_a_host_inside_the_collectives_own_call_is_waiting(tmp_path):
+    trace = Builder()
+    for at in range(0, 40_000, 10_000):
+        trace.kernel(at + 1, at + 1, at + 4000)
+        trace.operator("c10d::allreduce_", at + 3990, at + 10_000)
+        trace.kernel(at + 4000, at + 4000, at + 10_000, ALL_REDUCE, stream=9)
+    assert savings(report_on(tmp_path, trace)) == {"communication": pytest.approx(0.6, abs=0.01)}

@@ -72,7 +72,7 @@ def test_a_cut_anywhere_keeps_exactly_the_whole_events(events, style, size, wher
     cut = start + int(where * (len(text) - 1 - start))
     found, _, damage = streamed(text[:cut], size, size)
     assert found == events[: sum(end <= cut for end in ends)]
-    assert damage == Damage(is_cut_short=True)
+    assert damage == Damage(is_cut_short=True, lacks_events=cut <= ends[-1])
 
 
 @given(
@@ -110,7 +110,7 @@ SAVED_AS = {
     "blank lines": b"\n" * 3000 + CLEAN + b"\n" * 3000,
     "gzip": gzip.compress(codecs.BOM_UTF8 + CLEAN),
     "gzip twice": gzip.compress(gzip.compress(CLEAN)),
-    "gzip in parts, padded": gzip.compress(CLEAN[:99]) + gzip.compress(CLEAN[99:]) + bytes(20),
+    "gzip in parts, padded": gzip.compress(CLEAN[:99]) + gzip.compress(CLEAN[99:]) + b"\0\n",
 }
 
 
@@ -140,6 +140,7 @@ def test_unpacking_and_decoding_work_across_chunks(form, size):
         (b"caf\xe9", "caf\ufffd", "invalid UTF-8"),
         (b"half \\ud800", "half \ufffd", "invalid UTF-8"),
         (b"C:\\data", "C:\\data", "a bare backslash"),
+        (b"end\\", "end\\", "a bare backslash"),
     ],
 )
 def test_names_that_torch_breaks_are_repaired(tmp_path, style, written, name, fault):
@@ -186,7 +187,7 @@ def test_a_cut_gzip_stream_gives_all_that_can_be_unpacked(share):
     packed = gzip.compress(CLEAN)
     packed = packed[: int(len(packed) * share)]
     columns = read(packed)
-    assert columns.damage == Damage(is_cut_short=True)
+    assert columns.damage == Damage(is_cut_short=True, lacks_events=share < 0.9)
     assert 0 < columns.events == read(zlib.decompressobj(31).decompress(packed)).events
 
 
@@ -274,3 +275,15 @@ def test_damage_of_any_kind_gives_a_report_or_a_cause(edits):
     else:
         report = json.loads(as_json(combine([reduce_trace(Subject(columns))], [])))
         assert all(0 <= x["self_s"] <= x["total_s"] for x in report["traces"][0]["operators"])
+
+
+@pytest.mark.parametrize("value", [b'"say /"hi/""', b"{'lr': 0.1, 'x': None}", b'"{/"a/": 1}"'])
+def test_broken_metadata_costs_only_itself(value):
+    columns = read(CLEAN.replace(b'"schemaVersion": 1', b'"config": ' + value))
+    assert (columns.events, columns.rank, columns.damage.repaired) == (18, 3, 1)
+
+
+def test_a_cut_after_the_events_costs_no_finding(tmp_path):
+    report = reported(tmp_path, CLEAN[:-1])
+    assert "after its events" in report["notes"].pop(0)
+    assert report == reported(tmp_path, CLEAN) and report["findings"]

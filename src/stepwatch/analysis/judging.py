@@ -7,9 +7,7 @@ from stepwatch.analysis.report import Finding
 
 WORTH_A_FINDING: Final = 0.1  # of the loop
 
-# An optimizer's cost, as shares of the forward and backward passes.
-USUAL: Final = 0.15
-TOO_MUCH: Final = 1.5  # for torch's own; Adam on a CPU often comes to 1 with nothing wrong
+USUAL: Final = 0.15  # an optimizer's cost, as a share of the forward and backward passes
 
 
 def verdict_on(findings: list[Finding]) -> str:

@@ -135,7 +135,8 @@ def _collectives(report: TraceReport, layout: Layout, limit: int) -> Iterator[Te
 
 def _device(device: Device, layout: Layout) -> Iterator[Text]:
     label = "Devices" if device.index is None else f"Device {device.index}"
-    busy = f"busy {_share(device.busy_s, device)} of {duration(device.span_s)}"
+    span = duration(device.span_s)
+    busy = f"busy {_share(device.busy_s, device)} of the {span} from first kernel to last"
     yield from layout.labelled(label, f"{device.name}, {busy}" if device.name else busy)
     idle = device.idle
     parts = {

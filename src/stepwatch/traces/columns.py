@@ -25,7 +25,8 @@ class Kind(enum.IntEnum):
     COPY = 5
     MEMSET = 6
     IGNORED = 7  # known, and neither work nor a call
-    UNKNOWN = 8
+    INSTANT = 8  # written with a duration, which means nothing
+    UNKNOWN = 9
 
 
 class Label(NamedTuple):

@@ -11,6 +11,7 @@ from stepwatch.traces.nesting import is_too_deep
 from stepwatch.traces.repair import Incomplete, mend
 
 _NOT_SPACE = re.compile(rb"\S")
+_CLOSED = re.compile(rb"\}\s*\]\s*\}?\s*$")
 _FIRST_WINDOW = 4096
 _LONGEST_TOKEN = 32
 _KEPT_WHILE_SEEKING = 1024
@@ -94,7 +95,8 @@ class Cursor:
             at_the_end = error.msg.startswith("Unterminated") or (
                 len(window) - error.pos < _LONGEST_TOKEN
             )
-            if at_the_end and (not is_all or len(window) > _FIRST_WINDOW):
+            # A fault in a file's last bytes looks like a cut, but for the brackets that close it.
+            if at_the_end and not (is_all and _CLOSED.search(window[-_LONGEST_TOKEN:])):
                 raise Incomplete from None
         else:
             if len(window) - length < _LONGEST_TOKEN and not is_all:

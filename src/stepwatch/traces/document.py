@@ -21,6 +21,7 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 _NEAR_BYTES = 2048
 _MAX_KEYS = 10_000
 _METADATA = frozenset({"baseTimeNanoseconds", "deviceProperties", "distributedInfo"})
+_NEXT_WANTED_KEY = re.compile(rf'"(?=(?:traceEvents|{"|".join(_METADATA)})"\s*:)'.encode())
 
 
 class Document(Generic[Batch]):
@@ -32,7 +33,9 @@ class Document(Generic[Batch]):
         decode: Callable[[bytes], Batch],
         damage: Damage,
         batch_bytes: int,
+        keeps_all_metadata: bool = False,
     ) -> None:
+        self._keeps_all = keeps_all_metadata
         self._cursor = Cursor(chunks, damage)
         self._decode, self._damage, self._batch_bytes = decode, damage, batch_bytes
         self.metadata: dict[str, bytes] = {}  # whole only once the batches are used up
@@ -40,7 +43,7 @@ class Document(Generic[Batch]):
     def batches(self) -> Iterator[Batch]:
         is_object = self._find_events()
         if not (yield from self._events()):
-            self._damage.is_cut_short = True
+            self._damage.is_cut_short = self._damage.lacks_events = True
             return
         try:
             # A second list of events is not read.
@@ -88,18 +91,32 @@ class Document(Generic[Batch]):
                 pass
             if cursor.accept(b"}"):
                 return False
-            near = cursor.ahead(_NEAR_BYTES)
-            if not (key := _KEY.match(near)):
-                raise Incomplete if len(near) < _NEAR_BYTES and b":" not in near else Hopeless
-            cursor.advance(key.end())
-            name = key[1].decode(errors="replace")
-            if name == "traceEvents" and cursor.accept(b"["):
-                return True
-            cursor.peek()
-            value = cursor.take_value()
-            if name in _METADATA:
-                self.metadata[name] = value
+            try:
+                if self._member():
+                    return True
+            except Hopeless:  # add_metadata() writes whatever it is given
+                if not cursor.seek(_NEXT_WANTED_KEY):
+                    raise
+                self._damage.repaired += 1
+                self._damage.repairs.add("an entry of metadata, which was left out")
         raise BeyondLimit(f"more than {_MAX_KEYS:,} keys before any traceEvents")
+
+    def _member(self) -> bool:
+        cursor = self._cursor
+        near = cursor.ahead(_NEAR_BYTES)
+        if not (key := _KEY.match(near)):
+            raise Incomplete if len(near) < _NEAR_BYTES and b":" not in near else Hopeless
+        cursor.advance(key.end())
+        name = key[1].decode(errors="replace")
+        if name == "traceEvents" and cursor.accept(b"["):
+            return True
+        cursor.peek()
+        value = cursor.take_value()
+        if cursor.peek() not in b",}":
+            raise Hopeless
+        if name in _METADATA or self._keeps_all:
+            self.metadata[name] = value
+        return False
 
     def _events(self) -> Generator[Batch, None, bool]:
         """Return whether the list was closed."""

@@ -23,7 +23,7 @@ class NoTrace(Unreadable):
 
 class BeyondLimit(Unreadable):
     def __init__(self, what: str) -> None:
-        super().__init__(f"holds {what}, which is the limit. If torch wrote it, export it again")
+        super().__init__(f"holds {what}, which no real trace does. Check that it is a trace")
 
 
 def too_deep() -> BeyondLimit:
@@ -43,5 +43,6 @@ class Damage:
     skipped: int = 0  # stretches that are no JSON
     untimed: int = 0  # events with no usable time
     is_cut_short: bool = False
+    lacks_events: bool = False  # the cut is in their list
     is_gzip_damaged: bool = False
     has_unread_end: bool = False

@@ -5,6 +5,7 @@ import re
 from stepwatch.traces.columns import Kind, Label
 
 STEP = re.compile(r"ProfilerStep#(\d{1,18})")
+MODULE_PATH = "[module] "  # begins the annotations that a window puts around modules' calls
 
 _KINDS = {
     "": Kind.OPERATOR,
@@ -23,6 +24,7 @@ _KINDS = {
     "cuda_event": Kind.IGNORED,
     "overhead": Kind.IGNORED,
     "trace": Kind.IGNORED,
+    "cpu_instant_event": Kind.INSTANT,
 }
 # torch's tables leave these out too.
 _BOOKKEEPING = re.compile(r"profiler::_record_function_\w+|aten::(is_leaf|output_nr|_version)")
@@ -39,6 +41,8 @@ def label_of(category: str, name: str) -> Label:
         kind = Kind.ANNOTATION
     elif kind == Kind.OPERATOR and _BOOKKEEPING.fullmatch(name):
         kind = Kind.IGNORED
+    elif kind == Kind.ANNOTATION and name.startswith(MODULE_PATH):
+        kind = Kind.FRAME
     elif kind == Kind.FRAME:
         name = _ADDRESS.sub(">", name)
     return Label(kind, name, category)

@@ -140,7 +140,9 @@ class _Reader:
         kind = np.frombuffer(self._kinds, np.int8)[label]
         start_ns, duration_ns, is_usable = schema.times_of(events, batch)
         self._damage.untimed += int((~is_usable & (kind < Kind.IGNORED)).sum())
-        self._unread.update(x.cat for x in compress(events, (kind == Kind.UNKNOWN).tolist()))
+        if kind.max() > Kind.IGNORED:
+            self._unread.update(x.cat for x in compress(events, (kind == Kind.UNKNOWN).tolist()))
+            self._add_others(list(compress(events, (kind == Kind.INSTANT).tolist())), batch)
         ranges = {
             "start_ns": start_ns,
             "end_ns": start_ns + duration_ns,

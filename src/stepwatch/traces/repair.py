@@ -19,6 +19,7 @@ _EVENT_KEYS = rb"ph|cat|pid|tid|ts|dur|args|id|id2|s|bp|tts|tdur|cname|sf|scope"
 _END_OF_NAME = re.compile(rb'"(?=\s*(?:,\s*"(?:%b)"\s*:|\}\s*(?:,\s*(?:\{|$)|\]|$)))' % _EVENT_KEYS)
 _END_OF_MEMBER = re.compile(rb'"(?=\s*(?:,\s*(?:"[^"\n]{0,200}"\s*:|\}|$)|\}\s*(?:[,\]}]|$)))')
 _END_OF_ITEM = re.compile(rb'"(?=\s*(?:,\s*(?:["\[{\]\d-]|true|false|null)|\]\s*[,\]}]))')
+_NAME_ON_ITS_LINE = re.compile(rb'[^\n]*"(?=,\r?\n\s*"pid"\s*:)')  # as torch lays it out
 _LOOKAHEAD = 256
 
 
@@ -45,6 +46,10 @@ def mend(text: bytes, is_all: bool) -> tuple[bytes, int, set[str]]:
     if len(text) - mender.at < _LOOKAHEAD and not is_all:
         raise Incomplete
     return value, mender.at, mender.faults
+
+
+def _is_escaped(before_a_quote: bytes) -> bool:
+    return (len(before_a_quote) - len(before_a_quote.rstrip(b"\\"))) % 2 == 1
 
 
 class _Mender:
@@ -92,18 +97,28 @@ class _Mender:
         return self._quoted(key[1]) + b":" + self.value(end, depth + 1)
 
     def _string(self, end_of_string: re.Pattern[bytes]) -> bytes:
-        start = at = self.at + 1
-        while end := end_of_string.search(self._text, at):
-            inside = self._text[start : end.start()]
-            if (len(inside) - len(inside.rstrip(b"\\"))) % 2 == 0:
+        start = self.at + 1
+        line = end_of_string is _END_OF_NAME and _NAME_ON_ITS_LINE.match(self._text, start)
+        self.at = line.end() if line else self._end_of(end_of_string, start)
+        return self._quoted(self._text[start : self.at - 1])
+
+    def _end_of(self, end_of_string: re.Pattern[bytes], start: int) -> int:
+        text, seeming_escaped, searched = self._text, None, start
+        for end in end_of_string.finditer(text, start):
+            if _ANOTHER_EVENT.search(text, searched, end.start()):
                 break
-            at = end.end()
-        if _ANOTHER_EVENT.search(self._text, start, end.start() if end else len(self._text)):
-            raise Hopeless
-        if not end:
+            if not _is_escaped(text[start : end.start()]):
+                return (
+                    seeming_escaped
+                    if seeming_escaped and end_of_string is _END_OF_NAME
+                    else end.end()
+                )
+            seeming_escaped, searched = seeming_escaped or end.end(), end.start()
+        if not _ANOTHER_EVENT.search(text, searched):
             raise Incomplete
-        self.at = end.end()
-        return self._quoted(inside)
+        if not seeming_escaped:
+            raise Hopeless
+        return seeming_escaped  # the string ends in a bare backslash
 
     def _quoted(self, inside: bytes) -> bytes:
         text = inside.decode(errors="replace")

@@ -97,7 +97,7 @@ def _gunzip(chunks: Iterator[bytes], damage: Damage, size: int) -> Iterator[byte
         for packed in chunks:
             while True:
                 if unpacker.eof:
-                    packed = packed.lstrip(b"\0")  # padding
+                    packed = packed.lstrip(b"\0\r\n ")  # padding
                     if not packed:
                         break
                     unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from stepwatch._units import count, counted
 from stepwatch.analysis.culprit import find_culprit, where_of
 from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.judging import TOO_MUCH, USUAL
+from stepwatch.analysis.judging import USUAL
 from stepwatch.analysis.report import Finding
 from stepwatch.store.records import OptimizerSettings
 from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER
 
+_TOO_MUCH = 1.5  # times the model, for torch's own. Adam on a CPU often comes to 1
 _FUSED_SPEEDUP = 3
 
 
@@ -35,7 +36,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         saving_s = total_s - max(USUAL * model_s, 0.1 * total_s)
     if not saving_s >= ledger.floor_s or (settings and settings.name == "LBFGS" and not is_own):
         return
-    if not is_own and total_s < TOO_MUCH * model_s:
+    if not is_own and total_s < _TOO_MUCH * model_s:
         if settings and _could_fuse(settings) and total_s > 2 * ledger.floor_s:
             ledger.notes.append(
                 f"{settings.name} takes {ledger.share(total_s):.0%} of the loop, which is usual "

@@ -6,17 +6,17 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stepwatch.analysis.report import Where
 from stepwatch.analysis.traces.host import Host
+from stepwatch.analysis.traces.module_calls import ModuleCalls
 from stepwatch.analysis.traces.tree import Tree, blocks
 from stepwatch.traces.columns import Ids, Ints, Kind, Ranges
 
 _FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
-_MODULE_FRAME = "nn.Module: "
 # torch cuts a file's name down to what follows the folder on sys.path, so go by its first part.
 _LIBRARIES = frozenset(sys.stdlib_module_names) | {
     *("torch", "torchvision", "torchaudio", "torchmetrics", "torchrec", "triton", "stepwatch"),
@@ -38,7 +38,7 @@ class Groups(NamedTuple):
 class Paths:
     """Numbers each distinct chain of labels from a tree's roots. 0 is the empty chain."""
 
-    def __init__(self, tree: Tree[Ranges]) -> None:
+    def __init__(self, tree: Tree[Any]) -> None:
         numbers: dict[tuple[int, int], int] = {}
         of_row = array.array("i")
         for block in blocks(0, len(tree)):
@@ -66,25 +66,17 @@ class Callers:
     @property
     def has_stacks(self) -> bool:
         columns = self._host.columns
-        return len(columns.frames.label) > 0 or any(each.stack for each in columns.details)
+        return len(columns.frames.label) > len(self.module_calls) or any(
+            each.stack for each in columns.details
+        )
 
     @cached_property
-    def module_calls(self) -> Tree[Ranges]:
-        frames = self._host.columns.frames
-        mask = self._host.labelled(re.escape(_MODULE_FRAME), Kind.FRAME)[frames.label]
-        columns = (frames.start_ns, frames.end_ns, frames.label, frames.thread)
-        return Tree(Ranges(*(column[mask] for column in columns)))  # type: ignore[arg-type]
-
-    @cached_property
-    def module_paths(self) -> Paths:
-        return Paths(self.module_calls)
-
-    def module_name(self, path: int) -> str:
-        names = (self._host.labels[each].name for each in self.module_paths.labels(path))
-        return ".".join(name.removeprefix(_MODULE_FRAME) for name in names)
+    def module_calls(self) -> ModuleCalls:
+        return ModuleCalls(self._host)
 
     def modules(self) -> Groups:
-        return Groups(self._paths_of_rows(self.module_calls, self.module_paths), self.module_name)
+        calls = self.module_calls
+        return Groups(calls.of_call[self._around_rows(calls.tree)], calls.paths.__getitem__)
 
     def stacks(self) -> Groups:
         """Frames are joined by semicolons, the outermost first."""
@@ -97,11 +89,11 @@ class Callers:
             )
         paths = Paths(host.frames)
         return Groups(
-            self._paths_of_rows(host.frames, paths),
+            paths.of_row[self._around_rows(host.frames)],
             lambda path: ";".join(host.labels[each].name for each in paths.labels(path)),
         )
 
-    def _paths_of_rows(self, tree: Tree[Ranges], paths: Paths) -> Ids:
+    def _around_rows(self, tree: Tree[Ranges]) -> Ids:
         """A row of the backward pass takes its forward operator's, unless Python runs in it."""
         rows, node = self._host.rows, self._host.node[:-1]
         around = tree.around(rows.thread, rows.start_ns)
@@ -109,7 +101,7 @@ class Callers:
         maybe = np.flatnonzero(inherits & (around >= 0))
         inherits[maybe] = tree.start[around[maybe]] <= rows.start_ns[node[maybe]]
         around[inherits] = np.append(around, np.int32(-1))[self._host.origin()[inherits]]
-        return paths.of_row[around]
+        return around
 
     def where(self, threads: Ids, times: Ints, weights: Ints | None = None) -> Where | None:
         """The user's innermost function at most of these moments."""

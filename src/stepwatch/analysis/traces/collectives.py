@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from stepwatch.analysis.traces.arguments import message_bytes
+from stepwatch.analysis.traces.exposure import HOST_COLLECTIVE
 from stepwatch.analysis.traces.host import Host
 from stepwatch.analysis.traces.kernel_names import short_name
 from stepwatch.analysis.traces.subject import Subject
-from stepwatch.analysis.traces.timeline import HOST_COLLECTIVE
 from stepwatch.store.rows import SYNC
 from stepwatch.traces.columns import Detail, Ints, Kind
 

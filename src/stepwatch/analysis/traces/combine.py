@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import msgspec
+from msgspec.structs import replace
 
 from stepwatch._units import counted
 from stepwatch.analysis.judging import WORTH_A_FINDING, verdict_on
@@ -31,14 +31,9 @@ def combine(traces: list[Reduced], notes_on_files: list[str]) -> TraceReport:
         if each.summary.rank is not None and not each.not_judged
     ]
     matching = match_up(ranked)
-    job = Job(traces, matching.matches)
-    late = list(straggler.find(job))
-    findings = [
-        *late,
-        *communication.find(job),
-        *_merged(job.traces, late[0].rank if late else None),
-    ]
-    findings = _blame_the_straggler(sorted(findings, key=lambda each: -(each.saving_share or 0)))
+    job = Job(traces, matching)
+    findings = [*communication.find(job), *_with_straggler(job.traces, straggler.find(job))]
+    findings.sort(key=lambda each: -(each.saving_share or 0))
     return TraceReport(
         verdict=verdict_on(findings) if findings else _without_findings(traces),
         findings=findings,
@@ -55,10 +50,25 @@ def _place(trace: Reduced) -> tuple[bool, int, int]:
     return summary.rank is None, summary.rank or 0, first_step * (summary.rank is not None)
 
 
-def _merged(traces: list[Reduced], late_rank: int | None) -> Iterator[Finding]:
+def _with_straggler(traces: list[Reduced], late: straggler.Straggling | None) -> list[Finding]:
+    """A fault that only the late ranks have is why they are late, and not a second saving."""
+    merged = list(_merged(traces, late.late_ranks if late and late.is_sure else set()))
+    findings = [finding for finding, _ in merged]
+    if not late:
+        return findings
+    causes = [finding for finding, ranks in merged if ranks <= late.late_ranks]
+    if not causes:
+        return [late.finding, *findings]
+    cause = max(causes, key=lambda each: each.saving_share or 0)
+    evidence = f"{late.finding.evidence} {cause.evidence}"
+    explained = replace(late.finding, where=cause.where, evidence=evidence, advice=cause.advice)
+    return [explained, *(each for each in findings if each is not cause)]
+
+
+def _merged(traces: list[Reduced], late: set[int]) -> Iterator[tuple[Finding, set[int | None]]]:
     """A cause that several traces have is one finding, weighed over their ranks' time.
 
-    While all wait for one rank, only what that rank saves is saved.
+    While all wait for the late ranks, only what those save is saved.
     """
     alike: dict[str, list[tuple[Reduced, Finding]]] = {}
     for trace in traces:
@@ -67,7 +77,7 @@ def _merged(traces: list[Reduced], late_rank: int | None) -> Iterator[Finding]:
     all_ranks = {each.summary.rank for each in traces}
     for group in alike.values():
         ranks = {trace.summary.rank for trace, _ in group}
-        deciding = ranks if late_rank is None else {late_rank}
+        deciding = late or ranks
         own = [(trace, x) for trace, x in group if trace.summary.rank in deciding]
         wall_s = sum(each.wall_s for each in traces if each.summary.rank in deciding)
         share = sum((x.saving_share or 0) * trace.wall_s for trace, x in own) / wall_s
@@ -75,26 +85,12 @@ def _merged(traces: list[Reduced], late_rank: int | None) -> Iterator[Finding]:
             continue
         typical = min((x for _, x in own), key=lambda x: abs((x.saving_share or 0) - share))
         evidence = typical.evidence
-        if 1 < len(group) < len(traces):
+        if late:
+            evidence = f"On the late rank{'s' * (len(late) > 1)}: {evidence}"
+        elif 1 < len(group) < len(traces):
             evidence += f" It shows in {len(group):,} of {len(traces):,} traces."
         rank = next(iter(ranks)) if len(ranks) == 1 < len(all_ranks) else None
-        yield msgspec.structs.replace(typical, rank=rank, saving_share=share, evidence=evidence)
-
-
-def _blame_the_straggler(findings: list[Finding]) -> list[Finding]:
-    """A fault of the late rank alone is why it is late, and not a second saving."""
-    late = next((x for x in findings if x.kind == "straggler" and x.rank is not None), None)
-    causes = [x for x in findings if late and x is not late and x.rank == late.rank]
-    if not late or not causes:
-        return findings
-    cause = causes[0]
-    explained = msgspec.structs.replace(
-        late,
-        where=cause.where,
-        evidence=f"{late.evidence} On that rank: {cause.evidence}",
-        advice=cause.advice,
-    )
-    return [explained if x is late else x for x in findings if x is not cause]
+        yield replace(typical, rank=rank, saving_share=share, evidence=evidence), ranks
 
 
 def _without_findings(traces: list[Reduced]) -> str:

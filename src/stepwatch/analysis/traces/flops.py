@@ -8,7 +8,7 @@ import numpy as np
 
 from stepwatch.analysis.traces.arguments import listed
 from stepwatch.analysis.traces.host import Host
-from stepwatch.analysis.traces.tree import Amounts
+from stepwatch.analysis.traces.tree import Amounts, Rows
 from stepwatch.traces.columns import Detail, Kind
 
 Shapes = list[list[int]]
@@ -104,8 +104,17 @@ def count_flops(host: Host) -> Flops | None:
         for call in distinct.tolist()
     ]
     flops = np.array([-1 if each is None else each for each in counts], np.int64)[which]
-    known = flops >= 0
+    rows, known = _doers(host, rows), flops >= 0
     return Flops(Amounts(rows[known], flops[known]), Amounts(rows[~known], -flops[~known]))
+
+
+def _doers(host: Host, rows: Rows) -> Rows:
+    """Where a call hands all its work down to one back end's operator, that has the FLOPs too."""
+    is_alike = host.named(r"aten::\w*(conv|attention)", Kind.OPERATOR)
+    alike = np.flatnonzero(is_alike)
+    innermost = alike[np.append(alike[1:], len(is_alike)) >= host.tree.stop[alike]]
+    first, stop = np.searchsorted(innermost, (rows, host.tree.stop[rows]))
+    return np.where(stop - first == 1, np.append(innermost, 0)[first], rows)
 
 
 def flops_of(name: str, detail: Detail) -> int | None:

@@ -9,13 +9,9 @@ from stepwatch.analysis.traces.host import Host
 from stepwatch.analysis.traces.intervals import FOREVER, Intervals
 from stepwatch.analysis.traces.report import Idle
 from stepwatch.analysis.traces.timeline import Timeline
-from stepwatch.analysis.traces.tree import Mask, Rows
+from stepwatch.analysis.traces.tree import Mask
 from stepwatch.analysis.traces.work import Work
 from stepwatch.store.rows import DATA
-from stepwatch.traces.columns import Kind
-
-_WAITS = r"\w*(Synchronize|Memcpy(WithStream|DtoH|HtoD)?(_v2)?$|Free$)|synchronize"
-_BLOCKING_COPY = r".*(Pageable|Host -> Device|Device -> Host)"
 
 
 @dataclass(frozen=True)
@@ -34,20 +30,6 @@ class IdleCauses:
     def figures(self) -> Idle:
         times_ns = (self.data.ns, self.sync_ns.total(), self.launch_ns, self.other_ns)
         return Idle(*(each / 1e9 for each in (*times_ns, self.unrecorded_ns)))
-
-
-def waiting_calls(host: Host, work: Work) -> Rows:
-    """Calls that return only once the device has caught up, on the threads that feed it."""
-    is_waiting = host.named(_WAITS, Kind.RUNTIME)
-    # An asynchronous copy of pageable memory waits too, which shows in when its call returns.
-    is_blocking = host.labelled(_BLOCKING_COPY, Kind.COPY)[work.rows.label]
-    is_waiting[work.launch[is_blocking & (work.launch >= 0) & (work.launched_ns > work.start)]] = 1
-    calls = np.flatnonzero(is_waiting)
-    feeding = np.unique(host.rows.thread[work.launch[work.is_kernel & (work.launch >= 0)]])
-    calls = calls[
-        np.isin(host.rows.thread[calls], feeding) & ~np.isin(host.tree.parent[calls], calls)
-    ]
-    return calls[np.argsort(host.rows.end_ns[calls], kind="stable")]
 
 
 def explain_idle(
@@ -81,7 +63,7 @@ def _caused_by_waits(
     host: Host, work: Work, mask: Mask, late: Intervals
 ) -> tuple[Counter[int], int]:
     """A host that had not waited would be that far ahead, and could be as late without harm."""
-    calls = waiting_calls(host, work)
+    calls = work.waiting_calls
     start, end = host.rows.start_ns[calls], host.rows.end_ns[calls]
     waited_ns = work.during(mask & work.is_kernel).ns_within(start, end)
     late_after_ns = late.ns_within(end, np.append(end[1:], FOREVER)[: len(end)])

@@ -10,8 +10,7 @@ def module_table(subject: Subject) -> list[Module]:
     host, callers = subject.host, subject.callers
     if not len(calls := callers.module_calls):
         return []
-    paths, path_of_row = callers.module_paths, callers.modules().of_row
-    parents = [parent for parent, _ in paths.links]
+    path_of_row, parents, ranges = callers.modules().of_row, calls.parents, calls.tree.rows
     in_backward = host.node[:-1] >= 0
 
     def with_inner(own: Ints) -> list[int]:
@@ -27,10 +26,12 @@ def module_table(subject: Subject) -> list[Module]:
         return list(with_inner(sum_by(path_of_row[amounts.rows], values, len(parents))))
 
     # A call that recomputes a checkpointed block belongs to the backward pass.
-    is_forward = host.node[host.tree.around(calls.rows.thread, calls.start)] < 0
-    path_of_call = paths.of_row[:-1][is_forward]
+    is_forward = host.node[host.tree.around(ranges.thread, ranges.start_ns)] < 0
+    path_of_call = calls.of_call[:-1][is_forward]
     counts = sum_by(path_of_call, 1, len(parents)).tolist()
-    forward_ns = sum_by(path_of_call, (calls.end - calls.start)[is_forward], len(parents)).tolist()
+    forward_ns = sum_by(
+        path_of_call, (ranges.end_ns - ranges.start_ns)[is_forward], len(parents)
+    ).tolist()
     backward_ns = with_inner(
         sum_by(path_of_row[in_backward], host.tree.self_ns[in_backward], len(parents))
     )
@@ -43,8 +44,8 @@ def module_table(subject: Subject) -> list[Module]:
         forward, backward = (None if (ns := x[path]) is None else ns / 1e9 for x in on_device)
         table.append(
             Module(
-                path=callers.module_name(path),
-                parent=callers.module_name(parents[path]) or None,
+                path=calls.paths[path],
+                parent=calls.paths[parents[path]] or None,
                 calls=counts[path],
                 forward_s=forward_ns[path] / 1e9,
                 backward_s=backward_ns[path] / 1e9,

@@ -19,6 +19,8 @@ def damage_notes(damage: Damage) -> Iterator[str]:
         yield f"Figures leave out {counted(damage.untimed, 'event')} with no usable time."
     if damage.is_gzip_damaged:
         yield "The gzip stream is damaged. It was read up to the fault, and figures may be wrong."
+    elif damage.is_cut_short and not damage.lacks_events:
+        yield "The file is cut short after its events, which were all read."
     elif damage.is_cut_short:
         yield (
             "The file is cut short. Every whole event before the cut was read, but events are not "

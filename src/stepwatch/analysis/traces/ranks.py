@@ -58,11 +58,6 @@ class Match(NamedTuple):
             is_clear &= 2 * (second - shortest) > self.duration_ns.max(axis=0) - shortest
         return np.where(is_clear, self.ranks[self.duration_ns.argmin(axis=0)], -1)
 
-    def of_the_others(self, waiting_ns: Ints) -> Ints:
-        """For each call, the median over all ranks but the last."""
-        median: Ints = np.median(np.sort(waiting_ns, axis=0)[1:], axis=0).astype(np.int64)
-        return median
-
 
 @dataclass
 class Matching:
@@ -80,6 +75,8 @@ def match_up(traces: list[RankCalls]) -> Matching:
     for (world_size, series), members in found.items():
         if ranks_of_job[world_size] < 2:
             continue
+        if series.name in _SAME_SIZE_EVERYWHERE:  # gloo's threads start theirs in any order
+            members = [(rank, _by_size(calls)) for rank, calls in members]
         if reason := _mismatch(series, members):
             matching.unmatched[reason] += max(len(calls.duration_ns) for _, calls in members)
             continue
@@ -88,6 +85,11 @@ def match_up(traces: list[RankCalls]) -> Matching:
         ranks = np.array([rank for rank, _ in members])
         matching.matches.append(Match(series, ranks, duration, exposed, size))
     return matching
+
+
+def _by_size(calls: Calls) -> Calls:
+    order = np.argsort(calls.size_bytes, kind="stable")
+    return Calls(*(column[order] for column in calls))
 
 
 def _mismatch(series: Series, members: list[tuple[int, Calls]]) -> str | None:
@@ -105,11 +107,11 @@ def _mismatch(series: Series, members: list[tuple[int, Calls]]) -> str | None:
     return None
 
 
-def delays_ns(matches: list[Match], exposed: bool = False) -> Counter[int]:
+def _delays_ns(matches: list[Match]) -> Counter[int]:
     """How long each rank kept a typical other one waiting. -1 stands for no rank in particular."""
     delays = Counter[int]()
     for match in matches:
-        waited = match.of_the_others(match.exposed_waiting_ns if exposed else match.waiting_ns)
+        waited = np.median(np.sort(match.waiting_ns, axis=0)[1:], axis=0).astype(np.int64)
         ranks, which = np.unique(match.last, return_inverse=True)
         delays.update(
             dict(zip(ranks.tolist(), sum_by(which, waited, len(ranks)).tolist(), strict=True))
@@ -123,7 +125,7 @@ def collective_table(matches: list[Match]) -> list[Collective]:
         alike[match.series.name, match.series.group].append(match)
     table = []
     for (name, group), some in alike.items():
-        blamed = [rank for rank, ns in delays_ns(some).most_common() if rank >= 0 and ns]
+        blamed = [rank for rank, ns in _delays_ns(some).most_common() if rank >= 0 and ns]
         has_sizes = all(each.size_bytes.min() >= 0 for each in some)
         table.append(
             Collective(
@@ -149,7 +151,7 @@ def rank_table(matches: list[Match]) -> list[RankWait]:
         waiting_ns = match.waiting_ns.sum(axis=1)
         for at, rank in enumerate(match.ranks.tolist()):
             sums[rank] += (calls, transfer_ns, waiting_ns[at], times_last[at])
-    delays = delays_ns(matches)
+    delays = _delays_ns(matches)
     table = []
     for rank, row in sums.items():
         calls, transfer, waiting, last = row.tolist()

@@ -5,16 +5,14 @@ from functools import cached_property
 import numpy as np
 
 from stepwatch.analysis.traces.callers import Callers
+from stepwatch.analysis.traces.exposure import on_a_device
 from stepwatch.analysis.traces.flops import Flops, count_flops
 from stepwatch.analysis.traces.host import Host
-from stepwatch.analysis.traces.idle import waiting_calls
-from stepwatch.analysis.traces.intervals import FOREVER, Intervals
+from stepwatch.analysis.traces.intervals import Intervals
 from stepwatch.analysis.traces.timeline import Timeline
 from stepwatch.analysis.traces.tree import Amounts, Mask
 from stepwatch.analysis.traces.work import Work
 from stepwatch.traces.columns import Ids, TraceColumns
-
-_BETWEEN_OPERATORS_NS = 200_000  # Python's own time, in which the host is still at work
 
 
 class Subject:
@@ -67,21 +65,5 @@ class Subject:
 
     @cached_property
     def holding_up(self) -> dict[int, Intervals]:
-        """For each device, the time in which communication alone kept training from going on.
-
-        It does not while the host is still at work on launching the next kernel.
-        """
-        host, work = self.host, self.work
-        if not work.is_communication.any():
-            return {index: work.during(work.is_communication) for index in self.devices}
-        at_work = host.during(host.top_operators, _BETWEEN_OPERATORS_NS)
-        at_work -= host.during(waiting_calls(host, work))
-        holding_up = {}
-        for index, mask in self.devices.items():
-            computes = mask & work.is_compute
-            exposed = work.during(mask & work.is_communication) - work.during(computes)
-            following = np.searchsorted(work.start[computes], exposed.end)
-            ready_ns = np.where(work.is_linked, work.launched_ns, -FOREVER)[computes]
-            ready_ns = np.minimum(exposed.end, np.append(ready_ns, FOREVER)[following])
-            holding_up[index] = exposed - (Intervals.of(exposed.start, ready_ns) & at_work)
-        return holding_up
+        """For each device, the time in which communication alone kept training from going on."""
+        return {at: on_a_device(self.host, self.work, mask) for at, mask in self.devices.items()}

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from stepwatch.analysis.traces.exposure import on_the_host
 from stepwatch.analysis.traces.host import Host
 from stepwatch.analysis.traces.intervals import FOREVER, NEVER, Intervals
-from stepwatch.analysis.traces.tree import Mask, Rows
+from stepwatch.analysis.traces.tree import Mask, Rows, sum_by
 from stepwatch.store.rows import (
     BACKWARD,
     CHECKPOINT,
@@ -20,9 +21,8 @@ from stepwatch.store.rows import (
 from stepwatch.traces.columns import Ids, Ints, Kind
 from stepwatch.traces.labels import STEP
 
-FETCH = r"enumerate\(Data|\[pl\]\[profile\].*(dataloader_next|get_train_batch)"
+FETCH = r"enumerate\(Data|stepwatch\.iterate$|\[pl\]\[profile\].*(dataloader_next|get_train_batch)"
 UPDATE = r"Optimizer\.step#"
-HOST_COLLECTIVE = r"(gloo|mpi):\w"
 
 _COMPILING = r".* \(dynamo_timed\)$"
 _SAVING = r"(.*/)?(torch/serialization|checkpoint/state_dict_saver)\.py\(\d+\): save$"
@@ -99,10 +99,10 @@ class Timeline:
             COMPILE: self._during(_COMPILING),
             CHECKPOINT: checkpoint,
             DATA: data,
-            SYNC: self._waits_for_ranks(),
+            SYNC: on_the_host(self._host, self._operators),
             BACKWARD: backward,
             OPTIMIZER: optimizer,
-            FORWARD: self._leading_up_to(backward, data | optimizer | checkpoint | backward),
+            FORWARD: self._forward(backward, data, optimizer | checkpoint),
             OTHER: self.loop,
         }
         phases, left = [NEVER] * len(PHASES), self.loop
@@ -127,22 +127,32 @@ class Timeline:
         of_pass = np.searchsorted(passes.start, closing.start, "right") - 1
         return passes | Intervals.of(passes.start[of_pass[of_pass >= 0]], closing.end[of_pass >= 0])
 
-    def _leading_up_to(self, backward: Intervals, others: Intervals) -> Intervals:
+    def _forward(self, backward: Intervals, data: Intervals, others: Intervals) -> Intervals:
         if not backward:
             return self.loop  # inference
-        edges = np.sort(np.concatenate([[-FOREVER], others.end, self.step_start]))
-        since = edges[np.searchsorted(edges, backward.start, "right") - 1]
-        return Intervals.of(since, backward.start)
+        rows, others = self._host.rows, others | data | backward
+        recorded_ns = rows.start_ns[self._own_rows][rows.sequence[self._own_rows] > 0]
 
-    def _waits_for_ranks(self) -> Intervals:
-        """From the thread's last operator to the end of a collective that runs on the host."""
-        host = self._host
-        is_collective = host.named(HOST_COLLECTIVE, Kind.ANNOTATION)
-        if not is_collective.any():
-            return NEVER
-        free = host.during(is_collective) - host.during(self._operators)
-        ends = np.append(-FOREVER, np.sort(host.rows.end_ns[is_collective]))
-        return Intervals.of(free.start, ends[np.searchsorted(ends, free.end, "right") - 1])
+        def for_autograd(start: Ints, end: Ints) -> Ints:
+            return np.searchsorted(recorded_ns, end) - np.searchsorted(recorded_ns, start)
+
+        since = _latest(others.end, backward.start)
+        mark = np.maximum(since, _latest(self.step_start, backward.start))
+        # Lightning ends its steps between the forward pass and the backward one.
+        is_after_forward = for_autograd(since, mark) > for_autograd(mark, backward.start)
+        forward = Intervals.of(np.where(is_after_forward, since, mark), backward.start)
+        if data and data.end[-1] == others.end[-1] and (recorded_ns > data.end[-1]).any():
+            forward |= Intervals.between(data.end[-1], FOREVER)  # whose backward pass came too late
+        return forward
+
+    def main_operator(self, during: Intervals) -> str | None:
+        """The one that the thread is in for most of this time, if there is one."""
+        host, rows = self._host, self._operators
+        within_ns = during.ns_within(host.rows.start_ns[rows], host.rows.end_ns[rows])
+        by_label = sum_by(host.rows.label[rows], within_ns, len(host.labels))
+        return (
+            host.name_of_label(int(by_label.argmax())) if 2 * by_label.max() > during.ns else None
+        )
 
     def outside_operators(self) -> Intervals:
         """Where the thread ran Python or waited, in the phases that are meant to compute."""
@@ -151,10 +161,12 @@ class Timeline:
 
 
 def _after_closures(updates: Intervals, backward: Intervals) -> Intervals:
-    last_pass_end = np.append(-FOREVER, backward.end)[
-        np.searchsorted(backward.end, updates.end, "right")
-    ]
-    return Intervals.of(np.maximum(updates.start, last_pass_end), updates.end)
+    return Intervals.of(np.maximum(updates.start, _latest(backward.end, updates.end)), updates.end)
+
+
+def _latest(moments: Ints, until: Ints) -> Ints:
+    latest: Ints = np.append(-FOREVER, moments)[np.searchsorted(moments, until, "right")]
+    return latest
 
 
 def _whole(pattern: str) -> str:

@@ -15,6 +15,8 @@ COMMUNICATION = re.compile(
     r"(?is).*?([nr]ccl|multimem_\w*(reduce|gather)|(one|two)_shot_all_reduce|cross_device_reduce)"
 )
 _KERNEL_LAUNCH = r"\w*(Launch\w*Kernel|GraphLaunch)"
+_WAITS = r"\w*(Synchronize|Memcpy(WithStream|DtoH|HtoD)?(_v2)?$|Free$)|synchronize"
+_BLOCKING_COPY = r".*(Pageable|Host -> Device|Device -> Host)"
 
 
 class Work:
@@ -61,6 +63,23 @@ class Work:
         answered = launches[is_answered]
         wraps = np.isin(launches, host.tree.parent[answered])
         return launches[~(is_answered | wraps | np.isin(host.tree.parent[launches], answered))]
+
+    @cached_property
+    def waiting_calls(self) -> Rows:
+        """Calls that return only once the device has caught up, on the threads that feed it."""
+        host = self._host
+        is_waiting = host.named(_WAITS, Kind.RUNTIME)
+        # An asynchronous copy of pageable memory waits too, which shows in when its call returns.
+        is_blocking = host.labelled(_BLOCKING_COPY, Kind.COPY)[self.rows.label]
+        is_waiting[
+            self.launch[is_blocking & (self.launch >= 0) & (self.launched_ns > self.start)]
+        ] = 1
+        calls = np.flatnonzero(is_waiting)
+        feeding = np.unique(host.rows.thread[self.launch[self.is_kernel & (self.launch >= 0)]])
+        calls = calls[
+            np.isin(host.rows.thread[calls], feeding) & ~np.isin(host.tree.parent[calls], calls)
+        ]
+        return calls[np.argsort(host.rows.end_ns[calls], kind="stable")]
 
     def _operators(self) -> Ids:
         """By the id that torch gave it, where that is credible, and else by the launch's place."""

@@ -29,7 +29,9 @@ def find(job: Job) -> Iterator[Finding]:
     if count:
         evidence += f" A rank makes {counted(round(count), 'call')}{' a step' * bool(steps)}"
         evidence += f", of {size(fmean(sizes))} on average." if sizes else "."
-    if job.has_every_rank:
+    if job.has_unmatched:
+        evidence += " Some may be waiting for a late rank, since not all could be matched."
+    elif job.has_every_rank:
         evidence += " This is transfer: waiting for late ranks is left out."
     else:
         evidence += " Some may be waiting for a late rank: give every rank's trace to tell."

@@ -35,11 +35,17 @@ class Costs:
         self.communication_s = fmean(
             (each & subject.window).seconds for each in held or [timeline.phases[SYNC]]
         )
+        exposed_s = fmean([each.exposed_communication_s for each in summary.devices] or [0])
+        if exposed_s - self.communication_s >= self.floor_s > 0:
+            self.notes.append(
+                "Much exposed communication runs while the host is still at work on the next "
+                "kernel. It counts for no finding, but will cost once the host is faster."
+            )
         self.not_judged = self._why_not_judged()
 
     def _why_not_judged(self) -> str | None:
         work, columns = self.subject.work, self.subject.columns
-        if columns.damage.is_cut_short or columns.damage.is_gzip_damaged:
+        if columns.damage.lacks_events or columns.damage.is_gzip_damaged:
             return "events are missing from the file"
         if len(work.unanswered) > _MOST_UNANSWERED * len(work.kernel_launches) or (
             not len(work) and any(x.category == "runtime" for x in self.summary.operators)

@@ -40,7 +40,10 @@ def find(costs: Costs) -> Iterator[Finding]:
         )
         where = costs.where_during(pauses)
         advice = "Move that host code out of the loop, or run it less often."
-        if not where:
+        if operator := timeline.main_operator(pauses):
+            evidence += f" The host spends them in {operator}."
+            advice = f"Run {operator} on the device, or in the loader's workers, or less often."
+        elif not where:
             advice += " `stepwatch run` names the function."
     else:
         typical_s = float(

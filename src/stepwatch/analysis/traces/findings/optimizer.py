@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepwatch._units import counted
-from stepwatch.analysis.judging import TOO_MUCH, USUAL
+from stepwatch.analysis.judging import USUAL
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.traces.findings.costs import Costs
 from stepwatch.analysis.traces.timeline import UPDATE
@@ -19,7 +19,7 @@ def find(costs: Costs) -> Iterator[Finding]:
     subject, phases = costs.subject, costs.summary.phases
     host, work, timeline = subject.host, subject.work, subject.timeline
     during, updates = timeline.phases[OPTIMIZER], timeline.own_rows(UPDATE)
-    if not during or not timeline.has_backward:
+    if not during:
         return
     idle_s = 0.0
     if costs.idle:
@@ -38,7 +38,7 @@ def find(costs: Costs) -> Iterator[Finding]:
     kernels_each = round(kernels / len(updates))
     one_by_one = kernels_each >= _MANY_KERNELS and not is_fused and not uses(r"aten::_foreach_")
     saving_s = total_s - max(USUAL * model_s, 0.1 * total_s)
-    if saving_s < costs.floor_s or not (one_by_one or total_s >= TOO_MUCH * model_s):
+    if saving_s < costs.floor_s or not (one_by_one or total_s >= model_s):
         return
     name = host.name_of(updates[0]).partition("#")[2].removesuffix(".step")
     evidence = (
@@ -50,5 +50,5 @@ def find(costs: Costs) -> Iterator[Finding]:
     advice = f"Pass fused=True to {name}, or update all tensors at once with torch._foreach_*."
     if is_fused:
         advice = "Use batches twice as large, or accumulate two of them for each update."
-    costs.explained_idle_s += idle_s
+    costs.explained_idle_s += min(idle_s, saving_s)
     yield costs.finding("optimizer", costs.where_during(during), saving_s, evidence, advice)

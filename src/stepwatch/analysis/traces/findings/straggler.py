@@ -1,65 +1,76 @@
-"""A rank that the others wait for."""
+"""Ranks that the others wait for."""
 
-from collections.abc import Iterator
+from collections import Counter
 from statistics import fmean, median
+from typing import NamedTuple
 
 from stepwatch.analysis.judging import WORTH_A_FINDING
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.traces.findings.costs import per_step
 from stepwatch.analysis.traces.findings.job import Job
-from stepwatch.analysis.traces.ranks import delays_ns
 from stepwatch.analysis.traces.report import TraceSummary
 from stepwatch.store.rows import PHASES
 
-_ONE_RANK = 0.6  # of all waiting
-_NAMED = 3
+_HARDLY_WAITS = 0.25  # of the longest wait of any rank
+_MOST_LATE = 0.75  # of the ranks. Beyond that, the few others are only quick
+_NAMED = 8
 
 
-def find(job: Job) -> Iterator[Finding]:
-    matches = job.steady_matches
-    delays = delays_ns(matches, exposed=True)
-    # Each group's ranks wait at the same time, so go by what one rank waits.
-    waited_s = job.for_a_rank_s(matches, lambda x: x.of_the_others(x.exposed_waiting_ns))
-    if not delays.total() or (share := waited_s / job.steady_s) < WORTH_A_FINDING:
-        return
-    blamed = [(rank, ns / delays.total()) for rank, ns in delays.most_common() if rank >= 0 and ns]
-    if not blamed:
-        return
-    rank, part = blamed[0]
-    steps = job.steady_steps
-    if part >= _ONE_RANK:
-        times = sum(int((each.last == rank).sum()) for each in matches)
-        calls = sum(len(each.last) for each in matches if rank in each.ranks)
+class Straggling(NamedTuple):
+    finding: Finding
+    late_ranks: set[int]  # empty if they take turns
+    is_sure: bool
+
+
+def find(job: Job) -> Straggling | None:
+    waited_s, exposed_s, times_last = Counter[int](), Counter[int](), Counter[int]()
+    for match in job.steady_matches:
+        for sums, table in ((waited_s, match.waiting_ns), (exposed_s, match.exposed_waiting_ns)):
+            sums.update(dict(zip(match.ranks.tolist(), table.sum(axis=1) / 1e9, strict=True)))
+        times_last.update(rank for rank in match.last.tolist() if rank >= 0)
+    if not times_last:
+        return None
+    late = {
+        x for x, seconds in waited_s.items() if seconds <= _HARDLY_WAITS * max(waited_s.values())
+    }
+    if len(late) > _MOST_LATE * len(waited_s) or not late & times_last.keys():
+        late = set()
+    cost_s = float(median(seconds for rank, seconds in exposed_s.items() if rank not in late))
+    if (share := cost_s / job.steady_s) < WORTH_A_FINDING:
+        return None
+
+    cost = per_step(cost_s, job.steady_steps)
+    if late:
+        calls = sum(len(x.last) for x in job.steady_matches if late & set(x.ranks.tolist()))
+        names = _names(sorted(late))
         evidence = (
-            f"Rank {rank} comes last to {times:,} of {calls:,} collectives, and the others wait "
-            f"{per_step(waited_s * part, steps)} for it.{_slower_phase(job, rank)}"
+            f"{names.capitalize()} {'comes' if len(late) == 1 else 'come'} last to "
+            f"{sum(times_last[rank] for rank in late):,} of {calls:,} collectives, and the others "
+            f"wait {cost}.{_slower_phase(job, late)}"
         )
-        advice = f"Compare rank {rank}'s data, host and device with the others'."
-        share *= part
+        advice = f"Compare the data, host and device of {names} with the others'."
     else:
-        named = ", ".join(f"rank {each} for {part:.0%}" for each, part in blamed[:_NAMED])
         evidence = (
-            f"Ranks wait {per_step(waited_s, steps)} for the last one, which is not always the "
-            f"same: {named} of that time."
+            f"Ranks wait {cost} for the last one, which is not always the same: most often "
+            f"{_names([rank for rank, _ in times_last.most_common(3)])}."
         )
         advice = "Give ranks batches of equal cost, and have them log and collect garbage together."
-    if steps < 2:
-        evidence += " One step is little to go by: ranks may have started profiling apart."
-    yield Finding(
-        "straggler",
-        rank if part >= _ONE_RANK else None,
-        None,
-        min(1.0, share),
-        None,
-        evidence,
-        advice,
-    )
+    if not job.has_left_out_a_start:
+        evidence += " That is little to go by: the ranks may only have started profiling apart."
+    rank = min(late) if len(late) == 1 else None
+    finding = Finding("straggler", rank, None, min(1.0, share), None, evidence, advice)
+    return Straggling(finding, late, job.has_left_out_a_start)
 
 
-def _slower_phase(job: Job, rank: int) -> str:
+def _names(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - _NAMED:,} more" * (len(ranks) > _NAMED)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_NAMED]))}{more}"
+
+
+def _slower_phase(job: Job, late: set[int]) -> str:
     summaries = [each.summary for each in job.traces if each.summary.rank is not None]
-    own = [each for each in summaries if each.rank == rank]
-    others = [each for each in summaries if each.rank != rank]
+    own = [each for each in summaries if each.rank in late]
+    others = [each for each in summaries if each.rank not in late]
     extra_s = {
         phase: fmean(_cost_s(x, phase) for x in own) - median(_cost_s(x, phase) for x in others)
         for phase in PHASES
@@ -69,7 +80,7 @@ def _slower_phase(job: Job, rank: int) -> str:
     if extra_s[phase] <= 0:
         return ""
     extra = per_step(extra_s[phase], min(1, own[0].steps))
-    return f" It differs most in the phase '{phase}', which costs it {extra} more."
+    return f" The largest difference is in the phase '{phase}', at {extra}."
 
 
 def _cost_s(summary: TraceSummary, name: str) -> float:
