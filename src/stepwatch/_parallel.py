@@ -48,7 +48,7 @@ class Worker(Generic[_Item, _Result]):
                 on_progress(message[1])
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             self.close()
-            raise WorkerDied from None
+            raise WorkerDied("its helper process died, perhaps for lack of memory") from None
         if message[0] == _ERROR:
             raise message[1]
         result: _Result = message[1]
@@ -60,6 +60,11 @@ class Worker(Generic[_Item, _Result]):
             process.kill()
             with contextlib.suppress(OSError), process:
                 pass
+
+
+def call_in_a_process(function: Callable[[_Item, OnProgress], _Result], item: _Item) -> _Result:
+    with contextlib.closing(Worker(function)) as worker:
+        return worker.call(item)
 
 
 def map_in_processes(

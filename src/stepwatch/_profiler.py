@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +17,13 @@ from stepwatch.record.sources import step
 
 if TYPE_CHECKING:
     from stepwatch._report import Report
+    from stepwatch.windows.averages import KeyAverages
+    from stepwatch.windows.switchboard import Line
+    from stepwatch.windows.window import Window
 
 
 class Profiler:
-    """Records between `start()` and `stop()`, or within `with`. Made by `profile()`.
+    """Records between `start()` and `stop()`, or within `with`. `profile` is another name for it.
 
     A copy, pickled or not, has the settings and can mark steps and report. It is not running.
     """
@@ -32,10 +35,59 @@ class Profiler:
         quiet: bool = False,
         sample_rate: float | None = None,
         functions: str | Iterable[str] = (),
+        schedule: Callable[[int], object] | None = None,
+        on_trace_ready: Callable[[Window], object] | None = None,
+        operators: bool = False,
+        capture_on_slowdown: bool = False,
+        activities: Iterable[object] | None = None,
+        record_shapes: bool | None = None,
+        profile_memory: bool = False,
+        with_stack: bool = False,
+        with_flops: bool = False,
+        peak_flops: float | None = None,
+        emit_nvtx: bool = False,
+        max_window_steps: int = 200,
+        max_window_s: float = 60,
+        max_window_mb: float = 200,
+        keep_windows: int = 10,
     ) -> None:
-        from stepwatch.record.settings import check_settings
+        """`out` is the run folder; the default is a new one under `stepwatch-runs/`.
 
-        self._settings = check_settings(sample_rate, functions)
+        The report is printed to stderr at the end, unless `quiet`. `sample_rate` fixes the stack
+        samples a second, and 0 takes none. `functions` names the spans to profile with cProfile.
+
+        The rest concern windows of operators and kernels. They are taken by `schedule`, over the
+        whole block with `operators`, by `capture()`, or on a slowdown. Options that
+        torch.profiler has too mean the same.
+        """
+        from stepwatch.record.settings import check_settings
+        from stepwatch.windows.actions import action_of
+        from stepwatch.windows.options import check_window_settings
+
+        windows = check_window_settings(
+            schedule=schedule,
+            capture_on_slowdown=capture_on_slowdown,
+            activities=activities,
+            record_shapes=record_shapes,
+            profile_memory=profile_memory,
+            with_stack=with_stack,
+            with_flops=with_flops,
+            peak_flops=peak_flops,
+            emit_nvtx=emit_nvtx,
+            max_window_steps=max_window_steps,
+            max_window_s=max_window_s,
+            max_window_mb=max_window_mb,
+            keep_windows=keep_windows,
+            operators="block" if operators else None,
+        )
+        if on_trace_ready is not None and not callable(on_trace_ready):
+            raise InputError(
+                f"on_trace_ready can't be {on_trace_ready!r}. Give a function of a window"
+            )
+        self._first_action = action_of(schedule(0)) if schedule else None
+        self._settings = check_settings(sample_rate, functions, windows)
+        self._schedule, self._on_trace_ready = schedule, on_trace_ready
+        self._windows: Line | None = None
         self._requested_out = None if out is None else os.fspath(out)
         self._quiet = quiet
         self._launch_file: Path | None = None
@@ -64,6 +116,40 @@ class Profiler:
         """Mark the end of a step. One call replaces step detection for the whole run."""
         step()
 
+    @property
+    def step_num(self) -> int:
+        """The step in progress, counted from 0 as schedules count it."""
+        return self._windows.step if self._windows else 0
+
+    def capture(self, steps: int = 3) -> None:
+        """Take a window of at least this many steps, after a warm-up that begins with the next."""
+        from stepwatch.windows.options import check_count
+        from stepwatch.windows.plans import Chosen
+
+        check_count("steps", steps)
+        if self._running_in is None:
+            raise ValueError(
+                "capture() was called on a profiler that is not running: start() it first"
+            )
+        if self._windows:
+            self._windows.request(Chosen("request", self.step_num + 1, int(steps)))
+
+    def key_averages(
+        self, group_by_input_shape: bool = False, group_by_stack_n: int = 0
+    ) -> KeyAverages:
+        """Of all windows so far. Grouping by shape or stack reads only those still kept."""
+        from stepwatch.windows.averages import key_averages
+
+        delivery = self._windows.delivery if self._windows else None
+        if not delivery and not is_disabled():
+            raise ValueError(
+                "no window was asked for: give profile() a schedule, or operators=True"
+            )
+        operators, paths = (
+            (delivery.operators, list(map(str, delivery.kept))) if delivery else ([], [])
+        )
+        return key_averages(operators, paths, group_by_input_shape, group_by_stack_n)
+
     def report(self) -> Report:
         """The same as `stepwatch.load(profiler.out).report()`."""
         if self.out is None and is_disabled():
@@ -86,20 +172,28 @@ class Profiler:
             self._stop(error)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_running_in": None}
+        # Functions may not pickle. A copy that is started follows a stored schedule all the same.
+        functions = {
+            name: x
+            for name in ("_schedule", "_on_trace_ready")
+            if not _pickles(x := getattr(self, name))
+        }
+        return self.__dict__ | dict.fromkeys(["_running_in", "_windows", *functions])
 
     def _begin(self) -> None:
         from stepwatch.attach import session
         from stepwatch.record.identity import rank_and_world_size
         from stepwatch.record.launch import describe_launch
         from stepwatch.store.folder import claim
+        from stepwatch.windows.plans import Scheduled
 
         script = next(iter(getattr(sys, "argv", [])), "")
         launch = describe_launch(sys.orig_argv, script, self._settings, in_process=True)
         label, rank = Path(script).stem.strip("-") or "python", rank_and_world_size()
         self._launch_file = claim(self._requested_out, launch, label, rank)
         self._prints = not self._quiet and not (rank and rank[0])
-        session.begin(self._launch_file, launch)
+        scheduled = Scheduled(self._schedule, self._first_action) if self._schedule else None
+        self._windows = session.begin(self._launch_file, launch, scheduled, self._on_trace_ready)
 
     def _stop(self, error: BaseException | None) -> None:
         if self._running_in is None:
@@ -120,17 +214,14 @@ class Profiler:
                 write_stderr(as_text(self.report(), sys.stderr) + "\n")
 
 
-def profile(
-    out: str | os.PathLike[str] | None = None,
-    *,
-    quiet: bool = False,
-    sample_rate: float | None = None,
-    functions: str | Iterable[str] = (),
-) -> Profiler:
-    """Record a block: `with stepwatch.profile() as profiler:`.
+profile = Profiler
 
-    `out` is the run folder; the default is a new one under `stepwatch-runs/`. The report is
-    printed to stderr at the end, unless `quiet`. `sample_rate` fixes the stack samples a second,
-    and 0 takes none. `functions` names the spans to profile exactly, with cProfile.
-    """
-    return Profiler(out, quiet=quiet, sample_rate=sample_rate, functions=functions)
+
+def _pickles(value: object) -> bool:
+    import pickle
+
+    try:
+        pickle.dumps(value)
+    except Exception:  # whatever its __reduce__ may raise
+        return False
+    return True

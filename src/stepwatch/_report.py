@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from stepwatch.analysis.report import RunReport
 from stepwatch.analysis.run import analyse
+from stepwatch.analysis.run_report import RunReport
 from stepwatch.record.launch import describe_launch
 from stepwatch.render.terminal import as_text
 from stepwatch.store.reader import StoredRun
@@ -27,8 +27,13 @@ class Report(RunReport, frozen=True, kw_only=True):
         printer.text(str(self))
 
 
-def report_on(run: StoredRun, **changes: Any) -> Report:
-    return Report(**msgspec.structs.asdict(analyse(run)) | changes)
+def report_on(run: StoredRun, by: str = "name", **changes: Any) -> Report:
+    windows = []
+    if any(process.windows for process in run.processes):
+        from stepwatch._run_windows import read_windows
+
+        windows = read_windows(run, by)
+    return Report(**msgspec.structs.asdict(analyse(run, windows)) | changes)
 
 
 def disabled_report() -> Report:

@@ -30,9 +30,7 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     # Steps after the last timed one, or unfinished on the device, have no row to stand for them.
     scale = max(1.0, each.thread.device_steps_seen / float(rows["weight"].sum(dtype=np.float64)))
     # Row times are exact to seven digits only, and so is the loop's end.
-    rows = rows[
-        (rows["start_ns"] >= loop.start_ns) & (rows["start_ns"] <= loop.end_ns + CLOCK_SLACK_NS)
-    ]
+    rows = rows[loop.holds(rows["start_ns"], CLOCK_SLACK_NS)]
     if not rows["weight"].any():
         return None
     sampled = rows["weight"] > 0

@@ -1,6 +1,6 @@
 """Runs the finders over each loop, and puts what they find into one verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -23,6 +23,7 @@ class Diagnosis(NamedTuple):
     verdict: str
     findings: list[Finding]
     notes: list[str]
+    is_judged: bool = False
 
 
 def diagnose(subjects: list[Subject]) -> Diagnosis:
@@ -39,13 +40,15 @@ def diagnose(subjects: list[Subject]) -> Diagnosis:
 
     notes: list[str] = []
     found = [(ledger, _find_all(ledger, notes)) for ledger in ledgers]
-    findings = sorted(
-        _merged(found), key=lambda x: (x.kind not in _THREATS, -(x.saving_share or 0))
-    )
+    findings = in_order(_merged(found))
     verdict = verdict_on(findings) if findings else _all_is_well(ledgers)
     if notes and not findings:
         verdict = "Nothing to change was found, but not every check could be made."
-    return Diagnosis(verdict, findings, list(dict.fromkeys([*notes, *_notes(ledgers[0])])))
+    return Diagnosis(verdict, findings, list(dict.fromkeys([*notes, *_notes(ledgers[0])])), True)
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda x: (x.kind not in _THREATS, -(x.saving_share or 0)))
 
 
 def _find_all(ledger: Ledger, notes: list[str]) -> list[Finding]:

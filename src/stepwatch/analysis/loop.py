@@ -27,11 +27,13 @@ CLOCK_SLACK_NS = 1000  # a row's times are exact to seven digits
 
 _EVALUATED = Flag.NO_GRAD | Flag.EVAL_MODE
 _TYPICAL_OF_FIRST = 20
+_NONE = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
 class Loop:
     start_ns: int
+    end_ns: int
     phase_s: Floats
     step_s: Floats
     step_start_ns: NDArray[np.int64]
@@ -52,23 +54,23 @@ class Loop:
     eval_is_forward: bool
     trains: bool
     is_marked: bool
+    left_out_ns: tuple[NDArray[np.int64], NDArray[np.int64]] = (_NONE, _NONE)  # steps in windows
 
     @property
     def wall_s(self) -> float:
         return float(self.phase_s.sum())
 
-    @property
-    def end_ns(self) -> int:
-        return self.start_ns + round(self.wall_s * 1e9)
-
     def is_validating(self, times_ns: NDArray[np.int64], slack_ns: int = 0) -> Mask:
         """Which moments lie in a validation, and more than `slack_ns` before its end."""
-        starts, ends = self.validation_ns
-        if not len(starts):
-            return np.zeros(len(times_ns), bool)
-        latest = np.searchsorted(starts, times_ns, side="right") - 1
-        validating: Mask = (latest >= 0) & (times_ns < ends[latest] - slack_ns)
-        return validating
+        return _lie_in(times_ns, *self.validation_ns, slack_ns)
+
+    def holds(self, times_ns: NDArray[np.int64], slack_ns: int = 0) -> Mask:
+        is_inside: Mask = (times_ns >= self.start_ns) & (times_ns <= self.end_ns + slack_ns)
+        return is_inside & ~_lie_in(times_ns, *self.left_out_ns, slack_ns)
+
+    def number_of(self, step: int) -> int:
+        """Its place among all steps, those left out included."""
+        return int(step + np.searchsorted(self.left_out_ns[0], self.step_start_ns[step]))
 
     def as_one_step(self) -> "Loop":
         """For a loop that trains with no step to be seen, whose phases still hold."""
@@ -79,6 +81,16 @@ class Loop:
             step_phase_ns=(self.phase_s[None] * 1e9).astype(np.float32),
             step_flags=np.zeros(1, np.uint32),
         )
+
+
+def _lie_in(
+    times_ns: NDArray[np.int64], starts: NDArray[np.int64], ends: NDArray[np.int64], slack_ns: int
+) -> Mask:
+    if not len(starts):
+        return np.zeros(len(times_ns), bool)
+    latest = np.searchsorted(starts, times_ns, side="right") - 1
+    is_inside: Mask = (latest >= 0) & (times_ns < ends[latest] - slack_ns)
+    return is_inside
 
 
 def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
@@ -141,8 +153,10 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
         total_ns[FORWARD if flags[0] & Flag.TRAINED else OTHER] += unseen_ns
         step_ns[0] += unseen_ns
     validation_starts = rows["start_ns"][validating]
+    start_ns = int(rows["start_ns"].min() - unseen_ns)
     return Loop(
-        start_ns=int(rows["start_ns"].min() - unseen_ns),
+        start_ns=start_ns,
+        end_ns=start_ns + round(total_ns.sum()),
         phase_s=total_ns / 1e9,
         step_s=step_ns / 1e9,
         step_start_ns=np.maximum.accumulate(step_start_ns),

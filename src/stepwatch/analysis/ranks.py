@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stepwatch.analysis.loop import Loop, find_loop
+from stepwatch.analysis.undisturbed import without_windows
 from stepwatch.store.reader import StoredProcess, ThreadRows
 
 
@@ -32,6 +33,18 @@ class Ranks:
     @property
     def loops(self) -> list[ProcessLoop]:
         return [each for rank in self.ranks for each in rank]
+
+    @property
+    def trainers(self) -> list[StoredProcess]:
+        return list({id(each.process): each.process for each in self.loops}.values())
+
+    def undisturbed(self) -> "Ranks":
+        """Without the steps that windows slowed."""
+        ranks = [
+            [each._replace(loop=without_windows(each.loop, each.process.windows)) for each in rank]
+            for rank in self.ranks
+        ]
+        return Ranks(ranks, self.left_out)
 
 
 def find_ranks(processes: list[StoredProcess]) -> Ranks:

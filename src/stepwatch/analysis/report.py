@@ -1,4 +1,4 @@
-"""The report. Field names are the JSON keys; times are seconds and shares are 0 to 1."""
+"""Parts of a report. Field names are the JSON keys; times are seconds and shares are 0 to 1."""
 
 from typing import Literal
 
@@ -16,6 +16,7 @@ class Steps(Struct, frozen=True):
     p95_s: float | None
     warmup_count: int | float
     warmup_s: float
+    window_count: int | float  # that operator windows slowed
     samples_per_s: float | None
     validation_batches: int | float
 
@@ -107,23 +108,3 @@ class FunctionProfile(Struct, frozen=True):
     span: str
     rank: int
     path: str
-
-
-class RunReport(Struct, frozen=True, kw_only=True):
-    schema: int = 1
-    kind: Literal["run"] = "run"
-    status: Status
-    ranks: int
-    startup_s: float
-    loop_s: float
-    steps: Steps
-    phases: dict[str, Phase]
-    spans: list[Span]
-    resources: Resources | None
-    verdict: str
-    findings: list[Finding]
-    functions: list[HotFunction]
-    worker_functions: list[WorkerFunction]
-    function_profiles: list[FunctionProfile]
-    notes: list[str]
-    run: RunInfo

@@ -1,38 +1,47 @@
 """A stored run, analysed."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from stepwatch.analysis.device import device_times
 from stepwatch.analysis.diagnosis import diagnose
 from stepwatch.analysis.functions import hottest_functions, hottest_in_workers
 from stepwatch.analysis.notes import collect_notes
 from stepwatch.analysis.phases import summarise_phases
 from stepwatch.analysis.ranks import Ranks, find_ranks
-from stepwatch.analysis.report import FunctionProfile, RunInfo, RunReport
+from stepwatch.analysis.report import FunctionProfile, RunInfo
 from stepwatch.analysis.resources import summarise_resources
+from stepwatch.analysis.run_report import RunReport
 from stepwatch.analysis.spans import summarise_spans
 from stepwatch.analysis.status import run_status
-from stepwatch.analysis.steps import mean_or_none, summarise_steps
+from stepwatch.analysis.steps import mean_or_none, mean_step_s, summarise_steps
 from stepwatch.analysis.subject import describe_subjects
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import storable
 
+if TYPE_CHECKING:
+    from stepwatch.analysis.windows import ReadWindow
 
-def analyse(run: StoredRun) -> RunReport:
+
+def analyse(run: StoredRun, windows: "Sequence[ReadWindow]" = ()) -> RunReport:
     ranks = find_ranks(run.processes)
-    trainers = list({id(each.process): each.process for each in ranks.loops}.values())
-    trainers = trainers or run.processes[:1]
+    trainers = ranks.trainers or run.processes[:1]
     devices = [device_times(each) for each in ranks.loops]
     phases = summarise_phases(ranks, devices)
     status = run_status(run, trainers)
-    subjects = describe_subjects(run, ranks, devices)
+    steady = ranks.undisturbed()
+    steps = summarise_steps(ranks.ranks, steady.ranks)
+    steady_devices = [device_times(x) for x in steady.loops] if steps.window_count else devices
+    subjects = describe_subjects(run, steady, steady_devices)
     functions = hottest_functions(subjects, len(ranks.ranks))
     worker_functions = hottest_in_workers([x.workers for x in subjects])
     diagnosis = diagnose(subjects)
-    return RunReport(
+    report = RunReport(
         status=status,
         ranks=max(1, len(ranks.ranks)),
         startup_s=_startup_s(run, ranks),
         loop_s=sum(phase.total_s for phase in phases.values()),
-        steps=summarise_steps(ranks.ranks),
+        steps=steps,
         phases=phases,
         spans=summarise_spans(run.processes),
         resources=summarise_resources(trainers),
@@ -48,6 +57,12 @@ def analyse(run: StoredRun) -> RunReport:
         notes=collect_notes(run, ranks, devices, status) + diagnosis.notes,
         run=_describe(run, trainers[0] if trainers else None),
     )
+    if not any(process.windows for process in run.processes):
+        return report
+    from stepwatch.analysis.windows import with_windows  # slow to import
+
+    step_s = mean_step_s([each.loop for each in steady.loops])
+    return with_windows(report, run, list(windows), step_s, diagnosis.is_judged)
 
 
 def _startup_s(run: StoredRun, ranks: Ranks) -> float:

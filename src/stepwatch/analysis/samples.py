@@ -79,7 +79,7 @@ class Samples:
 
 def loop_samples(process: StoredProcess, thread: int, loop: Loop, tree: StackTree) -> Samples:
     rows = process.samples
-    in_loop = (rows["time_ns"] >= loop.start_ns) & (rows["time_ns"] <= loop.end_ns)
+    in_loop = loop.holds(rows["time_ns"])
     samples = Samples.of(
         rows[in_loop & (rows["thread"] == thread) & (rows["phase"] < len(PHASES))], tree
     )

@@ -16,7 +16,7 @@ _SLOW_WHEN_WARMING_UP = 1.5
 def warmup_count(loop: Loop) -> int:
     """The first step, and those straight after it that compile or are still slow."""
     step_s = loop.step_s
-    if len(step_s) < 2:
+    if len(step_s) < 2 or loop.number_of(0):  # the first step may be in a window
         return 0
     limit = min(_MAX_WARMUP_STEPS, len(step_s) // 2)
     slow_s = _SLOW_WHEN_WARMING_UP * np.median(step_s[limit : limit + 100])
@@ -31,8 +31,17 @@ def mean_or_none(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def summarise_steps(ranks: list[Rank]) -> Steps:
-    each = [_steps_of([loop for _, _, loop in rank]) for rank in ranks]
+def mean_step_s(loops: list[Loop]) -> float | None:
+    """After the warm-up. Unlike the median, it shares an update among the steps of its cycle."""
+    typical_s = [loop.step_s[warmup_count(loop) :] for loop in loops]
+    return mean_or_none(float(each.mean()) for each in typical_s if len(each))
+
+
+def summarise_steps(ranks: list[Rank], undisturbed: list[Rank]) -> Steps:
+    each = [
+        _steps_of([x.loop for x in whole], [x.loop for x in rest])
+        for whole, rest in zip(ranks, undisturbed, strict=True)
+    ]
 
     def mean_count(counts: Iterable[float]) -> int | float:
         mean = mean_or_none(counts) or 0.0
@@ -45,13 +54,14 @@ def summarise_steps(ranks: list[Rank]) -> Steps:
         p95_s=mean_or_none(steps.p95_s for steps in each),
         warmup_count=mean_count(steps.warmup_count for steps in each),
         warmup_s=mean_or_none(steps.warmup_s for steps in each) or 0.0,
+        window_count=mean_count(steps.window_count for steps in each),
         samples_per_s=mean_or_none(steps.samples_per_s for steps in each),
         validation_batches=mean_count(steps.validation_batches for steps in each),
     )
 
 
-def _steps_of(loops: list[Loop]) -> Steps:
-    warming = [(loop, warmup_count(loop)) for loop in loops]
+def _steps_of(loops: list[Loop], undisturbed: list[Loop]) -> Steps:
+    warming = [(loop, warmup_count(loop)) for loop in undisturbed]
     typical_s = np.concatenate([loop.step_s[count:] for loop, count in warming])
     samples = np.concatenate([loop.step_samples[count:] for loop, count in warming])
     compiled = np.concatenate([loop.step_compiled[count:] for loop, count in warming])
@@ -68,6 +78,7 @@ def _steps_of(loops: list[Loop]) -> Steps:
         p95_s=p95_s,
         warmup_count=sum(count for _, count in warming),
         warmup_s=sum(float(loop.step_s[:count].sum()) for loop, count in warming),
+        window_count=sum(len(loop.left_out_ns[0]) for loop in undisturbed),
         samples_per_s=samples_per_s,
         validation_batches=sum(loop.validation_batches for loop in loops),
     )

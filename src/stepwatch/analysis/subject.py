@@ -85,4 +85,8 @@ def describe_subjects(
             ranks_on_host=max(1, on_host[host]),
         )
 
-    return [describe(*pair) for pair in zip(ranks.loops, devices, strict=True)]
+    return [
+        describe(each, device)
+        for each, device in zip(ranks.loops, devices, strict=True)
+        if len(each.loop.step_s) or not len(each.loop.left_out_ns[0])
+    ]

@@ -72,7 +72,7 @@ def _joined(parts: list[Samples]) -> Samples:
 def training_passes(process: StoredProcess, loop: Loop) -> list[LoaderPass]:
     passes = process.loader_passes
     times = np.array([each.time_ns for each in passes], np.int64) + CLOCK_SLACK_NS
-    keep = (times >= loop.start_ns) & (times <= loop.end_ns) & ~loop.is_validating(times)
+    keep = loop.holds(times) & ~loop.is_validating(times)
     in_loop = [each for each, is_kept in zip(passes, keep, strict=True) if is_kept]
     # An iterator can be made during set-up, and serve the whole run.
     return in_loop or [each for each in passes if each.time_ns < loop.start_ns][-1:]

@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from stepwatch.attach import exits, settings_hooks, torch_hooks
 from stepwatch.attach.environment import ChildEnvironment, inherited_launch_files
@@ -15,6 +16,11 @@ from stepwatch.record.recording import Recording
 from stepwatch.record.sampler import hiding_our_interval
 from stepwatch.store.folder import read_launch
 from stepwatch.store.records import Launch, Outcome, Settings
+from stepwatch.windows.plans import Scheduled
+from stepwatch.windows.switchboard import Line, Switchboard
+
+if TYPE_CHECKING:
+    from stepwatch.windows.delivery import Handler
 
 
 class _Session:
@@ -22,6 +28,7 @@ class _Session:
 
     def __init__(self) -> None:
         self.collector = Collector()
+        self.windows = Switchboard()
         self._is_fork = False
         self._environment = ChildEnvironment()
         self._patches = Patches()
@@ -32,18 +39,32 @@ class _Session:
         torch_hooks.install(self._patches)
         self._patches.wrap(sys, "getswitchinterval", hiding_our_interval)
         self._patches.after_import("torch", self._device_timing)
+        self._patches.after_import("torch", self.windows.watch_torch)
 
     def _device_timing(self, patches: Patches, torch: ModuleType) -> None:
         self.collector.time_device()
 
-    def add(self, recording: Recording) -> None:
+    def add(
+        self,
+        recording: Recording,
+        scheduled: Scheduled | None = None,
+        handler: "Handler | None" = None,
+    ) -> Line:
         self.collector.add(recording)
         self.update_environment()
+        return self.windows.add(recording, scheduled, handler)
+
+    def finish(self, ending: list[Recording], outcome: Outcome, *, even_if_empty: bool) -> None:
+        try:
+            self.windows.finish(ending)
+        finally:
+            self.collector.finish(ending, outcome, even_if_empty=even_if_empty)
 
     def update_environment(self) -> None:
         self._environment.update([str(each.launch_file) for each in self.collector.recordings])
 
     def close(self) -> None:
+        self.windows.close()
         self.collector.close()
         self._patches.undo()
 
@@ -52,15 +73,17 @@ class _Session:
         processes = sys.modules.get("multiprocessing.process")
         is_helper = self._is_fork or (processes and processes.parent_process())
         even_if_empty = "torch" in sys.modules and not is_helper
-        self.collector.finish(list(self.collector.recordings), outcome, even_if_empty=even_if_empty)
+        self.finish(list(self.collector.recordings), outcome, even_if_empty=even_if_empty)
 
     def restart_after_fork(self) -> None:
         """Threads and their locks did not come along, and what was logged is the parent's."""
         inherited = [each for each in self.collector.recordings if each.is_open]
         self.collector.close()
+        self.windows.restart_after_fork()
         self.collector, self._is_fork = Collector(), True
         for each in inherited:
-            self.collector.add(Recording(each.launch_file, each.settings))
+            self.collector.add(recording := Recording(each.launch_file, each.settings))
+            self.windows.add(recording)
         if not inherited:
             self.collector.close()
         elif "torch" in sys.modules:
@@ -70,13 +93,20 @@ class _Session:
 _session: _Session | None = None
 
 
-def begin(launch_file: Path, launch: Launch) -> None:
+def begin(
+    launch_file: Path,
+    launch: Launch,
+    scheduled: Scheduled | None,
+    handler: "Handler | None",
+) -> Line:
     """Record into a run that this process has started."""
     session = _ensure_session()
     for other in session.collector.recordings:
         if not other.inherited:
             faults.warn(f"an earlier profiler is still recording into {other.launch_file.parent}.")
-    session.add(Recording(launch_file, launch.settings, own_launch=launch))
+    return session.add(
+        Recording(launch_file, launch.settings, own_launch=launch), scheduled, handler
+    )
 
 
 def end(launch_file: Path, outcome: Outcome) -> None:
@@ -86,7 +116,7 @@ def end(launch_file: Path, outcome: Outcome) -> None:
         return
     try:
         ending = [each for each in session.collector.recordings if each.launch_file == launch_file]
-        session.collector.finish(ending, outcome, even_if_empty=False)
+        session.finish(ending, outcome, even_if_empty=False)
     finally:
         session.update_environment()
         if not session.collector.recordings:
@@ -119,6 +149,12 @@ def _ensure_session() -> _Session:
     return _session
 
 
+def _before_fork() -> None:
+    if _session:
+        with faults.contained("taking windows"):
+            _session.windows.before_fork()
+
+
 def _after_fork() -> None:
     if _session:
         with faults.contained("recording in a forked process"):
@@ -126,4 +162,4 @@ def _after_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -38,16 +38,22 @@ def report(
     run = load(runs[0])
     if len(paths) > 1:
         raise InputError(f"{runs[0]} is a run, and is reported alone. Leave out the other paths")
-    if by or sort_by or rows is not None:
-        raise InputError(f"--by, --sort and --rows are for traces, and {runs[0]} is a run")
+    from msgspec.structs import replace
+
+    from stepwatch._report import report_on
+    from stepwatch.store.reader import read_run
+
+    analysed = report_on(read_run(run.path), by or "name")
     if use_json:
         from stepwatch.render.json import as_json
 
-        click.echo(as_json(run.report()))
+        operators = arranged(analysed.operators, sort_by or "total_s", rows)
+        click.echo(as_json(replace(analysed, operators=operators)))
     else:
+        from stepwatch.render.layout import ROWS
         from stepwatch.render.terminal import as_text
 
-        click.echo(as_text(run.report(), sys.stdout))
+        click.echo(as_text(analysed, sys.stdout, sort_by, ROWS if rows is None else rows))
 
 
 def _is_or_holds_a_run(path: str) -> bool:
@@ -81,7 +87,8 @@ def _on_traces(
         return as_json(replace(analysed, traces=traces))
 
     from stepwatch.analysis.traces.totals import total_of
-    from stepwatch.render.traces import ROWS, as_text
+    from stepwatch.render.layout import ROWS
+    from stepwatch.render.traces import as_text
 
     total = total_of(analysed.traces)
     return as_text(analysed, total, sys.stdout, sort_by, ROWS if rows is None else rows)

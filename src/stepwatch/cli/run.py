@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -15,6 +16,7 @@ from stepwatch.attach import environment
 from stepwatch.cli.messages import say
 from stepwatch.cli.supervisor import Ending, exit_like, supervise
 from stepwatch.cli.target import Target, find_target
+from stepwatch.cli.window_options import window_options, window_settings
 from stepwatch.record.launch import describe_launch
 from stepwatch.record.settings import check_settings
 from stepwatch.store.folder import claim, end_launch
@@ -61,13 +63,16 @@ def _starts_target(argument: str) -> bool:
     metavar="SPAN",
     help="Profile this span exactly with cProfile, and save a .prof file. May be repeated.",
 )
+@window_options
 @click.pass_obj
 def run(
     arguments: list[str],
+    /,
     out: str | None,
     quiet: bool,
     sample_rate: float | None,
     functions: tuple[str, ...],
+    **for_windows: Any,
 ) -> None:
     """Run a training script, unchanged, and report where its time went.
 
@@ -75,7 +80,7 @@ def run(
     """
     if out and out.startswith("-"):
         raise InputError(f"--out needs a folder, and {out} looks like an option")
-    settings = check_settings(sample_rate, functions)
+    settings = check_settings(sample_rate, functions, window_settings(**for_windows))
     target = find_target(arguments)
     if environment.is_disabled():
         exit_like(_supervise(target, dict(os.environ)))

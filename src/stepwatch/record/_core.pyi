@@ -68,12 +68,28 @@ def set_hook(
         "grad_enabled",  # () -> bool, after each fetch
         "wrap_closure",  # (args, kwargs) of an optimizer step that has arguments
         "clock",  # () -> ns, for tests
+        "on_step",  # () where the rules or the alarm say so
+        "on_span",  # (span, whether it begins)
+        "soon",  # () after call_soon()
     ],
     hook: Callable[..., Any] | None,
     /,
 ) -> None: ...
 def set_codes(optimizer: int, gc: int, /) -> None: ...
 def watch_edges(code_bits: int, /) -> None: ...
+def set_rules(table: bytes, /) -> None:
+    """Give each thread's state machine its table: 32 states by 128 columns of 16 bits.
+
+    An event's column is twice its code, plus 1 if its detail is -1. Bits 0 to 4 are the next state.
+    Bits 5 to 8 each add 1 to a count. Bit 9 calls `on_step`, as do bits 5 and 6 once the first two
+    counts together reach the alarm. Bit 10 has that call come before the event is logged.
+    """
+
+def get_counts() -> tuple[int, int, int, int]: ...
+def set_alarm(at: int | None, /) -> None: ...
+def call_soon() -> bool:
+    """Have the main thread call `soon` between two instructions. The twin can't, and says so."""
+
 def skip_measuring(iterator_id: int, until: int, /) -> None:
     """Log size 0 for this iterator's batches after its first and before index `until`.
 

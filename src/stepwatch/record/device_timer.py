@@ -18,7 +18,14 @@ from stepwatch.record.uncompiled import uncompiled
 
 _STEP_ENDS = (Event.OPTIMIZER + 1, Event.STEP)
 # What follows these, or a loader's end, is too rare and too long to be estimated from a sample.
-_RARE = (Event.CHECKPOINT, Event.COMPILE, Event.ITERATE, Event.DROPPED, Event.EVAL_MODE)
+_RARE = (
+    Event.CHECKPOINT,
+    Event.COMPILE,
+    Event.ITERATE,
+    Event.DROPPED,
+    Event.EVAL_MODE,
+    Event.STALL,
+)
 _WHILE_SKIPPING = bits(Event.FETCH, Event.FETCH + 1, *_STEP_ENDS, *_RARE)
 _WHILE_DORMANT = bits(Event.ITERATE, Event.SETUP, Event.TRAIN_MODE)
 _WHILE_TIMING = bits(*range(CODE_COUNT)) & ~bits(Event.BATCH_SIZE, Event.SETUP)

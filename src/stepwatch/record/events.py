@@ -20,6 +20,7 @@ class Event:
     CHECKPOINT: Final = 16
     COMPILE: Final = 18
     GC: Final = 20  # detail: the generation
+    STALL: Final = 22  # our own work at the edge of a window
 
     # These have no duration.
     STEP: Final = 32

@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -57,6 +59,8 @@ class Recording:
         self._profiles = ProfileFiles(launch_file.parent)
         self._summarised_ns = self._merged_ns = 0
         self._has_content = False
+        self.inbox = deque[Record]()  # from any thread
+        self.on_tick: Callable[[], None] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -94,6 +98,9 @@ class Recording:
         self._pending.append(records.Signal(number))
 
     def flush(self, now_ns: int, *, everything: bool) -> None:
+        if self.on_tick:
+            self.on_tick()
+        self._empty_inbox()
         rows = list(self._timeline.changes())
         self._pending += rows
         if self._is_worth_a_file(rows, now_ns):
@@ -107,6 +114,7 @@ class Recording:
 
     def finish(self, now_ns: int, outcome: Outcome, *, even_if_empty: bool) -> None:
         outcome = "interrupted" if self._was_signalled else outcome
+        self._empty_inbox()
         end_ns = now_ns if outcome == "complete" else None
         rows = list(self._timeline.changes(final=True, end_ns=end_ns))
         self._pending += rows
@@ -120,6 +128,10 @@ class Recording:
             self._outbox.close()
         if self._own_launch:
             end_launch(self.launch_file, self._own_launch, outcome)
+
+    def _empty_inbox(self) -> None:
+        self._has_content |= bool(self.inbox)
+        self._pending += [self.inbox.popleft() for _ in range(len(self.inbox))]
 
     def _is_worth_a_file(self, rows: list[records.Rows], now_ns: int) -> bool:
         is_kept_worker = self.worker is not None and now_ns >= self.worker.kept_from_ns

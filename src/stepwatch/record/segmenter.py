@@ -38,6 +38,7 @@ _PHASE_OF: Final = {
     Event.COMPILE: rows.COMPILE,
     Event.GC: rows.GC,
     Event.STOP_WORKERS: rows.DATA,
+    Event.STALL: OTHER,
 }
 # Whatever runs inside these is part of them, except for collections and compiling.
 _SEALED = frozenset({rows.DATA, rows.CHECKPOINT, rows.COMPILE, _HELD_COMPILE})
@@ -88,7 +89,11 @@ class Segmenter:
             Event.DROPPED: self._drop_pass,
         }
         self._handlers = [handlers.get(code) for code in range(CODE_COUNT)]
-        outermost = _PHASE_OF | {Event.GC: _HELD_GC, Event.COMPILE: _HELD_COMPILE}
+        outermost = _PHASE_OF | {
+            Event.GC: _HELD_GC,
+            Event.COMPILE: _HELD_COMPILE,
+            Event.STALL: _HELD_OTHER,
+        }
         self._outermost_phase = [outermost.get(code) for code in range(CODE_COUNT)]
 
     def feed(self, events: Iterable[tuple[int, int, int, int]]) -> None:

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 
 from stepwatch._errors import InputError
-from stepwatch.store.records import Settings, storable
+from stepwatch.store.records import Settings, WindowSettings, storable
 
 MAX_SAMPLE_RATE = 1000
 MIN_SAMPLE_RATE = 0.1
 
 
-def check_settings(sample_rate: float | None, functions: str | Iterable[str]) -> Settings:
+def check_settings(
+    sample_rate: float | None, functions: str | Iterable[str], windows: WindowSettings
+) -> Settings:
     if sample_rate is not None and not (
         isinstance(sample_rate, int | float)
         and not isinstance(sample_rate, bool)
@@ -25,6 +27,7 @@ def check_settings(sample_rate: float | None, functions: str | Iterable[str]) ->
     return Settings(
         sample_rate=None if sample_rate is None else float(sample_rate),
         functions=[storable(str(name)) for name in dict.fromkeys(names)],
+        windows=windows,
     )
 
 

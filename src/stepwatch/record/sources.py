@@ -81,7 +81,23 @@ class _TimedIterator(Generic[_Batch]):
 
 @uncompiled_wrapper
 def _next_batch(timed: _TimedIterator[_Batch]) -> _Batch:
-    return next(timed.iterator)
+    annotate = _annotate
+    if annotate is None:
+        return next(timed.iterator)
+    annotate(True)
+    try:
+        return next(timed.iterator)
+    finally:
+        annotate(False)
+
+
+_annotate: Callable[[bool], None] | None = None
+
+
+def annotate_fetches(annotate: Callable[[bool], None] | None) -> None:
+    """Have it told when each fetch of `iterate()` begins and ends."""
+    global _annotate
+    _annotate = annotate
 
 
 _fetch = core.Probe(_next_batch, Event.FETCH, fetches=True)

@@ -16,6 +16,8 @@ _NO_SIGN_OF_A_LOOP = frozenset(
         Event.CHECKPOINT + 1,
         Event.STOP_WORKERS,
         Event.STOP_WORKERS + 1,
+        Event.STALL,
+        Event.STALL + 1,
         Event.DROPPED,
     }
 )

@@ -17,16 +17,21 @@ _LOG_FULL = 16384
 _LOG_LIMIT = 16 * _LOG_FULL
 _BATCH_DEPTH = 3
 _BATCH_BREADTH = 8
+_STATES, _COLUMNS = 32, 128
+_FIRST_COUNTER_BIT, _STEP_COUNTERS, _RINGS, _EARLY = 5, 3 << 5, 1 << 9, 1 << 10
 
 span_cache: dict[str, Any] = {}
 
 _hooks: dict[str, Any] = dict.fromkeys(
     ("make_span", "on_wake", "on_full", "on_edge", "grad_enabled", "wrap_closure", "clock")
-)
+) | dict.fromkeys(("on_step", "on_span", "soon"))
 _now: Callable[[], int] = time.perf_counter_ns
 _recording = _awake = False
 _edge_codes = _optimizer_code = _gc_code = _lost_events = 0
 _unmeasured = 0, 0, itertools.count()
+_rules = [0] * (_STATES * _COLUMNS)
+_counts = [0, 0, 0, 0]
+_alarm: int | None = None
 _log: deque[bytes] = deque()
 _totals: dict["SpanBase", list[Any]] = {}
 # Re-entrant, since a signal handler or finalizer can close a span while we close another.
@@ -37,7 +42,7 @@ class _Thread:
     def __init__(self) -> None:
         self.number = next(_thread_numbers)
         self.ident = threading.get_ident()
-        self.inside = 0
+        self.inside = self.counting_state = 0
         self.in_edge_hook = False
         self.changed_ns = 0
         self.stack: list[list[Any]] = []  # span, start_ns, self_ns, is_outermost
@@ -106,6 +111,8 @@ class SpanBase:
     def __enter__(self) -> "SpanBase":
         if _recording:
             _wake()
+            if _hooks["on_span"]:
+                _call_hook("on_span", self, True)
             thread = _this_thread()
             depth = thread.open[self] = thread.open.get(self, 0) + 1
             time_ns = _now()
@@ -123,6 +130,8 @@ class SpanBase:
                 if thread.stack[at][0] is self:
                     thread.close(at, time_ns)
                     break
+            if _hooks["on_span"]:
+                _call_hook("on_span", self, False)
 
 
 @uncompiled
@@ -165,7 +174,41 @@ def mark(code: int, detail: int = 0, /) -> None:
         if len(_log) >= _LOG_FULL:
             _call_hook("on_full")
         thread = _this_thread()
+        ring = _count_event(thread, code, detail == RAISED) & (_RINGS | _EARLY)
+        if ring == _RINGS | _EARLY:
+            _call_hook("on_step")
         _append_event(thread, thread.number, code, detail)
+        if ring == _RINGS:
+            _call_hook("on_step")
+
+
+def _count_event(thread: _Thread, code: int, raised: bool) -> int:
+    rule = _rules[thread.counting_state * _COLUMNS + 2 * code + raised]
+    thread.counting_state = rule % _STATES
+    if rule >= _STATES:
+        for index in range(len(_counts)):
+            _counts[index] += rule >> (_FIRST_COUNTER_BIT + index) & 1
+    is_due = rule & _STEP_COUNTERS and _alarm is not None and _counts[0] + _counts[1] >= _alarm
+    return rule | _RINGS if is_due else rule
+
+
+def set_rules(table: bytes, /) -> None:
+    if len(table) != 2 * len(_rules):
+        raise ValueError(f"the rules must be {2 * len(_rules)} bytes")
+    _rules[:] = memoryview(table).cast("H")
+
+
+def get_counts() -> tuple[int, ...]:
+    return tuple(_counts)
+
+
+def set_alarm(at: int | None, /) -> None:
+    global _alarm
+    _alarm = at
+
+
+def call_soon() -> bool:
+    return False
 
 
 def drain_events() -> tuple[bytes, int]:
@@ -310,7 +353,7 @@ def start() -> None:
     global _recording, _awake, _totals_lock
     _totals_lock = threading.RLock()  # after a fork, the old one may be held for ever
     for thread in _all_threads():
-        thread.stack, thread.open, thread.inside = [], {}, 0
+        thread.stack, thread.open, thread.inside, thread.counting_state = [], {}, 0, 0
     drain_spans()
     drain_events()
     _recording, _awake = True, False

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from rich.cells import cell_len
 from rich.text import Text
 
-from stepwatch.analysis.report import Finding, HotFunction, RunReport, WorkerFunction
+from stepwatch.analysis.report import Finding, HotFunction, WorkerFunction
+from stepwatch.analysis.run_report import RunReport
 from stepwatch.render.layout import Layout
 from stepwatch.render.text import fitted, padded
 

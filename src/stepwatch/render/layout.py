@@ -12,6 +12,7 @@ from stepwatch.render.text import padded, plain
 
 WIDTH: Final = 80
 LABEL_WIDTH: Final = 11
+ROWS: Final = 10
 
 
 class Layout:

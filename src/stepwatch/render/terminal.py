@@ -8,25 +8,31 @@ from typing import TextIO
 from rich.text import Text
 
 from stepwatch._units import count, counted, duration, figure, size
-from stepwatch.analysis.report import RunReport
+from stepwatch.analysis.run_report import RunReport
 from stepwatch.render.causes import hottest_functions, verdict
-from stepwatch.render.layout import LABEL_WIDTH, WIDTH, Layout, page
+from stepwatch.render.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
 from stepwatch.render.phases import phase_table
 from stepwatch.render.text import padded
+from stepwatch.render.windows import window_sections
 
 _LARGEST_SPANS = 10
 _STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
 
 
-def as_text(report: RunReport, for_stream: TextIO | None = None) -> str:
-    return page(lambda layout: _Page(report, layout).sections(), for_stream)
+def as_text(
+    report: RunReport,
+    for_stream: TextIO | None = None,
+    sort_by: str | None = None,
+    rows: int = ROWS,
+) -> str:
+    return page(lambda layout: _Page(report, layout).sections(sort_by, rows), for_stream)
 
 
 class _Page:
     def __init__(self, report: RunReport, layout: Layout) -> None:
         self._report, self._layout = report, layout
 
-    def sections(self) -> list[Iterator[Text]]:
+    def sections(self, sort_by: str | None, rows: int) -> list[Iterator[Text]]:
         report, layout = self._report, self._layout
         return [
             self._heading(),
@@ -35,6 +41,7 @@ class _Page:
             phase_table(report.phases, layout, "Min. idle"),
             hottest_functions(report, layout),
             self._spans(),
+            *window_sections(report, layout, sort_by, rows),
             self._resources(),
             layout.notes(report.notes),
             self._files(),
@@ -79,6 +86,9 @@ class _Page:
         if steps.warmup_count:
             warmup = f"{counted(steps.warmup_count, 'step')} in {duration(steps.warmup_s)}"
             yield from self._layout.labelled("Warm-up", f"{warmup}, left out of step time")
+        if steps.window_count:
+            slowed = f"{counted(steps.window_count, 'step')}, left out of step time and findings, and not of phases"
+            yield from self._layout.labelled("In windows", slowed)
         if report.loop_s:
             times = f"{duration(report.loop_s)}, after {duration(report.startup_s)} of start-up"
             yield from self._layout.labelled("Loop", times)

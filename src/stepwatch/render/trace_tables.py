@@ -1,5 +1,6 @@
 """The terminal's tables of operators, modules and kernels."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from stepwatch.render.layout import Layout
 from stepwatch.render.text import fitted
 
 _STACK_FRAMES = 4
+_BY_CLASS = re.compile(r"^\w+_\d+\.")
 
 
 def _signed_size(byte_count: float) -> str:
@@ -40,11 +42,16 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def operator_table(
-    operators: list[Operator], layout: Layout, sort_by: str | None, limit: int | None
+    operators: list[Operator],
+    layout: Layout,
+    sort_by: str | None,
+    limit: int | None,
+    limit_name: str = "--rows",
+    is_sorted: bool = False,
 ) -> Iterator[Text]:
     on_device = any(each.self_device_s for each in operators)
     sort_by = sort_by or ("self_device_s" if on_device else "self_s")
-    shown = arranged(operators, sort_by, limit)
+    shown = operators[:limit] if is_sorted else arranged(operators, sort_by, limit)
     keys = ["calls", "self_s", "self_device_s" if on_device else "total_s"]
     optional = ("flops_per_s", "self_device_memory_bytes" if on_device else "self_memory_bytes")
     extra = [sort_by, *(key for key in optional if any(getattr(x, key) for x in shown))]
@@ -53,10 +60,10 @@ def operator_table(
     yield from (line for line in [next(lines, None)] if line)
     for line, operator in zip(lines, shown, strict=True):
         yield line
-        frames = operator.group.split(";") if operator.group else []
+        frames = list(filter(None, (operator.group or "").split(";")))
         for frame in frames[: -_STACK_FRAMES - 1 : -1]:
             yield Text(f"  {fitted(layout.safe(frame), 78)}", "dim")
-    yield from layout.more(len(operators) - len(shown), "--rows")
+    yield from layout.more(len(operators) - len(shown), limit_name)
 
 
 def module_table(modules: list[Module], layout: Layout, limit: int | None) -> Iterator[Text]:
@@ -67,8 +74,14 @@ def module_table(modules: list[Module], layout: Layout, limit: int | None) -> It
     for module in modules:
         if module.path in kept and module.parent in depth:
             depth[module.path] = depth[module.parent] + 1
-            name = module.path.removeprefix(f"{module.parent}.")
-            names.append(" " * min(depth[module.path], 12) + name)
+            # A path that is made of classes grows too long to show whole.
+            is_by_class = _BY_CLASS.search(module.path)
+            name = (
+                module.path.removeprefix(f"{module.parent}.")
+                if is_by_class
+                else module.path.partition(".")[2]
+            )
+            names.append(" " * min(depth[module.path], 12) + (name or module.path))
             shown.append(module)
     on_device = any(each.forward_device_s for each in modules)
     times = ["forward_device_s", "backward_device_s"] if on_device else ["forward_s", "backward_s"]
@@ -76,6 +89,10 @@ def module_table(modules: list[Module], layout: Layout, limit: int | None) -> It
     title = "Module, on the device" if on_device else "Module"
     yield from _table(layout, title, names, shown, ["calls", *times, *extra])
     yield from layout.more(len(modules) - len(shown), "--rows")
+    if len(modules) > 1 and (slowest := max(modules, key=lambda each: each.self_s)).self_s:
+        share = slowest.self_s / sum(each.self_s for each in modules)
+        text = f"{slowest.path}: {share:.0%} of the modules' time is its own"
+        yield from layout.labelled("Costliest", text)
 
 
 def kernel_table(kernels: list[Kernel], layout: Layout, limit: int | None) -> Iterator[Text]:

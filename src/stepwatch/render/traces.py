@@ -9,12 +9,11 @@ from rich.text import Text
 from stepwatch._units import count, counted, duration, flop_count, size
 from stepwatch.analysis.traces.report import Device, TraceReport, TraceSummary
 from stepwatch.render.causes import verdict
-from stepwatch.render.layout import LABEL_WIDTH, WIDTH, Layout, page
+from stepwatch.render.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
 from stepwatch.render.phases import phase_table
 from stepwatch.render.text import fitted
 from stepwatch.render.trace_tables import copy_table, kernel_table, module_table, operator_table
 
-ROWS = 10
 _HOLDERS = 3
 
 
@@ -37,23 +36,15 @@ def as_text(
             _collectives(report, layout, rows),
             phase_table(total.phases, layout, "Idle"),
             *(_device(each, layout) for each in total.devices or filter(None, [total.device])),
-            *detail_sections(total, layout, sort_by, rows),
+            operator_table(total.operators, layout, sort_by, rows),
+            module_table(total.modules, layout, rows),
+            kernel_table(total.kernels, layout, rows),
+            copy_table(total.copies, layout, rows),
+            _memory(total, layout),
             layout.notes(report.notes),
         ]
 
     return page(sections, for_stream)
-
-
-def detail_sections(
-    total: TraceSummary, layout: Layout, sort_by: str | None, rows: int
-) -> list[Iterator[Text]]:
-    return [
-        operator_table(total.operators, layout, sort_by, rows),
-        module_table(total.modules, layout, rows),
-        kernel_table(total.kernels, layout, rows),
-        copy_table(total.copies, layout, rows),
-        _memory(total, layout),
-    ]
 
 
 def _heading(report: TraceReport, layout: Layout) -> Iterator[Text]:

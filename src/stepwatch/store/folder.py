@@ -14,10 +14,20 @@ from stepwatch._errors import InputError
 from stepwatch.store.records import FORMAT_VERSION, Launch, LaunchEnd, Outcome
 
 DEFAULT_PARENT: Final = "stepwatch-runs"
+WINDOWS_FOLDER: Final = "windows"
 STOPPED_SUFFIX: Final = ".stopped.frames"  # its process went on, but could write no more
 
 _LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+of\d+)?\.json")
 _RANK_NAME = re.compile(r"rank-\d+-\w+(\.stopped)?\.frames")
+
+
+def window_file(run: Path, rank: int, token: str, number: int) -> Path:
+    return run / WINDOWS_FOLDER / f"rank-{rank}-{token}.{number}.pt.trace.json"
+
+
+def summary_of(window: Path) -> Path:
+    """Hidden, so that the folder can be read as one of traces."""
+    return window.with_name(f".{window.name.removesuffix('.pt.trace.json')}.summary")
 
 
 def rank_file_name(rank: int, token: str) -> str:
@@ -25,10 +35,10 @@ def rank_file_name(rank: int, token: str) -> str:
 
 
 def profile_file_name(span: str, rank: int, token: str) -> str:
-    return f"functions-{_safe(span)}-rank-{rank}-{token}.prof"
+    return f"functions-{safe_name(span)}-rank-{rank}-{token}.prof"
 
 
-def _safe(label: str) -> str:
+def safe_name(label: str) -> str:
     return re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[:40]
 
 
@@ -83,7 +93,7 @@ def claim(
 
 def _new_folder(parent: Path, label: str) -> Path:
     parent.mkdir(exist_ok=True)
-    name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{_safe(label)}"
+    name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{safe_name(label)}"
     for attempt in itertools.count(1):
         folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
         with contextlib.suppress(FileExistsError):

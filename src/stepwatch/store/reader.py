@@ -30,6 +30,7 @@ _LISTS = {
     records.Saver: "savers",
     records.Compile: "compiles",
     records.FunctionProfile: "function_profiles",
+    records.Window: "windows",
 }
 
 
@@ -69,6 +70,7 @@ class StoredProcess:
     compiles: list[records.Compile] = field(default_factory=list)
     savers: list[records.Saver] = field(default_factory=list)
     function_profiles: list[records.FunctionProfile] = field(default_factory=list)
+    windows: list[records.Window] = field(default_factory=list)
 
     @property
     def samples(self) -> Table:

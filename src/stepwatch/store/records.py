@@ -7,6 +7,7 @@ from msgspec import Struct
 FORMAT_VERSION: Final = 1
 
 Outcome = Literal["complete", "interrupted", "failed"]
+Trigger = Literal["schedule", "block", "operators", "request", "slowdown"]
 
 
 class ProcessId(Struct, frozen=True):
@@ -22,9 +23,26 @@ class LaunchEnd(Struct, frozen=True):
     exit_code: int | None = None  # negative for a signal
 
 
+class WindowSettings(Struct, frozen=True):
+    schedule: dict[str, int] | None = None
+    operators: str | None = None  # "window" for one that we choose, or "block"
+    activities: list[str] | None = None
+    record_shapes: bool | None = None  # None is on, except under a schedule
+    profile_memory: bool = False
+    with_stack: bool = False
+    emit_nvtx: bool = False
+    capture_on_slowdown: bool = False
+    peak_flops: float | None = None
+    max_window_steps: int = 200
+    max_window_s: float = 60.0
+    max_window_mb: float = 200.0
+    keep_windows: int = 10
+
+
 class Settings(Struct, frozen=True):
     sample_rate: float | None = None  # None adapts to the run, and 0 is off
     functions: list[str] = []  # the spans to profile exactly
+    windows: WindowSettings = WindowSettings()
 
 
 class Launch(Struct, frozen=True):
@@ -210,6 +228,20 @@ class FunctionProfile(Struct, frozen=True, array_like=True):
     file_name: str
 
 
+class Window(Struct, frozen=True, array_like=True):
+    """One is opened, closed and then saved, or else missed. The times bound the steps it slowed."""
+
+    state: Literal["open", "closed", "saved", "missed"]
+    trigger: Trigger
+    since_ns: int | None
+    until_ns: int | None
+    count: int = 1
+    first_step: int = 0
+    steps: int = 0
+    stall_ns: int = 0
+    file_name: str = ""
+
+
 Record = (
     Process
     | Rows
@@ -227,6 +259,7 @@ Record = (
     | Compile
     | FunctionProfile
     | Saver
+    | Window
 )
 
 # A frame's kind is its type's index here.

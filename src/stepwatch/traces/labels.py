@@ -2,10 +2,10 @@
 
 import re
 
+from stepwatch.store.trace_names import MODULE_PATH
 from stepwatch.traces.columns import Kind, Label
 
 STEP = re.compile(r"ProfilerStep#(\d{1,18})")
-MODULE_PATH = "[module] "  # begins the annotations that a window puts around modules' calls
 
 _KINDS = {
     "": Kind.OPERATOR,

@@ -63,6 +63,38 @@ def shown(location: str) -> str:
     return _SECRET.sub("", location) if is_url(location) else location
 
 
+def create(location: str) -> BinaryIO:
+    """A new file, local or remote, with the folders that it needs."""
+    if not is_url(location):
+        os.makedirs(os.path.dirname(os.path.abspath(location)), exist_ok=True)
+        return open(location, "wb")
+    system, path = _file_system(location)
+    system.makedirs(path.rpartition("/")[0], exist_ok=True)
+    file: BinaryIO = system.open(path, "wb")
+    return file
+
+
+def writable_folder(location: str) -> str:
+    """Made, tried out, and in a form that a later chdir() does not change."""
+    folder = (
+        location.rstrip("/") if is_url(location) else os.path.abspath(os.path.expanduser(location))
+    )
+    trial = f"{folder}/.stepwatch-{os.urandom(4).hex()}"
+    try:
+        create(trial).close()
+        if is_url(trial):
+            system, path = _file_system(trial)
+            system.rm(path)
+        else:
+            os.unlink(trial)
+    except Exception as error:  # each remote file system has errors of its own
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(
+            f"can't write to {shown(location)}: {cause}. Choose another folder"
+        ) from None
+    return folder
+
+
 def find_sources(locations: Iterable[str]) -> list[Source]:
     """Each file once, however often it is named."""
     found: dict[str, Source] = {}

@@ -27,6 +27,9 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     loop = ledger.loop
     # The first steps allocate what the rest reuse.
     settled_ns = int(loop.step_start_ns[min(ledger.steps - 1, ledger.warmup + ledger.steps // 10)])
+    # So does the first window, which the allocator then keeps.
+    closed_ns = [x.until_ns for x in ledger.subject.process.windows if x.until_ns]
+    settled_ns = max([settled_ns, *closed_ns[:1]])
     readings = [
         x for x in ledger.subject.process.resources if settled_ns <= x.time_ns <= loop.end_ns
     ]

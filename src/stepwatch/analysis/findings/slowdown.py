@@ -38,7 +38,8 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     since = edges[min(blocks - 1, still_small[-1] + 1)] if len(still_small) else edges[0]
     evidence = (
         f"Steps went from {duration(block_s[0].sum())} to {duration(block_s[-1].sum())}, and "
-        f"have been slower since about step {since + 1:,}. The phase that grew is {PHASES[phase]!r}"
+        f"have been slower since about step {ledger.loop.number_of(since) + 1:,}. "
+        f"The phase that grew is {PHASES[phase]!r}"
     )
     evidence += f", in {culprit}." if culprit else "."
     advice = "Look for a list, file or cache that each step adds to and then goes through whole."

@@ -81,7 +81,9 @@ class Callers:
     def stacks(self) -> Groups:
         """Frames are joined by semicolons, the outermost first."""
         host = self._host
-        if not len(host.frames):  # older traces give each operator its stack, the innermost first
+        if len(host.frames) == len(
+            self.module_calls
+        ):  # older traces give each operator its stack, the innermost first
             details = host.columns.details
             return Groups(
                 np.append(host.rows.detail, np.int32(0))[host.origin()],

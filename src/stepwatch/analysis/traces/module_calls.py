@@ -7,8 +7,8 @@ import numpy as np
 
 from stepwatch.analysis.traces.host import Host
 from stepwatch.analysis.traces.tree import Tree
+from stepwatch.store.trace_names import MODULE_PATH
 from stepwatch.traces.columns import Ids, Kind, Ranges
-from stepwatch.traces.labels import MODULE_PATH
 
 _MODULE_FRAME = "nn.Module: "  # torch's, with a class and a number
 

@@ -1,5 +1,7 @@
 """Time, FLOPs and memory for each module, forward and backward."""
 
+from msgspec.structs import replace
+
 from stepwatch.analysis.traces.report import Module
 from stepwatch.analysis.traces.subject import Subject
 from stepwatch.analysis.traces.tree import Amounts, Mask, sum_by
@@ -49,13 +51,19 @@ def module_table(subject: Subject) -> list[Module]:
                 calls=counts[path],
                 forward_s=forward_ns[path] / 1e9,
                 backward_s=backward_ns[path] / 1e9,
+                self_s=0,
                 forward_device_s=forward,
                 backward_device_s=backward,
                 flops=None if unknown[path] else counted[path],
                 memory_bytes=memory[path],
             )
         )
-    return in_tree_order(table)
+    self_s = [0.0, *(each.cost_s for each in table)]
+    for module, parent in zip(table, parents[1:], strict=True):
+        self_s[parent] -= module.cost_s
+    return in_tree_order(
+        [replace(x, self_s=max(0.0, s)) for x, s in zip(table, self_s[1:], strict=True)]
+    )
 
 
 def in_tree_order(modules: list[Module]) -> list[Module]:

@@ -7,6 +7,7 @@ from stepwatch.analysis.traces.callers import Groups
 from stepwatch.analysis.traces.host import Host
 from stepwatch.analysis.traces.report import Operator
 from stepwatch.analysis.traces.subject import Subject
+from stepwatch.analysis.traces.sums import flop_rate
 from stepwatch.analysis.traces.tree import Amounts, Mask, blocks, sum_by
 from stepwatch.traces.columns import Ids, Ints, Kind
 
@@ -15,8 +16,26 @@ _Key = tuple[str, Kind, str | None]
 
 def operator_table(subject: Subject, by: str = "name") -> list[Operator]:
     """Largest total first."""
+    return _table(subject, _groups(subject, by))
+
+
+def operators_by_shape_and_stack(subject: Subject, by_shape: bool, frames: int) -> list[Operator]:
+    """A row's group is its shapes if wanted, a semicolon, and that many of its innermost frames."""
+    details = subject.host.rows.detail * by_shape
+    stacks = subject.callers.stacks() if frames else Groups(details * 0, lambda at: "")
+    pairs, which = np.unique(details.astype(np.int64) << 32 | stacks.of_row, return_inverse=True)
+
+    def text(at: int) -> str:
+        detail, stack = divmod(int(pairs[at]), 1 << 32)
+        innermost = stacks.text(stack).split(";")[-frames:]
+        return ";".join([shapes_text(subject.columns.details[detail]), *filter(None, innermost)])
+
+    return _table(subject, Groups(which.astype(np.int32), text))
+
+
+def _table(subject: Subject, groups: Groups | None) -> list[Operator]:
     host, tree = subject.host, subject.host.tree
-    keys, key = _keys(host, _groups(subject, by))
+    keys, key = _keys(host, groups)
     is_call = _merge_repeats(host, key)
 
     def totals(amounts: Amounts | None) -> list[int | None]:
@@ -71,11 +90,6 @@ def operator_table(subject: Subject, by: str = "name") -> list[Operator]:
             )
         )
     return sorted(table, key=lambda each: (-each.total_s, each.name, each.group or ""))
-
-
-def flop_rate(flops: int | None, total_s: float, device_s: float | None) -> float | None:
-    """An operator that launched nothing ran on the host."""
-    return flops / (device_s or total_s) if flops and (device_s or total_s) else None
 
 
 def _groups(subject: Subject, by: str) -> Groups | None:

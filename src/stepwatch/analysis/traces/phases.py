@@ -6,7 +6,7 @@ from stepwatch.analysis.report import Phase
 from stepwatch.analysis.traces.intervals import NEVER, Intervals
 from stepwatch.analysis.traces.report import Step
 from stepwatch.analysis.traces.subject import Subject
-from stepwatch.analysis.traces.tree import sum_by
+from stepwatch.analysis.traces.tree import Amounts, sum_by
 from stepwatch.store.rows import PHASES, SYNC
 from stepwatch.traces.columns import Ints
 
@@ -34,11 +34,18 @@ def phase_figures(subject: Subject) -> tuple[dict[str, Phase], list[Step]]:
     host_s = np.array([each.ns_within(start, end) for each in timeline.phases]).T / 1e9
     step = timeline.step_at(work.asked_ns[is_counted])
     device_s = sum_by(step, busy_ns[is_counted], len(start) + 1) / 1e9 / max(1, len(devices))
+    counted, unknown = (
+        sum_by(
+            timeline.step_at(subject.host.rows.start_ns[x.rows]), x.values, len(start) + 1
+        ).tolist()
+        for x in subject.flops or (Amounts(step[:0], start[:0]),) * 2
+    )
     steps = [
         Step(
             number=number,
             total_s=int(end[at] - start[at]) / 1e9,
             device_s=float(device_s[at]) if is_known else None,
+            flops=counted[at] if subject.flops and not unknown[at] else None,
             phases=dict(zip(PHASES, host_s[at].tolist(), strict=True)),
         )
         for at, number in enumerate(timeline.step_numbers)

@@ -34,6 +34,7 @@ class Module(Struct, frozen=True):
     calls: int
     forward_s: float
     backward_s: float
+    self_s: float  # both, less the modules inside it; on the device if it has time there
     forward_device_s: float | None
     backward_device_s: float | None
     flops: int | None
@@ -111,6 +112,7 @@ class Step(Struct, frozen=True):
     number: int
     total_s: float
     device_s: float | None
+    flops: int | None
     phases: dict[str, float]
 
 

@@ -1,10 +1,10 @@
 """Reduces one trace to what the report needs of it."""
 
 import statistics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepwatch.analysis.report import Finding
-from stepwatch.analysis.traces.collectives import Calls, Series, collectives_of
+from stepwatch.analysis.traces.collectives import Series, collectives_of
 from stepwatch.analysis.traces.device import copy_table, device_figures, kernel_table
 from stepwatch.analysis.traces.findings import find_all
 from stepwatch.analysis.traces.findings.costs import Costs
@@ -22,7 +22,7 @@ class Reduced(NamedTuple):
     findings: list[Finding]
     notes: list[str]
     world_size: int | None
-    collectives: dict[Series, Calls]
+    collectives: dict[Series, Any]  # of Calls, which are stored apart
     wall_s: float  # that savings are shares of
     communication_s: float  # that training had to wait through
     python_s: float  # outside any operator

@@ -18,10 +18,11 @@ from stepwatch.store.rows import (
     PHASES,
     SYNC,
 )
+from stepwatch.store.trace_names import FETCH_NAME
 from stepwatch.traces.columns import Ids, Ints, Kind
 from stepwatch.traces.labels import STEP
 
-FETCH = r"enumerate\(Data|stepwatch\.iterate$|\[pl\]\[profile\].*(dataloader_next|get_train_batch)"
+FETCH = rf"enumerate\(Data|{FETCH_NAME}$|\[pl\]\[profile\].*(dataloader_next|get_train_batch)"
 UPDATE = r"Optimizer\.step#"
 
 _COMPILING = r".* \(dynamo_timed\)$"

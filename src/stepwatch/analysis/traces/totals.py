@@ -1,18 +1,13 @@
 """Several traces' tables, added up."""
 
-from collections.abc import Callable, Hashable, Iterable
 from statistics import median
-from typing import Any, TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwatch.analysis.report import Phase
 from stepwatch.analysis.traces.modules import in_tree_order
-from stepwatch.analysis.traces.operators import flop_rate
-from stepwatch.analysis.traces.report import Copy, Device, Operator, TraceSummary
-
-_Row = TypeVar("_Row", bound=Struct)
+from stepwatch.analysis.traces.report import Copy, Device, TraceSummary
+from stepwatch.analysis.traces.sums import sum_alike, sum_of, total_operators
 
 
 def total_of(traces: list[TraceSummary]) -> TraceSummary:
@@ -21,9 +16,9 @@ def total_of(traces: list[TraceSummary]) -> TraceSummary:
         return traces[0]
     steps = [step for each in traces for step in each.step_phases]
     loop_s = sum(each.loop_s for each in traces)
-    phases = {name: _sum([each.phases[name] for each in traces]) for name in traces[0].phases}
-    kernels = _by((x for each in traces for x in each.kernels), lambda x: x.name)
-    copies = _by((x for each in traces for x in each.copies), lambda x: x.name)
+    phases = {name: sum_of([each.phases[name] for each in traces]) for name in traces[0].phases}
+    kernels = sum_alike((x for each in traces for x in each.kernels), lambda x: x.name)
+    copies = sum_alike((x for each in traces for x in each.copies), lambda x: x.name)
     peaks = sorted((x for each in traces for x in each.memory), key=lambda x: x.peak_bytes)
     flops = [each.flops for each in traces]
     return TraceSummary(
@@ -37,39 +32,15 @@ def total_of(traces: list[TraceSummary]) -> TraceSummary:
         step_phases=steps,
         flops=None if None in flops else sum(filter(None, flops)),
         operators=total_operators(x for each in traces for x in each.operators),
-        modules=in_tree_order(_by((x for each in traces for x in each.modules), lambda x: x.path)),
+        modules=in_tree_order(
+            sum_alike((x for each in traces for x in each.modules), lambda x: x.path)
+        ),
         kernels=sorted(kernels, key=lambda each: -each.total_s),
         copies=sorted(map(_with_bandwidth, copies), key=lambda each: -each.total_s),
         device=_total_device([device for each in traces for device in each.devices]),
         devices=[],
         memory=list({each.device is None: each for each in peaks}.values()),
     )
-
-
-def total_operators(operators: Iterable[Operator]) -> list[Operator]:
-    table = [
-        replace(each, flops_per_s=flop_rate(each.flops, each.total_s, each.device_s))
-        for each in _by(operators, lambda x: (x.name, x.category, x.group))
-    ]
-    return sorted(table, key=lambda each: -each.total_s)
-
-
-def _by(rows: Iterable[_Row], key: Callable[[_Row], Hashable]) -> list[_Row]:
-    alike: dict[Hashable, list[_Row]] = {}
-    for row in rows:
-        alike.setdefault(key(row), []).append(row)
-    return [_sum(each) for each in alike.values()]
-
-
-def _sum(rows: list[_Row]) -> _Row:
-    """Numbers are added, and the rest is the first row's. A size that one lacks is unknown."""
-    sums: dict[str, Any] = {}
-    for name in rows[0].__struct_fields__:
-        numbers = [x for row in rows if type(x := getattr(row, name)) in (int, float)]
-        if numbers:
-            is_unknown = len(numbers) < len(rows) and not name.endswith("_s")
-            sums[name] = None if is_unknown else sum(numbers)
-    return replace(rows[0], **sums)
 
 
 def _with_share(phase: Phase, loop_s: float) -> Phase:
@@ -86,9 +57,9 @@ def _total_device(devices: list[Device]) -> Device | None:
         return None
     names = {each.name for each in devices}
     return replace(
-        _sum(devices),
+        sum_of(devices),
         index=None,
         name=names.pop() if len(names) == 1 else None,
-        idle=_sum([each.idle for each in devices]),
+        idle=sum_of([each.idle for each in devices]),
         launch_delay=None,
     )

@@ -15,6 +15,8 @@
 #include "clock.h"
 #include "threads.h"
 
+#include "counter.h"
+
 #include "events.h"
 #include "spans.h"
 
@@ -89,7 +91,7 @@ static PyObject *start(PyObject *module, PyObject *Py_UNUSED(unused))
 {
     for (Thread *thread = threads; thread; thread = thread->next) {
         drop_open_spans(thread);
-        thread->inside = 0;
+        thread->inside = thread->counting_state = 0;
     }
     PyObject *stale = drain_spans(module, NULL);
     if (!stale)
@@ -131,6 +133,10 @@ static PyMethodDef functions[] = {
     {"set_hook", set_hook, METH_VARARGS, NULL},
     {"set_codes", set_codes, METH_VARARGS, NULL},
     {"watch_edges", watch_edges, METH_O, NULL},
+    {"set_rules", set_rules, METH_O, NULL},
+    {"get_counts", get_counts, METH_NOARGS, NULL},
+    {"set_alarm", set_alarm, METH_O, NULL},
+    {"call_soon", call_soon, METH_NOARGS, NULL},
     {"skip_measuring", skip_measuring, METH_VARARGS, NULL},
     {"thread_number", thread_number, METH_NOARGS, NULL},
     {"thread_tags", thread_tags, METH_NOARGS, NULL},

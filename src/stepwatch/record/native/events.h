@@ -53,7 +53,12 @@ static int log_event(int code, int64_t detail)
         return 0;
     if (wake() < 0 || (log_length >= LOG_FULL && call_hook(ON_FULL, NULL, NULL, NULL) < 0))
         return -1;
-    return append_event(thread, thread->number, code, detail);
+    int ring = count_event(thread, code, detail == RAISED) & (RINGS | EARLY);
+    if (ring == (RINGS | EARLY) && call_hook(ON_STEP, NULL, NULL, NULL) < 0)
+        return -1;
+    if (append_event(thread, thread->number, code, detail) < 0)
+        return -1;
+    return ring == RINGS ? call_hook(ON_STEP, NULL, NULL, NULL) : 0;
 }
 
 static int check_code(long code)

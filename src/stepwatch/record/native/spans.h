@@ -73,7 +73,7 @@ static PyObject *span_enter(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     if (!recording)
         return Py_NewRef(self);
-    if (wake() < 0)
+    if (wake() < 0 || call_hook(ON_SPAN, self, Py_True, NULL) < 0)
         return NULL;
     Thread *thread = this_thread();
     if (!thread)
@@ -105,6 +105,8 @@ static PyObject *span_exit(PyObject *self, PyObject *const *Py_UNUSED(args),
             for (Thread *thread = threads; thread; thread = thread->next)
                 if (close_innermost(thread, (Span *)self, time))
                     break;
+        if (call_hook(ON_SPAN, self, Py_False, NULL) < 0)
+            return NULL;
     }
     Py_INCREF(Py_None);
     return Py_None;

@@ -1,0 +1,83 @@
+"""The whole report on a run. Field names are the JSON keys."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stepwatch.analysis.report import (
+    Finding,
+    FunctionProfile,
+    HotFunction,
+    Phase,
+    Resources,
+    RunInfo,
+    Span,
+    Status,
+    Steps,
+    WorkerFunction,
+)
+from stepwatch.analysis.traces.report import Device, Kernel, Module, Operator
+
+
+class KeptWindow(Struct, frozen=True):
+    path: str
+    rank: int
+    trigger: str
+    first_step: int
+    steps: int
+
+
+class Change(Struct, frozen=True):
+    """Self time in a step."""
+
+    name: str
+    normal_s: float
+    slow_s: float
+
+
+class Slowdown(Struct, frozen=True):
+    rank: int
+    normal_step: int
+    slow_step: int
+    normal_s: float
+    slow_s: float
+    operators: list[Change]
+    modules: list[Change]
+
+
+class Windows(Struct, frozen=True):
+    """Counts and the stall are summed over ranks. FLOPs are one rank's."""
+
+    requested: int = 0
+    captured: int = 0
+    stall_s: float = 0.0
+    kept: list[KeptWindow] = []
+    flops_per_step: float | None = None
+    flops_per_s: float | None = None
+    utilization: float | None = None
+    slowdown: Slowdown | None = None
+
+
+class RunReport(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    kind: Literal["run"] = "run"
+    status: Status
+    ranks: int
+    startup_s: float
+    loop_s: float
+    steps: Steps
+    phases: dict[str, Phase]
+    spans: list[Span]
+    resources: Resources | None
+    verdict: str
+    findings: list[Finding]
+    functions: list[HotFunction]
+    worker_functions: list[WorkerFunction]
+    function_profiles: list[FunctionProfile]
+    windows: Windows = Windows()
+    operators: list[Operator] = []
+    modules: list[Module] = []
+    kernels: list[Kernel] = []
+    device: Device | None = None
+    notes: list[str]
+    run: RunInfo

@@ -1,0 +1,234 @@
+"""The process's one use of Kineto, which crashes if two profilers share it.
+
+Kineto's state belongs to the thread that started it, so only that thread can stop it.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, Protocol
+
+from stepwatch.attach.patches import Patches
+from stepwatch.record.uncompiled import uncompiled
+from stepwatch.store.records import WindowSettings
+
+_Function = Callable[..., Any]
+_QUIET = "6"  # Kineto logs each start and stop above the level of its errors
+
+
+class User(Protocol):
+    def step_aside(self, reason: str) -> None:
+        """End the window now. Called on its own thread."""
+
+
+class Kineto:
+    def __init__(self) -> None:
+        self.user: User | None = None
+        self.thread = 0
+        self.was_taken_over = False  # by another thread's profiler, which has spoilt our window
+        self._lock = threading.RLock()
+        self._is_own_call = False
+        self._others: set[int] = set()  # threads on which the script's profiler is at work
+        self._profile: Any = None
+        self._is_started = self._is_nvtx = self._tracks_memory = self.is_on_device = False
+
+    # The script's own profilers
+
+    def watch(self, patches: Patches, torch: ModuleType) -> None:
+        module = torch.autograd.profiler
+        prepare = module._prepare_profiler
+
+        def wrap_start(original: _Function) -> _Function:
+            @uncompiled
+            def start(*args: Any, **kwargs: Any) -> Any:
+                with self._lock:
+                    if not self._is_own_call and self._make_way() and original is not prepare:
+                        module._run_on_profiler_start()  # which our stop has undone
+                        if args[1]:  # it was prepared before our window, which cancelled that
+                            prepare(*args[:2])
+                    return original(*args, **kwargs)
+
+            return functools.update_wrapper(start, original)
+
+        def wrap_stop(original: _Function) -> _Function:
+            @uncompiled
+            def stop(*args: Any, **kwargs: Any) -> Any:
+                with self._lock:
+                    try:
+                        return original(*args, **kwargs)
+                    finally:
+                        self._others.discard(threading.get_ident())
+
+            return functools.update_wrapper(stop, original)
+
+        patches.wrap(module, "_prepare_profiler", wrap_start)
+        patches.wrap(module, "_enable_profiler", wrap_start)
+        patches.wrap(module, "_disable_profiler", wrap_stop)
+
+    def _make_way(self) -> bool:
+        """Return whether we were in the way."""
+        user, thread = self.user, threading.get_ident()
+        was_in_the_way = bool(user) and not (self.was_taken_over and thread != self.thread)
+        if user and thread == self.thread:
+            user.step_aside("the script started its own profiler")
+        elif user:
+            self.was_taken_over = True
+        self._others.add(thread)
+        return was_in_the_way
+
+    # Ours
+
+    def claim(self, user: User, settings: WindowSettings, record_shapes: bool) -> str | None:
+        """Prepare a window, or return why that can't be done."""
+        torch = sys.modules["torch"]
+        with self._own_call():
+            if self.user:
+                return "another stepwatch profiler had a window open"
+            is_on = getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+            if self._others or is_on or torch.autograd._profiler_enabled():
+                return "the script was running its own profiler"
+            if settings.emit_nvtx:
+                if not torch.cuda.is_available():
+                    return "emit_nvtx needs CUDA, which this torch can't use"
+                self._profile = torch.autograd.profiler.emit_nvtx(record_shapes=record_shapes)
+            elif not (activities := _activities(torch, settings)):
+                return "this torch supports none of the activities that were asked for"
+            else:
+                self._profile = _new_profile(torch, settings, record_shapes, activities)
+                with _quietly():
+                    self._profile.prepare_trace()
+                self.is_on_device = any(each.name != "CPU" for each in activities)
+            self.user, self.thread = user, threading.get_ident()
+            self._is_nvtx, self._tracks_memory = settings.emit_nvtx, settings.profile_memory
+            self._is_started = self.was_taken_over = False
+            return None
+
+    def start(self) -> None:
+        with self._own_call():
+            if self.was_taken_over:
+                return
+            if self._is_nvtx:
+                self._profile.__enter__()
+            else:
+                self._profile.start_trace()
+            self._is_started = True
+
+    def release(self, export_to: str | None) -> bool:
+        """Return False if that has to wait until another thread's profiler has ended."""
+        torch = sys.modules["torch"]
+        with self._own_call():
+            if self.was_taken_over and self._is_started:
+                torch.autograd._enable_record_function(not self._others)
+                if self._others:
+                    return False
+            profile, self._profile, self.user = self._profile, None, None
+            if self._is_nvtx:
+                if self._is_started:
+                    profile.__exit__(None, None, None)
+                return True
+            try:
+                if self.was_taken_over and self._is_started:
+                    profile.profiler._prepare_trace()  # a stop crashes with no session to stop
+                elif self.was_taken_over:
+                    return True
+                elif not self._is_started:
+                    profile.start_trace()
+                profile.stop_trace()
+                if export_to and not self.was_taken_over:
+                    profile.export_chrome_trace(export_to)
+            finally:
+                profile.profiler = None  # it is in a cycle, and holds all the events
+            return True
+
+    @property
+    def is_mine(self) -> bool:
+        return self.thread == threading.get_ident()
+
+    @contextlib.contextmanager
+    def _own_call(self) -> Iterator[None]:
+        with self._lock:
+            was_own, self._is_own_call = self._is_own_call, True
+            try:
+                yield
+            finally:
+                self._is_own_call = was_own
+
+    # A fork would go on recording for as long as it lives.
+
+    def before_fork(self) -> None:
+        # Allocations are recorded until Kineto is stopped, and a fork must not touch the device.
+        if self.user and self.is_mine and self._tracks_memory and self.is_on_device:
+            self.user.step_aside("the process forked, which profile_memory can't follow")
+
+    def forget_in_fork(self) -> None:
+        torch = sys.modules.get("torch")
+        if torch and self.user and self.is_mine and self._is_started and not self._is_nvtx:
+            if self._profile.with_stack:
+                sys.setprofile(None)
+            if self._tracks_memory:
+                torch.autograd._disable_profiler()
+            else:
+                torch.autograd._enable_record_function(False)
+        self._lock, self.user, self._others = threading.RLock(), None, set()
+
+
+def unsupported(settings: WindowSettings) -> list[str]:
+    supported = _activities(sys.modules["torch"], settings)
+    return sorted(set(settings.activities or ()) - {each.name.lower() for each in supported})
+
+
+def is_safe_to_switch() -> bool:
+    """Autograd would restore the profiler's state after us, and a capture can't be synchronised."""
+    torch = sys.modules["torch"]
+    in_backward = getattr(torch._C, "_current_graph_task_id", lambda: -1)() != -1
+    return not (
+        in_backward or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def device_stopped_early() -> bool:
+    """As when CUPTI's buffers are full."""
+    return bool(getattr(sys.modules["torch"].autograd, "_is_kineto_stopped", bool)())
+
+
+def _activities(torch: ModuleType, settings: WindowSettings) -> list[Any]:
+    supported = list(torch.profiler.supported_activities())
+    if settings.activities is not None:
+        return [each for each in supported if each.name.lower() in settings.activities]
+    # Tracing a device that the script has not touched would set it up.
+    unused = {
+        x for x in ("cuda", "xpu") if not getattr(getattr(torch, x, None), "is_initialized", bool)()
+    }
+    return [each for each in supported if each.name.lower() not in unused]
+
+
+def _new_profile(
+    torch: ModuleType, settings: WindowSettings, shapes: bool, activities: list[Any]
+) -> Any:
+    options = {"profile_memory": settings.profile_memory, "with_stack": settings.with_stack}
+    config = getattr(torch._C._profiler, "_ExperimentalConfig", None)
+    # It builds no Python events, which shortens the stop. Stacks need them.
+    if (
+        config
+        and "trace_only" in (inspect.getdoc(config.__init__) or "")
+        and not settings.with_stack
+    ):
+        options["experimental_config"] = config(trace_only=True)
+    return torch.profiler.profile(activities=activities, record_shapes=shapes, **options)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Kineto reads its log level once, at its first use."""
+    is_ours = "KINETO_LOG_LEVEL" not in os.environ
+    os.environ.setdefault("KINETO_LOG_LEVEL", _QUIET)
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ["KINETO_LOG_LEVEL"]

@@ -1,0 +1,29 @@
+"""Names in a window's trace. Kineto writes plain ASCII only, so other names travel in hex."""
+
+import json
+import re
+from typing import Final
+
+from stepwatch.store.records import storable
+
+MODULE_PATH: Final = "[module] "
+FETCH_NAME: Final = "stepwatch.iterate"
+
+_PREFIX = "stepwatch~"
+_SURVIVES = re.compile(r"[ !#-\[\]-~]+")
+_ENCODED = re.compile(rb'"%b((?:[0-9a-f]{2})*)"' % _PREFIX.encode())
+
+
+def encoded(name: str) -> str:
+    if _SURVIVES.fullmatch(name) and not name.startswith(_PREFIX):
+        return name
+    return _PREFIX + storable(name).encode().hex()
+
+
+def restored(text: bytes) -> bytes:
+    """JSON, with each encoded name as it was."""
+
+    def decoded(match: re.Match[bytes]) -> bytes:
+        return json.dumps(bytes.fromhex(match[1].decode()).decode(errors="replace")).encode()
+
+    return _ENCODED.sub(decoded, text)

@@ -1,0 +1,1 @@
+"""Operator windows: when they are taken, and what becomes of them."""

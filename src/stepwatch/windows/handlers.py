@@ -1,0 +1,59 @@
+"""Handlers that are ready to give to `on_trace_ready`. They can be pickled."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from stepwatch.windows.window import Window
+
+
+class _PrintTable(NamedTuple):
+    sort_by: str | None
+    row_limit: int | None
+
+    def __call__(self, window: Window) -> None:
+        from stepwatch.windows.window import describe_steps
+
+        table = window.key_averages().table(self.sort_by, self.row_limit)
+        text = f"Operators in {describe_steps(window.steps)}, rank {window.rank}\n{table}\n"
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+
+class _SaveTraces(NamedTuple):
+    folder: str
+    worker_name: str | None
+    use_gzip: bool
+
+    def __call__(self, window: Window) -> None:
+        import socket
+
+        from stepwatch.store.folder import safe_name
+
+        worker = safe_name(self.worker_name or f"{socket.gethostname()[:24]}_{os.getpid()}")
+        ending = ".pt.trace.json" + ".gz" * self.use_gzip
+        window.export_chrome_trace(f"{self.folder}/{worker}.{time.time_ns()}{ending}")
+
+
+def print_table(sort_by: str | None = None, row_limit: int | None = 10) -> _PrintTable:
+    """A handler that prints each window's table of operators."""
+    from stepwatch.windows.averages import check_table_options
+
+    check_table_options(sort_by, row_limit)
+    return _PrintTable(sort_by, row_limit)
+
+
+def save_traces(
+    dir_name: str | os.PathLike[str], worker_name: str | None = None, use_gzip: bool = False
+) -> _SaveTraces:
+    """A handler that saves each window to a folder or URL, under torch's *.pt.trace.json names.
+
+    Raises ValueError now if nothing can be written there.
+    """
+    from stepwatch.traces.sources import writable_folder
+
+    return _SaveTraces(writable_folder(os.fspath(dir_name)), worker_name, bool(use_gzip))

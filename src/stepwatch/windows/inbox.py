@@ -1,0 +1,59 @@
+"""A training process's side of `stepwatch capture`. It runs in the background."""
+
+import contextlib
+import functools
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stepwatch.record import identity
+from stepwatch.store import requests
+from stepwatch.store.requests import Reply
+from stepwatch.windows.plans import Chosen
+
+
+class Inbox:
+    def __init__(self, folder: Path, token: str, add: Callable[[Chosen], None]) -> None:
+        self._folder, self._token, self._add = folder, token, add
+        self._progress = deque[tuple[float, int]](maxlen=8)
+        self._seen: dict[str, bool] = {}  # whether each has been taken on
+
+    def poll(self, step: int) -> None:
+        self._progress.append((time.monotonic(), step))
+        found = requests.read_requests(self._folder)
+        self._seen = {name: is_taken for name, is_taken in self._seen.items() if name in found}
+        for name, request in found.items():
+            if self._seen.get(name) or (
+                name not in self._seen and time.time() > request.expires_at
+            ):
+                continue
+            reply = self._position(step)
+            if name not in self._seen or request.at_step is None:
+                self._write(name, reply)
+            # One rank alone has nobody to agree with.
+            self._seen[name] = request.at_step is not None or reply.world_size == 1
+            if self._seen[name]:
+                answer = functools.partial(self._answer, name, reply)
+                self._add(Chosen("request", request.at_step or step + 1, request.steps, [answer]))
+
+    def _position(self, step: int) -> Reply:
+        rates = [
+            (later - earlier) / (until - since)
+            for (since, earlier), (until, later) in pairwise(self._progress)
+            if until > since
+        ]
+        return Reply(*(identity.rank_and_world_size() or (0, 1)), step, max(rates, default=0.0))
+
+    def _answer(self, name: str, reply: Reply, is_saved: bool, detail: str) -> None:
+        if requests.request_file(self._folder, name).exists():
+            self._write(
+                name, replace(reply, state="saved" if is_saved else "failed", detail=detail)
+            )
+
+    def _write(self, name: str, reply: Reply) -> None:
+        with contextlib.suppress(OSError):  # the command then says that it got no answer
+            requests.write(requests.reply_file(self._folder, name, self._token), reply)

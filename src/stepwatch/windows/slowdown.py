@@ -1,0 +1,48 @@
+"""Notices a lasting rise in step time."""
+
+import math
+from collections import deque
+from statistics import median
+
+_SKIPPED_STEPS = 3
+_BLOCK_STEPS, _BLOCK_NS = 8, 100_000_000
+_LASTING_BLOCKS, _LASTING_NS = 3, 1_000_000_000
+_RISE = 1.3
+_FIRST_PAUSE_NS = 60_000_000_000  # after a window. Each later pause is twice as long
+
+
+class SlowdownWatch:
+    """Goes by the medians of blocks of steps, which a validation or a checkpoint does not move."""
+
+    def __init__(self) -> None:
+        self._skipped = 0
+        self._block: list[int] = []
+        self._block_ns = 0
+        self._medians = deque[float](maxlen=_LASTING_BLOCKS)
+        self._normal_ns = math.inf
+        self._slow_blocks = self._slow_ns = 0
+        self._quiet_until_ns, self._pause_ns = -math.inf, _FIRST_PAUSE_NS
+
+    def has_slowed(self, step_ns: int, now_ns: int) -> bool:
+        if self._skipped < _SKIPPED_STEPS:
+            self._skipped += 1
+            return False
+        self._block.append(step_ns)
+        self._block_ns += step_ns
+        if len(self._block) < _BLOCK_STEPS or (
+            self._block_ns < _BLOCK_NS and len(self._block) < 1000
+        ):
+            return False
+        self._medians.append(typical_ns := median(self._block))
+        is_slow = typical_ns > _RISE * self._normal_ns
+        self._slow_blocks = (self._slow_blocks + 1) * is_slow
+        self._slow_ns = (self._slow_ns + self._block_ns) * is_slow
+        self._block, self._block_ns = [], 0
+        if self._normal_ns == math.inf or len(self._medians) == _LASTING_BLOCKS:
+            self._normal_ns = min(self._normal_ns, max(self._medians))
+        is_lasting = self._slow_blocks >= _LASTING_BLOCKS and self._slow_ns >= _LASTING_NS
+        if not is_lasting or now_ns < self._quiet_until_ns:
+            return False
+        self._normal_ns = max(self._medians)  # only a further rise is news
+        self._quiet_until_ns, self._pause_ns = now_ns + self._pause_ns, 2 * self._pause_ns
+        return True
