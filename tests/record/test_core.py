@@ -268,3 +268,35 @@ def test_ctrl_c_in_a_hook_reaches_the_script(core):
     core.watch_edges(bits(Event.BACKWARD + 1))
     with pytest.raises(KeyboardInterrupt):
         core.Probe(int, Event.BACKWARD)()
+
+
+def test_steps_are_counted_by_the_table_and_ring_at_the_alarm(core, monkeypatch):
+    from stepwatch.record import counting
+
+    monkeypatch.setattr(counting, "core", core)
+    counting.install_rules()
+    start, rings = counting.counts(), []
+    core.set_hook("on_step", lambda: rings.append(len(core.drain_events()[0]) // EVENT.size))
+    core.set_alarm(start.edges + 3)
+    try:
+        for _ in range(4):
+            for call in (Event.FETCH, Event.BACKWARD, Event.OPTIMIZER):
+                core.mark(call)
+                core.mark(call + 1)
+        core.mark(Event.STEP)
+    finally:
+        core.set_alarm(None)
+        core.set_hook("on_step", None)
+    assert rings == [0, 18, 7]  # before the first fetch and the fourth, and after the mark
+    assert [a - b for a, b in zip(counting.counts(), start, strict=True)] == [3, 1, 4, 4]
+
+
+def test_the_span_hook_hears_of_both_ends(core):
+    heard, span = [], core.SpanBase("a")
+    core.set_hook("on_span", lambda *arguments: heard.append(arguments))
+    try:
+        with span:
+            pass
+    finally:
+        core.set_hook("on_span", None)
+    assert heard == [(span, True), (span, False)]

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from stepwatch.attach.patches import Patches
+from stepwatch.record.threads import start_thread
 from stepwatch.record.uncompiled import uncompiled
 from stepwatch.store.records import WindowSettings
 
@@ -118,24 +119,25 @@ class Kineto:
                 self._profile.start_trace()
             self._is_started = True
 
-    def release(self, export_to: str | None) -> bool:
-        """Return False if that has to wait until another thread's profiler has ended."""
+    def release(self, export_to: str | None) -> None:
+        """While another thread's profiler is on, this only pauses, and must be called again."""
         torch = sys.modules["torch"]
         with self._own_call():
             if self.was_taken_over and self._is_started:
                 torch.autograd._enable_record_function(not self._others)
                 if self._others:
-                    return False
+                    return
             profile, self._profile, self.user = self._profile, None, None
             if self._is_nvtx:
                 if self._is_started:
                     profile.__exit__(None, None, None)
-                return True
+                return
             try:
                 if self.was_taken_over and self._is_started:
-                    profile.profiler._prepare_trace()  # a stop crashes with no session to stop
+                    if not _open_a_session_elsewhere(torch):
+                        return
                 elif self.was_taken_over:
-                    return True
+                    return
                 elif not self._is_started:
                     profile.start_trace()
                 profile.stop_trace()
@@ -143,7 +145,6 @@ class Kineto:
                     profile.export_chrome_trace(export_to)
             finally:
                 profile.profiler = None  # it is in a cycle, and holds all the events
-            return True
 
     @property
     def is_mine(self) -> bool:
@@ -175,6 +176,26 @@ class Kineto:
             else:
                 torch.autograd._enable_record_function(False)
         self._lock, self.user, self._others = threading.RLock(), None, set()
+
+
+def _open_a_session_elsewhere(torch: ModuleType) -> bool:
+    """A stop crashes if another profiler has ended the session, and this thread can't begin one.
+
+    The thread that does is left asleep, since it could not stop either.
+    """
+    done, has_begun = threading.Event(), []
+
+    def begin() -> None:
+        try:
+            session = torch.autograd.profiler.profile(use_kineto=True)
+            for step in (torch.autograd._prepare_profiler, torch.autograd._enable_profiler):
+                step(session.config(), session.kineto_activities)
+            has_begun.append(True)
+        finally:
+            done.set()
+        threading.Event().wait()
+
+    return start_thread(begin) and done.wait() and bool(has_begun)
 
 
 def unsupported(settings: WindowSettings) -> list[str]:

@@ -87,7 +87,8 @@ class _Page:
             warmup = f"{counted(steps.warmup_count, 'step')} in {duration(steps.warmup_s)}"
             yield from self._layout.labelled("Warm-up", f"{warmup}, left out of step time")
         if steps.window_count:
-            slowed = f"{counted(steps.window_count, 'step')}, left out of step time and findings, and not of phases"
+            slowed = counted(steps.window_count, "step")
+            slowed += ", left out of step time and findings but not of phases"
             yield from self._layout.labelled("In windows", slowed)
         if report.loop_s:
             times = f"{duration(report.loop_s)}, after {duration(report.startup_s)} of start-up"

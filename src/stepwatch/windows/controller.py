@@ -62,7 +62,7 @@ class Controller:
         self._action, self._step, self._edge_ns = NONE, -1, 0
         self._open: _Open | None = None
         self._scheduled_windows = 0
-        self._is_over = self._was_disturbed = False
+        self._is_over = self._was_disturbed = self._is_stalling = False
         self._slowdown = SlowdownWatch() if settings.capture_on_slowdown else None
         self.waiting = deque[Chosen]()  # added to by any thread
         if settings.operators == "window" or self._slowdown:
@@ -358,8 +358,13 @@ class Controller:
     @contextlib.contextmanager
     def _stall(self) -> Iterator[None]:
         """Our own time, which must not pass for a fetch or a forward pass."""
-        core.mark(Event.STALL)
+        if self._is_stalling:
+            yield
+            return
         try:
+            self._is_stalling = True
+            core.mark(Event.STALL)
             yield
         finally:
+            self._is_stalling = False
             core.mark(Event.STALL + 1)

@@ -10,7 +10,7 @@ from stepwatch.analysis.traces.tree import Mask, Rows, Tree
 from stepwatch.traces.columns import Ids, Kind, Ranges, TraceColumns
 from stepwatch.traces.labels import STEP
 
-_BACKWARD_NODE = r"autograd::engine::evaluate_function: |torch::autograd::|\w+Backward\d*$"
+_OLD_NODE = r"torch::autograd::|\w+Backward\d*$"  # before the engine had ranges of its own
 _ENGINE_PREFIX = "autograd::engine::evaluate_function: "
 
 
@@ -51,7 +51,10 @@ class Host:
     @cached_property
     def node(self) -> Ids:
         """The node of the backward graph that each row runs in."""
-        return self.tree.outermost(self.named(_BACKWARD_NODE, Kind.OPERATOR))
+        is_node = self.labelled(_ENGINE_PREFIX, Kind.OPERATOR)
+        if not is_node.any():
+            is_node = self.labelled(_OLD_NODE, Kind.OPERATOR)
+        return self.tree.outermost(is_node[self.rows.label])
 
     @cached_property
     def top_operators(self) -> Ids:

@@ -1,0 +1,165 @@
+"""Time for each module, from hooks that leave the model as it was."""
+
+import copy
+import io
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from window_parts import Trainer, plan
+
+
+class SlowBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        time.sleep(0.1)
+        return gradient
+
+
+class Attention(nn.Module):
+    slow_in = None
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.MultiheadAttention(4, 2)
+
+    def forward(self, x):
+        if self.slow_in == "forward":
+            time.sleep(0.1)
+        x = self.inner(x, x, x)[0]
+        return SlowBackward.apply(x) if self.slow_in == "backward" else x
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attn, self.mlp = Attention(), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.mlp(x + self.attn(x))
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer() for _ in range(5))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = Encoder()
+
+    def forward(self, x):
+        return self.encoder(x)
+
+
+def modules_of(recorded, model, **options):
+    with recorded(schedule=plan(), **options) as profiler:
+        Trainer(model).fit(4)
+    return {each.path: each for each in profiler.report().modules}, profiler.report()
+
+
+@pytest.mark.parametrize("with_stack", [False, True])
+@pytest.mark.parametrize(("slow", "quick"), [("forward", "backward"), ("backward", "forward")])
+def test_a_slow_layer_is_named_by_its_path(recorded, slow, quick, with_stack):
+    model = Transformer()
+    model.encoder.layers[3].attn.slow_in = slow
+    modules, report = modules_of(recorded, model, with_stack=with_stack)
+    slowest = max(modules.values(), key=lambda each: each.self_s)
+    assert (slowest.path, slowest.calls) == ("Transformer.encoder.layers.3.attn", 2)
+    assert getattr(slowest, f"{slow}_s") >= 0.2 > getattr(slowest, f"{quick}_s")
+    assert slowest.parent == "Transformer.encoder.layers.3"
+    assert modules[slowest.parent].parent == "Transformer.encoder"
+    assert getattr(modules["Transformer"], f"{slow}_s") >= 0.2
+    assert "Costliest   Transformer.encoder.layers.3.attn" in str(report)
+
+
+def test_flops_and_memory(recorded):
+    modules, _ = modules_of(recorded, Transformer(), with_flops=True, profile_memory=True)
+    linear = modules["Transformer.encoder.layers.1.mlp"]
+    assert (linear.flops, linear.memory_bytes) == (2 * 3 * (2 * 2 * 4 * 4), 2 * 2 * 4 * 4)
+
+
+MODEL = Transformer()
+
+
+def test_parts_of_a_model_and_several_models(recorded):
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    with recorded(operators=True) as profiler:
+        nn.ReLU()(second(first(MODEL.encoder.layers[2].mlp(torch.ones(4)))))
+    paths = {each.path for each in profiler.report().modules}
+    assert paths == {"Transformer.encoder.layers.2.mlp", "Linear", "Linear#2", "ReLU"}
+
+
+def test_the_model_holds_nothing_of_ours_and_the_patch_ends_with_the_window(recorded):
+    model, untouched = Transformer(), nn.Module._call_impl
+
+    def saved():
+        torch.save(copy.deepcopy(model), buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    with (
+        pytest.raises(AssertionError, match="embedding dimension"),
+        recorded(schedule=plan(active=9)) as profiler,
+    ):
+        assert nn.Module._call_impl is untouched
+        profiler.step()
+        model(torch.ones(2, 4))
+        assert nn.Module._call_impl is not untouched and b"stepwatch" not in saved()
+        model(torch.ones(2, 5))
+    assert nn.Module._call_impl is untouched
+    assert profiler.report().windows.captured == 1
+
+
+class CallsItsBase(nn.Linear):
+    """As transformers' layers do."""
+
+    def __call__(self, x):
+        return super().__call__(x)
+
+
+@pytest.mark.parametrize("wait", [0, 3], ids=["compiled in the window", "compiled before"])
+@pytest.mark.parametrize("how", ["module", "function", "in place"])
+def test_compiled_code_keeps_its_one_graph(recorded, capfd, recwarn, how, wait):
+    torch.compiler.reset()
+    counter, inner = CompileCounter(), nn.Sequential(CallsItsBase(4, 4), nn.ReLU(), nn.Linear(4, 4))
+    options = {"backend": counter, "fullgraph": True}
+
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.head = inner, nn.Linear(4, 1)
+            if how == "in place":
+                self.run = Layer()
+                self.run.compile(**options)
+            else:
+                self.run = torch.compile(
+                    inner if how == "module" else lambda x: inner(x), **options
+                )
+
+        def forward(self, x):
+            return self.head(self.run(x))
+
+    trainer = Trainer(Outer())
+
+    def schedule(step):
+        return plan(warmup=1, active=2)(step - wait + 1) if step >= wait else plan(wait=1)(0)
+
+    with recorded(schedule=schedule) as profiler:
+        trainer.fit(8)
+    paths = {each.path for each in profiler.report().modules}
+    assert counter.frame_count == 1
+    assert paths == {"Outer", "Outer.head", *["Outer.run"] * (how == "module")}
+    assert "stepwatch" not in capfd.readouterr().err and not recwarn.list
