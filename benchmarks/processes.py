@@ -10,10 +10,9 @@ import stepwatch
 
 # A child starts with its parent's peak memory, so a small process stands between the two.
 _WATCHER = """
-import os, subprocess, sys, time
+import resource, subprocess, sys, time
 start = time.perf_counter()
 subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
-import resource
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 

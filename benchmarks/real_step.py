@@ -11,7 +11,9 @@ import random
 import statistics
 import subprocess
 import sys
+import threading
 import time
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,39 +24,41 @@ ROUNDS = 8
 TURNS, STEPS_PER_TURN = 500, 3
 FIRST_TURNS = 80  # about the first five seconds, when sampling is densest
 STEP_S = 0.01
+WINDOW_STEPS = 8  # in which a window is opened and closed
+
+Round = tuple[list[float], list[float]]  # each turn's seconds, without and with
 
 
-def _train(scratch: Path, goes_first: bool) -> None:
+def _train(scratch: Path, difference: str, goes_first: bool) -> None:
+    """The copies differ in that one is "recorded", or in that one has taken a "window"."""
+    import small_transformer
     import torch
 
     import stepwatch
 
-    torch.set_num_threads(1)
-    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 2)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    train_on = small_transformer.trainer(layers=2)
 
-    def train_on(x: torch.Tensor) -> float:
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        model(x).square().mean().backward()
-        optimizer.step()
-        return time.perf_counter() - start
+    def step_s(size: int) -> float:
+        x = small_transformer.batch(size)
+        return min(timeit.repeat(lambda: train_on(x), number=1, repeat=5))
 
-    # The batch size that comes closest to the step time on this machine.
-    costs = {n: min(train_on(torch.randn(n, 32, 64)) for _ in range(5)) for n in range(2, 41, 2)}
-    size = min(costs, key=lambda n: abs(costs[n] - STEP_S))
-    samples = [torch.randn(32, 64)] * size * (TURNS * STEPS_PER_TURN + 1)
+    size = min(range(2, 41, 2), key=lambda n: abs(step_s(n) - STEP_S))
+    samples = [small_transformer.batch(1)[0]] * size * (TURNS * STEPS_PER_TURN + WINDOW_STEPS)
     with stepwatch.profile(scratch / "warm-up", quiet=True):  # so that both heaps are alike
         pass
     time.sleep(0.3)
 
     leave_original_pages_behind()
-    turns, seconds = Turns(goes_first), []
-    tool = stepwatch.profile(scratch / "out", quiet=True)
-    with tool if turns.has_tool else contextlib.nullcontext():
+    turns, seconds, has_window = Turns(goes_first), [], threading.Event()
+    name = "tool" if turns.has_tool else "bare"
+    tool = stepwatch.profile(scratch / name, quiet=True, on_trace_ready=lambda _: has_window.set())
+    with tool if turns.has_tool or difference == "window" else contextlib.nullcontext():
         batches = iter(torch.utils.data.DataLoader(samples, size))
-        train_on(next(batches))
+        if takes_window := turns.has_tool and difference == "window":
+            tool.capture(steps=3)
+        for _ in range(WINDOW_STEPS if difference == "window" else 1):
+            train_on(next(batches))
+        assert not takes_window or has_window.wait(60)
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # this thread only
         for _ in range(TURNS):
             turns.wait_for_next()
@@ -64,13 +68,25 @@ def _train(scratch: Path, goes_first: bool) -> None:
             seconds.append(time.perf_counter() - start)
         turns.hand_over()
     assert not turns.has_tool or tool.report().functions
-    (scratch / ("tool.json" if turns.has_tool else "bare.json")).write_text(json.dumps(seconds))
+    (scratch / f"{name}.json").write_text(json.dumps(seconds))
     turns.end()
 
 
-def _slowdown(rounds: list[tuple[list[float], list[float]]], turns: int) -> tuple[float, str]:
+def rounds(scratch: Path, difference: str) -> list[Round]:
+    measured = []
+    for index in range(ROUNDS):
+        folder = scratch / str(index)
+        folder.mkdir()
+        turn = "second" if index % 2 else "first"
+        subprocess.run([sys.executable, __file__, folder, difference, turn], check=True)
+        bare, tool = (json.loads((folder / f"{x}.json").read_text()) for x in ("bare", "tool"))
+        measured.append((bare, tool))
+    return measured
+
+
+def slowdown(measured: list[Round], turns: int) -> tuple[float, str]:
     """The mean over rounds, which counts rare pauses too, and its 95% bootstrap interval."""
-    each = [sum(tool[:turns]) / sum(bare[:turns]) - 1 for bare, tool in rounds]
+    each = [sum(tool[:turns]) / sum(bare[:turns]) - 1 for bare, tool in measured]
     draw = random.Random(0)
     means = sorted(statistics.fmean(draw.choices(each, k=len(each))) for _ in range(2000))
     mean = statistics.fmean(each)
@@ -78,20 +94,13 @@ def _slowdown(rounds: list[tuple[list[float], list[float]]], turns: int) -> tupl
 
 
 def measure(scratch: Path, peers: Path) -> Iterator[Result]:
-    rounds = []
-    for index in range(ROUNDS):
-        folder = scratch / str(index)
-        folder.mkdir()
-        turn = "second" if index % 2 else "first"
-        subprocess.run([sys.executable, __file__, folder, turn], check=True)
-        bare, tool = (json.loads((folder / f"{x}.json").read_text()) for x in ("bare", "tool"))
-        rounds.append((bare, tool))
-    step_s = statistics.median(s for bare, _ in rounds for s in bare) / STEPS_PER_TURN
+    measured = rounds(scratch, "recorded")
+    step_s = statistics.median(s for bare, _ in measured for s in bare) / STEPS_PER_TURN
     yield Result("Real step: the bare step", f"{step_s * 1e3:.1f} ms")
-    slowdown, figure = _slowdown(rounds, TURNS)
-    yield Result("Real step: slower by", figure, "<= 1%", slowdown <= 0.01)
-    yield Result("Real step: in the first five seconds", _slowdown(rounds, FIRST_TURNS)[1])
+    share, figure = slowdown(measured, TURNS)
+    yield Result("Real step: slower by", figure, "<= 1%", share <= 0.01)
+    yield Result("Real step: in the first five seconds", slowdown(measured, FIRST_TURNS)[1])
 
 
 if __name__ == "__main__":
-    _train(Path(sys.argv[1]), goes_first=sys.argv[2] == "first")
+    _train(Path(sys.argv[1]), sys.argv[2], goes_first=sys.argv[3] == "first")

@@ -18,6 +18,9 @@ BENCHMARKS = (
     "trace_table",
     "trace_gpu",
     "trace_scale",
+    "window_stall",
+    "after_window",
+    "window_memory",
 )
 
 
