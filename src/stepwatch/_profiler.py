@@ -61,9 +61,10 @@ class Profiler:
         torch.profiler has too mean the same.
         """
         from stepwatch.record.settings import check_settings
-        from stepwatch.windows.actions import action_of
+        from stepwatch.windows.actions import action_of, as_plain_data
         from stepwatch.windows.options import check_window_settings
 
+        schedule = as_plain_data(schedule)
         windows = check_window_settings(
             schedule=schedule,
             capture_on_slowdown=capture_on_slowdown,

@@ -31,10 +31,9 @@ class Annotations:
         self._optimizers: list[Any] = []
         self._step: Any = None
         self.patches = Patches()
+        self.patches.wrap(torch.autograd.profiler.record_function, "__enter__", self._wrap_enter)
 
-    def install(self) -> None:
-        record_function = sys.modules["torch"].autograd.profiler.record_function
-        self.patches.wrap(record_function, "__enter__", self._wrap_enter)
+    def show_spans_and_fetches(self) -> None:
         core.set_hook("on_span", self._on_span)
         sources.annotate_fetches(functools.partial(self.change, FETCH_NAME, FETCH_NAME))
         self.patches.on_undo(lambda: core.set_hook("on_span", None))
@@ -50,9 +49,11 @@ class Annotations:
             self._end(self._step)
         self._step = None
 
-    def close(self) -> None:
+    def close(self, end_ranges: bool = True) -> None:
         self.patches.undo()
         self._thread = 0
+        if not end_ranges:
+            return
         self._end_all(self._scripts)
         for ranges in self._own.values():
             self._end_all(ranges)

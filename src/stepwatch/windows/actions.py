@@ -2,9 +2,12 @@
 
 import enum
 import warnings
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, TypeVar, cast
 
 from stepwatch._errors import InputError
+from stepwatch.windows.closures import closure_of
+
+_Function = TypeVar("_Function")
 
 
 class Action(enum.Enum):
@@ -86,6 +89,15 @@ def checked(given: Schedule) -> Schedule:
         if not hasattr(value, "__index__") or (value < least and name != "skip_first_wait"):
             raise InputError(f"{name} can't be {value!r}. Give a whole number, {least} or more")
     return Schedule(*map(int, given))
+
+
+def as_plain_data(function: _Function) -> _Function:
+    """What `torch.profiler.schedule` returns can't be pickled, and hides how often it repeats."""
+    if made := closure_of(function, "torch.profiler.profiler", "schedule"):
+        values = {name: made[name] for name in Schedule._fields if name in made}
+        if values.keys() == made.keys():
+            return cast(_Function, Schedule(**values))
+    return function
 
 
 def action_of(value: object) -> Action:

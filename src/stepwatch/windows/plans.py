@@ -78,5 +78,5 @@ class Chosen:
 
 
 def ends_a_cycle(before: Counts, after: Counts) -> bool:
-    """Whether a step leaves no gradients waiting: it updated, or the loop does not train."""
-    return after.updates > before.updates or not after.backwards
+    """Whether a step leaves no gradients waiting: it updated, or it did not train."""
+    return after.updates > before.updates or after.backwards == before.backwards

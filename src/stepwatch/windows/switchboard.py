@@ -5,6 +5,7 @@ Every process of a run loads this, so the rest is loaded only when a window is w
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -70,21 +71,18 @@ class Line:
     def started(self) -> Controller:
         with self._lock:
             if not self.controller:
+                from stepwatch.attach.module_paths import ModulePaths, annotate_window
                 from stepwatch.windows.controller import Controller
                 from stepwatch.windows.delivery import Delivery
+                from stepwatch.windows.taker import Taker
 
                 settings, folder = self._settings, self._recording.launch_file.parent
                 self.delivery = Delivery(
                     folder, self._token, settings.keep_windows, self._handler, self._journal
                 )
-                self.controller = Controller(
-                    settings,
-                    self._scheduled,
-                    self._board.kineto,
-                    self._journal,
-                    self.delivery,
-                    self._origin,
-                )
+                annotate = functools.partial(annotate_window, settings.emit_nvtx, ModulePaths())
+                taker = Taker(settings, self._board.kineto, self._journal, self.delivery, annotate)
+                self.controller = Controller(taker, self._scheduled, counts, self._origin)
             return self.controller
 
     def attempt(self, work: Callable[[Controller], None]) -> None:
@@ -115,7 +113,7 @@ class Line:
         with faults.contained("reading requests"):
             if not self.is_over and (step := self.step):
                 self._inbox.poll(step)
-        if self.controller and not self.is_over and self.controller.is_overdue:
+        if self.controller and not self.is_over and self.controller.taker.is_overdue:
             core.call_soon()
 
 
@@ -150,10 +148,9 @@ class Switchboard:
         line = self._lines[recording] = Line(self, recording, scheduled, handler)
         if not recording.inherited and line.is_wanted:
             if "torch" not in sys.modules and recording.settings.windows.operators == "block":
+                # The block may well do so, and no hook would tell us in time.
                 with faults.contained("taking windows"):
-                    __import__(
-                        "torch"
-                    )  # the block may well do so, and no hook would tell us in time
+                    __import__("torch")
             self._ring(lambda controller: controller.on_edge(), [line])
         return line
 

@@ -1,0 +1,78 @@
+"""Puts each module's calls into a window's trace, under its path in the model."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from stepwatch.attach.annotations import Annotations
+from stepwatch.attach.module_hooks import listen_to_modules
+from stepwatch.record import faults
+from stepwatch.store.trace_names import MODULE_PATH
+
+
+class ModulePaths:
+    """A path starts with its model's class. A second model of that class gets a number."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self._models: dict[str, weakref.ref[Any]] = {}
+
+    def of(self, module: Any) -> str | None:
+        reference, path = self._known.get(id(module), (None, None))
+        return path if reference and reference() is module else None
+
+    def learn(self, module: Any, outer_path: str | None, candidates: list[Any]) -> str:
+        """A module that is in none of the candidates goes under its caller, or else is a model."""
+        self._known = {key: x for key, x in self._known.items() if x[0]() is not None}
+        owners = [
+            (len(inner), x)
+            for x in candidates
+            if id(module) in (inner := set(map(id, x.modules())))
+        ]
+        top = max(owners, key=lambda each: each[0])[1] if owners else module
+        name = self.of(top)
+        if name is None and outer_path and not owners:
+            name = f"{outer_path}.({type(module).__name__})"
+        elif name is None:
+            base = name = type(getattr(top, "_modules", {}).get("_orig_mod", top)).__name__
+            number = 1
+            while name in self._models and self._models[name]() is not None:
+                name = f"{base}#{(number := number + 1)}"
+            self._models[name] = weakref.ref(top)
+        for path, inner_module in top.named_modules(prefix=name):
+            if self.of(inner_module) is None:
+                self._known[id(inner_module)] = weakref.ref(inner_module), path
+        return self.of(module) or name
+
+
+def annotate_window(for_nvtx: bool, paths: ModulePaths) -> Annotations:
+    annotations = Annotations(for_nvtx)
+    annotations.show_spans_and_fetches()
+    running: list[tuple[Any, str]] = []
+
+    def begin(module: Any) -> Callable[[], None]:
+        if (path := paths.of(module)) is None:
+            outer, outer_path = running[-1] if running else (None, None)
+            path = paths.learn(module, outer_path, [outer] if running else _likely_models())
+        running.append((module, path))
+        annotations.change(paths, MODULE_PATH + path, True)
+        return end
+
+    def end() -> None:
+        running.pop()
+        annotations.change(paths, "", False)
+
+    with faults.contained("timing modules"):
+        listen_to_modules(annotations.patches, begin)
+    return annotations
+
+
+def _likely_models() -> list[Any]:
+    """Where a script calls `model.encoder(x)`, the model is mostly one of its globals."""
+    frame: Any = sys._getframe(1)
+    while frame and str(frame.f_globals.get("__name__")).startswith(("torch.", "stepwatch.")):
+        frame = frame.f_back
+    values = list(frame.f_globals.values()) if frame else []
+    module_type = sys.modules["torch"].nn.Module
+    return [x for x in values if issubclass(type(x), module_type)]
