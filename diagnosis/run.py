@@ -72,7 +72,7 @@ def score(plans: dict[Case, list[Run]], rescore: bool) -> int:
                 case, [read(r) for r in runs if not r.twin], [read(r) for r in runs if r.twin]
             )
         except RunFailed as error:
-            print(f"FAIL  {case.name:22}  {error}", flush=True)
+            print(f"FAIL  {case.name:34}  {error}", flush=True)
             continue
         results.append(result)
         print(describe(result), flush=True)

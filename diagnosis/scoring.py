@@ -146,7 +146,7 @@ def describe(result: Result) -> str:
     if case.fault is None:
         raised = [_finding(f) for run in result.runs for f in alarms(run)]
         detail = f"healthy, alarms in {_count(result.false_alarms)}  {'; '.join(raised)}"
-        return f"{'MISS' if raised else 'ok':4}  {case.name:22}  {detail}".rstrip()
+        return f"{'MISS' if raised else 'ok':4}  {case.name:34}  {detail}".rstrip()
 
     if not all(result.right_kind + result.right_function + result.second_found):
         mark = "MISS"
@@ -156,7 +156,7 @@ def describe(result: Result) -> str:
         mark = "ok"
     expected = _cause(case.fault.kind, case.fault.function, result.measured_saving)
     got = "; ".join(_finding(top_finding(run)) for run in result.runs)
-    line = f"{mark:4}  {case.name:22}  {expected:34}  got {got}"
+    line = f"{mark:4}  {case.name:34}  {expected:34}  got {got}"
     if case.second:
         line += f"; second fault in {_count(result.second_found)}"
     if any(result.twin_alarms):

@@ -62,9 +62,10 @@ class Profiler:
         """
         from stepwatch.record.settings import check_settings
         from stepwatch.windows.actions import action_of, as_plain_data
+        from stepwatch.windows.handlers import as_plain_handler
         from stepwatch.windows.options import check_window_settings
 
-        schedule = as_plain_data(schedule)
+        schedule, on_trace_ready = as_plain_data(schedule), as_plain_handler(on_trace_ready)
         windows = check_window_settings(
             schedule=schedule,
             capture_on_slowdown=capture_on_slowdown,
@@ -90,7 +91,7 @@ class Profiler:
         self._schedule, self._on_trace_ready = schedule, on_trace_ready
         self._windows: Line | None = None
         self._requested_out = None if out is None else os.fspath(out)
-        self._quiet = quiet
+        self._quiet, self._job = quiet, ""
         self._launch_file: Path | None = None
         self._prints = False
         self._earlier_error_id = 0
@@ -151,8 +152,8 @@ class Profiler:
         )
         return key_averages(operators, paths, group_by_input_shape, group_by_stack_n)
 
-    def report(self) -> Report:
-        """The same as `stepwatch.load(profiler.out).report()`."""
+    def report(self, stage: str | None = None) -> Report:
+        """The same as `stepwatch.load(profiler.out).report(stage)`."""
         if self.out is None and is_disabled():
             from stepwatch._report import disabled_report
 
@@ -163,7 +164,7 @@ class Profiler:
             from stepwatch.attach import session
 
             session.write_now()
-        return load(self.out).report()
+        return load(self.out).report(stage)
 
     def __enter__(self) -> Profiler:
         return self.start()
@@ -177,9 +178,26 @@ class Profiler:
         functions = {
             name: x
             for name in ("_schedule", "_on_trace_ready")
-            if not _pickles(x := getattr(self, name))
+            if not pickles(x := getattr(self, name))
         }
         return self.__dict__ | dict.fromkeys(["_running_in", "_windows", *functions])
+
+    @property
+    def _is_running(self) -> bool:
+        return self._running_in == os.getpid()
+
+    def _choose_windows(self) -> None:
+        """A trainer's whole call is too long a block, so `operators` is as on the command line."""
+        from msgspec.structs import replace
+
+        windows = self._settings.windows
+        if windows.operators and not windows.emit_nvtx:
+            self._settings = replace(self._settings, windows=replace(windows, operators="window"))
+
+    def _start_in(self, out: Path, job: str) -> None:
+        """Beside the job's other launches."""
+        self._requested_out, self._job, self._running_in = str(out), job, None
+        self.start()
 
     def _begin(self) -> None:
         from stepwatch.attach import session
@@ -188,10 +206,11 @@ class Profiler:
         from stepwatch.store.folder import claim
         from stepwatch.windows.plans import Scheduled
 
-        script = next(iter(getattr(sys, "argv", [])), "")
-        launch = describe_launch(sys.orig_argv, script, self._settings, in_process=True)
-        label, rank = Path(script).stem.strip("-") or "python", rank_and_world_size()
-        self._launch_file = claim(self._requested_out, launch, label, rank)
+        launch = describe_launch(
+            sys.orig_argv, _script(), self._settings, in_process=True, job=self._job
+        )
+        rank = rank_and_world_size()
+        self._launch_file = claim(self._requested_out, launch, script_label(), rank)
         self._prints = not self._quiet and not (rank and rank[0])
         scheduled = Scheduled(self._schedule, self._first_action) if self._schedule else None
         self._windows = session.begin(self._launch_file, launch, scheduled, self._on_trace_ready)
@@ -218,7 +237,15 @@ class Profiler:
 profile = Profiler
 
 
-def _pickles(value: object) -> bool:
+def _script() -> str:
+    return next(iter(getattr(sys, "argv", [])), "")
+
+
+def script_label() -> str:
+    return Path(_script()).stem.strip("-") or "python"
+
+
+def pickles(value: object) -> bool:
     import pickle
 
     try:

@@ -18,12 +18,12 @@ class Run:
 
         self.path: Path = check_run(path).absolute()
 
-    def report(self) -> Report:
-        """Read the folder as it is now, and analyse it."""
+    def report(self, stage: str | None = None) -> Report:
+        """Read the folder as it is now, and analyse it, or just one stage of a trainer's."""
         from stepwatch._report import report_on
         from stepwatch.store.reader import read_run
 
-        return report_on(read_run(self.path))
+        return report_on(read_run(self.path), stage=stage)
 
     def __repr__(self) -> str:
         return f"stepwatch.load({str(self.path)!r})"

@@ -25,6 +25,10 @@ _LOGGING = ("torchmetrics", "tensorboard", "tensorboardX", "wandb", "mlflow", "t
 _UPDATE_WORK = ("optim/optimizer.py", "optim/lr_scheduler.py", "clip_grad.py", "grad_scaler.py")
 _AUTOGRAD = ("autograd/__init__.py", "autograd/graph.py")
 _SYNCING = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "float", "int", "bool"})
+_STEP_METHODS = (
+    *("training_step", "validation_step", "test_step", "predict_step"),
+    *("compute_loss", "prediction_step"),
+)
 
 _CONVERSIONS = ("torch.tensor", "torch.as_tensor", "torch.Tensor", "torch.tolist")
 
@@ -44,6 +48,7 @@ class Activity:
         self.spine = {
             *(function for function, _ in self._training_calls | fetch_calls),
             *(stack.own[0].function for stack in samples.stacks if stack.own),
+            *(function for stack in samples.stacks for function in _trainers_spine(stack)),
         }
         self.model_callers = {function for function, _ in self._model_calls}
         self._step_calls = self._training_calls | fetch_calls | self._model_calls
@@ -61,6 +66,8 @@ class Activity:
         self.host |= self._rest_of_host_sites(in_gaps & ~self.syncing)
         self.host |= self._helpers_with_no_gradient(modelling) & ~self.syncing
         self.host |= self.plain & samples.in_phases(BACKWARD) & samples.where(self.is_in_helper)
+
+        self.host &= ~samples.where(lambda stack: stack.is_trainers_own)
 
         in_generator = samples.where(self._is_in_generator) & in_gaps
         self.feeding: Mask = in_generator | (before & outside)
@@ -193,6 +200,15 @@ def _extreme_lines(
     for function, line in calls:
         lines[function] = choose(lines.get(function, line), line)
     return lines
+
+
+def _trainers_spine(stack: Stack) -> list[Function]:
+    """What leads to a trainer, and the steps that it calls."""
+    if stack.under_trainer is stack:
+        return []
+    above = Stack(stack.frames[: -len(stack.under_trainer.frames)]).own
+    steps = [x for x in stack.under_trainer.own if x.function.name in _STEP_METHODS]
+    return [frame.function for frame in (*above, *steps)]
 
 
 def _above_torch(stack: Stack) -> Stack:

@@ -111,11 +111,15 @@ def _all_is_well(ledgers: list[Ledger]) -> str:
         )
     if device:
         return "The run is bound by the model's own computation, as far as device times show."
-    not_model = activity.host | activity.feeding
+    trainers = samples.in_phases(OTHER) & samples.where(lambda stack: stack.is_trainers_own)
+    not_model = activity.host | activity.feeding | trainers
     share = samples.seconds(samples.in_phases(*model, OTHER) & ~not_model) / ledger.steady_s
     text = f"The run is bound by the model's own computation, which is {share:.0%} of the loop."
     if share < 0.5:
         text = f"No one cause stands out. The model's own computation is {share:.0%} of the loop."
+    if samples.seconds(trainers) > 1.5 * ledger.floor_s:
+        own = samples.seconds(trainers) / ledger.steady_s
+        return f"{text} The trainer's own work on each batch is {own:.0%}; larger ones shrink that."
     if ledger.left_s[DATA] > ledger.floor_s:
         data = ledger.left_s[DATA] / ledger.steady_s
         return f"{text} Data is {data:.0%}, mostly what any loader spends on such batches."

@@ -92,5 +92,5 @@ def _add(tallies: defaultdict[Function, _Tally], samples: Samples, mask: Mask) -
 
 
 def _holder(stack: Stack) -> Frame | None:
-    """Within a fetch, the loop's own line would say nothing."""
-    return (stack.in_fetch or stack).innermost
+    """Within a fetch or a trainer, the line that called it would say nothing."""
+    return (stack.in_fetch or stack.under_trainer).innermost

@@ -104,12 +104,12 @@ def _on_steps(loop: Loop) -> Iterator[str]:
         )
     if has(flags, Flag.SHARED_FETCH).any():
         yield "Batches were fetched ahead in groups. A group's steps share its data time evenly."
-    if not loop.trains:
+    if not loop.trains and not has(flags, Flag.GUIDED).any():
         yield (
             "No backward pass or optimizer step was seen, so this is taken as an inference loop: "
             "each batch is a step, and all the work on it is forward."
         )
-    elif not loop.updates:
+    elif loop.trains and not loop.updates:
         yield (
             "No optimizer step was seen. An update written by hand, or a custom optimizer inside "
             "torch.compile, counts as other."
@@ -136,7 +136,7 @@ def _on_ranks(ranks: Ranks) -> Iterator[str]:
     if len(ranks.ranks) > len({each.process.info.rank for each in ranks.loops}):
         yield "Several loops ran at once with no rank of their own. Each is counted as a rank."
     if any(len(rank) > 1 for rank in ranks.ranks):
-        yield "Several processes or threads trained one after another. Their steps are added up."
+        yield "Several loops ran one after another. Their steps are added up."
     if ranks.left_out:
         loops = _count(len(ranks.left_out), "other loop", "other loops")
         yield f"Steps and phases leave out {loops} on threads or in processes that did not train."

@@ -18,6 +18,7 @@ class Steps(Struct, frozen=True):
     warmup_s: float
     window_count: int | float  # that operator windows slowed
     samples_per_s: float | None
+    tokens_per_s: float | None
     validation_batches: int | float
 
 

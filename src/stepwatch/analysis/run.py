@@ -9,7 +9,7 @@ from stepwatch.analysis.functions import hottest_functions, hottest_in_workers
 from stepwatch.analysis.notes import collect_notes
 from stepwatch.analysis.phases import summarise_phases
 from stepwatch.analysis.ranks import Ranks, find_ranks
-from stepwatch.analysis.report import FunctionProfile, RunInfo
+from stepwatch.analysis.report import FunctionProfile, RunInfo, Status
 from stepwatch.analysis.resources import summarise_resources
 from stepwatch.analysis.run_report import RunReport
 from stepwatch.analysis.spans import summarise_spans
@@ -23,12 +23,15 @@ if TYPE_CHECKING:
     from stepwatch.analysis.windows import ReadWindow
 
 
-def analyse(run: StoredRun, windows: "Sequence[ReadWindow]" = ()) -> RunReport:
+def analyse(
+    run: StoredRun, windows: "Sequence[ReadWindow]" = (), status: Status | None = None
+) -> RunReport:
+    """`status` is given for one stage, as that of the whole run."""
     ranks = find_ranks(run.processes)
     trainers = ranks.trainers or run.processes[:1]
     devices = [device_times(each) for each in ranks.loops]
     phases = summarise_phases(ranks, devices)
-    status = run_status(run, trainers)
+    status = status or run_status(run, trainers)
     steady = ranks.undisturbed()
     steps = summarise_steps(ranks.ranks, steady.ranks)
     steady_devices = [device_times(x) for x in steady.loops] if steps.window_count else devices

@@ -62,6 +62,7 @@ class RunReport(Struct, frozen=True, kw_only=True):
     schema: int = 1
     kind: Literal["run"] = "run"
     status: Status
+    stage: str | None = None
     ranks: int
     startup_s: float
     loop_s: float
@@ -79,5 +80,6 @@ class RunReport(Struct, frozen=True, kw_only=True):
     modules: list[Module] = []
     kernels: list[Kernel] = []
     device: Device | None = None
+    other_stages: "list[RunReport]" = []
     notes: list[str]
     run: RunInfo

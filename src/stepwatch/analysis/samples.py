@@ -17,6 +17,8 @@ Indices = NDArray[np.intp]
 
 _Key = TypeVar("_Key", bound=Hashable)
 
+_MAX_SPANS = 64
+
 
 @dataclass
 class Samples:
@@ -27,6 +29,8 @@ class Samples:
     phase: NDArray[np.uint8]
     step: Indices  # -1 outside any
     time_ns: NDArray[np.int64]
+    span: NDArray[np.uint16]  # the innermost open one
+    span_names: list[str]
 
     @classmethod
     def of(cls, rows: Table, tree: StackTree) -> "Samples":
@@ -40,6 +44,8 @@ class Samples:
             phase=rows["phase"].copy(),
             step=np.full(len(rows), -1, np.intp),
             time_ns=rows["time_ns"].copy(),
+            span=np.where(rows["span"] < len(tree.names), rows["span"], 0),
+            span_names=tree.names,
         )
 
     def __len__(self) -> int:
@@ -70,6 +76,12 @@ class Samples:
             if (found := key(self.stacks[index])) is not None:
                 totals[found] = totals.get(found, 0.0) + float(by_stack[index])
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+    def by_span(self, mask: Mask) -> dict[str, Mask]:
+        """The largest first."""
+        span_s = np.bincount(self.span[mask], self.weight_s[mask])
+        largest = np.argsort(-span_s)[: np.count_nonzero(span_s)].tolist()
+        return {self.span_names[each]: mask & (self.span == each) for each in largest[:_MAX_SPANS]}
 
     def scale_to(self, phase_s: Floats) -> None:
         """Phase totals are exact, so samples need only say how each is divided."""

@@ -10,6 +10,11 @@ from stepwatch.store.samples import NODE
 
 _COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
 _MODULE_CALLS = frozenset({"_wrapped_call_impl", "_call_impl", "compile_wrapper"})
+_TRAINER_LOOPS = {
+    "lightning": ("_run_stage",),
+    "pytorch_lightning": ("_run_stage",),
+    "transformers": ("_inner_training_loop", "evaluation_loop"),
+}
 
 
 class Frame(NamedTuple):
@@ -69,6 +74,18 @@ class Stack:
             if frame.is_torch("_utils/fetch.py"):
                 return Stack(self.frames[at:])
         return None
+
+    @cached_property
+    def under_trainer(self) -> "Stack":
+        """From a trainer's loop on, which leaves out the line that calls `fit()` or `train()`."""
+        for at, frame in enumerate(self.frames):
+            if frame.function.name in _TRAINER_LOOPS.get(frame.function.package, ()):
+                return Stack(self.frames[at:])
+        return self
+
+    @property
+    def is_trainers_own(self) -> bool:
+        return self.under_trainer is not self and not self.under_trainer.own
 
     @property
     def in_model(self) -> bool:

@@ -39,7 +39,7 @@ def mean_step_s(loops: list[Loop]) -> float | None:
 
 def summarise_steps(ranks: list[Rank], undisturbed: list[Rank]) -> Steps:
     each = [
-        _steps_of([x.loop for x in whole], [x.loop for x in rest])
+        _steps_of([x.loop for x in whole], [x.loop for x in rest], _tokens_per_step(whole))
         for whole, rest in zip(ranks, undisturbed, strict=True)
     ]
 
@@ -56,21 +56,31 @@ def summarise_steps(ranks: list[Rank], undisturbed: list[Rank]) -> Steps:
         warmup_s=mean_or_none(steps.warmup_s for steps in each) or 0.0,
         window_count=mean_count(steps.window_count for steps in each),
         samples_per_s=mean_or_none(steps.samples_per_s for steps in each),
+        tokens_per_s=mean_or_none(steps.tokens_per_s for steps in each),
         validation_batches=mean_count(steps.validation_batches for steps in each),
     )
 
 
-def _steps_of(loops: list[Loop], undisturbed: list[Loop]) -> Steps:
+def _tokens_per_step(rank: Rank) -> float | None:
+    counts = [each for loop in rank for each in loop.process.tokens]
+    if not counts or any(each.loop.is_marked for each in rank):
+        return None
+    return sum(each.tokens for each in counts) / max(1, sum(each.batches for each in counts))
+
+
+def _steps_of(loops: list[Loop], undisturbed: list[Loop], tokens: float | None) -> Steps:
     warming = [(loop, warmup_count(loop)) for loop in undisturbed]
     typical_s = np.concatenate([loop.step_s[count:] for loop, count in warming])
     samples = np.concatenate([loop.step_samples[count:] for loop, count in warming])
     compiled = np.concatenate([loop.step_compiled[count:] for loop, count in warming])
-    median_s = p95_s = samples_per_s = None
+    median_s = p95_s = samples_per_s = tokens_per_s = None
     if len(typical_s):
         median_s, p95_s = map(float, np.percentile(typical_s, [50, 95]))
         counted = (samples > 0) & ~compiled
         if (samples > 0).mean() >= 0.9 and typical_s[counted].sum() > 0:
             samples_per_s = float(samples[counted].sum() / typical_s[counted].sum())
+        if tokens and typical_s[~compiled].sum() > 0:
+            tokens_per_s = tokens / float(typical_s[~compiled].mean())
     return Steps(
         count=sum(len(loop.step_s) for loop in loops),
         updates=sum(loop.updates for loop in loops),
@@ -80,5 +90,6 @@ def _steps_of(loops: list[Loop], undisturbed: list[Loop]) -> Steps:
         warmup_s=sum(float(loop.step_s[:count].sum()) for loop, count in warming),
         window_count=sum(len(loop.left_out_ns[0]) for loop in undisturbed),
         samples_per_s=samples_per_s,
+        tokens_per_s=tokens_per_s,
         validation_batches=sum(loop.validation_batches for loop in loops),
     )

@@ -11,6 +11,7 @@ from stepwatch.analysis.loop import Loop
 from stepwatch.analysis.ranks import ProcessLoop, Ranks
 from stepwatch.analysis.samples import Samples, loop_samples, samples_of_other_threads
 from stepwatch.analysis.stacks import StackTree
+from stepwatch.analysis.trainer_options import OPTIONS, TrainerOptions
 from stepwatch.analysis.workers import Workers, main_loader, training_passes
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import LoaderPass, LoaderSettings
@@ -32,6 +33,10 @@ class Subject:
     @property
     def loader(self) -> LoaderSettings | None:
         return main_loader(self.passes)
+
+    @property
+    def options(self) -> TrainerOptions:
+        return OPTIONS.get(self.process.trainer, TrainerOptions())
 
     @cached_property
     def other_threads(self) -> Samples:

@@ -66,6 +66,8 @@ def _joined(parts: list[Samples]) -> Samples:
         phase=np.concatenate([part.phase for part in parts]),
         step=np.concatenate([part.step for part in parts]),
         time_ns=np.concatenate([part.time_ns for part in parts]),
+        span=np.zeros(sum(map(len, parts)), np.uint16),
+        span_names=[""],
     )
 
 

@@ -19,7 +19,7 @@ _Function = Callable[..., Any]
 class Annotations:
     """All ranges end with their window: one that ended in the next would write to freed memory."""
 
-    def __init__(self, for_nvtx: bool) -> None:
+    def __init__(self, for_nvtx: bool, marks_steps: bool = True) -> None:
         torch = sys.modules["torch"]
         self._begin = torch._C._autograd._record_function_with_args_enter
         self._end = torch._C._autograd._record_function_with_args_exit
@@ -30,6 +30,7 @@ class Annotations:
         self._scripts = deque[Any](maxlen=0 if for_nvtx else None)
         self._optimizers: list[Any] = []
         self._step: Any = None
+        self._marks_steps = marks_steps
         self.patches = Patches()
         self.patches.wrap(torch.autograd.profiler.record_function, "__enter__", self._wrap_enter)
 
@@ -40,7 +41,8 @@ class Annotations:
         self.patches.on_undo(lambda: sources.annotate_fetches(None))
 
     def begin_step(self, number: int) -> None:
-        self._step = self._begin(f"ProfilerStep#{number}")
+        if self._marks_steps:
+            self._step = self._begin(f"ProfilerStep#{number}")
 
     def end_step(self) -> None:
         # With no fetch, a step ends in the optimizer's last hook, and so inside torch's range.

@@ -28,14 +28,18 @@ class User(Protocol):
 
 
 class Kineto:
-    def __init__(self) -> None:
+    def __init__(
+        self, options: dict[str, Any] | None = None, keep: Callable[[Any], None] | None = None
+    ) -> None:
+        """`options` are for torch's profiler, which `keep` gets with its events after a save."""
+        self._options, self._keep = options or {}, keep
         self.user: User | None = None
         self.thread = 0
         self.was_taken_over = False  # by another thread's profiler, which has spoilt our window
         self._lock = threading.RLock()
         self._is_own_call = False
         self._others: set[int] = set()  # threads on which the script's profiler is at work
-        self._profile: Any = None
+        self.profile: Any = None
         self._is_started = self._is_nvtx = self._tracks_memory = self.is_on_device = False
 
     # The script's own profilers
@@ -96,13 +100,13 @@ class Kineto:
             if settings.emit_nvtx:
                 if not torch.cuda.is_available():
                     return "emit_nvtx needs CUDA, which this torch can't use"
-                self._profile = torch.autograd.profiler.emit_nvtx(record_shapes=record_shapes)
+                self.profile = torch.autograd.profiler.emit_nvtx(record_shapes=record_shapes)
             elif not (activities := _activities(torch, settings)):
                 return "this torch supports none of the activities that were asked for"
             else:
-                self._profile = _new_profile(torch, settings, record_shapes, activities)
+                self.profile = self._new_profile(settings, record_shapes, activities)
                 with _quietly():
-                    self._profile.prepare_trace()
+                    self.profile.prepare_trace()
                 self.is_on_device = any(each.name != "CPU" for each in activities)
             self.user, self.thread = user, threading.get_ident()
             self._is_nvtx, self._tracks_memory = settings.emit_nvtx, settings.profile_memory
@@ -114,9 +118,9 @@ class Kineto:
             if self.was_taken_over:
                 return
             if self._is_nvtx:
-                self._profile.__enter__()
+                self.profile.__enter__()
             else:
-                self._profile.start_trace()
+                self.profile.start_trace()
             self._is_started = True
 
     def release(self, export_to: str | None) -> None:
@@ -127,7 +131,7 @@ class Kineto:
                 torch.autograd._enable_record_function(not self._others)
                 if self._others:
                     return
-            profile, self._profile, self.user = self._profile, None, None
+            profile, self.profile, self.user = self.profile, None, None
             if self._is_nvtx:
                 if self._is_started:
                     profile.__exit__(None, None, None)
@@ -143,8 +147,23 @@ class Kineto:
                 profile.stop_trace()
                 if export_to and not self.was_taken_over:
                     profile.export_chrome_trace(export_to)
+                    if self._keep:
+                        self._keep(profile)
+                        profile = None
             finally:
-                profile.profiler = None  # it is in a cycle, and holds all the events
+                if profile:
+                    profile.profiler = None  # it is in a cycle, and holds all the events
+
+    def _new_profile(self, settings: WindowSettings, shapes: bool, activities: list[Any]) -> Any:
+        torch = sys.modules["torch"]
+        options = {"profile_memory": settings.profile_memory, "with_stack": settings.with_stack}
+        config = getattr(torch._C._profiler, "_ExperimentalConfig", None)
+        # It builds no Python events, which shortens the stop. Stacks need them.
+        needs_events = settings.with_stack or self._keep
+        if config and not needs_events and "trace_only" in (inspect.getdoc(config.__init__) or ""):
+            options["experimental_config"] = config(trace_only=True)
+        options |= self._options
+        return torch.profiler.profile(activities=activities, record_shapes=shapes, **options)
 
     @property
     def is_mine(self) -> bool:
@@ -169,7 +188,7 @@ class Kineto:
     def forget_in_fork(self) -> None:
         torch = sys.modules.get("torch")
         if torch and self.user and self.is_mine and self._is_started and not self._is_nvtx:
-            if self._profile.with_stack:
+            if self.profile.with_stack:
                 sys.setprofile(None)
             if self._tracks_memory:
                 torch.autograd._disable_profiler()
@@ -226,21 +245,6 @@ def _activities(torch: ModuleType, settings: WindowSettings) -> list[Any]:
         x for x in ("cuda", "xpu") if not getattr(getattr(torch, x, None), "is_initialized", bool)()
     }
     return [each for each in supported if each.name.lower() not in unused]
-
-
-def _new_profile(
-    torch: ModuleType, settings: WindowSettings, shapes: bool, activities: list[Any]
-) -> Any:
-    options = {"profile_memory": settings.profile_memory, "with_stack": settings.with_stack}
-    config = getattr(torch._C._profiler, "_ExperimentalConfig", None)
-    # It builds no Python events, which shortens the stop. Stacks need them.
-    if (
-        config
-        and "trace_only" in (inspect.getdoc(config.__init__) or "")
-        and not settings.with_stack
-    ):
-        options["experimental_config"] = config(trace_only=True)
-    return torch.profiler.profile(activities=activities, record_shapes=shapes, **options)
 
 
 @contextlib.contextmanager

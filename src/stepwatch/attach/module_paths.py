@@ -7,6 +7,7 @@ from typing import Any
 
 from stepwatch.attach.annotations import Annotations
 from stepwatch.attach.module_hooks import listen_to_modules
+from stepwatch.attach.trainers import models_in_training
 from stepwatch.record import faults
 from stepwatch.store.trace_names import MODULE_PATH
 
@@ -69,10 +70,10 @@ def annotate_window(for_nvtx: bool, paths: ModulePaths) -> Annotations:
 
 
 def _likely_models() -> list[Any]:
-    """Where a script calls `model.encoder(x)`, the model is mostly one of its globals."""
+    """Where a script calls `model.encoder(x)`, the model is mostly a trainer's, or a global."""
     frame: Any = sys._getframe(1)
     while frame and str(frame.f_globals.get("__name__")).startswith(("torch.", "stepwatch.")):
         frame = frame.f_back
     values = list(frame.f_globals.values()) if frame else []
     module_type = sys.modules["torch"].nn.Module
-    return [x for x in values if issubclass(type(x), module_type)]
+    return [x for x in (*models_in_training(), *values) if issubclass(type(x), module_type)]

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from stepwatch.attach import exits, settings_hooks, torch_hooks
+from stepwatch.attach import exits, settings_hooks, torch_hooks, trainers
 from stepwatch.attach.environment import ChildEnvironment, inherited_launch_files
 from stepwatch.attach.patches import Patches
 from stepwatch.record import faults
@@ -37,6 +37,7 @@ class _Session:
         # First, so that these wrappers lie inside the others, and their times inside the phases.
         settings_hooks.install(self._patches, lambda meter: self.collector.start_as_worker(meter))
         torch_hooks.install(self._patches)
+        trainers.install(self._patches, lambda stage: self.collector.change_stage(stage))
         self._patches.wrap(sys, "getswitchinterval", hiding_our_interval)
         self._patches.after_import("torch", self._device_timing)
         self._patches.after_import("torch", self.windows.watch_torch)
@@ -127,6 +128,15 @@ def end(launch_file: Path, outcome: Outcome) -> None:
 def write_now() -> None:
     if _session:
         _session.collector.write_now()
+
+
+def phase_times(launch_file: Path) -> dict[str, float]:
+    own = (
+        [x for x in _session.collector.recordings if x.launch_file == launch_file]
+        if _session
+        else []
+    )
+    return _session.collector.phase_times(own[0]) if _session and own else {}
 
 
 def join_inherited_runs() -> None:

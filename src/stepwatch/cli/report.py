@@ -15,6 +15,7 @@ from stepwatch.store.folder import holds_run, runs_in
 @click.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("--json", "use_json", is_flag=True, help="Print one JSON object instead.")
+@click.option("--stage", metavar="NAME", help="Report on one stage of a trainer's, such as test.")
 @click.option("--by", type=click.Choice(GROUPINGS), help="Split operators' rows by this too.")
 @click.option(
     "--sort",
@@ -25,13 +26,20 @@ from stepwatch.store.folder import holds_run, runs_in
 )
 @click.option("--rows", type=click.IntRange(0), metavar="N", help="Rows in a table. Default: 10.")
 def report(
-    paths: tuple[str, ...], use_json: bool, by: str | None, sort_by: str | None, rows: int | None
+    paths: tuple[str, ...],
+    use_json: bool,
+    stage: str | None,
+    by: str | None,
+    sort_by: str | None,
+    rows: int | None,
 ) -> None:
     """Report on a run folder, even while the run is going, or on torch.profiler traces.
 
     Traces may be given as files, folders, patterns or URLs.
     """
     runs = [path for path in paths if _is_or_holds_a_run(path)]
+    if not runs and stage is not None:
+        raise InputError(f"--stage needs a run folder, and {paths[0]} is none. Leave it out")
     if not runs:
         click.echo(_on_traces(paths, use_json, by or "name", sort_by, rows))
         return
@@ -43,7 +51,7 @@ def report(
     from stepwatch._report import report_on
     from stepwatch.store.reader import read_run
 
-    analysed = report_on(read_run(run.path), by or "name")
+    analysed = report_on(read_run(run.path), by or "name", stage)
     if use_json:
         from stepwatch.render.json import as_json
 

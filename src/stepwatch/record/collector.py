@@ -15,7 +15,7 @@ from stepwatch.record.signals import signals
 from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
 from stepwatch.record.uncompiled import uncompiled
 from stepwatch.record.worker import WorkerMeter
-from stepwatch.store.records import DeviceRows, Outcome, SpanTotals, storable
+from stepwatch.store.records import DeviceRows, Outcome, SpanTotals, Stage, storable
 
 _RESOURCE_INTERVAL_NS = 190_000_000  # at every tick, unless a full log makes them come faster
 _JOB_TIMEOUT_S = 15.0
@@ -66,6 +66,27 @@ class Collector:
         if self.recordings:
             self._wake()
             self._samples_resources = False
+
+    def change_stage(self, stage: Stage) -> None:
+        def change() -> None:
+            self._collect()
+            self._sample_resources(stage.time_ns)
+            for recording in self._open_recordings():
+                recording.add_stage(stage)
+
+        self._background.do(change, _JOB_TIMEOUT_S)
+
+    def phase_times(self, recording: Recording) -> dict[str, float]:
+        """Since the last call. The first only starts the count."""
+        found: dict[str, float] = {}
+
+        def read() -> None:
+            self._collect()
+            found.update(recording.totals.take())
+            recording.totals.is_wanted = True
+
+        self._background.do(read, _JOB_TIMEOUT_S)
+        return found
 
     def write_now(self) -> None:
         self._background.do(lambda: self._tick(everything=True), _JOB_TIMEOUT_S)

@@ -2,6 +2,7 @@
 
 The report's steps are decided afterwards, with hindsight. These can only go by the past: a step
 ends with `step()`; or else with the fetch after training; or, with no fetch, with its optimizer.
+A trainer's batch counts as a fetch and as training.
 """
 
 import array
@@ -13,7 +14,14 @@ from stepwatch.record.events import CODE_COUNT, Event
 _STATES, _COLUMNS = 32, 128
 _STARTED, _MARKED, _FETCHED, _TRAINED, _IN_BACKWARD = (1 << bit for bit in range(5))
 _DETECTED, _MARK, _UPDATE, _BACKWARD, _RINGS, _EARLY = (1 << bit for bit in range(5, 11))
-_SIGNS_OF_A_LOOP = (Event.SETUP, Event.ITERATE, Event.FETCH, Event.BACKWARD)
+_SIGNS_OF_A_LOOP = (
+    Event.SETUP,
+    Event.ITERATE,
+    Event.FETCH,
+    Event.BACKWARD,
+    Event.LOAD,
+    Event.BATCH,
+)
 _COUNTED = (*_SIGNS_OF_A_LOOP, Event.STEP, Event.DROPPED)
 
 
@@ -41,7 +49,7 @@ def install_rules() -> None:
     for state in range(_STATES):
         row = array.array("H", [state]) * _COLUMNS
         for code in range(CODE_COUNT):
-            if code % 2 or code in _COUNTED:
+            if code in _COUNTED or (code % 2 and code <= Event.BATCH + 1):
                 row[2 * code], row[2 * code + 1] = (
                     _rule(state, code, False),
                     _rule(state, code, True),
@@ -61,9 +69,12 @@ def _rule(state: int, code: int, raised: bool) -> int:
     if code == Event.BACKWARD + 1:
         return state & ~_IN_BACKWARD | (_TRAINED | _BACKWARD) * (not raised)
 
+    if code == Event.BATCH + 1:
+        return state | _TRAINED * (not raised)
+
     has_ended = state & (_TRAINED | _MARKED | _IN_BACKWARD) == _TRAINED
     ended = state & ~_TRAINED | _DETECTED
-    if code in (Event.ITERATE, Event.FETCH):
+    if code in (Event.ITERATE, Event.FETCH, Event.LOAD, Event.BATCH):
         return (ended | _EARLY if has_ended else state) | _FETCHED
     if code == Event.DROPPED or (code == Event.FETCH + 1 and raised):
         return state & ~_FETCHED

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stepwatch.record.events import FIRST_INSTANT, RAISED, Event
+from stepwatch.record.events import EVENT, FIRST_INSTANT, RAISED, Event
+from stepwatch.record.guided import GuidedRules
 from stepwatch.record.segment import Segment, joined
 from stepwatch.record.segmenter import Segmenter
-from stepwatch.store.rows import DEVICE_ROW, PHASES
+from stepwatch.store.rows import DEVICE_ROW, PHASES, ROW, VALIDATION
 
 
 @dataclass
@@ -21,6 +22,8 @@ class Edge:
 class TimedStep(NamedTuple):
     weight: int
     edges: list[Edge]
+    is_guided: bool = False
+    is_validating: bool = False  # from its start
 
     def pack(self) -> bytes:
         data_idle_ns, data_host_ns = self._idle_in(Event.ITERATE, Event.FETCH)
@@ -28,7 +31,7 @@ class TimedStep(NamedTuple):
         return DEVICE_ROW.pack(
             self.edges[0].host_ns,
             self.weight,
-            *self._phases(),
+            *(self._guided_phases() if self.is_guided else self._phases()),
             data_idle_ns,
             gc_idle_ns,
             data_host_ns,
@@ -47,6 +50,14 @@ class TimedStep(NamedTuple):
         segmenter = Segmenter(0, segments.append, lead=False)
         segmenter.feed([*events, (end_ns, 0, Event.STEP, 0)])
         return joined([*segments, segmenter.tail(None)]).times[: len(PHASES)]
+
+    def _guided_phases(self) -> list[float]:
+        events = [(0, VALIDATION, Event.VALIDATE)] * self.is_validating
+        events += [(edge.device_ns, edge.detail, edge.code) for edge in self.edges]
+        rules = GuidedRules(0, trains=True)
+        rows = rules.feed(b"".join(EVENT.pack(*each, 0) for each in events)) + rules.preview(None)
+        columns = list(zip(*ROW.iter_unpack(rows), strict=True))
+        return [sum(each) for each in columns[1 : 1 + len(PHASES)]]
 
     def _idle_in(self, *codes: int) -> tuple[int, int]:
         """The device's idle time in these calls, which queue no work, and the host's time.

@@ -13,7 +13,7 @@ from stepwatch.record import faults
 from stepwatch.record.accelerator import Accelerator, initialised_check
 from stepwatch.record.core import core
 from stepwatch.record.device_rows import Edge, TimedStep
-from stepwatch.record.events import BATCH_ON_DEVICE, CODE_COUNT, RAISED, Event, bits
+from stepwatch.record.events import BATCH_ON_DEVICE, CODE_COUNT, RAISED, Event, Guide, bits
 from stepwatch.record.uncompiled import uncompiled
 
 _STEP_ENDS = (Event.OPTIMIZER + 1, Event.STEP)
@@ -25,9 +25,13 @@ _RARE = (
     Event.DROPPED,
     Event.EVAL_MODE,
     Event.STALL,
+    Event.STAGE,
+    Event.VALIDATE,
+    Event.VALIDATE + 1,
 )
-_WHILE_SKIPPING = bits(Event.FETCH, Event.FETCH + 1, *_STEP_ENDS, *_RARE)
-_WHILE_DORMANT = bits(Event.ITERATE, Event.SETUP, Event.TRAIN_MODE)
+_BATCHES = (Event.BATCH, Event.EXTRA_BATCH)
+_WHILE_SKIPPING = bits(Event.FETCH, Event.FETCH + 1, *_STEP_ENDS, *_BATCHES, *_RARE)
+_WHILE_DORMANT = bits(Event.ITERATE, Event.SETUP, Event.TRAIN_MODE, Event.STAGE)
 _WHILE_TIMING = bits(*range(CODE_COUNT)) & ~bits(Event.BATCH_SIZE, Event.SETUP)
 
 _ALWAYS_TIMED_STEPS = 10
@@ -45,6 +49,8 @@ def _allowance_ns(step_ns: float) -> float:
 @dataclass
 class _Measurement:
     weight: int
+    is_guided: bool
+    is_validating: bool
     edges: list[Edge] = field(default_factory=list)
     events: list[Any] = field(default_factory=list)
     cost_ns: int = 0
@@ -57,8 +63,8 @@ class DeviceTimer:
         self.steps_seen = 0
         self.timed: deque[TimedStep] = deque()  # taken by the collector's thread
         self._is_initialised = initialised_check()
-        self._has_trained = self._batch_at_hand = False
-        self._search_due_ns = self._edges_without_device = 0
+        self._has_trained = self._batch_at_hand = self._is_guided = False
+        self._validations = self._search_due_ns = self._edges_without_device = 0
         self._open: _Measurement | None = None
         self._unread: deque[_Measurement] = deque()
         self._pool: list[Any] = []
@@ -94,7 +100,12 @@ class DeviceTimer:
     @uncompiled
     def _on_edge(self, code: int, time_ns: int, detail: int) -> None:
         try:
-            if self._is_training_thread(code) and (self.accelerator or self._find(time_ns)):
+            if not self._is_training_thread(code):
+                return
+            if code == Event.STAGE:
+                self._is_guided, self._validations = detail != Guide.NOBODY, 0
+            self._validations += (code == Event.VALIDATE) - (code == Event.VALIDATE + 1)
+            if self.accelerator or self._find(time_ns):
                 self._handle(code, time_ns, detail)
         except Exception as error:
             self.stop()
@@ -104,7 +115,7 @@ class DeviceTimer:
 
     def _is_training_thread(self, code: int) -> bool:
         thread = core.thread_number()
-        if code in _STEP_ENDS and not self._has_trained:
+        if (code in _STEP_ENDS and not self._has_trained) or code == Event.STAGE:
             self._has_trained = True
             if thread != self.thread:
                 self.thread, self._open, self._batch_at_hand = thread, None, False
@@ -128,6 +139,8 @@ class DeviceTimer:
         """Steps are sampled. The stretch from a rare event to the next step is always timed."""
         # A step runs from fetch to fetch, or from optimizer to optimizer where there are none.
         starts_step = code == Event.FETCH or (code in _STEP_ENDS and not self._batch_at_hand)
+        if self._is_guided:
+            starts_step = code in _BATCHES
         ran_out = code == Event.FETCH + 1 and detail == RAISED
         if code == Event.FETCH or code in _STEP_ENDS or ran_out:
             self._batch_at_hand = code == Event.FETCH
@@ -167,7 +180,7 @@ class DeviceTimer:
 
     def _begin(self, edge: Edge, weight: int, device: Accelerator, stream: Any) -> None:
         if len(self._unread) < _MAX_UNREAD_STEPS:
-            self._open = _Measurement(weight)
+            self._open = _Measurement(weight, self._is_guided, self._validations > 0)
             self._add_edge(self._open, edge, device, stream)
             if weight:
                 self._untimed = 0
@@ -201,5 +214,12 @@ class DeviceTimer:
             for edge, event in zip(measurement.edges[1:], measurement.events[1:], strict=True):
                 reached_ns = max(reached_ns, round(first.elapsed_time(event) * 1e6))
                 edge.device_ns = reached_ns
-            self.timed.append(TimedStep(measurement.weight, measurement.edges))
+            self.timed.append(
+                TimedStep(
+                    measurement.weight,
+                    measurement.edges,
+                    measurement.is_guided,
+                    measurement.is_validating,
+                )
+            )
             self._pool += measurement.events

@@ -3,6 +3,8 @@
 import struct
 from typing import Final
 
+from stepwatch.store import rows
+
 EVENT: Final = struct.Struct("=qqii")  # time_ns, detail, code, thread
 
 
@@ -22,17 +24,47 @@ class Event:
     GC: Final = 20  # detail: the generation
     STALL: Final = 22  # our own work at the edge of a window
 
+    # A trainer's calls. The detail at both ends is the phase.
+    LOAD: Final = 24  # of the next batch, or batches
+    BATCH: Final = 26
+    EXTRA_BATCH: Final = 28  # of a validation or a sanity check, which windows don't count
+    VALIDATE: Final = 30
+    PART: Final = 32
+
     # These have no duration.
-    STEP: Final = 32
-    SETUP: Final = 33  # an optimizer was built
-    EVAL_MODE: Final = 34
-    TRAIN_MODE: Final = 35
-    BATCH_SIZE: Final = 36  # detail: twice the loader's batch size, plus 1 if all are that size
-    DROPPED: Final = 37  # detail: the id of an iterator that no longer exists
+    STEP: Final = 48
+    SETUP: Final = 49  # an optimizer was built
+    EVAL_MODE: Final = 50
+    TRAIN_MODE: Final = 51
+    BATCH_SIZE: Final = 52  # detail: twice the loader's batch size, plus 1 if all are that size
+    DROPPED: Final = 53  # detail: the id of an iterator that no longer exists
+    STAGE: Final = 54  # a trainer's loop may begin, or has ended. Detail: a Guide
+
+
+class Guide:
+    """Who says where steps are."""
+
+    NOBODY, TRAINING, EVALUATION = range(3)
 
 
 FIRST_INSTANT: Final = Event.STEP
-CODE_COUNT: Final = Event.DROPPED + 1
+CODE_COUNT: Final = Event.STAGE + 1
+TRAINERS_CALLS: Final = frozenset(range(Event.LOAD, Event.PART + 1, 2))
+
+PHASE_OF: Final = {
+    Event.ITERATE: rows.DATA,
+    Event.FETCH: rows.DATA,
+    Event.BACKWARD: rows.BACKWARD,
+    Event.GRAD: rows.BACKWARD,
+    Event.OPTIMIZER: rows.OPTIMIZER,
+    Event.SCALER: rows.OPTIMIZER,
+    Event.CLOSURE: rows.FORWARD,
+    Event.CHECKPOINT: rows.CHECKPOINT,
+    Event.COMPILE: rows.COMPILE,
+    Event.GC: rows.GC,
+    Event.STOP_WORKERS: rows.DATA,
+    Event.STALL: rows.OTHER,
+}
 
 ALL_THREADS: Final = -1  # the thread of a collection, which stops them all
 RAISED: Final = -1  # the detail of a call that ended in an exception

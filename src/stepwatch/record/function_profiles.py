@@ -50,7 +50,7 @@ class FunctionProfiles:
         thread = _ThreadProfile()
         thread.open.append((name, [], time.perf_counter()))
         try:  # not `faults.contained`, whose own end would be profiled
-            is_enabled = _enable(thread.profile)
+            is_enabled = enable_on_this_thread(thread.profile, clear=True)
         except Exception:
             is_enabled = False
         if is_enabled:
@@ -103,7 +103,7 @@ class FunctionProfiles:
                 self._counts.setdefault(name, CallCounts(name)).add_call(before, after, elapsed_s)
 
 
-def _enable(profile: cProfile.Profile) -> bool:
+def enable_on_this_thread(profile: cProfile.Profile, clear: bool = False) -> bool:
     """Return False where the hook is taken. Whoever has it keeps it."""
     monitoring = getattr(sys, "monitoring", None)
     if monitoring.get_tool(monitoring.PROFILER_ID) if monitoring else sys.getprofile():
@@ -111,7 +111,8 @@ def _enable(profile: cProfile.Profile) -> bool:
     profile.enable()
     if monitoring:
         _confine_to_this_thread(monitoring)
-        profile.clear()
+        if clear:  # of our own calls
+            profile.clear()
     return True
 
 

@@ -27,7 +27,7 @@ HARMLESS_VARIABLES = (
 
 
 def describe_launch(
-    command: list[str], script: str | None, settings: Settings, *, in_process: bool
+    command: list[str], script: str | None, settings: Settings, *, in_process: bool, job: str = ""
 ) -> Launch:
     try:
         directory = os.getcwd()
@@ -46,6 +46,7 @@ def describe_launch(
         },
         in_process=in_process,
         settings=settings,
+        job=job,
     )
 
 

@@ -50,6 +50,7 @@ class Recording:
         self._started_ns = core.now_ns() - round(age_s * 1e9)
         self._started_at = time.time() - age_s
         self._timeline = Timeline(core.now_ns())
+        self.totals = self._timeline.totals
         self._outbox: Outbox | None = None
         self._info: records.Process | None = None
         self._pending: list[Record] = []
@@ -87,6 +88,13 @@ class Recording:
     def add_record(self, record: Record) -> None:
         if len(self._pending) < _MAX_UNSENT:
             self._pending.append(record)
+
+    def add_stage(self, stage: records.Stage) -> None:
+        """The spans so far are the previous stage's."""
+        self._has_content = True
+        self._summarise(stage.time_ns)
+        self._add_samples(stage.time_ns, merged_too=True)
+        self._pending.append(stage)
 
     def add_note(self, text: str) -> None:
         if text not in self._notes:

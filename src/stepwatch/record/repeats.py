@@ -7,13 +7,12 @@ are the same as the rules would give.
 
 import copy
 import sys
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepwatch.record.events import EVENT
-from stepwatch.record.sample import Sample
+from stepwatch.record.sample import Sample, samples_before
 from stepwatch.record.segmenter import Segmenter
 from stepwatch.record.stepper import Stepper
 from stepwatch.store.rows import PHASES, ROW, ROW_COLUMNS
@@ -49,20 +48,25 @@ class Rules:
     def feed(self, events: bytes) -> bytes:
         """Return the rows that are now final."""
         done = 0
-        for index, sample in self._take_samples(events):
+        for index, sample in samples_before(self.unplaced, events):
             self.segmenter.feed(EVENT.iter_unpack(events[done : index * EVENT.size]))
             self.segmenter.place(sample)
             done = index * EVENT.size
         self.segmenter.feed(EVENT.iter_unpack(events[done:]))
         return self.stepper.take_rows()
 
-    def _take_samples(self, events: bytes) -> Iterator[tuple[int, Sample]]:
-        """Those before the last event, each with the index of the event that follows it."""
-        times, index = memoryview(events).cast("q")[::3], 0
-        while self.unplaced and times and self.unplaced[0].time_ns < times[-1]:
-            sample = self.unplaced.popleft()
-            index = bisect_right(times, sample.time_ns, index)
-            yield index, sample
+    @property
+    def in_backward(self) -> bool:
+        return self.segmenter.in_backward
+
+    def place_the_rest(self, *, final: bool) -> None:
+        while self.unplaced:  # after the last event, and so before the next
+            self.segmenter.place(self.unplaced.popleft())
+        if final:
+            self.segmenter.guess_gap_samples()
+
+    def preview(self, end_ns: int | None) -> bytes:
+        return self.stepper.preview(self.segmenter.tail(end_ns))
 
 
 class FastRules(Rules):
@@ -103,7 +107,7 @@ class FastRules(Rules):
         if not rows.startswith(last_rows):  # the same events, in another state
             del self._templates[key]
             return None
-        for index, sample in self._take_samples(events[: -_SETTLE * len(run.step)]):
+        for index, sample in samples_before(self.unplaced, events[: -_SETTLE * len(run.step)]):
             sample.phase = template.intervals[index % len(template.intervals)][0]
         # The last steps bring the rules up to date. The rows that they give span the jump.
         super().feed(events[-_SETTLE * len(run.step) :])

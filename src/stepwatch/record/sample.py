@@ -1,5 +1,8 @@
 """One thread's stack at one moment, on its way to the run folder."""
 
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stepwatch.store.samples import SAMPLE
@@ -38,3 +41,12 @@ class Sample:
             self.phase,
             self.state,
         )
+
+
+def samples_before(unplaced: deque[Sample], events: bytes) -> Iterator[tuple[int, Sample]]:
+    """Take those before the last event, each with the index of the event that follows it."""
+    times, index = memoryview(events).cast("q")[::3], 0
+    while unplaced and times and unplaced[0].time_ns < times[-1]:
+        sample = unplaced.popleft()
+        index = bisect_right(times, sample.time_ns, index)
+        yield index, sample

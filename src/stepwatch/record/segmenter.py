@@ -13,6 +13,7 @@ from stepwatch.record.events import (
     BATCH_SIZE_SHIFT,
     CODE_COUNT,
     FIRST_INSTANT,
+    PHASE_OF,
     RAISED,
     Event,
 )
@@ -26,20 +27,6 @@ _GAP, _HELD_GC, _HELD_COMPILE, _HELD_OTHER = range(len(rows.PHASES), len(rows.PH
 _NO_TIMES: Final[list[float]] = [0] * (_HELD_OTHER + 1)
 _HELD = {_HELD_GC: rows.GC, _HELD_COMPILE: rows.COMPILE, _HELD_OTHER: OTHER}
 
-_PHASE_OF: Final = {
-    Event.ITERATE: rows.DATA,
-    Event.FETCH: rows.DATA,
-    Event.BACKWARD: rows.BACKWARD,
-    Event.GRAD: rows.BACKWARD,
-    Event.OPTIMIZER: rows.OPTIMIZER,
-    Event.SCALER: rows.OPTIMIZER,
-    Event.CLOSURE: FORWARD,
-    Event.CHECKPOINT: rows.CHECKPOINT,
-    Event.COMPILE: rows.COMPILE,
-    Event.GC: rows.GC,
-    Event.STOP_WORKERS: rows.DATA,
-    Event.STALL: OTHER,
-}
 # Whatever runs inside these is part of them, except for collections and compiling.
 _SEALED = frozenset({rows.DATA, rows.CHECKPOINT, rows.COMPILE, _HELD_COMPILE})
 # An optimizer that raises logs no end. These show that the loop has moved on.
@@ -89,7 +76,7 @@ class Segmenter:
             Event.DROPPED: self._drop_pass,
         }
         self._handlers = [handlers.get(code) for code in range(CODE_COUNT)]
-        outermost = _PHASE_OF | {
+        outermost = PHASE_OF | {
             Event.GC: _HELD_GC,
             Event.COMPILE: _HELD_COMPILE,
             Event.STALL: _HELD_OTHER,
@@ -184,12 +171,12 @@ class Segmenter:
             self._mark_due |= code == Event.STEP
             if code == Event.BATCH_SIZE and len(calls) == 1:
                 self._batch_size = detail
-        elif code in _PHASE_OF:
+        elif code in PHASE_OF:
             if code == Event.CLOSURE and self._segment.optimizers:
                 self._cut()  # a round of its own, after another optimizer's
             calls.append((code + 1, self._phase))
             if code in (Event.GC, Event.COMPILE) or self._phase not in _SEALED:
-                self._phase = _PHASE_OF[code]
+                self._phase = PHASE_OF[code]
         elif any(end == code for end, _ in calls):
             end = None
             while end != code:

@@ -1,15 +1,18 @@
 """From the event log of all threads to each thread's rows."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from stepwatch.record.events import ALL_THREADS, EVENT, Event
+from stepwatch.record.events import ALL_THREADS, EVENT, Event, Guide
+from stepwatch.record.guided import GuidedRules
+from stepwatch.record.live_totals import LiveTotals
 from stepwatch.record.repeats import FastRules
 from stepwatch.record.sample import Sample
 from stepwatch.store.records import Rows
 from stepwatch.store.rows import ROW
 
 _MAX_THREADS = 256
+_CODE_AT = EVENT.pack(0, 0, 1, 0).index(1)  # the byte of an event that holds its code
 _NO_SIGN_OF_A_LOOP = frozenset(
     {
         Event.CHECKPOINT,
@@ -24,9 +27,9 @@ _NO_SIGN_OF_A_LOOP = frozenset(
 
 
 class _ThreadTimeline:
-    def __init__(self, number: int, start_ns: int) -> None:
-        self._number = number
-        self.rules = FastRules(start_ns)
+    def __init__(self, number: int, start_ns: int, on_rows: Callable[[bytes], None]) -> None:
+        self._number, self._on_rows = number, on_rows
+        self.rules: FastRules | GuidedRules = FastRules(start_ns)
         self.queued = bytearray()
         self.has_changed = False
         self._final = bytearray()
@@ -35,14 +38,29 @@ class _ThreadTimeline:
         self.samples: deque[Sample] = deque()
 
     def feed(self, events: bytes) -> None:
-        self._final += self.rules.feed(events)
+        codes, done = events[_CODE_AT :: EVENT.size], 0
+        while (at := codes.find(Event.STAGE, done)) >= 0:
+            self._add(self.rules.feed(events[done * EVENT.size : (at + 1) * EVENT.size]))
+            self._change_rules(*EVENT.unpack_from(events, at * EVENT.size)[:2])
+            done = at + 1
+        self._add(self.rules.feed(events[done * EVENT.size :]))
+
+    def _add(self, rows: bytes) -> None:
+        self._final += rows
+        self._on_rows(rows)
+
+    def _change_rules(self, time_ns: int, guide: int) -> None:
+        old = self.rules
+        if guide == Guide.NOBODY:
+            self.rules = FastRules(time_ns)
+        else:
+            self.rules = GuidedRules(time_ns, trains=guide == Guide.TRAINING)
+        self.rules.unplaced, old.unplaced = old.unplaced, deque()
+        old.place_the_rest(final=True)
+        self._add(old.preview(time_ns))
 
     def take_placed(self, *, final: bool) -> Iterator[Sample]:
-        rules = self.rules
-        while rules.unplaced:  # after the last event, and so before the next
-            rules.segmenter.place(rules.unplaced.popleft())
-        if final:
-            rules.segmenter.guess_gap_samples()
+        self.rules.place_the_rest(final=final)
         while self.samples and self.samples[0].phase is not None:
             yield self.samples.popleft()
 
@@ -51,7 +69,7 @@ class _ThreadTimeline:
 
         They include a preview of the undecided ones, so a file is whole whenever it is read.
         """
-        preview = self.rules.stepper.preview(self.rules.segmenter.tail(end_ns))
+        preview = self.rules.preview(end_ns)
         first, before, now = self._final_count, self._preview, bytes(self._final) + preview
         self._final_count += len(self._final) // ROW.size
         self._final, self._preview, self.has_changed = bytearray(), preview, False
@@ -68,6 +86,7 @@ class Timeline:
         self._start_ns = start_ns
         self._threads: dict[int, _ThreadTimeline] = {}
         self.left_out_threads = False
+        self.totals = LiveTotals()
         self._unclaimed: list[Sample] = []
 
     def feed(self, events: bytes, samples: Sequence[Sample] = ()) -> list[Sample]:
@@ -116,12 +135,12 @@ class Timeline:
     def _admit(self, number: int) -> bool:
         self._deliver()
         # Autograd's own threads run hooks and nested passes for a thread that waits for them.
-        if any(thread.rules.segmenter.in_backward for thread in self._threads.values()):
+        if any(thread.rules.in_backward for thread in self._threads.values()):
             return False
         if len(self._threads) >= _MAX_THREADS:
             self.left_out_threads = True
             return False
-        self._threads[number] = _ThreadTimeline(number, self._start_ns)
+        self._threads[number] = _ThreadTimeline(number, self._start_ns, self.totals.add)
         self._claim_samples(number)
         return True
 

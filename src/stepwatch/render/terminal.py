@@ -16,6 +16,7 @@ from stepwatch.render.text import padded
 from stepwatch.render.windows import window_sections
 
 _LARGEST_SPANS = 10
+_SANITY_CHECK = "sanity_check"
 _STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
 
 
@@ -25,7 +26,13 @@ def as_text(
     sort_by: str | None = None,
     rows: int = ROWS,
 ) -> str:
-    return page(lambda layout: _Page(report, layout).sections(sort_by, rows), for_stream)
+    def sections(layout: Layout) -> Iterator[Iterator[Text]]:
+        others = [each for each in report.other_stages if each.stage != _SANITY_CHECK]
+        for each in (report, *others):
+            yield from _Page(each, layout).sections(sort_by, rows)
+        yield _Page(report, layout).files()
+
+    return page(sections, for_stream)
 
 
 class _Page:
@@ -44,10 +51,9 @@ class _Page:
             *window_sections(report, layout, sort_by, rows),
             self._resources(),
             layout.notes(report.notes),
-            self._files(),
         ]
 
-    def _files(self) -> Iterator[Text]:
+    def files(self) -> Iterator[Text]:
         saved = [os.path.basename(each.path) for each in self._report.function_profiles]
         if saved:
             more = f", and {len(saved) - 3:,} more" * (len(saved) > 3)
@@ -61,6 +67,8 @@ class _Page:
             status += f" (exit {report.run.exit_code})"
         if report.ranks > 1:
             status += f", {report.ranks:,} ranks"
+        if report.stage:
+            status = f"{self._layout.safe(report.stage)}: {status}"
         program, *arguments = report.run.command or [""]
         command = " ".join([os.path.basename(program), *map(_quoted, arguments)])
         room = WIDTH - LABEL_WIDTH - 3 - len(status)
@@ -74,6 +82,8 @@ class _Page:
         report, steps = self._report, self._report.steps
         if steps.count:
             parts = [counted(steps.count, "step"), counted(steps.updates, "update")]
+            if report.stage and not steps.updates:
+                del parts[1]
             if steps.validation_batches:
                 parts.append(counted(steps.validation_batches, "validation batch", "es"))
             per_rank = " per rank" if report.ranks > 1 else ""
@@ -82,6 +92,8 @@ class _Page:
             typical = f"median {duration(steps.median_s)}, p95 {duration(steps.p95_s)}"
             if steps.samples_per_s:
                 typical += f"; {figure(steps.samples_per_s)} samples/s"
+            if steps.tokens_per_s:
+                typical += f"; {figure(steps.tokens_per_s)} tokens/s"
             yield from self._layout.labelled("Step time", typical)
         if steps.warmup_count:
             warmup = f"{counted(steps.warmup_count, 'step')} in {duration(steps.warmup_s)}"
@@ -93,6 +105,9 @@ class _Page:
         if report.loop_s:
             times = f"{duration(report.loop_s)}, after {duration(report.startup_s)} of start-up"
             yield from self._layout.labelled("Loop", times)
+        for check in (each for each in report.other_stages if each.stage == _SANITY_CHECK):
+            batches = f"{counted(check.steps.count, 'batch', 'es')} in {duration(check.loop_s)}"
+            yield from self._layout.labelled("Sanity", f"{batches}, as part of start-up")
 
     def _spans(self) -> Iterator[Text]:
         spans = self._report.spans

@@ -17,7 +17,7 @@ DEFAULT_PARENT: Final = "stepwatch-runs"
 WINDOWS_FOLDER: Final = "windows"
 STOPPED_SUFFIX: Final = ".stopped.frames"  # its process went on, but could write no more
 
-_LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+of\d+)?\.json")
+_LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+of\d+)?(\.\d+)?\.json")
 _RANK_NAME = re.compile(r"rank-\d+-\w+(\.stopped)?\.frames")
 
 
@@ -67,11 +67,10 @@ def claim(
 ) -> Path:
     """Start a run in `out`, or in a new default folder, and return its launch file.
 
-    Processes that each give their `rank` and the same world size share one folder.
+    Processes that each give their `rank` and the same world size share one folder, and so do
+    the launches of one job.
     """
-    if out is not None and (not os.fspath(out) or re.match(r"\w{2,}://", os.fspath(out))):
-        raise InputError(f"can't record into {os.fspath(out)!r}: give the path of a local folder")
-    folder = Path(os.path.expanduser(DEFAULT_PARENT if out is None else out))
+    folder = local_folder(DEFAULT_PARENT if out is None else out)
     try:
         folder = _new_folder(folder, label) if out is None else folder
         folder.mkdir(parents=True, exist_ok=True)
@@ -81,7 +80,10 @@ def claim(
             taken = any(not file.name.endswith(ending) for file in launch_files(folder))
         else:
             path, taken = folder.absolute() / "stepwatch.json", holds_run(folder)
-        if not taken and _create(path, launch):
+        if launch.job and is_free_for(folder, launch.job):
+            paths = (path.with_suffix(f".{number}.json") for number in itertools.count(1))
+            return next(each for each in paths if _create(each, launch))
+        if not launch.job and not taken and _create(path, launch):
             return path
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
@@ -91,9 +93,27 @@ def claim(
     raise InputError(f"{folder} already holds a run. Choose another folder, or delete that one")
 
 
+def local_folder(out: str | os.PathLike[str]) -> Path:
+    if not os.fspath(out) or re.match(r"\w{2,}://", os.fspath(out)):
+        raise InputError(f"can't record into {os.fspath(out)!r}: give the path of a local folder")
+    return Path(os.path.expanduser(out))
+
+
+def is_free_for(folder: Path, job: str) -> bool:
+    if not folder.is_dir():
+        return True
+    # Another rank's file is empty for a moment.
+    launches = [read_launch(path) for path in launch_files(folder)]
+    return all(x.job == job for x in launches if x) and bool(launches or not rank_files(folder))
+
+
+def default_name(label: str) -> str:
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{safe_name(label)}"
+
+
 def _new_folder(parent: Path, label: str) -> Path:
     parent.mkdir(exist_ok=True)
-    name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{safe_name(label)}"
+    name = default_name(label)
     for attempt in itertools.count(1):
         folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
         with contextlib.suppress(FileExistsError):

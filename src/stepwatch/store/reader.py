@@ -31,6 +31,7 @@ _LISTS = {
     records.Compile: "compiles",
     records.FunctionProfile: "function_profiles",
     records.Window: "windows",
+    records.Tokens: "tokens",
 }
 
 
@@ -71,6 +72,10 @@ class StoredProcess:
     savers: list[records.Saver] = field(default_factory=list)
     function_profiles: list[records.FunctionProfile] = field(default_factory=list)
     windows: list[records.Window] = field(default_factory=list)
+    tokens: list[records.Tokens] = field(default_factory=list)
+    # Each with the spans that closed in it. `spans` has those from before the first.
+    stages: list[tuple[records.Stage, dict[str, records.SpanTotals]]] = field(default_factory=list)
+    trainer: str = ""  # set once it is cut down to one stage
 
     @property
     def samples(self) -> Table:
@@ -157,7 +162,9 @@ def _add(process: StoredProcess, record: records.Record) -> None:
         thread.device_packed += record.packed
         thread.device_steps_seen = record.steps_seen
     elif isinstance(record, records.Spans):
-        records.add_spans(process.spans, record.totals)
+        records.add_spans(process.stages[-1][1] if process.stages else process.spans, record.totals)
+    elif isinstance(record, records.Stage):
+        process.stages.append((record, {}))
     elif isinstance(record, records.Note):
         process.notes.append(record.text)
     elif isinstance(record, records.Signal):

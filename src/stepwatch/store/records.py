@@ -59,6 +59,7 @@ class Launch(Struct, frozen=True):
     in_process: bool
     end: LaunchEnd | None = None
     settings: Settings = Settings()
+    job: str = ""  # launches with the same one share a folder
 
 
 class Process(Struct, frozen=True):
@@ -242,6 +243,22 @@ class Window(Struct, frozen=True, array_like=True):
     file_name: str = ""
 
 
+class Stage(Struct, frozen=True, array_like=True):
+    """From now on, the process is in this stage of a trainer's, or with no name, in none."""
+
+    time_ns: int
+    name: str = ""
+    trainer: str = ""  # "lightning" or "transformers"
+
+
+class Tokens(Struct, frozen=True, array_like=True):
+    """In the training batches that were counted since the previous such record."""
+
+    time_ns: int
+    batches: int
+    tokens: int
+
+
 Record = (
     Process
     | Rows
@@ -260,6 +277,8 @@ Record = (
     | FunctionProfile
     | Saver
     | Window
+    | Stage
+    | Tokens
 )
 
 # A frame's kind is its type's index here.

@@ -41,6 +41,7 @@ class Flag:
     NO_ROUND: Final = 1 << 14  # a step with no backward pass of its own
     EVALUATED_MID_STEP: Final = 1 << 15  # eval() and train() were called between fetch and backward
     OTHER_BATCH_USED: Final = 1 << 16  # another loader's batch was worked on before its fetch
+    GUIDED: Final = 1 << 17  # a trainer said where its edges and phases are
 
 
 # 32-bit floats keep seven digits, at any duration.

@@ -11,7 +11,7 @@ FETCH_NAME: Final = "stepwatch.iterate"
 
 _PREFIX = "stepwatch~"
 _SURVIVES = re.compile(r"[ !#-\[\]-~]+")
-_ENCODED = re.compile(rb'"%b((?:[0-9a-f]{2})*)"' % _PREFIX.encode())
+_ENCODED = re.compile(rb'"(%b(?:[0-9a-f]{2})*)"' % _PREFIX.encode())
 
 
 def encoded(name: str) -> str:
@@ -20,10 +20,12 @@ def encoded(name: str) -> str:
     return _PREFIX + storable(name).encode().hex()
 
 
+def decoded(name: str) -> str:
+    if not re.fullmatch(f"{_PREFIX}(?:[0-9a-f]{{2}})*", name):
+        return name
+    return bytes.fromhex(name.removeprefix(_PREFIX)).decode(errors="replace")
+
+
 def restored(text: bytes) -> bytes:
     """JSON, with each encoded name as it was."""
-
-    def decoded(match: re.Match[bytes]) -> bytes:
-        return json.dumps(bytes.fromhex(match[1].decode()).decode(errors="replace")).encode()
-
-    return _ENCODED.sub(decoded, text)
+    return _ENCODED.sub(lambda match: json.dumps(decoded(match[1].decode())).encode(), text)

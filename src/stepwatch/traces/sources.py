@@ -74,6 +74,14 @@ def create(location: str) -> BinaryIO:
     return file
 
 
+def remove(location: str) -> None:
+    if is_url(location):
+        system, path = _file_system(location)
+        system.rm_file(path)
+    else:
+        os.unlink(location)
+
+
 def writable_folder(location: str) -> str:
     """Made, tried out, and in a form that a later chdir() does not change."""
     folder = (
@@ -82,11 +90,7 @@ def writable_folder(location: str) -> str:
     trial = f"{folder}/.stepwatch-{os.urandom(4).hex()}"
     try:
         create(trial).close()
-        if is_url(trial):
-            system, path = _file_system(trial)
-            system.rm(path)
-        else:
-            os.unlink(trial)
+        remove(trial)
     except Exception as error:  # each remote file system has errors of its own
         cause = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise InputError(

@@ -45,6 +45,7 @@ class Taken:
     raw: str | None  # Kineto's file, alone in a local folder. None under NVTX
     is_endless: bool
     answers: list[Answer]
+    label: str  # for the handler
 
 
 class Delivery:
@@ -141,16 +142,16 @@ class Delivery:
         self.kept.append(path)
         self.operators = total_operators([*self.operators, *operators])
         if self._handler:
-            self._call(self._handler, Window(path, taken.steps, rank, operators))
+            self._call(self._handler, Window(path, taken, rank, operators))
         if taken.is_endless:
             self._replace_oldest(path)
         return path
 
     def _record(self, taken: Taken, file_name: str) -> None:
-        first, steps = taken.steps.start, len(taken.steps)
+        first, steps, times = taken.steps.start, len(taken.steps), (taken.since_ns, taken.until_ns)
         self._journal.add(
             records.Window(
-                "saved", taken.trigger, None, None, 1, first, steps, taken.stall_ns, file_name
+                "saved", taken.trigger, *times, 1, first, steps, taken.stall_ns, file_name
             )
         )
 

@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+
+from stepwatch.windows.closures import closure_of
 
 if TYPE_CHECKING:
     from stepwatch.windows.window import Window
+
+_Handler = TypeVar("_Handler")
 
 
 class _PrintTable(NamedTuple):
@@ -57,3 +61,11 @@ def save_traces(
     from stepwatch.traces.sources import writable_folder
 
     return _SaveTraces(writable_folder(os.fspath(dir_name)), worker_name, bool(use_gzip))
+
+
+def as_plain_handler(handler: _Handler) -> _Handler:
+    """What torch's `tensorboard_trace_handler` returns can't be pickled."""
+    made = closure_of(handler, "torch.profiler.profiler", "tensorboard_trace_handler")
+    if not made or not {"dir_name", "worker_name", "use_gzip"} <= made.keys():
+        return handler
+    return cast(_Handler, save_traces(made["dir_name"], made["worker_name"], made["use_gzip"]))

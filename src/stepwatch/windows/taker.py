@@ -35,10 +35,11 @@ class Taker:
         journal: Journal,
         delivery: Delivery,
         annotate: Callable[[], Annotations],
+        label: Callable[[], str] = str,
     ) -> None:
         self.settings, self.journal = settings, journal
         self._kineto, self._delivery, self._annotate = kineto, delivery, annotate
-        self._caps = Caps(settings)
+        self._caps, self._label = Caps(settings), label
         self._user: User | None = None
         self.open: Take | None = None
 
@@ -125,6 +126,7 @@ class Taker:
                 raw=raw,
                 is_endless=window.is_endless,
                 answers=window.answers,
+                label=self._label(),
             )
         )
         return True

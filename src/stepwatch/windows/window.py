@@ -14,6 +14,7 @@ from stepwatch._errors import InputError
 if TYPE_CHECKING:
     from stepwatch.analysis.traces.report import Operator
     from stepwatch.windows.averages import KeyAverages
+    from stepwatch.windows.delivery import Taken
 
 _METRICS = (
     "self_cpu_time_total",
@@ -26,12 +27,12 @@ _METRICS = (
 class Window:
     """`path` is a Chrome trace in the run folder. Of an endless schedule, later ones replace it."""
 
-    def __init__(self, path: Path, steps: range, rank: int, operators: list[Operator]) -> None:
+    def __init__(self, path: Path, taken: Taken, rank: int, operators: list[Operator]) -> None:
         self.path = path
-        self.steps = list(steps)
-        self.step_num = steps.stop  # the step after it, as torch's profiler has in a handler
+        self.steps = list(taken.steps)
+        self.step_num = taken.steps.stop  # the step after it, as torch's profiler has in a handler
         self.rank = rank
-        self._operators = operators
+        self._operators, self._label, self._is_endless = operators, taken.label, taken.is_endless
 
     def key_averages(
         self, group_by_input_shape: bool = False, group_by_stack_n: int = 0
@@ -55,9 +56,8 @@ class Window:
         from stepwatch._parallel import call_in_a_process
         from stepwatch.windows.digest import folded_stacks
 
-        if metric not in _METRICS:
-            raise InputError(f"metric can't be {metric!r}. Give one of {', '.join(_METRICS)}")
-        text = call_in_a_process(folded_stacks, (self._trace(), metric != _METRICS[0]))
+        on_device = check_metric(metric) != _METRICS[0]
+        text = call_in_a_process(folded_stacks, (self._trace(), on_device))
         if not text:
             raise InputError(f"this window has no {metric}, so there are no stacks to export")
         with _created(path) as target:
@@ -72,6 +72,12 @@ class Window:
 
     def __repr__(self) -> str:
         return f"<stepwatch.Window of {describe_steps(self.steps)} at {str(self.path)!r}>"
+
+
+def check_metric(metric: str) -> str:
+    if metric not in _METRICS:
+        raise InputError(f"metric can't be {metric!r}. Give one of {', '.join(_METRICS)}")
+    return metric
 
 
 def describe_steps(steps: list[int]) -> str:

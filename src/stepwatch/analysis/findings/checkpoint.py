@@ -42,7 +42,8 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     rarer = min(_RARER, saves // 2)
     advice = "Write in the background with torch.distributed.checkpoint.async_save, or save less."
     if rarer > 1:
-        advice = f"Save {rarer} times less often."
+        options = ledger.subject.options.checkpoints
+        advice = f"Save {rarer} times less often{f', with {options}' * bool(options)}."
     elif not saves:
         advice = "Save less often, or write in the background."
     yield ledger.finding(

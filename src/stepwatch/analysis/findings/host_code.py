@@ -94,7 +94,8 @@ def _on_another_thread(ledger: Ledger) -> Iterator[Finding]:
 
 def _without_samples(ledger: Ledger) -> Iterator[Finding]:
     total_s = ledger.phase_cost_s(OTHER)
-    if ledger.loop.updates and total_s >= 1.5 * ledger.floor_s:
+    is_scripts = ledger.loop.updates and not ledger.subject.process.trainer
+    if is_scripts and total_s >= 1.5 * ledger.floor_s:
         ledger.take_phase(OTHER)
         yield ledger.finding(
             "host_code",

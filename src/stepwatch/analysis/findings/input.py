@@ -63,6 +63,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         cores=ledger.subject.cores,
         torch_threads=ledger.subject.torch_threads or 1,
         on_device=ledger.subject.device is not None,
+        options=ledger.subject.options,
     )
     name = source.culprit.frame.function.name if source.culprit else None
     advice, gain_s = advise(pipeline, name, source.part)

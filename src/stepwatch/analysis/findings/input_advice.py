@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from stepwatch._units import counted
+from stepwatch.analysis.trainer_options import TrainerOptions
 from stepwatch.store.records import LoaderSettings
 
 _MAX_WORKERS, _MAX_PREFETCH = 32, 64
@@ -26,6 +27,7 @@ class Pipeline(NamedTuple):
     cores: float | None
     torch_threads: int
     on_device: bool
+    options: TrainerOptions = TrainerOptions()
 
     @property
     def workers(self) -> int:
@@ -82,7 +84,8 @@ def _with_more_workers(pipeline: Pipeline, plan: _Plan) -> str:
         options.append(f"prefetch_factor={prefetch}")
     if loader:
         options[0] += f" (it has {loader.workers})"
-        text = f"Give the DataLoader {', '.join(options)}"
+        names = pipeline.options
+        text = f"Give {names.loader} {', '.join(names.loader_prefix + x for x in options)}"
     else:
         text = f"Make the batches in a Dataset, and load it with DataLoader({', '.join(options)})"
     if plan.torch_threads < pipeline.torch_threads:

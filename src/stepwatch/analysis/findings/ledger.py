@@ -20,6 +20,7 @@ from stepwatch.store.rows import (
     DATA,
     FORWARD,
     GC,
+    HOOKS,
     OPTIMIZER,
     OTHER,
     PHASES,
@@ -46,14 +47,15 @@ class Ledger:
                 self.take_from_step(step, DATA, seconds)
         typical_s = np.median(self.step_s[self.warmup :][:100], axis=0)
         for step in range(self.warmup):
-            for phase in (FORWARD, BACKWARD, OPTIMIZER, OTHER):
+            for phase in (FORWARD, BACKWARD, OPTIMIZER, HOOKS, OTHER):
                 self.take_from_step(step, phase, self.step_s[step, phase] - typical_s[phase])
         self.left_s[COMPILE] -= min(self.left_s[COMPILE], first_compiles_s(subject))
         self.steady_s = float(self.left_s.sum())
         self.floor_s = WORTH_A_FINDING * self.steady_s
 
         samples = self.samples = dataclasses.replace(subject.samples)
-        warming = (samples.step >= 0) & (samples.step < self.warmup) & samples.in_phases(*STEP_WORK)
+        warming = (samples.step >= 0) & (samples.step < self.warmup)
+        warming &= samples.in_phases(*STEP_WORK, HOOKS)
         samples.weight_s = np.where(warming, 0, samples.weight_s)
         samples.scale_to(self.left_s)
         self.activity = Activity(samples, loop, on_device=subject.device is not None)
@@ -141,7 +143,7 @@ def _exposure(subject: Subject, samples: Samples, syncing: Mask) -> Floats:
     cost_s = device.total_s.copy()
     cost_s[[DATA, GC]] = device.idle_s[[DATA, GC]]
     exposure: Floats = np.nan_to_num(cost_s / np.maximum(host_s, 1e-12), nan=1.0)
-    exposure[OTHER] = min(1.0, exposure[OTHER])
+    exposure[[OTHER, HOOKS]] = np.minimum(1.0, exposure[[OTHER, HOOKS]])
     # Host code among the model's kernels is hidden as far as other work on the host alone is.
     alone = [DATA, GC, OTHER]
     exposure[[FORWARD, BACKWARD]] = (

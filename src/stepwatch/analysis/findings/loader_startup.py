@@ -38,6 +38,9 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     if in_own_code and culprit:
         evidence += f" Each spends {duration(starting_s)} before its first batch, in {culprit}."
     advice = "Give the DataLoader persistent_workers=True, and build it once, outside the loop."
+    if ledger.subject.process.trainer:
+        names = ledger.subject.options
+        advice = f"Give {names.loader} {names.loader_prefix}persistent_workers=True."
     if loader.is_persistent:
         advice = "Build the DataLoader once, outside the loop, so that its workers are kept."
     yield ledger.finding("loader_startup", where_of(culprit), total_s, total_s, evidence, advice)

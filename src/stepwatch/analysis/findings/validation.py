@@ -42,20 +42,21 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     ledger.take(around)
     ledger.take_phase(VALIDATION)
 
-    batches = ledger.loop.validation_batches
+    batches, options = ledger.loop.validation_batches, ledger.subject.options.validation
     evidence = f"Validation took {duration(total_s)}"
     if batches:
         evidence += f" for {counted(batches, 'batch', 'es')}, beside {ledger.steps:,} of training"
     evidence += f", mostly in {culprit}." if culprit else "."
     if loading_share >= 0.5:
         evidence += f" Loading its batches is {loading_share:.0%} of that."
+    advice = f"Validate {_LESS} times less often, or on a fifth of the data"
     yield ledger.finding(
         "validation",
         where_of(culprit),
         total_s,
         total_s * (1 - 1 / _LESS),
         evidence,
-        f"Validate {_LESS} times less often, or on a fifth of the data.",
+        advice + (f", with {options}." if options else "."),
     )
 
 

@@ -1,0 +1,16 @@
+"""Whether Dynamo is tracing the caller, for code that must not import torch."""
+
+from collections.abc import Callable
+from types import ModuleType
+
+from stepwatch.attach.imports import when_imported
+
+is_on: Callable[[], bool] = bool
+
+
+def _use_torchs(torch: ModuleType) -> None:
+    global is_on
+    is_on = torch.compiler.is_dynamo_compiling
+
+
+when_imported("torch", _use_torchs)

@@ -1,0 +1,181 @@
+"""Turns what a Lightning Trainer does into stages, spans and events."""
+
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from stepwatch.attach import compiling, trainers
+from stepwatch.attach.lightning_actions import Timer, timer_for
+from stepwatch.attach.patches import Patches
+from stepwatch.attach.trainers import Action, timed
+from stepwatch.record import faults
+from stepwatch.record.core import core
+from stepwatch.record.events import Event
+from stepwatch.record.spans import MAX_NAMES, span
+from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.store import rows
+
+_Function = Callable[..., Any]
+
+
+class Timers(dict[str, Timer]):
+    """One for each of Lightning's names, made when it is first asked for."""
+
+    def __init__(self, trainer: Any = None) -> None:
+        self._trainer = trainer
+
+    @uncompiled
+    def __missing__(self, name: str) -> Timer:
+        if not isinstance(name, str):
+            raise TypeError(f"an action's name must be a string, not {type(name).__name__}")
+        timer: Timer = span(name)
+        with faults.contained("naming Lightning's hooks"):
+            timer = timer_for(name, self._trainer)
+        if len(self) < MAX_NAMES:
+            self[name] = timer
+        return timer
+
+
+def watch_stage(patches: Patches, trainer: Any) -> Timers:
+    """One call of fit, validate, test or predict, until `patches` are undone."""
+    name, model = trainer.state.fn.value, trainer.lightning_module
+    is_fit = name == "fit"
+    if is_fit and any(getattr(each, "_early_exit", False) for each in trainer.callbacks):
+        name = "tune"
+    validation = Action("run_validation", rows.VALIDATION, Event.VALIDATE)
+
+    @contextlib.contextmanager
+    def sanity_check() -> Iterator[None]:
+        own = Patches()
+        try:
+            trainers.enter_stage(own, "sanity_check", "lightning", False, model)
+            yield
+        finally:
+            own.undo()
+
+    def evaluation(loop: Any) -> Any:
+        if loop.trainer is not trainer:
+            return None
+        return sanity_check() if trainer.sanity_checking else validation
+
+    def loop_of(running: Any) -> Any:
+        ending = contextlib.ExitStack()
+        ending.callback(trainers.end_loop)
+        return ending if running is trainer else None
+
+    def writing(method: str, logger: Any) -> Action:
+        return Action(f"[Logger]{type(logger).__name__}.{method}", rows.HOOKS)
+
+    trainers.enter_stage(patches, name, "lightning", is_fit, model)
+    patches.wrap(type(trainer), "_run_stage", timed(loop_of))
+    if is_fit:
+        patches.wrap(type(trainer.fit_loop.epoch_loop.val_loop), "run", timed(evaluation))
+    for kind in dict.fromkeys(map(type, trainer.loggers)):
+        for method in ("log_metrics", "save"):
+            patches.wrap(kind, method, timed(functools.partial(writing, method)))
+    return Timers(trainer)
+
+
+def watch_trainers(patches: Patches, trainer_type: type) -> None:
+    """For Trainers that were not given a StepwatchProfiler."""
+
+    @contextlib.contextmanager
+    def watching(trainer: Any) -> Iterator[None]:
+        own, theirs = Patches(), trainer.profiler
+        try:
+            with faults.contained("watching Lightning"):
+                trainer.profiler = _Beside(theirs, watch_stage(own, trainer))
+            yield
+        finally:
+            if type(trainer.profiler) is _Beside:
+                trainer.profiler = theirs
+            own.undo()
+
+    def run(trainer: Any) -> Any:
+        profiler_type = type(trainer.profiler)
+        is_ours = profiler_type is _Beside or hasattr(profiler_type, "_watches_its_trainer")
+        return watching(trainer) if core.is_recording() and not is_ours else None
+
+    patches.wrap(trainer_type, "_run", timed(run))
+
+
+def package_of(trainer: Any) -> str | None:
+    modules = [each.__module__ for each in type(trainer).__mro__]
+    return next((x for x in trainers.LIGHTNING_PACKAGES if f"{x}.trainer.trainer" in modules), None)
+
+
+def on_failure(patches: Patches, trainer: Any, call: Callable[[BaseException], None]) -> None:
+    """Lightning tells a profiler nothing of an exception, Ctrl-C or SIGTERM."""
+
+    def wrap_interrupt(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def _interrupt(failed: Any, exception: BaseException) -> None:
+            try:
+                original(failed, exception)  # first, as it may save a checkpoint
+            finally:
+                if failed is trainer:
+                    call(exception)
+
+        return _interrupt
+
+    @contextlib.contextmanager
+    def in_spawned_rank() -> Iterator[None]:
+        try:
+            yield
+        except BaseException as exception:
+            if type(exception).__name__ != "_TunerExitException":
+                call(exception)
+            raise
+
+    patches.wrap(sys.modules[f"{package_of(trainer)}.trainer.call"], "_interrupt", wrap_interrupt)
+    if hasattr(trainer.strategy.launcher, "_wrapping_function"):  # which has no such handling
+        running = timed(lambda each: in_spawned_rank() if each is trainer else None)
+        patches.wrap(type(trainer), "_run_stage", running)
+
+
+class _Beside:
+    """Stands in for the Trainer's own profiler, and passes everything on to it."""
+
+    def __init__(self, theirs: Any, timers: Timers) -> None:
+        is_idle = type(theirs).__name__ == "PassThroughProfiler"
+        vars(self).update(_theirs=theirs, _timers=timers, _is_idle=is_idle)
+
+    @uncompiled_wrapper
+    def profile(self, action_name: str) -> Any:
+        if compiling.is_on():
+            return self._theirs.profile(action_name)
+        return self._timers[action_name] if self._is_idle else self._both(action_name)
+
+    @contextlib.contextmanager
+    def _both(self, name: str) -> Iterator[Any]:
+        with self._timers[name], self._theirs.profile(name) as given:
+            yield given
+
+    @uncompiled_wrapper
+    def start(self, action_name: str) -> None:
+        self._theirs.start(action_name)
+        if not compiling.is_on():
+            self._timers[action_name].__enter__()
+
+    @uncompiled_wrapper
+    def stop(self, action_name: str) -> None:
+        if not compiling.is_on():
+            self._timers[action_name].__exit__(None, None, None)
+        self._theirs.stop(action_name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._theirs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._theirs, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._theirs, name, value)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copy of the Trainer holds nothing of ours."""
+        return operator.getitem, ([self._theirs], 0)

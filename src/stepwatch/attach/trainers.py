@@ -1,0 +1,121 @@
+"""What the hooks for Lightning and for transformers share: stages, and timed actions."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Final, NamedTuple
+
+from stepwatch.attach.patches import Patches
+from stepwatch.record.core import core
+from stepwatch.record.events import RAISED, Event, Guide
+from stepwatch.record.spans import span
+from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.store.records import Stage
+
+LIGHTNING_PACKAGES: Final = ("lightning.pytorch", "pytorch_lightning")
+
+_Function = Callable[..., Any]
+_mark = core.mark
+
+
+class Action:
+    """A span that is also one of the trainer's calls. As in Lightning, `with` gives its name."""
+
+    __slots__ = ("_code", "_name", "_phase", "_span")
+
+    def __init__(self, name: str, phase: int, code: int = Event.PART) -> None:
+        self._name, self._span, self._phase, self._code = name, span(name), phase, code
+
+    @uncompiled
+    def __enter__(self) -> str:
+        _mark(self._code, self._phase)
+        self._span.__enter__()
+        return self._name
+
+    @uncompiled
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        self._span.__exit__()
+        _mark(self._code + 1, RAISED if kind else self._phase)
+
+
+def timed(action_of: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
+    """To wrap a method in the context manager that `action_of` gives for its object, if any."""
+
+    def wrap(original: _Function) -> _Function:
+        @functools.wraps(original)
+        @uncompiled_wrapper
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if (action := action_of(self)) is None:
+                return original(self, *args, **kwargs)
+            with action:
+                return original(self, *args, **kwargs)
+
+        return call
+
+    return wrap
+
+
+class _OpenStage(NamedTuple):
+    name: str
+    trainer: str
+    guide: int
+    model: Any
+
+
+_stages: list[_OpenStage] = []  # they nest, as a sanity check does in a fit
+_record_stage: Callable[[Stage], None] | None = None
+
+
+def enter_stage(patches: Patches, name: str, trainer: str, trains: bool, model: Any) -> None:
+    """Until `patches` are undone."""
+    stage = _OpenStage(name, trainer, Guide.TRAINING if trains else Guide.EVALUATION, model)
+
+    def leave() -> None:
+        _stages[:] = [each for each in _stages if each is not stage]
+        _announce()
+
+    _stages.append(stage)
+    patches.on_undo(leave)
+    _announce()
+
+
+def end_loop() -> None:
+    """What the trainer does from here on is no part of the last step."""
+    _mark(Event.STAGE, _stages[-1].guide if _stages else Guide.NOBODY)
+
+
+def current_stage() -> str | None:
+    return _stages[-1].name if _stages else None
+
+
+def models_in_training() -> list[Any]:
+    return [each.model for each in _stages]
+
+
+def _announce() -> None:
+    now_ns = core.now_ns()
+    end_loop()
+    if _record_stage:
+        _record_stage(Stage(now_ns, *(_stages[-1][:2] if _stages else ())))
+
+
+def install(patches: Patches, record_stage: Callable[[Stage], None]) -> None:
+    def record_with(function: Callable[[Stage], None] | None) -> None:
+        global _record_stage
+        _record_stage = function
+
+    def lightning(patches: Patches, module: ModuleType) -> None:
+        from stepwatch.attach.lightning_hooks import watch_trainers
+
+        watch_trainers(patches, module.Trainer)
+
+    def transformers(patches: Patches, module: ModuleType) -> None:
+        from stepwatch.attach.transformers_hooks import watch_trainers
+
+        watch_trainers(patches, module.Trainer)
+
+    record_with(record_stage)
+    patches.on_undo(lambda: record_with(None))
+    for package in LIGHTNING_PACKAGES:
+        patches.after_import(f"{package}.trainer.trainer", lightning)
+    patches.after_import("transformers.trainer", transformers)

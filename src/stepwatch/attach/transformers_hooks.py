@@ -1,0 +1,164 @@
+"""Turns what the transformers Trainer does into stages, spans and events.
+
+Callbacks hear of no fetch, no start of an evaluation and no exception, so methods are wrapped.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from stepwatch.attach import trainers
+from stepwatch.attach.patches import Patches
+from stepwatch.attach.trainers import Action, timed
+from stepwatch.record import facts, faults
+from stepwatch.record.core import core
+from stepwatch.record.events import Event
+from stepwatch.store import rows
+from stepwatch.store.records import Tokens
+
+_Function = Callable[..., Any]
+
+_CALLS = {
+    "get_batch_samples": (rows.DATA, Event.LOAD),
+    "training_step": (rows.FORWARD, Event.BATCH),
+    "_clip_grad_norm": (rows.OTHER, Event.PART),
+    "_save_checkpoint": (rows.CHECKPOINT, Event.PART),
+    "log": (rows.HOOKS, Event.PART),
+}
+
+_shared = Patches()  # for recordings and callbacks alike, since the order of the two matters
+_users: set[Patches] = set()
+_watched: list[Any] = []
+
+
+def watch_trainers(patches: Patches, trainer_type: type) -> None:
+    def undo() -> None:
+        _users.discard(patches)
+        if not _users:
+            _shared.undo()
+
+    if not _users:
+        for name in ("train", "evaluate", "predict"):
+            _shared.wrap(trainer_type, name, timed(functools.partial(_entering, name)))
+    _users.add(patches)
+    patches.on_undo(undo)
+
+
+def _entering(name: str, trainer: Any) -> Any:
+    if any(each is trainer for each in _watched):
+        is_validation = name != "train" and trainer.is_in_train
+        return (
+            Action(f"[Trainer]{name}", rows.VALIDATION, Event.VALIDATE) if is_validation else None
+        )
+    callbacks = trainer.callback_handler.callbacks
+    recorders = [
+        x._stepwatch_recorder for x in callbacks if hasattr(type(x), "_stepwatch_recorder")
+    ]
+    return _stage(name, trainer, recorders) if recorders or core.is_recording() else None
+
+
+@contextlib.contextmanager
+def _stage(name: str, trainer: Any, recorders: list[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for recorder in recorders:
+            stack.enter_context(recorder.recording(name))
+        stack.callback((patches := Patches()).undo)
+        if core.is_recording():
+            with faults.contained("watching transformers"):
+                _watch_stage(patches, name, trainer)
+        yield
+
+
+def _watch_stage(patches: Patches, name: str, trainer: Any) -> None:
+    trains, owner = name == "train", type(trainer)
+    _watched.append(trainer)
+    patches.on_undo(lambda: _watched.pop())
+    trainers.enter_stage(patches, name, "transformers", trains, trainer.model)
+
+    def wrap(method: str, action: Callable[[], Any]) -> None:
+        if hasattr(owner, method):
+            patches.wrap(owner, method, timed(lambda each: action() if each is trainer else None))
+
+    calls = _CALLS | {
+        "prediction_step": (rows.FORWARD, Event.EXTRA_BATCH if trains else Event.BATCH)
+    }
+    if trains:
+        calls["_evaluate"] = rows.VALIDATION, Event.VALIDATE  # for an evaluate() of the user's own
+        _count_tokens(patches, owner)
+    for method, (phase, code) in calls.items():
+        label = f"[Trainer]{method.lstrip('_').replace('evaluate', 'evaluation')}"
+        wrap(method, functools.partial(Action, label, phase, code))
+    wrap("_finalize_training", trainers.end_loop)
+    _watch_callbacks(patches, trainer.callback_handler)
+
+
+def _watch_callbacks(patches: Patches, handler: Any) -> None:
+    base = sys.modules["transformers.trainer_callback"].TrainerCallback
+
+    def in_turn(event: str) -> Iterator[Any]:
+        seen: dict[str, int] = {}
+        for callback in handler.callbacks:
+            name = type(callback).__name__
+            number = seen[name] = seen.get(name, 0) + 1
+            if getattr(getattr(callback, event), "__func__", None) is getattr(base, event, base):
+                yield callback
+                continue
+            with Action(f"[Callback]{name}{f'#{number}' * (number > 1)}.{event}", rows.HOOKS):
+                yield callback
+
+    def wrap(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def call_event(self: Any, event: str, *args: Any, **kwargs: Any) -> Any:
+            if self is not handler:
+                return original(self, event, *args, **kwargs)
+            # The Trainer counts an update even where a scaler skips it, or torch doesn't see it.
+            if event == "on_optimizer_step":
+                core.mark(Event.OPTIMIZER + 1)
+            with contextlib.closing(in_turn(event)) as callbacks:  # type: ignore[type-var]
+                control = original(_With(handler, callbacks), event, *args, **kwargs)
+            if event == "on_pre_optimizer_step":
+                core.mark(Event.OPTIMIZER)
+            return control
+
+        return call_event
+
+    patches.wrap(sys.modules["transformers.trainer_callback"].CallbackHandler, "call_event", wrap)
+
+
+class _With:
+    """A handler, but with these callbacks."""
+
+    def __init__(self, handler: Any, callbacks: Iterator[Any]) -> None:
+        self._handler, self.callbacks = handler, callbacks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handler, name)
+
+
+def _count_tokens(patches: Patches, owner: type) -> None:
+    """By shapes, padding included: reading a mask would wait for the device."""
+    batches = tokens = written = 0
+
+    def write() -> None:
+        nonlocal batches, tokens, written
+        if batches:
+            facts.add(Tokens(core.now_ns(), batches, tokens))
+        batches, tokens, written = 0, 0, written + batches
+
+    def wrap(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal batches, tokens
+            ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
+            if isinstance(ids, sys.modules["torch"].Tensor):
+                batches, tokens = batches + 1, tokens + ids.numel()
+                if batches > written / 4:
+                    write()
+            return original(self, model, inputs, *args, **kwargs)
+
+        return training_step
+
+    patches.wrap(owner, "training_step", wrap)
+    patches.on_undo(write)

@@ -1,0 +1,211 @@
+"""The base of all the profilers, which behaves as Lightning's."""
+
+import contextlib
+import os
+import sys
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stepwatch.attach import compiling
+from stepwatch.attach.environment import is_disabled
+from stepwatch.attach.lightning_hooks import on_failure, package_of
+from stepwatch.attach.patches import Patches
+from stepwatch.lightning import _files, _packages
+from stepwatch.record import faults
+from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+
+_Item = TypeVar("_Item")
+
+
+class Profiler(ABC):
+    """Subclass it, with `start` and `stop`, for a profiler of your own.
+
+    With both `dirpath` and `filename`, the report is appended to a file. Otherwise it is logged.
+    """
+
+    output_fname: str | None = None
+    _lightning_module: Any = None  # a weak proxy, which the Trainer sets
+    _stage: str | None = None
+    _local_rank: int | None = None
+    _rank: int | None = None  # the global one, which names files
+    _package: str | None = None
+    _patches: Patches | None = None
+
+    def __init__(
+        self,
+        dirpath: str | Path | None = None,
+        filename: str | None = None,
+        *,
+        output_filename: str | Path | None = None,
+    ) -> None:
+        self.dirpath, self.filename = dirpath, filename
+        if output_filename is not None:
+            deprecated("`output_filename` is deprecated. Give `dirpath` and `filename`.")
+            self.output_fname = os.fspath(output_filename)
+            folder, name = os.path.split(self.output_fname)
+            self.dirpath, self.filename = folder or ".", os.path.splitext(name)[0]
+
+    @abstractmethod
+    def start(self, action_name: str) -> None:
+        """Begin to record an action."""
+
+    @abstractmethod
+    def stop(self, action_name: str) -> None:
+        """The action is over."""
+
+    def summary(self) -> str:
+        return ""
+
+    @uncompiled_wrapper
+    def profile(self, action_name: str) -> contextlib.AbstractContextManager[str]:
+        """Record a block, or as a decorator a function. In compiled code it does nothing."""
+        if compiling.is_on():
+            return contextlib.nullcontext(action_name)
+        return _Profiled(self, action_name)
+
+    def profile_iterable(self, iterable: Iterable[_Item], action_name: str) -> Iterator[_Item]:
+        """Record each `next()`, the one that finds the end included."""
+        iterator = iter(iterable)
+        while True:
+            with self.profile(action_name):
+                try:
+                    item = next(iterator)
+                except StopIteration:
+                    return
+            yield item
+
+    def describe(self) -> None:
+        """Write or log the summary, and tear down."""
+        try:
+            if not is_disabled() and (summary := self.summary()):
+                self._write(summary)
+        finally:
+            self.teardown(stage=self._stage)
+
+    def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
+        """Raises ValueError if files are to be written, and can't be."""
+        self._stage = getattr(stage, "value", stage)
+        if local_rank is not None:
+            self._local_rank = self._rank = local_rank
+        self.dirpath = self.dirpath or log_dir
+        if is_disabled():
+            return
+        if self.dirpath and self._writes_files():
+            from stepwatch.traces.sources import writable_folder
+
+            writable_folder(os.fspath(self.dirpath))
+        self._undo_patches()
+        self._patches = Patches()
+        if trainer := self._running_trainer():
+            self._package = package_of(trainer)
+            self._rank = self._rank if local_rank is None else trainer.global_rank
+            with faults.contained("reporting after an exception"):
+                on_failure(self._patches, trainer, self._on_failure)
+
+    def teardown(self, stage: str | None = None) -> None:
+        self._undo_patches()
+
+    @property
+    def local_rank(self) -> int:
+        return self._local_rank or 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The proxy would take the whole model along.
+        return vars(self) | {"_lightning_module": None, "_patches": None}
+
+    # Profilers written for Lightning's base use the next two.
+
+    def _prepare_filename(self, action_name: str | None = None, extension: str = ".txt") -> str:
+        parts = (self._stage, self.filename or None, self._rank, action_name)
+        return _files.file_name([str(each) for each in parts if each is not None], extension)
+
+    def _stats_to_str(self, stats: dict[str, str]) -> str:
+        rank = "" if self._rank is None else f" rank: {self._rank}"
+        sections = [f"Profile stats for: {x}{rank}{os.linesep}{text}" for x, text in stats.items()]
+        return os.linesep.join([self._title(), *sections])
+
+    def _title(self) -> str:
+        return (
+            "Profiler Report" if self._stage is None else f"{self._stage.upper()} Profiler Report"
+        )
+
+    def _path(self, action_name: str | None = None, extension: str = ".txt") -> str:
+        assert self.dirpath
+        return os.path.join(self.dirpath, self._prepare_filename(action_name, extension))
+
+    def _writes_files(self) -> bool:
+        return bool(self.filename)
+
+    def _write(self, summary: str) -> None:
+        if self.dirpath and self.filename:
+            path = self.output_fname or self._path()
+            if self.output_fname and self._rank:
+                path = f"-{self._rank}".join(os.path.splitext(path))
+            try:
+                _files.append(path, summary)
+            except Exception as error:  # each remote file system has errors of its own
+                faults.warn(f"can't write {path} ({error}), so the report is logged.")
+            else:
+                return
+        elif self.local_rank:
+            return
+        _packages.log_report(summary, self._package)
+
+    def _running_trainer(self) -> Any:
+        with contextlib.suppress(AttributeError, ReferenceError, RuntimeError):
+            trainer = self._lightning_module.trainer
+            return trainer if trainer.state.status == "running" else None
+        return None
+
+    def _on_failure(self, error: BaseException) -> None:
+        with faults.contained("the profiler's report"):
+            self.describe()
+
+    def _undo_patches(self) -> None:
+        patches, self._patches = self._patches, None
+        if patches:
+            patches.undo()
+
+
+class PassThroughProfiler(Profiler):
+    """Records nothing."""
+
+    def start(self, action_name: str) -> None:
+        pass
+
+    def stop(self, action_name: str) -> None:
+        pass
+
+
+class _Profiled(contextlib.ContextDecorator):
+    def __init__(self, profiler: Profiler, name: str) -> None:
+        self._profiler, self._name = profiler, name
+
+    @uncompiled
+    def __enter__(self) -> str:
+        self._profiler.start(self._name)
+        return self._name
+
+    @uncompiled
+    def __exit__(self, *exception: object) -> None:
+        self._profiler.stop(self._name)
+
+
+def never_started(action_name: str) -> ValueError:
+    return ValueError(
+        f"Attempting to stop recording an action ({action_name}) which was never started."
+    )
+
+
+def deprecated(message: str) -> None:
+    """At the script's own line, where Python shows it by default."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("stepwatch."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DeprecationWarning, stacklevel=level)
+
+
+_packages.pass_for_a_profiler(Profiler)

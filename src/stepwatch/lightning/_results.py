@@ -1,0 +1,71 @@
+"""What PyTorchProfiler has recorded for one report, in the forms that torch gives it."""
+
+import dataclasses
+from collections import deque
+from typing import Any
+
+from stepwatch.store.trace_names import decoded
+from stepwatch.windows.averages import Average
+
+
+class Results:
+    def __init__(self, keep: int, profile_memory: bool, with_flops: bool) -> None:
+        self.averages: list[Average] = []
+        self.notes: list[str] = []
+        self._profiles = deque[Any](maxlen=keep)  # torch's, with their events unread
+        self._list_options = {"profile_memory": profile_memory, "with_flops": with_flops}
+        self._events: Any = None
+        self._by_action: dict[str, list[Any]] | None = None
+
+    def keep(self, profile: Any) -> None:
+        self._profiles.append(profile)
+        self._events = self._by_action = None
+
+    def events(self) -> Any:
+        from torch.autograd.profiler_util import EventList
+
+        if self._events is None and self._profiles:
+            events = [event for profile in self._profiles for event in profile.events()]
+            for event in events:
+                event.name = decoded(event.name)
+            device = next((each.use_device for each in events if each.use_device), None)
+            self._events = EventList(events, use_device=device, **self._list_options)
+            self._events._tree_built = True
+        return self._events
+
+    def by_action(self, labels: dict[str, str]) -> dict[str, list[Any]]:
+        """`labels` has the action that each stands for."""
+        if self._by_action is None:
+            self._by_action = {}
+            for event in self.events() or ():
+                around, parent = set(), event
+                while parent:
+                    around |= {labels[parent.name]} if parent.name in labels else set()
+                    parent = parent.cpu_parent
+                for action in around:
+                    self._by_action.setdefault(action, []).extend(
+                        [event] * (event.name not in labels)
+                    )
+        return self._by_action
+
+    def table(self, on_cuda: bool, **options: Any) -> str:
+        """Our reader's figures, in torch's layout."""
+        from torch.autograd.profiler_util import EventList, FunctionEventAvg
+
+        on_device = any(each.self_device_time_total for each in self.averages)
+        device = "cuda" if on_cuda else "device" if on_device else None
+        nested = self._nested_names() if options.get("top_level_events_only") else set()
+        rows = EventList(use_device=device, **self._list_options)
+        for average in self.averages:
+            row = FunctionEventAvg()
+            for field in dataclasses.fields(average):
+                setattr(row, field.name, getattr(average, field.name))
+            # With no rows for kernels, the total is that of the operators' own device time.
+            row.node_id, row.use_device, row.is_legacy = -1, device, True
+            row.cpu_parent = row if average.key in nested else None
+            rows.append(row)
+        return str(rows.table(**options))
+
+    def _nested_names(self) -> set[str]:
+        events = self.events() or ()
+        return {x.key for x in events} - {x.key for x in events if not x.cpu_parent}

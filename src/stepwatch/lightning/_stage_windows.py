@@ -1,0 +1,243 @@
+"""PyTorchProfiler's windows over one stage. Each kind of step follows the schedule by itself."""
+
+import atexit
+import functools
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stepwatch.attach.annotations import Annotations
+from stepwatch.attach.kineto import Kineto
+from stepwatch.attach.patches import Patches
+from stepwatch.lightning._labels import label_modules
+from stepwatch.lightning._options import DEFAULT, Options
+from stepwatch.lightning._results import Results
+from stepwatch.record import faults
+from stepwatch.record.counting import Counts
+from stepwatch.store.records import Note, Record
+from stepwatch.windows.actions import Schedule
+from stepwatch.windows.averages import key_averages
+from stepwatch.windows.controller import Controller
+from stepwatch.windows.delivery import Delivery, Handler
+from stepwatch.windows.journal import Journal
+from stepwatch.windows.plans import Chosen, Scheduled, whole_block
+from stepwatch.windows.taker import Taker
+
+TRAINING = "training"
+
+_ALL = "all"
+_WAIT, _BEFORE_ACTIVE, _ACTIVE = 1, 2, 3  # the default schedule
+
+
+class _Kind:
+    def __init__(self) -> None:
+        self.steps = self.updates = 0
+        self.action = ""  # that names its traces
+
+    def counts(self) -> Counts:
+        return Counts(self.steps, 0, self.updates, self.steps)
+
+
+class StageWindows:
+    """There is one at a time, since it owns Kineto."""
+
+    def __init__(
+        self, options: Options, results: Results, trainer: Any, model: Any, handler: Handler
+    ) -> None:
+        global _current
+        import torch
+
+        if _current:  # it was started by hand, and never described
+            _current.finish(by_shape=False)
+        self._options, self._results, self._trainer, self._model = options, results, trainer, model
+        self._folder = Path(tempfile.mkdtemp(prefix="stepwatch-"))
+        self._journal = Journal(self._on_record)
+        self._delivery = Delivery(
+            self._folder, "pl", options.settings.keep_windows, handler, self._journal
+        )
+        self._patches, self.kineto = Patches(), Kineto(options.for_torch, results.keep)
+        self.kineto.watch(self._patches, torch)
+        self._lines: dict[str, tuple[_Kind, Controller]] = {}
+        self._latest = ""
+        self.annotations: Annotations | None = None  # while a window records
+        self.is_over = self.was_too_short = False
+        _current = self
+        is_unscheduled = options.schedule == DEFAULT and not trainer
+        if options.schedule is None or options.settings.emit_nvtx or is_unscheduled:
+            self.attempt(self._add_line, _ALL, whole_block)
+            self.attempt(self.before_step, _ALL)
+
+    def attempt(self, work: Callable[..., object], *args: object) -> None:
+        try:
+            if not self.is_over:
+                work(*args)
+        except Exception as error:
+            self.is_over = True
+            faults.report("PyTorchProfiler", error)
+            for _, controller in self._lines.values():
+                with faults.contained("PyTorchProfiler"):
+                    controller.abort()
+
+    def before_step(self, kind: str) -> None:
+        if _ALL not in self._lines and kind not in self._lines and self._is_free_for(kind):
+            self._plan(kind)
+        if line := self._lines.get(_ALL):
+            line[1].on_edge()
+        elif self._is_free_for(kind):
+            self._lines[kind][1].on_edge()
+
+    def after_step(self, kind: str, has_updated: bool) -> None:
+        if line := self._line_of(kind):
+            line.steps += 1
+            line.updates += has_updated
+
+    def name_traces(self, kind: str, action: str) -> None:
+        if line := self._line_of(kind):
+            line.action = action
+
+    def end_if_overdue(self) -> None:
+        for _, controller in self._lines.values():
+            controller.end_if_overdue()
+
+    def finish(self, by_shape: bool) -> None:
+        global _current
+        if _current is not self:
+            return
+        _current = None
+        try:
+            for _, controller in self._lines.values():
+                self.attempt(controller.finish)
+            self._delivery.finish()
+            if not self._lines:
+                self._journal.note("No step ran, so no operators were recorded.")
+            self.attempt(self._add_averages, by_shape)
+        finally:
+            self.is_over = True
+            self._patches.undo()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def forget_in_fork(self) -> None:
+        self.is_over = True
+        for _, controller in self._lines.values():
+            controller.forget_in_fork()
+        self.kineto.forget_in_fork()
+        self._patches.undo()
+
+    def _line_of(self, kind: str) -> _Kind | None:
+        line = self._lines.get(_ALL) or (self._lines.get(kind) if kind == self._latest else None)
+        return line[0] if line else None
+
+    def _is_free_for(self, kind: str) -> bool:
+        """A training window stays open through a validation, which is then part of it."""
+        if kind != TRAINING and self._trainer and self._trainer.sanity_checking:
+            return False
+        if kind != self._latest and (line := self._lines.get(self._latest)):
+            if self._latest == TRAINING:
+                line[1].on_edge()
+                if line[1].taker.annotations:
+                    return False
+            line[1].pause()
+        self._latest = kind
+        return True
+
+    def _plan(self, kind: str) -> None:
+        schedule = self._options.schedule
+        if not isinstance(schedule, str):
+            self._add_line(kind, schedule)
+            return
+        steps, cycle = _steps_ahead(self._trainer, kind)
+        if steps >= max(_BEFORE_ACTIVE, cycle) + max(_ACTIVE, cycle):
+            self._add_line(kind, None).waiting.append(Chosen("operators", _WAIT, _ACTIVE))
+            return
+        if self._lines:
+            self._add_line(kind, Schedule(0, 0, max(1, int(steps)), repeat=1))
+        else:
+            self._add_line(_ALL, whole_block)
+        self.was_too_short = True
+
+    def _add_line(self, name: str, schedule: Any) -> Controller:
+        kind = _Kind()
+        taker = Taker(
+            self._options.settings,
+            self.kineto,
+            self._journal,
+            self._delivery,
+            self._annotate,
+            label=lambda: kind.action,
+        )
+        controller = Controller(taker, Scheduled(schedule), kind.counts, kind.counts())
+        self._lines[name] = kind, controller
+        return controller
+
+    def _annotate(self) -> Annotations:
+        import torch
+
+        is_nvtx = self._options.settings.emit_nvtx
+        annotations = Annotations(is_nvtx, marks_steps=self._options.schedule is not None)
+        self.annotations = annotations
+        annotations.patches.on_undo(lambda: setattr(self, "annotations", None))
+
+        def begin(label: str) -> Callable[[], None]:
+            annotations.change(self, label, True)
+            return end
+
+        end = functools.partial(annotations.change, self, "", False)
+        if self._model is not None:
+            label_modules(annotations.patches, self._model, begin)
+        if is_nvtx:
+            torch.cuda.profiler.start()
+            annotations.patches.on_undo(torch.cuda.profiler.stop)
+        else:
+            self.kineto.profile.add_metadata("Framework", "pytorch-lightning")
+        return annotations
+
+    def _add_averages(self, by_shape: bool) -> None:
+        delivery = self._delivery
+        paths = [str(each) for each in delivery.kept]
+        self._results.averages += key_averages(delivery.operators, paths, by_shape, 0)
+
+    def _on_record(self, record: Record) -> None:
+        if isinstance(record, Note):
+            self._results.notes.append(record.text)
+
+
+def _steps_ahead(trainer: Any, kind: str) -> tuple[float, int]:
+    """Steps of this kind in a row, or for training in all; and how many make an update."""
+    if kind != TRAINING:
+        name = {"validation": "val"}.get(kind, kind)
+        batches = getattr(trainer, f"num_{name}_batches")
+        return sum(batches) if isinstance(batches, list) else batches, 1
+    cycle, epochs = trainer.accumulate_grad_batches, trainer.max_epochs
+    epochs = math.inf if epochs is None or epochs < 0 else epochs - trainer.current_epoch
+    updates = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
+    return min(trainer.num_training_batches * epochs, updates * cycle), cycle
+
+
+_current: StageWindows | None = None
+
+
+@atexit.register
+def _at_exit() -> None:
+    if _current:
+        _current.finish(by_shape=False)
+
+
+def _before_fork() -> None:
+    if _current:
+        _current.attempt(_current.kineto.before_fork)
+
+
+def _after_fork() -> None:
+    global _current
+    forked, _current = _current, None
+    if forked:
+        with faults.contained("PyTorchProfiler"):
+            forked.forget_in_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

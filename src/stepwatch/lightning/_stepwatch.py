@@ -1,0 +1,136 @@
+"""The profiler that gives stepwatch's full report under Lightning."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepwatch._trainer_recorder import TrainerRecorder
+from stepwatch.attach import compiling, trainers
+from stepwatch.attach.lightning_hooks import Timers, watch_stage
+from stepwatch.lightning._base import Profiler
+from stepwatch.record import faults
+from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+
+if TYPE_CHECKING:
+    from stepwatch._report import Report
+
+
+class StepwatchProfiler(Profiler):
+    """Records each stage into one run folder, and prints its report when it ends."""
+
+    _watches_its_trainer = True
+
+    def __init__(
+        self,
+        out: str | Path | None = None,
+        *,
+        quiet: bool = False,
+        log_phases: bool = False,
+        sample_rate: float | None = None,
+        operators: bool = False,
+        schedule: str | Callable[[int], object] | None = None,
+        **options: Any,
+    ) -> None:
+        """With `log_phases`, the Trainer's loggers get phase times every `log_every_n_steps`.
+
+        The other arguments are those of `stepwatch.profile()`. `operators` takes one window in each
+        stage, and `schedule` may be text, as on the command line.
+        """
+        super().__init__()
+        options |= {"sample_rate": sample_rate, "operators": operators, "schedule": schedule}
+        self._recorder, self._logs_phases = TrainerRecorder(out, quiet, options), log_phases
+        self._timers = Timers()
+        self._error: BaseException | None = None
+
+    @property
+    def out(self) -> Path:
+        """The run folder."""
+        return self._recorder.out
+
+    def report(self, stage: str | None = None) -> Report:
+        """On one stage, such as "test". The default is the fit, with the others in it."""
+        return self._recorder.report(stage)
+
+    def summary(self) -> str:
+        """The report on the latest stage."""
+        try:
+            return str(self.report(self._stage))
+        except ValueError:  # nothing was recorded
+            return ""
+
+    @uncompiled_wrapper
+    def profile(self, action_name: str) -> contextlib.AbstractContextManager[Any]:
+        if compiling.is_on():
+            return contextlib.nullcontext(action_name)
+        return self._timers[action_name]
+
+    @uncompiled_wrapper
+    def start(self, action_name: str) -> None:
+        if not compiling.is_on():
+            self._timers[action_name].__enter__()
+
+    @uncompiled_wrapper
+    def stop(self, action_name: str) -> None:
+        if not compiling.is_on():
+            self._timers[action_name].__exit__(None, None, None)
+
+    def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
+        self._undo_patches()
+        self._recorder.begin()
+        super().setup(stage, local_rank)
+        if self._patches and (trainer := self._running_trainer()):
+            with faults.contained("watching Lightning"):
+                self._timers = watch_stage(self._patches, trainer)
+                self._stage = trainers.current_stage()
+                if self._logs_phases and self._stage == "fit":
+                    batch = self._timers["run_training_batch"]
+                    self._timers["run_training_batch"] = _Logging(batch, trainer, self._recorder)
+        else:
+            self._stage = None
+
+    def describe(self) -> None:
+        self.teardown(self._stage)
+
+    def teardown(self, stage: str | None = None) -> None:
+        super().teardown(stage)
+        error, self._error, self._timers = self._error, None, Timers()
+        self._recorder.end(self._stage, error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_timers": Timers(), "_error": None}
+
+    def _on_failure(self, error: BaseException) -> None:
+        self._error = error
+        super()._on_failure(error)
+
+
+class _Logging:
+    """Around each training batch."""
+
+    def __init__(self, batch: Any, trainer: Any, recorder: TrainerRecorder) -> None:
+        self._batch, self._trainer, self._recorder = batch, trainer, recorder
+        self._batches = 0
+        self._is_on = bool(trainer.loggers and trainer.log_every_n_steps and trainer.is_global_zero)
+
+    @uncompiled
+    def __enter__(self) -> Any:
+        if self._is_on and self._batches % self._trainer.log_every_n_steps == 0:
+            self._is_on = False
+            with faults.contained("logging phase times"):
+                self._log()
+                self._is_on = True
+        self._batches += 1
+        return self._batch.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._batch.__exit__(*exception)
+
+    def _log(self) -> None:
+        if times := self._recorder.phase_times():
+            # The step that Lightning logs its own metrics at. Some loggers drop an earlier one.
+            step = self._trainer.fit_loop.epoch_loop._batches_that_stepped
+            for logger in self._trainer.loggers:
+                logger.log_metrics(times, step=step)
