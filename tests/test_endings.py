@@ -247,7 +247,9 @@ def test_lightning_stops_gracefully_on_sigterm(workspace):
     trainer.fit(Module(), batches(20))
     """
     assert workspace.run(workspace.write(TINY_MODEL, fit)).stdout == "SIGTERMException 5\n"
-    assert_kept(workspace, "interrupted", 5)
+    report = workspace.report()
+    assert (report.status, report.steps.count) == ("interrupted", 5)
+    assert {x.name: x.calls for x in report.spans}["run_training_batch"] == 5
 
 
 @pytest.mark.parametrize("target", ["script", "stepwatch"])

@@ -14,7 +14,7 @@ from stepwatch.analysis.status import run_status
 from stepwatch.record.launch import describe_launch
 from stepwatch.render.terminal import as_text
 from stepwatch.store.reader import StoredRun
-from stepwatch.store.records import LaunchEnd, Settings
+from stepwatch.store.records import SANITY_CHECK, LaunchEnd, Settings
 
 
 class Report(RunReport, frozen=True, kw_only=True):
@@ -41,7 +41,7 @@ def report_on(run: StoredRun, by: str = "name", stage: str | None = None) -> Rep
     if any(each.stages for each in run.processes):
         status = run_status(run, [each for each in run.processes if each.stages])
     if stage:
-        return _on_one(stages[stage], by, stage, status)
+        stages = {x: stages[x] for x in (stage, *[SANITY_CHECK] * (stage == "fit")) if x in stages}
     main, *others = (_on_one(part, by, name or None, status) for name, part in stages.items())
     return msgspec.structs.replace(main, other_stages=others)
 

@@ -133,3 +133,33 @@ def test_all_ranks_capture_the_same_steps(workspace):
     assert len(marks) == 2 and marks[0] == marks[1] and len(marks[0]) == 4
     assert (report["findings"][0]["kind"], report["findings"][0]["rank"]) == ("straggler", 1)
     assert ("straggler", 1) in [(x.kind, x.rank) for x in workspace.report().findings]
+
+
+@pytest.mark.parametrize("steps", [4, 20])  # the thread ends inside the window, or after it
+def test_training_on_a_thread_that_ends(workspace, steps):
+    script = f"""
+    import threading
+    thread = threading.Thread(target=lambda: [train_on(x) for x in batches({steps})])
+    thread.start()
+    thread.join()
+    """
+    workspace.run(
+        "--schedule", "wait=1,warmup=1,active=4,repeat=1", workspace.write(TINY_MODEL, script)
+    )
+    assert [(x.first_step, x.steps) for x in workspace.report().windows.kept] == [
+        (2, min(4, steps - 2))
+    ]
+
+
+def test_an_update_written_by_hand_is_not_waited_for(workspace):
+    script = """
+    import torch
+    weight = torch.ones(2, requires_grad=True)
+    for x in torch.utils.data.DataLoader(torch.ones(30, 2)):
+        (weight * x).sum().backward()
+        weight.data -= 0.01 * weight.grad
+    """
+    workspace.run("--operators", workspace.write(script))
+    report = workspace.report()
+    assert [(x.first_step, x.steps) for x in report.windows.kept] == [(5, 3)]
+    assert "accumulation" not in notes_of(report)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.utils.checkpoint import checkpoint
 from window_parts import Trainer, plan
 
 
@@ -163,3 +164,56 @@ def test_compiled_code_keeps_its_one_graph(recorded, capfd, recwarn, how, wait):
     assert counter.frame_count == 1
     assert paths == {"Outer", "Outer.head", *["Outer.run"] * (how == "module")}
     assert "stepwatch" not in capfd.readouterr().err and not recwarn.list
+
+
+class Checkpointed(Encoder):
+    def __init__(self, is_reentrant):
+        super().__init__()
+        self.is_reentrant = is_reentrant
+
+    def forward(self, x):
+        x = x.requires_grad_()
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=self.is_reentrant)
+        return x
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpointed_layer_keeps_its_backward_and_its_recomputing(recorded, is_reentrant):
+    model = Checkpointed(is_reentrant)
+    model.layers[1].attn.slow_in, model.layers[3].attn.slow_in = "forward", "backward"
+    modules, _ = modules_of(recorded, model)
+    slow = {path for path, each in modules.items() if each.backward_s > 0.19}
+    assert slow == {
+        "Checkpointed",
+        *(f"Checkpointed.layers.{x}" for x in (1, 3, "1.attn", "3.attn")),
+    }
+    assert modules["Checkpointed.layers.1.attn"].calls == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_does_not_cost_the_others_their_rows(recorded):
+    teacher, trainer = torch.jit.script(nn.Sequential(nn.Linear(4, 4))), Trainer()
+    with recorded(schedule=plan()) as profiler:
+        for x in trainer.batches(4):
+            trainer.step(teacher(x))
+    assert "Sequential.1" in [each.path for each in profiler.report().modules]
+
+
+@pytest.mark.parametrize(("epoch_steps", "is_given"), [(12, True), (2, False)])
+def test_flops_are_not_taken_from_a_window_with_a_validation(recorded, epoch_steps, is_given):
+    trainer = Trainer()
+    with recorded(schedule=plan(active=3), record_shapes=True) as profiler:
+        for _ in range(12 // epoch_steps):
+            trainer.fit(epoch_steps)
+            with torch.no_grad():
+                for x in trainer.batches(5):
+                    trainer.model(x)
+    report = profiler.report()
+    # Both layers forward and to their weights, and the second to its input.
+    assert report.windows.flops_per_step == (2 * (64 + 16) + 16 if is_given else None)
+    assert ("FLOP/s is not given" in " ".join(report.notes)) != is_given
+    assert profiler.key_averages().total_average().flops >= 3 * 176
+    if is_given:
+        assert sum(each.flops for each in profiler.key_averages()) == 3 * 176
+        assert "Self CPU %" in profiler.key_averages().table(max_name_column_width=20)

@@ -1,5 +1,6 @@
 """Where windows put the edges of steps, and what they leave of the run's figures."""
 
+import os
 import time
 
 import pytest
@@ -240,3 +241,55 @@ def test_a_slowdown_takes_a_window_which_is_set_against_a_normal_one(recorded):
     assert [each.trigger for each in report.windows.kept] == ["operators", "slowdown"]
     assert slowdown.normal_step == 5 and slowdown.slow_step > 50
     assert slowdown.modules[0].name.endswith(".1") and "Modules that grew" in str(report)
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_steps_that_use_autograd_grad_are_counted(recorded, has_loader):
+    trainer = Trainer()
+    with recorded(schedule=plan()) as profiler:
+        for x in trainer.batches(6) if has_loader else torch.ones(6, 2, 4):
+            parameters = list(trainer.model.parameters())
+            for each, gradient in zip(
+                parameters, torch.autograd.grad(trainer.model(x).sum(), parameters), strict=True
+            ):
+                each.grad = gradient
+            trainer.optimizer.step()
+    assert [(x.first_step, x.steps) for x in profiler.report().windows.kept] == [(1, 2)]
+
+
+def test_a_window_that_begins_after_the_last_step_is_missed(recorded):
+    with recorded(schedule=plan(wait=3)) as profiler:
+        Trainer().fit(4)
+    report = profiler.report()
+    assert (report.windows.requested, report.windows.captured) == (1, 0)
+    assert "no operator ran in it" in notes_of(report)
+
+
+@pytest.mark.parametrize("is_block", [False, True])
+def test_a_late_first_step_call(recorded, is_block):
+    trainer = Trainer()
+    with recorded(**{"operators": True} if is_block else {"schedule": plan()}) as profiler:
+        for index, x in enumerate(trainer.batches(16), 1):
+            trainer.step(x)
+            if index % 8 == 0:
+                profiler.step()
+    assert ("began again" in notes_of(profiler.report())) != is_block
+    if is_block:
+        assert calls(profiler.key_averages())["Optimizer.step#SGD.step"] == 16
+
+
+def test_the_first_window_keeps_near_its_size_in_a_used_heap(workspace):
+    script = """
+    import stepwatch, torch
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(40)))
+    optimizer = torch.optim.Adam(model.parameters())
+    freed = [bytearray(50_000) for _ in range(4000)]
+    del freed[:-1]
+    with stepwatch.profile("out", operators=True, max_window_mb=40):
+        for x in torch.utils.data.DataLoader(torch.ones(100, 64)):
+            model(x).sum().backward()
+            optimizer.step()
+    """
+    assert workspace.python(workspace.write(script), OMP_NUM_THREADS="1").returncode == 0
+    (window,) = workspace.report().windows.kept
+    assert 15e6 < os.path.getsize(window.path) < 80e6

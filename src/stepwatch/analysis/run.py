@@ -65,7 +65,7 @@ def analyse(
     from stepwatch.analysis.windows import with_windows  # slow to import
 
     step_s = mean_step_s([each.loop for each in steady.loops])
-    return with_windows(report, run, list(windows), step_s, diagnosis.is_judged)
+    return with_windows(report, run, list(windows), ranks.loops, step_s, diagnosis.is_judged)
 
 
 def _startup_s(run: StoredRun, ranks: Ranks) -> float:

@@ -16,7 +16,7 @@ from stepwatch.store.samples import NO_THREAD
 _Timed = TypeVar("_Timed", records.Resources, records.Tokens)
 
 _NEVER = 2**62
-_ASIDE = ("sanity_check", "tune")  # which are the main stage only for want of another
+_ASIDE = (records.SANITY_CHECK, "tune")  # which are the main stage only for want of another
 
 
 def split_by_stage(run: StoredRun) -> dict[str, StoredRun]:
@@ -67,7 +67,7 @@ def _parts(
         yield _stage_of_helper(process, others), process
         return
     stages = [(records.Stage(-_NEVER), process.spans), *process.stages]
-    names = {stage.name for stage, _ in stages} - {"", "sanity_check"} or {""}
+    names = {stage.name for stage, _ in stages} - {"", records.SANITY_CHECK} or {""}
     for index, (stage, spans) in enumerate(stages):
         is_last = index + 1 == len(stages)
         until_ns = _NEVER if is_last else stages[index + 1][0].time_ns
@@ -90,7 +90,7 @@ def _stage_of_helper(helper: StoredProcess, others: list[StoredProcess]) -> str:
     begun = [stage for x in on_host for stage, _ in x.stages if stage.time_ns <= info.started_ns]
     if begun:
         name = max(begun, key=lambda stage: stage.time_ns).name
-    return "" if name == "sanity_check" else name
+    return "" if name == records.SANITY_CHECK else name
 
 
 def _between(process: StoredProcess, since_ns: int, until_ns: int) -> StoredProcess:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from stepwatch._units import duration
 from stepwatch.analysis.diagnosis import in_order
 from stepwatch.analysis.judging import verdict_on
+from stepwatch.analysis.ranks import ProcessLoop
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.run_report import Change, KeptWindow, RunReport, Slowdown, Windows
 from stepwatch.analysis.traces.combine import combine
@@ -18,6 +20,7 @@ from stepwatch.analysis.traces.summary import Reduced
 from stepwatch.analysis.traces.totals import total_of
 from stepwatch.store import records
 from stepwatch.store.reader import StoredRun
+from stepwatch.store.rows import VALIDATION
 
 # What a run's steps show without the profiler's own cost, a window shows worse.
 _SEEN_IN_ANY_RUN = ("input", "optimizer")
@@ -31,7 +34,12 @@ class ReadWindow(NamedTuple):
 
 
 def with_windows(
-    report: RunReport, run: StoredRun, read: list[ReadWindow], step_s: float | None, is_judged: bool
+    report: RunReport,
+    run: StoredRun,
+    read: list[ReadWindow],
+    loops: list[ProcessLoop],
+    step_s: float | None,
+    is_judged: bool,
 ) -> RunReport:
     """`step_s` is a step's mean time outside windows."""
     entries = [each for process in run.processes for each in process.windows]
@@ -40,7 +48,8 @@ def with_windows(
     missed = sum(each.count for each in entries if each.state == "missed") + unsaved
     total = total_of([each.reduced.summary for each in read]) if read else None
     combined = combine([each.reduced for each in read], []) if read else None
-    flops = _flops_per_step(total)
+    plain = [each.reduced.summary for each in read if _holds_plain_steps(each, loops)]
+    flops = _flops_per_step(total_of(plain) if plain else None)
     rate = flops / (step_s or _step_s(total)) if flops and total else None
     peak = next((x.settings.windows.peak_flops for x in run.launches), None)
 
@@ -54,6 +63,11 @@ def with_windows(
         )
     if unsaved and report.status != "running":
         notes.append("A window was lost, since its process ended before it was saved.")
+    if not flops and _flops_per_step(total):
+        notes.append(
+            "FLOP/s is not given: the windows hold a validation, or count steps differently from "
+            "the report. Place one among training steps, or mark steps with stepwatch.step()."
+        )
     if rate and not step_s:
         notes.append("FLOP/s goes by steps inside windows, which the profiler slows.")
     windows = Windows(
@@ -129,6 +143,29 @@ def _kept(window: ReadWindow) -> KeptWindow:
     return KeptWindow(
         window.reduced.summary.file, window.rank, record.trigger, record.first_step, record.steps
     )
+
+
+def _holds_plain_steps(window: ReadWindow, loops: list[ProcessLoop]) -> bool:
+    """Whether its steps are those that the report times, with nothing else in them."""
+    record = window.record
+    loop = next(
+        (
+            x.loop
+            for x in loops
+            if record in x.process.windows and x.loop.end_ns > (record.since_ns or 0)
+        ),
+        None,
+    )
+    if not loop or not record.recorded_ns:
+        return False
+    since_ns, until_ns = record.recorded_ns
+    first, stop = np.searchsorted(loop.step_start_ns, (since_ns, until_ns))
+    starts, ends = loop.validation_ns
+    validates = ((starts < until_ns) & (ends > since_ns)).any()
+    validates |= loop.step_phase_ns[first:stop, VALIDATION].any()
+    # With no fetch, a step begins just before its window, and the one after it just inside.
+    is_last = stop == len(loop.step_s) and stop - first == record.steps - 1
+    return bool((stop - first == record.steps or is_last) and not validates)
 
 
 def _flops_per_step(total: TraceSummary | None) -> float | None:

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from stepwatch.attach.patches import Patches
+from stepwatch.record import faults
 from stepwatch.record.threads import start_thread
 from stepwatch.record.uncompiled import uncompiled
 from stepwatch.store.records import WindowSettings
@@ -25,6 +26,20 @@ _QUIET = "6"  # Kineto logs each start and stop above the level of its errors
 class User(Protocol):
     def step_aside(self, reason: str) -> None:
         """End the window now. Called on its own thread."""
+
+    def on_thread_end(self) -> None:
+        """The same, as that thread ends."""
+
+
+class _AtThreadEnd:
+    """A thread that ends with Kineto on crashes the process later. Its locals go just before."""
+
+    def __init__(self, call: Callable[[int], None]) -> None:
+        self._call, self._thread, self._process = call, threading.get_ident(), os.getpid()
+
+    def __del__(self) -> None:
+        if (self._thread, self._process) == (threading.get_ident(), os.getpid()):
+            self._call(self._thread)
 
 
 class Kineto:
@@ -38,6 +53,7 @@ class Kineto:
         self.was_taken_over = False  # by another thread's profiler, which has spoilt our window
         self._lock = threading.RLock()
         self._is_own_call = False
+        self._locals = threading.local()
         self._others: set[int] = set()  # threads on which the script's profiler is at work
         self.profile: Any = None
         self._is_started = self._is_nvtx = self._tracks_memory = self.is_on_device = False
@@ -111,7 +127,15 @@ class Kineto:
             self.user, self.thread = user, threading.get_ident()
             self._is_nvtx, self._tracks_memory = settings.emit_nvtx, settings.profile_memory
             self._is_started = self.was_taken_over = False
+            is_main = threading.current_thread() is threading.main_thread()
+            if not is_main and not hasattr(self._locals, "end"):
+                self._locals.end = _AtThreadEnd(self._on_thread_end)
             return None
+
+    def _on_thread_end(self, thread: int) -> None:
+        if self.user and self.thread == thread:
+            with faults.contained("taking windows"):
+                self.user.on_thread_end()
 
     def start(self) -> None:
         with self._own_call():
@@ -229,6 +253,16 @@ def is_safe_to_switch() -> bool:
     return not (
         in_backward or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
+
+
+def has_optimizers() -> bool:
+    """Whether one has been built. torch marks a class's `step` then."""
+    kinds = [sys.modules["torch"].optim.Optimizer]
+    for kind in kinds:
+        if getattr(kind.step, "hooked", False):
+            return True
+        kinds += kind.__subclasses__()
+    return False
 
 
 def device_stopped_early() -> bool:

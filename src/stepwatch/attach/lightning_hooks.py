@@ -17,6 +17,7 @@ from stepwatch.record.events import Event
 from stepwatch.record.spans import MAX_NAMES, span
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.store import rows
+from stepwatch.store.records import SANITY_CHECK
 
 _Function = Callable[..., Any]
 
@@ -51,7 +52,7 @@ def watch_stage(patches: Patches, trainer: Any) -> Timers:
     def sanity_check() -> Iterator[None]:
         own = Patches()
         try:
-            trainers.enter_stage(own, "sanity_check", "lightning", False, model)
+            trainers.enter_stage(own, SANITY_CHECK, "lightning", False, model)
             yield
         finally:
             own.undo()

@@ -36,7 +36,7 @@ class ModulePaths:
         if name is None and outer_path and not owners:
             name = f"{outer_path}.({type(module).__name__})"
         elif name is None:
-            base = name = type(getattr(top, "_modules", {}).get("_orig_mod", top)).__name__
+            base = name = type(dict(top.named_children()).get("_orig_mod", top)).__name__
             number = 1
             while name in self._models and self._models[name]() is not None:
                 name = f"{base}#{(number := number + 1)}"

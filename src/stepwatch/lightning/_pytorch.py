@@ -140,7 +140,7 @@ class PyTorchProfiler(Profiler):
         notes = "".join(f"{os.linesep}Note: {note}" for note in dict.fromkeys(results.notes))
         if not results.averages:
             return self._title() + notes + os.linesep if notes else ""
-        table = results.table(self._options.is_on_cuda, **self._table_options)
+        table = results.table(**self._table_options)
         return self._stats_to_str({"records": table}) + notes + os.linesep * bool(notes)
 
     def teardown(self, stage: str | None = None) -> None:

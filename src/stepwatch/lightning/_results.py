@@ -1,11 +1,10 @@
 """What PyTorchProfiler has recorded for one report, in the forms that torch gives it."""
 
-import dataclasses
 from collections import deque
 from typing import Any
 
 from stepwatch.store.trace_names import decoded
-from stepwatch.windows.averages import Average
+from stepwatch.windows.averages import Average, torchs_table
 
 
 class Results:
@@ -48,23 +47,9 @@ class Results:
                     )
         return self._by_action
 
-    def table(self, on_cuda: bool, **options: Any) -> str:
-        """Our reader's figures, in torch's layout."""
-        from torch.autograd.profiler_util import EventList, FunctionEventAvg
-
-        on_device = any(each.self_device_time_total for each in self.averages)
-        device = "cuda" if on_cuda else "device" if on_device else None
-        nested = self._nested_names() if options.get("top_level_events_only") else set()
-        rows = EventList(use_device=device, **self._list_options)
-        for average in self.averages:
-            row = FunctionEventAvg()
-            for field in dataclasses.fields(average):
-                setattr(row, field.name, getattr(average, field.name))
-            # With no rows for kernels, the total is that of the operators' own device time.
-            row.node_id, row.use_device, row.is_legacy = -1, device, True
-            row.cpu_parent = row if average.key in nested else None
-            rows.append(row)
-        return str(rows.table(**options))
+    def table(self, **options: Any) -> str:
+        nested = self._nested_names() if options.get("top_level_events_only") else ()
+        return torchs_table(self.averages, self._list_options, nested, **options)
 
     def _nested_names(self) -> set[str]:
         events = self.events() or ()

@@ -69,6 +69,8 @@ def _rule(state: int, code: int, raised: bool) -> int:
     if code == Event.BACKWARD + 1:
         return state & ~_IN_BACKWARD | (_TRAINED | _BACKWARD) * (not raised)
 
+    if code == Event.GRAD + 1 and not state & _FETCHED:  # with a fetch, the optimizer will tell
+        return state | _TRAINED * (not raised)
     if code == Event.BATCH + 1:
         return state | _TRAINED * (not raised)
 
@@ -79,5 +81,7 @@ def _rule(state: int, code: int, raised: bool) -> int:
     if code == Event.DROPPED or (code == Event.FETCH + 1 and raised):
         return state & ~_FETCHED
     if code in (Event.OPTIMIZER + 1, Event.SCALER + 1):
-        return (ended if has_ended and not state & _FETCHED else state) | _UPDATE
+        if state & _FETCHED:
+            return state | _TRAINED | _UPDATE
+        return (ended if has_ended else state) | _UPDATE
     return state

@@ -14,9 +14,9 @@ from stepwatch.render.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
 from stepwatch.render.phases import phase_table
 from stepwatch.render.text import padded
 from stepwatch.render.windows import window_sections
+from stepwatch.store.records import SANITY_CHECK
 
 _LARGEST_SPANS = 10
-_SANITY_CHECK = "sanity_check"
 _STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
 
 
@@ -27,7 +27,7 @@ def as_text(
     rows: int = ROWS,
 ) -> str:
     def sections(layout: Layout) -> Iterator[Iterator[Text]]:
-        others = [each for each in report.other_stages if each.stage != _SANITY_CHECK]
+        others = [each for each in report.other_stages if each.stage != SANITY_CHECK]
         for each in (report, *others):
             yield from _Page(each, layout).sections(sort_by, rows)
         yield _Page(report, layout).files()
@@ -105,7 +105,7 @@ class _Page:
         if report.loop_s:
             times = f"{duration(report.loop_s)}, after {duration(report.startup_s)} of start-up"
             yield from self._layout.labelled("Loop", times)
-        for check in (each for each in report.other_stages if each.stage == _SANITY_CHECK):
+        for check in (each for each in report.other_stages if each.stage == SANITY_CHECK):
             batches = f"{counted(check.steps.count, 'batch', 'es')} in {duration(check.loop_s)}"
             yield from self._layout.labelled("Sanity", f"{batches}, as part of start-up")
 
@@ -113,17 +113,19 @@ class _Page:
         spans = self._report.spans
         if not spans:
             return
+        titles = {"Total": "total_s", "Self": "self_s", "Median": "median_s", "Max": "max_s"}
+        if self._report.stage:  # a trainer's nest deeply, and have long names
+            spans, titles = sorted(spans, key=lambda x: -x.self_s), dict(list(titles.items())[:2])
         shown = spans[:_LARGEST_SPANS]
         calls_width = max(7, *(len(count(span.calls)) + 2 for span in shown))
-        name_width = WIDTH - calls_width - 4 * 10
-        columns = "".join(f"{title:>10}" for title in ("Total", "Self", "Median", "Max"))
+        name_width = WIDTH - calls_width - len(titles) * 10
+        columns = "".join(f"{title:>10}" for title in titles)
         yield Text(f"{'Span':<{name_width}}{'Calls':>{calls_width}}{columns}", "bold")
         for span in shown:
-            times = (span.total_s, span.self_s, span.median_s, span.max_s)
             yield Text(
                 padded(self._layout.safe(span.name), name_width)
                 + f"{count(span.calls):>{calls_width}}"
-                + "".join(f"{duration(time):>10}" for time in times)
+                + "".join(f"{duration(getattr(span, key)):>10}" for key in titles.values())
             )
         yield from self._layout.more(len(spans) - len(shown))
 

@@ -5,6 +5,7 @@ from typing import Final, Literal, get_args
 from msgspec import Struct
 
 FORMAT_VERSION: Final = 1
+SANITY_CHECK: Final = "sanity_check"  # the name of that stage
 
 Outcome = Literal["complete", "interrupted", "failed"]
 Trigger = Literal["schedule", "block", "operators", "request", "slowdown"]
@@ -241,6 +242,7 @@ class Window(Struct, frozen=True, array_like=True):
     steps: int = 0
     stall_ns: int = 0
     file_name: str = ""
+    recorded_ns: tuple[int, int] | None = None  # from its first step's start to its last one's end
 
 
 class Stage(Struct, frozen=True, array_like=True):

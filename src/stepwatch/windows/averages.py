@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from stepwatch._errors import InputError
 from stepwatch.analysis.traces import choices
-
-if TYPE_CHECKING:
-    from stepwatch.analysis.traces.report import Operator
+from stepwatch.analysis.traces.report import Operator
 
 _TORCHS_KEYS = {
     "count": "calls",
@@ -23,6 +22,7 @@ _TORCHS_KEYS = {
     "device_memory_usage": "device_memory_bytes",
     "self_device_memory_usage": "self_device_memory_bytes",
 }
+_NO_ROW = Operator("Total", "operator", None, 0, 0, 0, *[None] * 8)
 _MEANS = ("cpu_time", "device_time")
 
 
@@ -65,7 +65,7 @@ def average_of(row: Operator, shapes: str = "", stack: list[str] | None = None) 
         input_shapes = []
     return Average(
         row.name,
-        flops=row.flops or 0,
+        flops=row.self_flops or 0,
         input_shapes=input_shapes,
         stack=stack or [],
         _row=row,
@@ -90,8 +90,23 @@ def check_table_options(
 
 
 class KeyAverages(list[Average]):
-    def table(self, sort_by: str | None = None, row_limit: int | None = 100) -> str:
-        """In 80 columns. `sort_by` is one of torch's keys or ours, and by default self time."""
+    @property
+    def self_cpu_time_total(self) -> float:
+        return sum(each.self_cpu_time_total for each in self)
+
+    def total_average(self) -> Average:
+        sums: dict[str, Any] = {
+            name: sum(getattr(each, name) for each in self) for name in (*_TORCHS_KEYS, "flops")
+        }
+        return replace(average_of(_NO_ROW), **sums)
+
+    def table(self, sort_by: str | None = None, row_limit: int | None = 100, **torchs: Any) -> str:
+        """In 80 columns. `sort_by` is one of torch's keys or ours, and by default self time.
+
+        With any of torch's other options, it has torch's layout.
+        """
+        if torchs:
+            return torchs_table(self, {}, sort_by=sort_by, row_limit=row_limit or -1, **torchs)
         from stepwatch.render.layout import page
         from stepwatch.render.trace_tables import operator_table
 
@@ -108,6 +123,25 @@ class KeyAverages(list[Average]):
 
     def __str__(self) -> str:
         return self.table()
+
+
+def torchs_table(
+    averages: list[Average], columns: dict[str, bool], nested: Container[str] = (), **options: Any
+) -> str:
+    """`columns` has options of torch's EventList. `nested` names are never at the top."""
+    from torch import cuda
+    from torch.autograd.profiler_util import EventList, FunctionEventAvg
+
+    on_device = any(each.self_device_time_total for each in averages)
+    device = ("cuda" if cuda.is_available() else "device") if on_device else None
+    rows = EventList(use_device=device, **columns)
+    for average in averages:
+        rows.append(row := FunctionEventAvg())
+        vars(row).update(vars(average))
+        # With no rows for kernels, the total is that of the operators' own device time.
+        row.node_id, row.use_device, row.is_legacy = -1, device, True
+        row.cpu_parent = row if average.key in nested else None
+    return str(rows.table(**options))
 
 
 def key_averages(

@@ -1,6 +1,11 @@
 """Says when an open window has to end."""
 
+import ctypes
+import functools
+from collections import deque
+from collections.abc import Callable
 from itertools import pairwise
+from statistics import median
 
 import psutil
 
@@ -8,14 +13,16 @@ from stepwatch._units import count, counted, duration
 from stepwatch.store.records import WindowSettings
 
 _MOST_BYTES_PER_S = 200e6  # that one thread's events come to
-_FILE_PER_MEMORY = 1.15  # a trace's size, for each byte that Kineto takes while it records
+_FILE_PER_MEMORY = 0.9  # a trace's size, for each byte that Kineto takes while it records
 _READING_EVERY_NS = 100_000_000
+
+_Reading = tuple[int, int]  # when, and the bytes in use
 
 
 class Caps:
     """Kineto does not say how much it holds, so a window's size is estimated.
 
-    The estimate goes by the previous window's rate, or else by the steady part of the process's
+    The estimate goes by the previous window's rate, or else by the steady part of the heap's
     growth. A model's activations come and go, and Kineto's events only come.
     """
 
@@ -23,13 +30,16 @@ class Caps:
         self._settings = settings
         self.bytes_per_s: float | None = None  # of the last window
         self._start_ns = 0
-        self._readings: list[tuple[int, int]] = []
+        self._at_edges, self._between = deque[_Reading](maxlen=64), deque[_Reading](maxlen=4)
 
     def begin(self, now_ns: int) -> None:
-        self._start_ns, self._readings = now_ns, []
-        self._read(now_ns)
+        self._start_ns = now_ns
+        for readings in (self._at_edges, self._between):
+            readings.clear()
+            readings.append((now_ns, _bytes_in_use()))
 
     def reached(self, now_ns: int, steps: int = 0) -> str | None:
+        """`steps` is given at the edge of one."""
         settings, age_s = self._settings, (now_ns - self._start_ns) / 1e9
         if settings.emit_nvtx:  # which keeps nothing
             return None
@@ -37,18 +47,45 @@ class Caps:
             return f"it reached {counted(steps, 'step')} (max_window_steps)"
         if age_s >= settings.max_window_s:
             return f"it reached {duration(settings.max_window_s)} (max_window_s)"
-        self._read(now_ns)
-        if age_s * (self.bytes_per_s or self._growth_per_s()) >= settings.max_window_mb * 1e6:
-            return f"it reached about {count(settings.max_window_mb)} MB (max_window_mb)"
+        rate = self.bytes_per_s or self._growth_per_s(now_ns, steps) * _FILE_PER_MEMORY
+        if age_s * rate >= settings.max_window_mb * 1e6:
+            return f"its estimated size reached {count(settings.max_window_mb)} MB (max_window_mb)"
         return None
 
-    def _read(self, now_ns: int) -> None:
-        is_due = not self._readings or now_ns - self._readings[-1][0] >= _READING_EVERY_NS
-        if is_due and not self.bytes_per_s:
-            self._readings = [*self._readings[-3:], (now_ns, psutil.Process().memory_info().rss)]
+    def _growth_per_s(self, now_ns: int, steps: int) -> float:
+        readings = self._at_edges if steps else self._between
+        if now_ns - readings[-1][0] >= _READING_EVERY_NS:
+            readings.append((now_ns, _bytes_in_use()))
+        if len(rates := _rates(self._at_edges)) >= 3:
+            return min(median(rates), _MOST_BYTES_PER_S)
+        rates = _rates(self._between)
+        return min(rates) if len(rates) >= 2 and max(rates) <= _MOST_BYTES_PER_S else 0.0
 
-    def _growth_per_s(self) -> float:
-        rates = [(b - a) / (end - start) * 1e9 for (start, a), (end, b) in pairwise(self._readings)]
-        if len(rates) < 2 or max(rates) > _MOST_BYTES_PER_S:
-            return 0.0
-        return min(rates) * _FILE_PER_MEMORY
+
+def _rates(readings: deque[_Reading]) -> list[float]:
+    return [(b - a) / (end - start) * 1e9 for (start, a), (end, b) in pairwise(list(readings))]
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = (("figures", ctypes.c_size_t * 10),)
+
+
+def _bytes_in_use() -> int:
+    """The process's size hides growth into freed memory, so ask glibc where it is the allocator."""
+    if ask := _mallinfo():
+        _, _, _, _, mapped, _, _, allocated, _, _ = ask().figures
+        return int(mapped + allocated)
+    return psutil.Process().memory_info().rss
+
+
+@functools.cache
+def _mallinfo() -> Callable[[], _Heap] | None:
+    try:
+        process = ctypes.CDLL(None)
+        function, malloc = process.mallinfo2, process.malloc
+        glibcs = ctypes.CDLL("libc.so.6").malloc
+    except (AttributeError, OSError, TypeError):
+        return None
+    function.restype = _Heap
+    addresses = {ctypes.cast(each, ctypes.c_void_p).value for each in (malloc, glibcs)}
+    return function if len(addresses) == 1 else None

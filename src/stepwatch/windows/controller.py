@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from stepwatch._units import counted
+from stepwatch.attach.kineto import has_optimizers
 from stepwatch.record import faults
 from stepwatch.record.core import core
 from stepwatch.record.counting import Counts
@@ -15,6 +16,7 @@ from stepwatch.windows.slowdown import SlowdownWatch
 from stepwatch.windows.taker import Take, Taker
 
 _FIRST_WARMUP_STEP, _CHOSEN_STEPS = 4, 3
+_LONGEST_FIRST_CYCLE = 66
 
 
 class Controller:
@@ -49,7 +51,13 @@ class Controller:
         now, now_ns, is_open = self._counts(), core.now_ns(), bool(self.taker.open)
         step = now.steps_since(self._origin)
         is_first_mark = now.marked > self._origin.marked == self._at_edge.marked
-        if is_first_mark and self._step > 0 and is_open:
+        is_reset = is_first_mark and self._step > 0 and self._scheduled.trigger != "block"
+        if is_reset and self._scheduled_windows > is_open:
+            self.taker.journal.note(
+                "The first step() set the count back, so the schedule began again. Windows before "
+                "it go by detected steps. To prevent that, call step() from the first batch on."
+            )
+        if is_reset and is_open:
             with self._stall():
                 self._action, is_open = NONE, False
                 self.taker.drop("the first step() set the count back")
@@ -59,7 +67,7 @@ class Controller:
         if watch and watch.has_slowed(now_ns - self._edge_ns, now_ns):
             self.waiting.append(Chosen("slowdown", step, _CHOSEN_STEPS))
         self._was_disturbed = is_open
-        self._advance(step, ends_a_cycle(self._at_edge, now))
+        self._advance(step, self._ends_a_cycle(now))
         self._step, self._at_edge, self._edge_ns = step, now, now_ns
 
     def end_if_overdue(self) -> None:
@@ -73,6 +81,13 @@ class Controller:
                 self._end_early(reason, is_step_whole=False)
             else:
                 self.taker.let_go()
+
+    def on_thread_end(self) -> None:
+        """No event is logged, since the core has let go of the thread."""
+        if self.taker.open:
+            self._apply_transition(None, self._step, None, self._has_worked())
+            self._action = NONE
+        self.taker.let_go()
 
     def pause(self) -> None:
         """Steps of another kind begin. A window that is cut short goes on when ours come again."""
@@ -104,7 +119,7 @@ class Controller:
     def abort(self) -> None:
         """After a fault of ours."""
         self._is_over = True
-        self.taker.abandon("of an error")
+        self.taker.abandon("windows were switched off after an error")
 
     def forget_in_fork(self) -> None:
         self._is_over = True
@@ -140,9 +155,20 @@ class Controller:
         if taker.annotations:
             taker.annotations.begin_step(step)
 
+    def _ends_a_cycle(self, now: Counts) -> bool:
+        if ends_a_cycle(self._at_edge, now):
+            return True
+        return bool(self.taker.open) and not self._expects_updates(now)
+
+    def _expects_updates(self, now: Counts) -> bool:
+        """One that is written by hand, or compiled, is never seen."""
+        is_early = now.steps_since(self._origin) < _LONGEST_FIRST_CYCLE
+        return now.updates > self._origin.updates or (is_early and has_optimizers())
+
     def _give_way_to_schedule(self, window: Take, chosen: Chosen) -> None:
         if window.annotations:
             self._action = SAVE
+            self.taker.journal.note("A window may have ended early, to give way to the schedule.")
             return
         self.waiting.append(chosen)
         scheduled, self._chosen = self._take_for(None), None
@@ -157,21 +183,26 @@ class Controller:
         chosen: Chosen | None = None,
         is_step_whole: bool = True,
     ) -> None:
-        transition = TRANSITIONS[self._action, action]
-        if any(transition):
+        if any(TRANSITIONS[self._action, action]):
             with self._stall():
-                if transition.warning:
-                    faults.warn(transition.warning)
-                if transition.discard:
-                    reason = transition.warning.removesuffix(".")
-                    self.taker.drop(reason or "profiling ended during its warm-up")
-                if transition.save:
-                    self._save(is_step_whole)
-                if transition.prepare:
-                    self._prepare(chosen)
-                if transition.start and self.taker.open:
-                    self._start(self.taker.open, step)
+                self._apply_transition(action, step, chosen, is_step_whole)
         self._action = action if action and self.taker.open else NONE
+
+    def _apply_transition(
+        self, action: Action | None, step: int, chosen: Chosen | None, is_step_whole: bool
+    ) -> None:
+        transition = TRANSITIONS[self._action, action]
+        if transition.warning:
+            faults.warn(transition.warning)
+        if transition.discard:
+            reason = transition.warning.removesuffix(".")
+            self.taker.drop(reason or "profiling ended during its warm-up")
+        if transition.save:
+            self._save(is_step_whole)
+        if transition.prepare:
+            self._prepare(chosen)
+        if transition.start and self.taker.open:
+            self._start(self.taker.open, step)
 
     def _take_due(self, step: int) -> Chosen | None:
         chosen = next((each for each in list(self.waiting) if each.at_step <= step), None)
@@ -203,7 +234,8 @@ class Controller:
 
     def _has_worked(self) -> bool:
         """Whether the step in progress is a real one, and not just what follows the last."""
-        return self._counts().backwards > self._at_edge.backwards
+        now, before = self._counts(), self._at_edge
+        return now.backwards > before.backwards or now.updates > before.updates
 
     def _end_early(self, reason: str, is_step_whole: bool) -> None:
         if not self._chosen:
@@ -214,7 +246,8 @@ class Controller:
         self._action, now, start = NONE, self._counts(), self._at_start
         steps = range(self._first_step, self._step + is_step_whole)
         is_saved = self.taker.save(steps, None if is_step_whole else self._step, reason)
-        if is_saved and steps and now.backwards > start.backwards and now.updates == start.updates:
+        lacks_update = now.backwards > start.backwards and now.updates == start.updates
+        if is_saved and steps and lacks_update and self._expects_updates(now):
             self.taker.journal.note(
                 "A window held no optimizer update. Cover whole accumulation cycles."
             )

@@ -8,6 +8,7 @@ import queue
 import shutil
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepwatch.record import identity
+from stepwatch.record.code_facts import package_of_file
 from stepwatch.record.threads import start_thread
 from stepwatch.store import records
 from stepwatch.store.folder import summary_of, window_file
@@ -41,7 +43,7 @@ class Taken:
     unfinished_step: int | None  # whose mark is taken out of the trace
     since_ns: int
     until_ns: int
-    stall_ns: int
+    recorded_ns: tuple[int, int]
     raw: str | None  # Kineto's file, alone in a local folder. None under NVTX
     is_endless: bool
     answers: list[Answer]
@@ -119,6 +121,9 @@ class Delivery:
                 answer(bool(path), path.name if path else "it held no trace to save")
             if not taken.raw:
                 self._record(taken, "")
+            elif not path and not (taken.is_endless and taken.trigger == "schedule"):
+                self._journal.missed(taken.trigger, 1, None)
+                self._journal.note("A window was not captured, since no operator ran in it.")
         finally:
             if taken.raw:
                 shutil.rmtree(os.path.dirname(taken.raw), ignore_errors=True)
@@ -148,10 +153,17 @@ class Delivery:
         return path
 
     def _record(self, taken: Taken, file_name: str) -> None:
-        first, steps, times = taken.steps.start, len(taken.steps), (taken.since_ns, taken.until_ns)
         self._journal.add(
             records.Window(
-                "saved", taken.trigger, *times, 1, first, steps, taken.stall_ns, file_name
+                "saved",
+                taken.trigger,
+                taken.since_ns,
+                taken.until_ns,
+                first_step=taken.steps.start,
+                steps=len(taken.steps),
+                stall_ns=taken.until_ns - taken.recorded_ns[1],
+                file_name=file_name,
+                recorded_ns=taken.recorded_ns,
             )
         )
 
@@ -159,14 +171,12 @@ class Delivery:
         try:
             handler(window)
         except BaseException as error:  # sys.exit() would end this thread
-            trace = error.__traceback__
-            while (
-                trace
-                and trace.tb_next
-                and "stepwatch" not in trace.tb_next.tb_frame.f_globals.get("__name__", "")
-            ):
-                trace = trace.tb_next
-            place = f" at {trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}" if trace else ""
+            own = [
+                f" at {frame.f_code.co_filename}:{line}"
+                for frame, line in traceback.walk_tb(error.__traceback__)
+                if not package_of_file(frame.f_code.co_filename, frame.f_globals)
+            ]
+            place = "".join(own[-1:])
             self._journal.warn(
                 f"on_trace_ready raised {type(error).__name__}: {error}{place}. Training goes on."
             )

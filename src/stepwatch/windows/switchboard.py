@@ -196,8 +196,10 @@ class Switchboard:
     def _on_step(self) -> None:
         # Before any step has ended, another thread may be one that only fetches.
         is_main = threading.current_thread() is threading.main_thread()
-        if (is_main or counts().edges) and not identity.is_loader_worker():
-            self._ring(lambda controller: controller.on_edge(), list(self._lines.values()))
+        is_edge = is_main or counts().edges
+        if not identity.is_loader_worker():
+            lines = list(self._lines.values())
+            self._ring(lambda controller: controller.on_edge() if is_edge else None, lines)
 
     @uncompiled
     def _on_overdue(self) -> None:

@@ -83,7 +83,9 @@ class Taker:
         if shapes is None:
             shapes = window.trigger != "schedule" and not settings.emit_nvtx
         if self._delivery.is_behind and window.is_endless:
-            refusal: str | None = "earlier windows were still waiting for their handler"
+            refusal: str | None = (
+                "earlier windows were still waiting to be read, or for their handler"
+            )
         else:
             refusal = self._kineto.claim(user, settings, shapes)
         if refusal:
@@ -122,7 +124,7 @@ class Taker:
                 unfinished_step=unfinished_step,
                 since_ns=window.since_ns,
                 until_ns=core.now_ns(),
-                stall_ns=core.now_ns() - ended_ns,
+                recorded_ns=(window.started_ns, ended_ns),
                 raw=raw,
                 is_endless=window.is_endless,
                 answers=window.answers,

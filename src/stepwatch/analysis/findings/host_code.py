@@ -1,5 +1,6 @@
 """Python in the loop that is not the model: metrics, logging, callbacks."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -55,6 +56,9 @@ def _finding(ledger: Ledger, own: Mask, whole: Mask) -> Finding:
     if callee and "format_stack" in callee and not in_other:
         evidence += ", as autograd's anomaly detection does for every operation."
         advice = "Remove set_detect_anomaly(True), if it is on."
+    elif callee and re.fullmatch(r"\w*lightning's log(_dict)?\(\)", callee):
+        evidence += "."
+        advice, gain_s = "Log fewer values, or call self.log() in every 10th step.", total_s * 0.9
     elif in_backward:
         evidence += ", inside the backward pass."
         advice = "Remove that hook, or have it do its work only in some steps."

@@ -97,7 +97,7 @@ class Callers:
 
     def _around_rows(self, tree: Tree[Ranges]) -> Ids:
         """A row of the backward pass takes its forward operator's, unless Python runs in it."""
-        rows, node = self._host.rows, self._host.node[:-1]
+        rows, node = self._host.rows, self._host.inner_node()[:-1]
         around = tree.around(rows.thread, rows.start_ns)
         inherits = node >= 0
         maybe = np.flatnonzero(inherits & (around >= 0))

@@ -51,10 +51,17 @@ class Host:
     @cached_property
     def node(self) -> Ids:
         """The node of the backward graph that each row runs in."""
-        is_node = self.labelled(_ENGINE_PREFIX, Kind.OPERATOR)
-        if not is_node.any():
-            is_node = self.labelled(_OLD_NODE, Kind.OPERATOR)
-        return self.tree.outermost(is_node[self.rows.label])
+        return self.tree.outermost(self._is_node())
+
+    def inner_node(self) -> Ids:
+        """The same, where a checkpointed block runs a backward pass of its own."""
+        return self.tree.nearest(self._is_node()) if self._is_engines() else self.node
+
+    def _is_engines(self) -> bool:
+        return bool(self.labelled(_ENGINE_PREFIX, Kind.OPERATOR).any())
+
+    def _is_node(self) -> Mask:
+        return self.named(_ENGINE_PREFIX if self._is_engines() else _OLD_NODE, Kind.OPERATOR)
 
     @cached_property
     def top_operators(self) -> Ids:
@@ -71,15 +78,17 @@ class Host:
 
     def origin(self) -> Ids:
         """For a row of the backward pass, the operator whose gradient it computes; else itself."""
-        sequence, node = self.rows.sequence, self.node[:-1]
-        forward = np.flatnonzero((sequence > 0) & (node < 0)).astype(np.int32)
-        # Operators that make no node share their number with the next that does.
-        forward = forward[np.lexsort((self.rows.start_ns[forward], sequence[forward]))]
-        is_node = node == np.arange(len(node), dtype=np.int32)
-        nodes = np.flatnonzero(is_node)
-        maker = last_with(sequence[forward], forward, sequence[nodes])
+        sequence, outer, node = self.rows.sequence, self.node[:-1], self.inner_node()[:-1]
         origin = np.arange(len(node), dtype=np.int32)
-        origin[nodes] = maker
+        nodes = np.flatnonzero(node == origin)
+        is_forward = (sequence > 0) & ((node < 0) | (sequence != sequence[node]))
+        forward = np.flatnonzero(is_forward).astype(np.int32)
+        # A nested pass is of what its own node has recomputed, which may number itself anew.
+        keys = (outer[forward].astype(np.int64) + 1) << 32 | sequence[forward]
+        within = np.where(outer[nodes] == nodes, -1, outer[nodes]).astype(np.int64)
+        # Operators that make no node share their number with the next that does.
+        order = np.lexsort((self.rows.start_ns[forward], keys))
+        origin[nodes] = last_with(keys[order], forward[order], (within + 1) << 32 | sequence[nodes])
         origin[node >= 0] = origin[node[node >= 0]]
         return origin
 

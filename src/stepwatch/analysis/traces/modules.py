@@ -1,11 +1,13 @@
 """Time, FLOPs and memory for each module, forward and backward."""
 
+import numpy as np
 from msgspec.structs import replace
 
+from stepwatch.analysis.traces.host import Host
 from stepwatch.analysis.traces.report import Module
 from stepwatch.analysis.traces.subject import Subject
-from stepwatch.analysis.traces.tree import Amounts, Mask, sum_by
-from stepwatch.traces.columns import Ints
+from stepwatch.analysis.traces.tree import Amounts, Mask, Tree, sum_by
+from stepwatch.traces.columns import Ints, Ranges
 
 
 def module_table(subject: Subject) -> list[Module]:
@@ -28,15 +30,20 @@ def module_table(subject: Subject) -> list[Module]:
         return list(with_inner(sum_by(path_of_row[amounts.rows], values, len(parents))))
 
     # A call that recomputes a checkpointed block belongs to the backward pass.
-    is_forward = host.node[host.tree.around(ranges.thread, ranges.start_ns)] < 0
+    row_of_call = host.tree.around(ranges.thread, ranges.start_ns)
+    is_forward = host.node[row_of_call] < 0
     path_of_call = calls.of_call[:-1][is_forward]
     counts = sum_by(path_of_call, 1, len(parents)).tolist()
     forward_ns = sum_by(
         path_of_call, (ranges.end_ns - ranges.start_ns)[is_forward], len(parents)
     ).tolist()
-    backward_ns = with_inner(
-        sum_by(path_of_row[in_backward], host.tree.self_ns[in_backward], len(parents))
-    )
+    own_ns = sum_by(path_of_row[in_backward], host.tree.self_ns[in_backward], len(parents))
+    if not is_forward.all():
+        # Its time outside any operator is so far that of the node which happened to need it.
+        python_ns = _outside_operators(host, calls.tree)[~is_forward]
+        own_ns += sum_by(calls.of_call[:-1][~is_forward], python_ns, len(parents))
+        own_ns -= sum_by(path_of_row[row_of_call[~is_forward]], python_ns, len(parents))
+    backward_ns = with_inner(np.maximum(0, own_ns))
     on_device = [summed(subject.device_time, rows) for rows in (~in_backward, in_backward)]
     counted, unknown = map(summed, subject.flops or (None, None))
     memory = summed(subject.memory(on_device=True) or subject.memory(on_device=False), ~in_backward)
@@ -64,6 +71,15 @@ def module_table(subject: Subject) -> list[Module]:
     return in_tree_order(
         [replace(x, self_s=max(0.0, s)) for x, s in zip(table, self_s[1:], strict=True)]
     )
+
+
+def _outside_operators(host: Host, calls: Tree[Ranges]) -> Ints:
+    rows = host.rows
+    call = calls.around(rows.thread, rows.start_ns)
+    is_top = (call >= 0) & (rows.start_ns[host.tree.parent] < calls.start[call])
+    inside_ns = sum_by(call[is_top], (rows.end_ns - rows.start_ns)[is_top], len(calls))
+    outside_ns: Ints = np.maximum(0, calls.self_ns - inside_ns)
+    return outside_ns
 
 
 def in_tree_order(modules: list[Module]) -> list[Module]:

@@ -63,6 +63,7 @@ def _table(subject: Subject, groups: Groups | None) -> list[Operator]:
         for figure in (totals, own)
     ]
     counted, unknown = map(totals, subject.flops or (None, None))
+    self_flops = own(subject.flops[0] if subject.flops else None)
 
     table = []
     for at in np.argsort(-total_ns, kind="stable").tolist():
@@ -87,6 +88,7 @@ def _table(subject: Subject, groups: Groups | None) -> list[Operator]:
                 memory[3][at],
                 flops,
                 flop_rate(flops, total_s, device_s),
+                self_flops[at] or None,
             )
         )
     return sorted(table, key=lambda each: (-each.total_s, each.name, each.group or ""))

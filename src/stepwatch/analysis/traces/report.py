@@ -24,6 +24,7 @@ class Operator(Struct, frozen=True):
     self_device_memory_bytes: int | None
     flops: int | None
     flops_per_s: float | None
+    self_flops: int | None = None
 
 
 class Module(Struct, frozen=True):
