@@ -32,7 +32,11 @@ def cost_of(*command: str | Path) -> Cost:
     return Cost(wall_s, peak_kib * 1024 / 1e6)
 
 
-def cost_of_report(trace: Path) -> Cost:
-    # pip compiles what it installs, the peers included, but not an editable install.
+def compile_our_source() -> None:
+    """pip compiles what it installs, the peers included, but not an editable install."""
     compileall.compile_dir(Path(stepwatch.__file__).parent, quiet=1)
+
+
+def cost_of_report(trace: Path) -> Cost:
+    compile_our_source()
     return cost_of(sys.executable, "-m", "stepwatch", "report", trace)

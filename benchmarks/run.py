@@ -21,6 +21,8 @@ BENCHMARKS = (
     "window_stall",
     "after_window",
     "window_memory",
+    "lightning_batch",
+    "lightning_operators",
 )
 
 

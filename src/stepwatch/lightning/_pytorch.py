@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import time
@@ -89,6 +90,7 @@ class PyTorchProfiler(Profiler):
         self._windows: StageWindows | None
         self._results: Results | None
         self._roles: dict[str, _Role]
+        self._idle: dict[str, contextlib.nullcontext[str]]
         self._exported: deque[str]
         self._open_actions: int
         self._is_reported: bool
@@ -116,6 +118,16 @@ class PyTorchProfiler(Profiler):
         return self._results.by_action(labels) if self._results else {}
 
     @uncompiled_wrapper
+    def profile(self, action_name: str) -> contextlib.AbstractContextManager[str]:
+        if compiling.is_on():
+            return contextlib.nullcontext(action_name)
+        # Between windows, most actions matter to nothing.
+        windows, idle = self._windows, self._idle.get(action_name)
+        return (
+            idle if idle and windows and not windows.annotations else super().profile(action_name)
+        )
+
+    @uncompiled_wrapper
     def start(self, action_name: str) -> None:
         if not compiling.is_on():
             self._start(action_name)
@@ -128,7 +140,7 @@ class PyTorchProfiler(Profiler):
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         self._finish()
         super().setup(stage, local_rank, log_dir)
-        self._roles = {}
+        self._roles, self._idle = {}, {}
         if self._running_trainer():
             self._begin()
 
@@ -222,6 +234,12 @@ class PyTorchProfiler(Profiler):
             role = _Role(label, step.removesuffix("_step"), is_batch, is_batch, names_traces=True)
         if len(self._roles) < MAX_NAMES:
             self._roles[name] = role
+            is_stock = (type(self).start, type(self).stop) == (
+                PyTorchProfiler.start,
+                PyTorchProfiler.stop,
+            )
+            if is_stock and not (role.kind or role.updates):
+                self._idle[name] = contextlib.nullcontext(name)
         return role
 
     def _begin(self) -> None:
@@ -287,6 +305,7 @@ def _nothing_recorded() -> dict[str, Any]:
         **dict.fromkeys(["_windows", "_results"]),
         **dict.fromkeys(["_is_reported", "_has_updated", "_lacked_a_folder"], False),
         "_roles": {},
+        "_idle": {},
         "_exported": deque(),
         "_open_actions": 0,
     }

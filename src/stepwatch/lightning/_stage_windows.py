@@ -66,8 +66,8 @@ class StageWindows:
         self.annotations: Annotations | None = None  # while a window records
         self.is_over = self.was_too_short = False
         _current = self
-        is_unscheduled = options.schedule == DEFAULT and not trainer
-        if options.schedule is None or options.settings.emit_nvtx or is_unscheduled:
+        self._has_schedule = bool(options.schedule and (options.schedule != DEFAULT or trainer))
+        if options.settings.emit_nvtx or not self._has_schedule:
             self.attempt(self._add_line, _ALL, whole_block)
             self.attempt(self.before_step, _ALL)
 
@@ -177,7 +177,7 @@ class StageWindows:
         import torch
 
         is_nvtx = self._options.settings.emit_nvtx
-        annotations = Annotations(is_nvtx, marks_steps=self._options.schedule is not None)
+        annotations = Annotations(is_nvtx, marks_steps=self._has_schedule)
         self.annotations = annotations
         annotations.patches.on_undo(lambda: setattr(self, "annotations", None))
 
@@ -214,7 +214,8 @@ def _steps_ahead(trainer: Any, kind: str) -> tuple[float, int]:
     cycle, epochs = trainer.accumulate_grad_batches, trainer.max_epochs
     epochs = math.inf if epochs is None or epochs < 0 else epochs - trainer.current_epoch
     updates = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
-    return min(trainer.num_training_batches * epochs, updates * cycle), cycle
+    steps = updates * cycle / max(1, len(trainer.optimizers))  # each one's step counts
+    return min(trainer.num_training_batches * epochs, steps), cycle
 
 
 _current: StageWindows | None = None

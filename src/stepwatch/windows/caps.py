@@ -7,8 +7,6 @@ from collections.abc import Callable
 from itertools import pairwise
 from statistics import median
 
-import psutil
-
 from stepwatch._units import count, counted, duration
 from stepwatch.store.records import WindowSettings
 
@@ -75,6 +73,8 @@ def _bytes_in_use() -> int:
     if ask := _mallinfo():
         _, _, _, _, mapped, _, _, allocated, _, _ = ask().figures
         return int(mapped + allocated)
+    import psutil
+
     return psutil.Process().memory_info().rss
 
 
