@@ -1,6 +1,6 @@
 """Shows where a PyTorch training run spends its time.
 
-The names here are the public API. The subpackages are private.
+The names here, in `lightning` and in `transformers` are the public API. The rest is private.
 """
 
 from stepwatch._profiler import Profiler, profile
