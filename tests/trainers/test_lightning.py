@@ -363,3 +363,16 @@ def test_a_loop_of_the_scripts_after_a_fit_is_still_seen(clock, recorded):
             optimizer.step()
     report = profiler.report()
     assert report.steps.count == 7 and phases_ms(report) == step_ms(7) and "before" in calls(report)
+
+
+def test_deleting_old_checkpoints_is_part_of_saving(profiler):
+    class SlowDisk(pl.plugins.TorchCheckpointIO):
+        def remove_checkpoint(self, path):
+            time.sleep(0.04)
+
+    saver = ModelCheckpoint("saved", every_n_train_steps=1)
+    options = {"callbacks": [saver], "plugins": [SlowDisk()], "enable_checkpointing": True}
+    trainer_with(profiler, **options).fit(Net(), loader(25))
+    (finding,) = profiler.report().findings
+    assert finding.kind == "checkpoint" and finding.saving_share > 0.6
+    assert "every_n_train_steps" in finding.advice

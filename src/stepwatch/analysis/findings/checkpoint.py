@@ -7,7 +7,7 @@ from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
 from stepwatch.analysis.findings.ledger import Ledger
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.stacks import Frame
-from stepwatch.store.rows import CHECKPOINT, FORWARD, OTHER
+from stepwatch.store.rows import CHECKPOINT, FORWARD, HOOKS, OTHER
 from stepwatch.store.samples import Trait
 
 _RARER = 10
@@ -23,8 +23,14 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         if frame.function.traits & Trait.SAVES_STATE
     }
     helpers -= ledger.activity.spine
-    around = samples.in_phases(FORWARD, OTHER) & samples.where(
+    around = samples.in_phases(FORWARD, HOOKS, OTHER) & samples.where(
         lambda stack: any(frame.function in helpers for frame in stack.own) and not stack.in_model
+    )
+    # Lightning's callback also deletes older ones.
+    around |= samples.in_phases(HOOKS) & samples.where(
+        lambda stack: any(
+            x.function.name.endswith("_checkpoint") for x in stack.under_trainer.frames
+        )
     )
     total_s = ledger.phase_cost_s(CHECKPOINT) + ledger.cost_s(around)
     if total_s < ledger.floor_s:
