@@ -23,6 +23,7 @@ BENCHMARKS = (
     "window_memory",
     "lightning_batch",
     "lightning_operators",
+    "many_ranks",
 )
 
 

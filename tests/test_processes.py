@@ -99,7 +99,7 @@ def test_torchrun_ranks_write_a_file_each(workspace):
     report = workspace.report()
     assert (report.status, report.ranks, report.steps.count) == ("complete", 2, 7)
     assert len(list(workspace.out.glob("rank-1-*"))) == 1
-    assert "Waiting for other ranks is not measured" in notes_of(report)
+    assert report.phases["sync"].total_s > 0
 
 
 def test_ranks_that_each_call_profile_share_a_folder(workspace):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ from stepwatch.attach.environment import is_disabled
 from stepwatch.record.sources import step
 
 if TYPE_CHECKING:
+    from stepwatch._remote import Upload
     from stepwatch._report import Report
     from stepwatch.windows.averages import KeyAverages
     from stepwatch.windows.switchboard import Line
@@ -93,13 +95,14 @@ class Profiler:
         self._requested_out = None if out is None else os.fspath(out)
         self._quiet, self._job = quiet, ""
         self._launch_file: Path | None = None
+        self._upload: Upload | None = None
         self._prints = False
         self._earlier_error_id = 0
         self._running_in: int | None = None  # the process's id
 
     @property
     def out(self) -> Path | None:
-        """The run folder, once recording has started."""
+        """The run folder, once recording has started. For a URL, it is the local copy."""
         return self._launch_file.parent if self._launch_file else None
 
     def start(self) -> Profiler:
@@ -180,7 +183,7 @@ class Profiler:
             for name in ("_schedule", "_on_trace_ready")
             if not pickles(x := getattr(self, name))
         }
-        return self.__dict__ | dict.fromkeys(["_running_in", "_windows", *functions])
+        return self.__dict__ | dict.fromkeys(["_running_in", "_windows", "_upload", *functions])
 
     @property
     def _is_running(self) -> bool:
@@ -200,17 +203,33 @@ class Profiler:
         self.start()
 
     def _begin(self) -> None:
+        from stepwatch._remote import Upload
         from stepwatch.attach import session
-        from stepwatch.record.identity import rank_and_world_size
+        from stepwatch.record import faults
+        from stepwatch.record.identity import attempt, rank_and_world_size
+        from stepwatch.record.joining import belongs_with
         from stepwatch.record.launch import describe_launch
         from stepwatch.store.folder import claim
+        from stepwatch.traces.sources import is_url
         from stepwatch.windows.plans import Scheduled
 
         launch = describe_launch(
             sys.orig_argv, _script(), self._settings, in_process=True, job=self._job
         )
         rank = rank_and_world_size()
-        self._launch_file = claim(self._requested_out, launch, script_label(), rank)
+        out, is_in_own_job = self._requested_out, self._job and not attempt()
+        joins = None if is_in_own_job else functools.partial(belongs_with, launch)
+        upload = self._upload = Upload(out, faults.warn) if out and is_url(out) else None
+        self._launch_file = claim(
+            upload.folder if upload else out,
+            launch,
+            script_label(),
+            rank,
+            joins,
+            upload.shown if upload else None,
+        )
+        if upload:
+            upload.start()
         self._prints = not self._quiet and not (rank and rank[0])
         scheduled = Scheduled(self._schedule, self._first_action) if self._schedule else None
         self._windows = session.begin(self._launch_file, launch, scheduled, self._on_trace_ready)
@@ -225,12 +244,16 @@ class Profiler:
             return
         from stepwatch.attach import exits, session
         from stepwatch.record import faults
+        from stepwatch.store.folder import wait_for_launches
 
         session.end(self._launch_file, exits.outcome_of(error))
+        if started_here and self._upload:
+            self._upload.finish()
         if started_here and self._prints:
             with faults.contained("the report"), contextlib.suppress(InputError):
                 from stepwatch.render.terminal import as_text
 
+                wait_for_launches(self._launch_file.parent)
                 write_stderr(as_text(self.report(), sys.stderr) + "\n")
 
 

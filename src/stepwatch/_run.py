@@ -9,26 +9,43 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from stepwatch._report import Report
 
+_Location = str | os.PathLike[str]
+
 
 class Run:
     """A run folder, finished or not. Made by `load()`."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        from stepwatch.store.reader import check_run
-
-        self.path: Path = check_run(path).absolute()
+    def __init__(self, path: _Location, *others: _Location) -> None:
+        self._folders = [_local(each) for each in (path, *others)]
+        self.path: Path = self._folders[0]
 
     def report(self, stage: str | None = None) -> Report:
         """Read the folder as it is now, and analyse it, or just one stage of a trainer's."""
         from stepwatch._report import report_on
-        from stepwatch.store.reader import read_run
 
-        return report_on(read_run(self.path), stage=stage)
+        return report_on(self._folders, stage=stage)
 
     def __repr__(self) -> str:
-        return f"stepwatch.load({str(self.path)!r})"
+        return f"stepwatch.load({', '.join(repr(str(each)) for each in self._folders)})"
 
 
-def load(path: str | os.PathLike[str]) -> Run:
-    """Open a run folder. Raise ValueError if it is not one."""
-    return Run(path)
+def load(path: _Location, *others: _Location) -> Run:
+    """Open a run folder, or those of one job's nodes. Raise ValueError if one is no run.
+
+    A URL is downloaded now.
+    """
+    return Run(path, *others)
+
+
+def _local(location: _Location) -> Path:
+    from stepwatch._errors import InputError
+    from stepwatch.store.reader import check_run
+    from stepwatch.traces.sources import is_url, shown
+
+    if isinstance(location, str) and is_url(location):
+        from stepwatch._remote import download, holds_run_at
+
+        if not holds_run_at(location):
+            raise InputError(f"{shown(location)} is not a stepwatch run, or can't be reached")
+        return download(location)
+    return check_run(location).absolute()

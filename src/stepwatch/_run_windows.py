@@ -19,7 +19,7 @@ from stepwatch.windows.summaries import read_summary
 
 def read_windows(run: StoredRun, by: str) -> list[ReadWindow]:
     saved = [
-        (process.info.rank, each, run.folder / WINDOWS_FOLDER / Path(each.file_name).name)
+        (process.info.rank, each, process.folder / WINDOWS_FOLDER / Path(each.file_name).name)
         for process in run.processes
         for each in process.windows
         if each.file_name

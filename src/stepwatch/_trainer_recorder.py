@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import sys
-import time
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -15,14 +14,14 @@ from stepwatch._profiler import Profiler, script_label
 from stepwatch._stderr import write_stderr
 from stepwatch.attach.environment import is_disabled
 from stepwatch.record import faults
-from stepwatch.record.identity import rank_and_world_size
+from stepwatch.record.identity import attempt, rank_and_world_size
 from stepwatch.store import folder
 from stepwatch.windows.options import parse_schedule
 
 if TYPE_CHECKING:
     from stepwatch._report import Report
 
-_RANK_0_S, _OTHER_RANKS_S = 20, 3.0  # to wait for, at the start and for the report
+_RANK_0_S = 20  # to wait for
 _agreements = itertools.count()
 
 
@@ -44,8 +43,12 @@ class TrainerRecorder:
         self._wanted = self.out
         self._move_if_taken()
 
+    @property
+    def is_running(self) -> bool:
+        return self.profiler._is_running
+
     def begin(self) -> None:
-        if self.profiler._is_running:
+        if self.is_running:
             self.profiler.stop()
         if not is_disabled():
             self._move_if_taken()
@@ -59,14 +62,14 @@ class TrainerRecorder:
         self.profiler._start_in(self.out, self._job)
 
     def end(self, stage: str | None, error: BaseException | None) -> None:
-        if not self.profiler._is_running:
+        if not self.is_running:
             return
         self.profiler._stop(error)
         if not self._quiet and not is_disabled() and _is_rank_0():
             with faults.contained("the report"), contextlib.suppress(InputError):
                 from stepwatch.render.terminal import as_text
 
-                self._wait_for_other_ranks()
+                folder.wait_for_launches(self.out)
                 write_stderr(as_text(self.report(stage), sys.stderr) + "\n")
 
     @contextlib.contextmanager
@@ -82,7 +85,7 @@ class TrainerRecorder:
     def report(self, stage: str | None) -> "Report":
         from stepwatch._run import load
 
-        if self.profiler._is_running or is_disabled():
+        if self.is_running or is_disabled():
             return self.profiler.report(stage)
         if not (self.out.is_dir() and folder.holds_run(self.out)):
             raise ValueError("nothing was recorded: no trainer has run with this profiler")
@@ -98,7 +101,7 @@ class TrainerRecorder:
         """A job that is run again with the same settings must not fail for our sake."""
         others = (Path(f"{self._wanted}-{number}") for number in itertools.count(2))
         with contextlib.suppress(OSError):  # which claiming it will explain
-            while not folder.is_free_for(self.out, self._job):
+            while not attempt() and not folder.is_free_for(self.out, self._job):
                 self.out = next(others)
 
     def _agree_with_rank_0(self) -> None:
@@ -114,15 +117,6 @@ class TrainerRecorder:
         store.wait([key], timedelta(seconds=_RANK_0_S))
         job, _, out = store.get(key).partition(b":")
         self._job, self.out = job.decode(), Path(os.fsdecode(out))
-
-    def _wait_for_other_ranks(self) -> None:
-        deadline = time.monotonic() + _OTHER_RANKS_S * bool(rank_and_world_size())
-        while time.monotonic() < deadline and not all(
-            launch.end
-            for path in folder.launch_files(self.out)
-            if (launch := folder.read_launch(path))
-        ):
-            time.sleep(0.05)
 
 
 def _is_rank_0() -> bool:

@@ -1,5 +1,7 @@
 """Figures as people read them."""
 
+from collections.abc import Sequence
+
 
 def figure(value: float) -> str:
     """Three significant digits, and never an exponent."""
@@ -40,3 +42,10 @@ def flop_count(flops: float) -> str:
         if flops >= scale * 0.9995:
             return f"{figure(flops / scale)} {unit}"
     return f"{flops:.0f}"
+
+
+def listed(items: Sequence[object], most: int = 6) -> str:
+    names = [str(each) for each in items[:most]] + [f"{len(items) - most:,} more"] * (
+        len(items) > most
+    )
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

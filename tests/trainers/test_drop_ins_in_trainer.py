@@ -244,3 +244,49 @@ def test_compiled_code_stays_one_graph(tmp_path, recorded, kind):
         with recorded():
             trainer_with().fit(Compiled(), loader(8))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_profile_decorates_in_any_state_and_in_compiled_code(tmp_path, kind):
+    class Decorating(Net):
+        def training_step(self, x, batch_idx):
+            return profiler.profile("loss")(self.loss)(compiled(x))
+
+    torch._dynamo.reset()
+    profiler = make(kind, tmp_path / "out")
+    doubled = profiler.profile("double")(lambda x: 2 * x)
+    compiled = torch.compile(lambda x: doubled(x), backend="eager", fullgraph=True)
+    trainer_with(profiler).fit(Decorating(), loader(8))
+    assert kind in ("PassThrough", "Advanced") or "loss" in (
+        " ".join(x.name for x in profiler.function_events)
+        if kind == "PyTorch"
+        else profiler.summary()
+    )
+
+
+def test_durations_that_the_script_has_cleared_are_not_left_out_again():
+    profiler = SimpleProfiler()
+    for batches in (4, 10):
+        profiler.recorded_durations.clear()
+        trainer_with(profiler).fit(Net(), loader(batches))
+    assert re.search(r"run_training_batch\s+\|\s+\S+\s+\|\s+10\s", profiler.summary())
+
+
+def test_a_long_validation_is_kept_out_of_a_training_window(tmp_path):
+    profiler = PyTorchProfiler(tmp_path, "x")
+    trainer_with(profiler, val_check_interval=3).fit(Net(), loader(6), loader(30))
+    training = sorted(tmp_path.glob("*training_step*"))
+    assert list(map(steps_in, training)) == [[2], [3, 4]]
+    assert not any("validation_step" in name for path in training for name in names_in(path))
+    assert "Note" not in profiler.summary()
+
+
+def test_public_attributes_can_be_used_as_lightnings(tmp_path):
+    profiler = PyTorchProfiler(tmp_path)
+    noting = LambdaCallback(on_train_batch_end=lambda *_: profiler.profiler.add_metadata("a", "b"))
+    trainer_with(profiler, callbacks=[noting]).fit(Net(), loader(8))
+    assert profiler.function_events and profiler.profiler is None
+    profiler.function_events = profiler.profiler = None
+    assert profiler.function_events is None
+    assert isinstance(trainer_with().profiler, ours.PassThroughProfiler)
+    assert not isinstance(trainer_with().profiler, SimpleProfiler)

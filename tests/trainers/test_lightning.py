@@ -218,7 +218,7 @@ def test_phase_times_go_to_the_logger(clock):
     logger, profiler = SlowLogger(), StepwatchProfiler("out", quiet=True, log_phases=True)
     trainer = trainer_with(profiler, logger=logger, log_every_n_steps=5)
     trainer.fit(Net(ticking(clock)), loader(12, ticking(clock)))
-    assert [step for step, _ in logger.logged] == [5, 10]
+    assert [step for step, _ in logger.logged] == [4, 9]
     for _, metrics in logger.logged:
         assert metrics["stepwatch/backward_s"] == pytest.approx(0.007)
         assert metrics["stepwatch/step_s"] == pytest.approx(0.017)
@@ -376,3 +376,37 @@ def test_deleting_old_checkpoints_is_part_of_saving(profiler):
     (finding,) = profiler.report().findings
     assert finding.kind == "checkpoint" and finding.saving_share > 0.6
     assert "every_n_train_steps" in finding.advice
+
+
+def test_each_slow_hook_of_a_callback_has_its_own_finding(profiler):
+    callback = LambdaCallback(
+        on_train_batch_end=lambda *args: time.sleep(0.02),
+        on_train_epoch_end=lambda *args: time.sleep(0.2),
+    )
+    trainer_with(profiler, callbacks=[callback], max_epochs=2).fit(Net(), loader(20))
+    batch, epoch = profiler.report().findings
+    assert "on_train_batch_end" in batch.evidence and "on_train_epoch_end" in epoch.evidence
+    assert batch.saving_share > epoch.saving_share and epoch.advice_saving_share is None
+
+
+@pytest.mark.parametrize("shares_the_profiler", [False, True])
+def test_a_trainer_inside_a_callback_is_that_callbacks_time(clock, profiler, shares_the_profiler):
+    def probe(*args):
+        trainer_with(profiler if shares_the_profiler else None).fit(Net(ticking(clock)), loader(5))
+
+    trainer = trainer_with(
+        profiler, callbacks=[LambdaCallback(on_train_epoch_end=probe)], max_epochs=2
+    )
+    trainer.fit(Net(ticking(clock)), loader(3, ticking(clock)))
+    report = profiler.report()
+    assert (report.status, report.steps.count, report.steps.updates) == ("complete", 6, 6)
+    assert phases_ms(report) == step_ms(6) | {"hooks": 2 * 5 * 14}
+
+
+def test_short_calls_add_up_and_the_last_gives_the_status(clock, profiler):
+    with pytest.raises(ZeroDivisionError):
+        trainer_with(profiler).fit(Net(lambda part: 1 / 0), loader(1))
+    for _ in range(5):
+        trainer_with(profiler).fit(Net(ticking(clock)), loader(6, lambda part: clock.tick(40)))
+    report = profiler.report()
+    assert (report.status, report.steps.count, report.findings[0].kind) == ("complete", 30, "input")

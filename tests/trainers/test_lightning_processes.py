@@ -78,7 +78,7 @@ def test_ranks_on_two_nodes_do_not_share_a_file(workspace):
 def test_a_spawned_rank_that_fails_reports(workspace):
     script = """
     class Failing(Net):
-        def on_train_epoch_end(self):
+        def on_fit_end(self):
             raise KeyError
     if __name__ == "__main__":
         trainer_with(profilers()[0], strategy="ddp_spawn", devices=1).fit(Failing(), loader(3))

@@ -192,3 +192,10 @@ def test_the_example_under_stepwatch_run_with_a_tiny_model(workspace):
     done = workspace.run(str(example), "--model", "tiny", "--steps", "3")
     assert done.stderr.count("train: complete") == 2
     assert (workspace.report().steps.count, workspace.report().steps.updates) == (6, 3)
+
+
+def test_metrics_are_no_part_of_an_evaluations_last_step(clock):
+    trainer = trainer_with([callback := StepwatchCallback("out", quiet=True)], ticking(clock))
+    trainer.compute_metrics = lambda outputs: clock.tick(1000) or {}
+    trainer.evaluate()
+    assert callback.report().steps.p95_s < 0.01

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepwatch.analysis.loop import CLOCK_SLACK_NS, EVALUATION_WORK, Floats
 from stepwatch.analysis.ranks import ProcessLoop
@@ -64,3 +65,20 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     timed[list(HOST_ONLY_PHASES)] |= weights @ host_s > 0
     total_s[~timed] = total_idle_s[~timed] = np.nan
     return DeviceTimes(total_s, total_idle_s, float(sampled.sum() / weights[sampled].sum()))
+
+
+def device_step_s(each: ProcessLoop) -> NDArray[np.float32]:
+    """Each step's phases on the device. One that was not timed gets the mean of those that were."""
+    loop, rows = each.loop, each.thread.device_rows
+    rows = rows[loop.holds(rows["start_ns"], CLOCK_SLACK_NS)]
+    rows = rows[~loop.is_validating(rows["start_ns"], CLOCK_SLACK_NS)]
+    times_ns = rows["start_ns"] + CLOCK_SLACK_NS
+    step = np.maximum(0, np.searchsorted(loop.step_start_ns, times_ns, side="right") - 1)
+    phase_s = np.zeros((len(loop.step_s), len(PHASES)), np.float32)
+    np.add.at(phase_s, step, rows["phase_ns"] / np.float32(1e9))
+    is_timed = np.zeros(len(phase_s), bool)
+    is_timed[step[rows["weight"] > 0]] = True
+    if is_timed.any():
+        timed = rows[rows["weight"] > 0]
+        phase_s[~is_timed] += np.average(timed["phase_ns"], 0, timed["weight"]) / np.float32(1e9)
+    return phase_s

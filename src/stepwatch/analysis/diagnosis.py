@@ -1,7 +1,7 @@
 """Runs the finders over each loop, and puts what they find into one verdict."""
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Final, NamedTuple
 
 import msgspec
 
@@ -15,8 +15,8 @@ from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 
 _MIN_STEPS, _MIN_LOOP_S = 10, 0.5
 _LONG_ENOUGH_S, _MIN_LONG_STEPS = 5.0, 3  # a few long steps say as much as many short ones
-_MIN_SAMPLES = 40
-_THREATS = ("memory_growth",)
+_MIN_SAMPLES, _MAX_SHORT_LOOPS = 40, 32
+THREATS: Final = ("memory_growth",)
 
 
 class Diagnosis(NamedTuple):
@@ -24,10 +24,11 @@ class Diagnosis(NamedTuple):
     findings: list[Finding]
     notes: list[str]
     is_judged: bool = False
+    by_rank: Mapping[int, list[Finding]] = {}
 
 
 def diagnose(subjects: list[Subject]) -> Diagnosis:
-    ledgers = [Ledger(each) for each in subjects if _has_enough(each)]
+    ledgers = [Ledger(each) for each in _worth_judging(subjects)]
     if not ledgers:
         steps = max((len(each.loop.step_s) for each in subjects if each.has_steps), default=0)
         if not steps:
@@ -44,11 +45,15 @@ def diagnose(subjects: list[Subject]) -> Diagnosis:
     verdict = verdict_on(findings) if findings else _all_is_well(ledgers)
     if notes and not findings:
         verdict = "Nothing to change was found, but not every check could be made."
-    return Diagnosis(verdict, findings, list(dict.fromkeys([*notes, *_notes(ledgers[0])])), True)
+    by_rank: dict[int, list[Finding]] = {}
+    for ledger, own in found:
+        by_rank.setdefault(ledger.subject.process.info.rank, []).extend(in_order(own))
+    notes = list(dict.fromkeys([*notes, *_notes(ledgers[0])]))
+    return Diagnosis(verdict, findings, notes, True, by_rank)
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda x: (x.kind not in _THREATS, -(x.saving_share or 0)))
+    return sorted(findings, key=lambda x: (x.kind not in THREATS, -(x.saving_share or 0)))
 
 
 def _find_all(ledger: Ledger, notes: list[str]) -> list[Finding]:
@@ -60,6 +65,20 @@ def _find_all(ledger: Ledger, notes: list[str]) -> list[Finding]:
             kind = find.__module__.rpartition(".")[2]
             notes.append(f"The check for {kind} failed ({type(error).__name__}: {error}).")
     return findings
+
+
+def _worth_judging(subjects: list[Subject]) -> list[Subject]:
+    """A rank's loops may each be short, as folds or repeated evaluations are, and yet add up."""
+    if enough := list(filter(_has_enough, subjects)):
+        return enough
+    short = [
+        each for each in subjects if each.has_steps and len(each.loop.step_s) >= _MIN_LONG_STEPS
+    ]
+    ranks = max(1, len({each.process.info.rank for each in short}))
+    steps, wall_s = sum(len(x.loop.step_s) for x in short), sum(x.loop.wall_s for x in short)
+    if len(short) <= ranks or steps < _MIN_STEPS * ranks or wall_s < _MIN_LOOP_S * ranks:
+        return []
+    return sorted(short, key=lambda each: -each.loop.wall_s)[:_MAX_SHORT_LOOPS]
 
 
 def _has_enough(subject: Subject) -> bool:
@@ -100,7 +119,7 @@ def _all_is_well(ledgers: list[Ledger]) -> str:
     samples, activity, device = ledger.samples, ledger.activity, ledger.subject.device
     model = [FORWARD, BACKWARD, OPTIMIZER]
     if len({each.subject.process.info.rank for each in ledgers}) > 1:
-        return "Nothing to change was found on any rank. Waiting for other ranks is not covered."
+        return "Nothing to change was found on any rank."
     if ledger.queued_s > 0.25 * ledger.steady_s:
         return "Nothing to change was found in the script, but it often had to wait for a core."
     if len(samples) < _MIN_SAMPLES and not device:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from stepwatch._units import listed
 from stepwatch.analysis.device import DeviceTimes
 from stepwatch.analysis.loop import Loop, has
 from stepwatch.analysis.ranks import Ranks
@@ -16,8 +17,13 @@ _TIME_SOURCE = "wrap the source of batches in stepwatch.iterate()"
 
 
 def collect_notes(
-    run: StoredRun, ranks: Ranks, devices: list[DeviceTimes | None], status: Status
+    run: StoredRun,
+    ranks: Ranks,
+    devices: list[DeviceTimes | None],
+    status: Status,
+    whole: StoredRun,
 ) -> list[str]:
+    """`whole` has every process, where `run` has only those that were read in full."""
     loops = [each.loop for each in ranks.loops]
     notes = [
         *(_on_missing_steps(run, loops, status) if not any(len(x.step_s) for x in loops) else ()),
@@ -26,8 +32,8 @@ def collect_notes(
         *_on_ranks(ranks),
         *_on_device(run, loops, devices),
         *_on_function_profiles(run, status),
-        *_on_files(run, status),
-        *(note for process in run.processes for note in process.notes),
+        *_on_files(whole, status),
+        *(note for process in whole.processes for note in process.notes),
     ]
     return list(dict.fromkeys(notes))
 
@@ -128,14 +134,11 @@ def _on_batches(loops: list[Loop]) -> Iterator[str]:
 
 
 def _on_ranks(ranks: Ranks) -> Iterator[str]:
-    if len({each.process.info.rank for each in ranks.loops}) > 1:
-        yield (
-            "Waiting for other ranks is not measured apart. It counts in the phase where it "
-            "happens, mostly backward."
-        )
     if len(ranks.ranks) > len({each.process.info.rank for each in ranks.loops}):
         yield "Several loops ran at once with no rank of their own. Each is counted as a rank."
-    if any(len(rank) > 1 for rank in ranks.ranks):
+    if restarts := max((each.process.info.attempt for each in ranks.loops), default=0):
+        yield f"The job was restarted. The steps of its {restarts + 1:,} attempts are added up."
+    elif any(len(rank) > 1 for rank in ranks.ranks):
         yield "Several loops ran one after another. Their steps are added up."
     if ranks.left_out:
         loops = _count(len(ranks.left_out), "other loop", "other loops")
@@ -175,16 +178,18 @@ def _on_function_profiles(run: StoredRun, status: Status) -> Iterator[str]:
 
 def _on_files(run: StoredRun, status: Status) -> Iterator[str]:
     if run.unreadable_files:
-        yield f"These files are damaged and were left out: {', '.join(run.unreadable_files)}."
+        yield f"These files are damaged and were left out: {listed(run.unreadable_files)}."
     if any(process.stopped_writing for process in run.processes):
         yield "Recording stopped early, as the folder could not be written to. The rest is lost."
     finished = [x for x in run.processes if status != "running" and not x.stopped_writing]
-    for process in finished:
-        if process.unread_bytes:
-            yield (
-                f"{process.file_name} is cut short or damaged. Its last "
-                f"{process.unread_bytes:,} bytes were left out."
-            )
+    torn = [process for process in finished if process.unread_bytes]
+    if len(torn) == 1:
+        yield (
+            f"{torn[0].file_name} is cut short or damaged. Its last "
+            f"{torn[0].unread_bytes:,} bytes were left out."
+        )
+    elif torn:
+        yield f"{listed([x.file_name for x in torn])} are cut short or damaged, and count in part."
     if unended := sum(not x.end and not (x.worker and not x.spans) for x in finished):
         yield (
             f"{_count(unended, 'process', 'processes')} wrote no closing record, as happens to "

@@ -1,6 +1,7 @@
 """The loop's wall time, split into phases."""
 
 import math
+from statistics import fmean
 
 import numpy as np
 
@@ -37,3 +38,21 @@ def summarise_phases(ranks: Ranks, devices: list[DeviceTimes | None]) -> dict[st
 
 def _known(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
+
+
+def mean_phases(ranks: list[dict[str, Phase]]) -> dict[str, Phase]:
+    def mean(name: str, key: str) -> float | None:
+        values = [getattr(phases[name], key) for phases in ranks]
+        return None if None in values else fmean(values)
+
+    total_s = {name: mean(name, "total_s") or 0.0 for name in PHASES}
+    wall_s = sum(total_s.values()) or 1.0
+    return {
+        name: Phase(
+            total_s[name],
+            total_s[name] / wall_s,
+            mean(name, "device_s"),
+            mean(name, "device_idle_s"),
+        )
+        for name in sorted(PHASES, key=lambda name: -total_s[name])
+    }

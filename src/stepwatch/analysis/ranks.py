@@ -81,4 +81,5 @@ def _standing(each: ProcessLoop) -> tuple[bool, bool, bool]:
 
 
 def _has_ended(earlier: ProcessLoop, later: ProcessLoop) -> bool:
-    return earlier.started_at + earlier.loop.wall_s <= later.started_at
+    is_restart = earlier.process.info.attempt != later.process.info.attempt
+    return is_restart or earlier.started_at + earlier.loop.wall_s <= later.started_at

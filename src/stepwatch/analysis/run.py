@@ -1,32 +1,63 @@
 """A stored run, analysed."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from stepwatch.analysis.device import device_times
 from stepwatch.analysis.diagnosis import diagnose
 from stepwatch.analysis.functions import hottest_functions, hottest_in_workers
 from stepwatch.analysis.notes import collect_notes
-from stepwatch.analysis.phases import summarise_phases
+from stepwatch.analysis.phases import mean_phases, summarise_phases
 from stepwatch.analysis.ranks import Ranks, find_ranks
 from stepwatch.analysis.report import FunctionProfile, RunInfo, Status
 from stepwatch.analysis.resources import summarise_resources
 from stepwatch.analysis.run_report import RunReport
 from stepwatch.analysis.spans import summarise_spans
 from stepwatch.analysis.status import run_status
-from stepwatch.analysis.steps import mean_or_none, mean_step_s, summarise_steps
+from stepwatch.analysis.steps import mean_or_none, mean_step_s, mean_steps, summarise_steps
 from stepwatch.analysis.subject import describe_subjects
 from stepwatch.store.reader import StoredProcess, StoredRun
-from stepwatch.store.records import storable
+from stepwatch.store.records import SpanTotals, storable
 
 if TYPE_CHECKING:
+    from stepwatch.analysis.across.compare import Comparison
+    from stepwatch.analysis.across.digest import Digest
     from stepwatch.analysis.windows import ReadWindow
 
 
+class Everyone(NamedTuple):
+    """What all ranks come to, where only a few of them are read in full."""
+
+    comparison: "Comparison"
+    spans: dict[str, SpanTotals]
+    trainers: list[StoredProcess]
+    outline: StoredRun
+
+
+def digests_of(run: StoredRun) -> "tuple[list[Digest], list[StoredProcess]]":
+    """With the processes that trained."""
+    ranks = find_ranks(run.processes)
+    return _digests(ranks, ranks.undisturbed()), ranks.trainers
+
+
+def _digests(ranks: Ranks, steady: Ranks) -> "list[Digest]":
+    from stepwatch.analysis.across.digest import digest_of
+
+    return [
+        digest_of(rank, rest, [device_times(each) for each in rank])
+        for rank, rest in zip(ranks.ranks, steady.ranks, strict=True)
+    ]
+
+
 def analyse(
-    run: StoredRun, windows: "Sequence[ReadWindow]" = (), status: Status | None = None
+    run: StoredRun,
+    windows: "Sequence[ReadWindow]" = (),
+    status: Status | None = None,
+    everyone: Everyone | None = None,
 ) -> RunReport:
-    """`status` is given for one stage, as that of the whole run."""
+    """`status` is given for a part of a run, as that of the whole."""
     ranks = find_ranks(run.processes)
     trainers = ranks.trainers or run.processes[:1]
     devices = [device_times(each) for each in ranks.loops]
@@ -42,30 +73,58 @@ def analyse(
     report = RunReport(
         status=status,
         ranks=max(1, len(ranks.ranks)),
+        attempts=1 + max((each.info.attempt for each in trainers), default=0),
         startup_s=_startup_s(run, ranks),
         loop_s=sum(phase.total_s for phase in phases.values()),
         steps=steps,
         phases=phases,
-        spans=summarise_spans(run.processes),
+        spans=summarise_spans([each.spans for each in run.processes]),
         resources=summarise_resources(trainers),
         verdict=diagnosis.verdict,
         findings=diagnosis.findings,
         functions=functions,
         worker_functions=worker_functions,
         function_profiles=[
-            FunctionProfile(each.span, x.info.rank, storable(str(run.folder / each.file_name)))
+            FunctionProfile(each.span, x.info.rank, storable(str(x.folder / each.file_name)))
             for x in run.processes
             for each in x.function_profiles
         ],
-        notes=collect_notes(run, ranks, devices, status) + diagnosis.notes,
+        notes=collect_notes(run, ranks, devices, status, everyone.outline if everyone else run)
+        + diagnosis.notes,
         run=_describe(run, trainers[0] if trainers else None),
     )
+    if everyone and everyone.comparison.digests:
+        report = _for_everyone(report, everyone)
+    if everyone or any(each.info.world_size > 1 for each in trainers):
+        from stepwatch.analysis.across.compare import Comparison, with_ranks
+
+        comparison = everyone.comparison if everyone else Comparison(_digests(ranks, steady))
+        report = with_ranks(report, comparison, subjects, diagnosis)
     if not any(process.windows for process in run.processes):
         return report
     from stepwatch.analysis.windows import with_windows  # slow to import
 
     step_s = mean_step_s([each.loop for each in steady.loops])
     return with_windows(report, run, list(windows), ranks.loops, step_s, diagnosis.is_judged)
+
+
+def _for_everyone(report: RunReport, everyone: Everyone) -> RunReport:
+    digests = everyone.comparison.digests
+    phases = mean_phases([each.phases for each in digests])
+    note = (
+        f"Functions, windows and the findings on single ranks come from {report.ranks:,} of the "
+        f"{len(digests):,} ranks, any straggler among them."
+    )
+    return replace(
+        report,
+        ranks=len(digests),
+        loop_s=sum(phase.total_s for phase in phases.values()),
+        steps=mean_steps([each.steps for each in digests]),
+        phases=phases,
+        spans=summarise_spans([everyone.spans]),
+        resources=summarise_resources(everyone.trainers),
+        notes=[*report.notes, note],
+    )
 
 
 def _startup_s(run: StoredRun, ranks: Ranks) -> float:

@@ -14,6 +14,7 @@ from stepwatch.analysis.report import (
     Span,
     Status,
     Steps,
+    Where,
     WorkerFunction,
 )
 from stepwatch.analysis.traces.report import Device, Kernel, Module, Operator
@@ -58,12 +59,48 @@ class Windows(Struct, frozen=True):
     slowdown: Slowdown | None = None
 
 
+class Quantiles(Struct, frozen=True):
+    min: float
+    median: float
+    p95: float
+    max: float
+
+
+class Outlier(Struct, frozen=True):
+    rank: int
+    host: str
+    work_s: float
+    sync_s: float
+
+
+class RankSpread(Struct, frozen=True):
+    """Of each rank's mean step."""
+
+    hosts: int
+    work_s: Quantiles
+    sync_s: Quantiles
+    outliers: list[Outlier]
+
+
+class Thread(Struct, frozen=True):
+    name: str
+    frames: list[Where]  # the outermost first
+
+
+class Stalled(Struct, frozen=True):
+    """Ranks that stand at one place, with the first one's threads."""
+
+    ranks: list[int]
+    threads: list[Thread]
+
+
 class RunReport(Struct, frozen=True, kw_only=True):
     schema: int = 1
     kind: Literal["run"] = "run"
     status: Status
     stage: str | None = None
     ranks: int
+    attempts: int = 1
     startup_s: float
     loop_s: float
     steps: Steps
@@ -75,6 +112,8 @@ class RunReport(Struct, frozen=True, kw_only=True):
     functions: list[HotFunction]
     worker_functions: list[WorkerFunction]
     function_profiles: list[FunctionProfile]
+    rank_spread: RankSpread | None = None
+    stalled: list[Stalled] = []
     windows: Windows = Windows()
     operators: list[Operator] = []
     modules: list[Module] = []

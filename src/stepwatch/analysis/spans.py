@@ -1,14 +1,13 @@
 """Each span's totals and percentiles, over all processes."""
 
 from stepwatch.analysis.report import Span
-from stepwatch.store.reader import StoredProcess
 from stepwatch.store.records import SpanTotals, add_spans, bucket_middle_ns
 
 
-def summarise_spans(processes: list[StoredProcess]) -> list[Span]:
+def summarise_spans(parts: list[dict[str, SpanTotals]]) -> list[Span]:
     totals: dict[str, SpanTotals] = {}
-    for process in processes:
-        add_spans(totals, list(process.spans.values()))
+    for part in parts:
+        add_spans(totals, list(part.values()))
     return [
         Span(
             name=span.name,

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from dataclasses import replace
 
 from stepwatch.analysis.report import Status
 from stepwatch.store.liveness import is_alive
@@ -15,6 +16,7 @@ _INTERRUPTING = (signal.SIGINT, signal.SIGTERM)
 
 def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
     """`trainers` are the processes that count. Their helpers come and go as they please."""
+    run, trainers = _last_attempt(run, trainers)
     last_sign_at = max(
         [process.modified_at for process in run.processes]
         + [launch.started_at for launch in run.launches]
@@ -26,6 +28,8 @@ def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
 
     open_launches = [launch for launch in run.launches if not launch.end]
     unended = [process for process in trainers if not _has_ended(process, run.launches)]
+    if len(unended) < len(trainers) and not open_launches:
+        unended = [each for each in unended if not each.unread_bytes]  # which may have lost its end
     if any(is_running(launch.owner) for launch in open_launches) or any(
         is_running(process.info.id)
         if open_launches or not run.launches
@@ -56,6 +60,53 @@ def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
     ):
         return "failed"
     return "interrupted" if exit_codes or unended or "interrupted" in outcomes else "complete"
+
+
+def latest_call_status(run: StoredRun, stage: StoredRun) -> Status | None:
+    """Where a trainer's profiler has recorded each call as a launch, and a stage has several."""
+    names = {each.file_name for each in stage.processes if each.trainer}
+    trainers = _latest([each for each in run.processes if each.file_name in names])
+    launches = [
+        max(own, key=lambda launch: launch.started_at)
+        for each in trainers
+        if (
+            own := [
+                x
+                for x in run.launches
+                if x.owner == each.info.id and x.started_at <= each.info.started_at
+            ]
+        )
+    ]
+    is_recorded_so = launches and all(each.job for each in launches)
+    return run_status(replace(run, launches=launches), trainers) if is_recorded_so else None
+
+
+def training_processes(processes: list[StoredProcess]) -> list[StoredProcess]:
+    """Each rank's latest one that ran a loop."""
+    ran = [
+        x
+        for x in processes
+        if not x.worker and (x.stall or any(len(y.rows) > 1 for y in x.threads.values()))
+    ]
+    return _latest([each for each in ran if each.info.world_size > 1] or ran)
+
+
+def _latest(processes: list[StoredProcess]) -> list[StoredProcess]:
+    in_order = sorted(processes, key=lambda each: (each.info.attempt, each.info.started_at))
+    return list({each.info.rank: each for each in in_order}.values())
+
+
+def _last_attempt(
+    run: StoredRun, trainers: list[StoredProcess]
+) -> tuple[StoredRun, list[StoredProcess]]:
+    if not any(each.info.attempt for each in trainers):
+        return run, trainers
+    trainers = _latest(trainers)
+    owners, hosts = {x.info.id for x in trainers}, {x.info.id.host for x in trainers}
+    in_order = sorted(run.launches, key=lambda each: each.started_at)
+    commands = {x.owner.host: x for x in in_order if not x.in_process and x.owner.host in hosts}
+    launches = [*commands.values(), *(each for each in in_order if each.owner in owners)]
+    return replace(run, launches=launches), trainers
 
 
 def _has_ended(process: StoredProcess, launches: list[Launch]) -> bool:

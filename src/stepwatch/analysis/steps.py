@@ -38,11 +38,15 @@ def mean_step_s(loops: list[Loop]) -> float | None:
 
 
 def summarise_steps(ranks: list[Rank], undisturbed: list[Rank]) -> Steps:
-    each = [
-        _steps_of([x.loop for x in whole], [x.loop for x in rest], _tokens_per_step(whole))
-        for whole, rest in zip(ranks, undisturbed, strict=True)
-    ]
+    return mean_steps(
+        [
+            _steps_of([x.loop for x in whole], [x.loop for x in rest], _tokens_per_step(whole))
+            for whole, rest in zip(ranks, undisturbed, strict=True)
+        ]
+    )
 
+
+def mean_steps(each: list[Steps]) -> Steps:
     def mean_count(counts: Iterable[float]) -> int | float:
         mean = mean_or_none(counts) or 0.0
         return int(mean) if mean.is_integer() else mean

@@ -36,7 +36,14 @@ class Subject:
 
     @property
     def options(self) -> TrainerOptions:
-        return OPTIONS.get(self.process.trainer, TrainerOptions())
+        """Without those that would not help, as a callback does the saving or evaluating."""
+        options, spans = OPTIONS.get(self.process.trainer, TrainerOptions()), self.process.spans
+        saves = spans.get("save_checkpoint") or spans.get("[Trainer]save_checkpoint")
+        validates = spans.get("run_validation") or spans.get("[Trainer]evaluation")
+        return options._replace(
+            checkpoints=options.checkpoints * bool(saves and saves.calls > 1),
+            validation=options.validation * bool(validates),
+        )
 
     @cached_property
     def other_threads(self) -> Samples:

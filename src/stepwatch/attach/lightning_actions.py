@@ -1,5 +1,6 @@
 """What each of the names that Lightning gives its profiler stands for."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,7 +9,7 @@ from typing import Any, Final
 from stepwatch.attach.trainers import Action
 from stepwatch.record.events import Event
 from stepwatch.record.spans import span
-from stepwatch.record.uncompiled import uncompiled
+from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.store import rows
 
 Timer = AbstractContextManager[Any]
@@ -133,3 +134,20 @@ class _UsersAction:
     @uncompiled
     def __exit__(self, *exception: object) -> None:
         span(self._name).__exit__()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return decorated(function, span, self._name)
+
+
+def decorated(
+    function: Callable[..., Any], timer_of: Callable[[str], Timer], name: str
+) -> Callable[..., Any]:
+    """The timer is asked for at each call, which may be in compiled code."""
+
+    @functools.wraps(function)
+    @uncompiled_wrapper
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with timer_of(name):
+            return function(*args, **kwargs)
+
+    return call

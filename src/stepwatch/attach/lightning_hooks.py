@@ -26,7 +26,7 @@ class Timers(dict[str, Timer]):
     """One for each of Lightning's names, made when it is first asked for."""
 
     def __init__(self, trainer: Any = None) -> None:
-        self._trainer = trainer
+        self.trainer = trainer
 
     @uncompiled
     def __missing__(self, name: str) -> Timer:
@@ -34,7 +34,7 @@ class Timers(dict[str, Timer]):
             raise TypeError(f"an action's name must be a string, not {type(name).__name__}")
         timer: Timer = span(name)
         with faults.contained("naming Lightning's hooks"):
-            timer = timer_for(name, self._trainer)
+            timer = timer_for(name, self.trainer)
         if len(self) < MAX_NAMES:
             self[name] = timer
         return timer
@@ -67,8 +67,9 @@ def watch_stage(patches: Patches, trainer: Any) -> Timers:
         ending.callback(trainers.end_loop)
         return ending if running is trainer else None
 
-    def writing(method: str, logger: Any) -> Action:
-        return Action(f"[Logger]{type(logger).__name__}.{method}", rows.HOOKS)
+    def writing(kind: type, method: str, logger: Any) -> Action | None:
+        is_own = type(logger) is kind  # and not a subclass's, which has a wrapper too
+        return Action(f"[Logger]{kind.__name__}.{method}", rows.HOOKS) if is_own else None
 
     trainers.enter_stage(patches, name, "lightning", is_fit, model)
     patches.wrap(type(trainer), "_run_stage", timed(loop_of))
@@ -76,7 +77,7 @@ def watch_stage(patches: Patches, trainer: Any) -> Timers:
         patches.wrap(type(trainer.fit_loop.epoch_loop.val_loop), "run", timed(evaluation))
     for kind in dict.fromkeys(map(type, trainer.loggers)):
         for method in ("log_metrics", "save"):
-            patches.wrap(kind, method, timed(functools.partial(writing, method)))
+            patches.wrap(kind, method, timed(functools.partial(writing, kind, method)))
     return Timers(trainer)
 
 
@@ -98,7 +99,9 @@ def watch_trainers(patches: Patches, trainer_type: type) -> None:
     def run(trainer: Any) -> Any:
         profiler_type = type(trainer.profiler)
         is_ours = profiler_type is _Beside or hasattr(profiler_type, "_watches_its_trainer")
-        return watching(trainer) if core.is_recording() and not is_ours else None
+        # One that another's callback runs is that callback's time.
+        is_wanted = core.is_recording() and not is_ours and not trainers.current_stage()
+        return watching(trainer) if is_wanted else None
 
     patches.wrap(trainer_type, "_run", timed(run))
 
@@ -122,19 +125,12 @@ def on_failure(patches: Patches, trainer: Any, call: Callable[[BaseException], N
 
         return _interrupt
 
-    @contextlib.contextmanager
-    def in_spawned_rank() -> Iterator[None]:
-        try:
-            yield
-        except BaseException as exception:
-            if type(exception).__name__ != "_TunerExitException":
-                call(exception)
-            raise
-
     patches.wrap(sys.modules[f"{package_of(trainer)}.trainer.call"], "_interrupt", wrap_interrupt)
     if hasattr(trainer.strategy.launcher, "_wrapping_function"):  # which has no such handling
-        running = timed(lambda each: in_spawned_rank() if each is trainer else None)
-        patches.wrap(type(trainer), "_run_stage", running)
+        from multiprocessing.util import Finalize
+
+        at_exit = Finalize(None, lambda: call(sys.exc_info()[1] or SystemExit(1)), exitpriority=0)
+        patches.on_undo(at_exit.cancel)
 
 
 class _Beside:

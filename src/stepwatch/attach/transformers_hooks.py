@@ -16,7 +16,7 @@ from stepwatch.record import facts, faults
 from stepwatch.record.core import core
 from stepwatch.record.events import Event
 from stepwatch.store import rows
-from stepwatch.store.records import Tokens
+from stepwatch.store.records import Note, Tokens
 
 _Function = Callable[..., Any]
 
@@ -56,7 +56,10 @@ def _entering(name: str, trainer: Any) -> Any:
     recorders = [
         x._stepwatch_recorder for x in callbacks if hasattr(type(x), "_stepwatch_recorder")
     ]
-    return _stage(name, trainer, recorders) if recorders or core.is_recording() else None
+    recorders = [each for each in recorders if not each.is_running]
+    # One that another's callback runs is that callback's time.
+    is_wanted = recorders or (core.is_recording() and not trainers.current_stage())
+    return _stage(name, trainer, recorders) if is_wanted else None
 
 
 @contextlib.contextmanager
@@ -80,6 +83,8 @@ def _watch_stage(patches: Patches, name: str, trainer: Any) -> None:
     def wrap(method: str, action: Callable[[], Any]) -> None:
         if hasattr(owner, method):
             patches.wrap(owner, method, timed(lambda each: action() if each is trainer else None))
+        else:
+            facts.add(Note(f"This Trainer has no {method}(), so that time is in another phase."))
 
     calls = _CALLS | {
         "prediction_step": (rows.FORWARD, Event.EXTRA_BATCH if trains else Event.BATCH)

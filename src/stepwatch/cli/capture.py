@@ -19,6 +19,7 @@ from stepwatch.store import requests
 from stepwatch.store.folder import WINDOWS_FOLDER
 from stepwatch.store.reader import read_run
 from stepwatch.store.requests import Reply, Request
+from stepwatch.traces.sources import is_url
 
 _POLL_S, _FIRST_STATUS_S = 0.1, 1.0
 _OTHER_RANKS_S = 10.0  # to wait for, once one has answered
@@ -41,6 +42,8 @@ def capture(run: str, steps: int, timeout: float, use_json: bool) -> None:
     """Have a live run take a window of operators, at the same steps on all ranks."""
     from stepwatch._run_windows import report_on_windows
 
+    if is_url(run):
+        raise InputError("a run can't be reached through a URL. Give its local folder")
     folder, name = load(run).path, os.urandom(4).hex()
     try:
         replies = _Exchange(run, folder, name, timeout).carry_out(steps)

@@ -1,6 +1,7 @@
 """`stepwatch report`."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from stepwatch._errors import InputError
 from stepwatch._run import load
 from stepwatch.analysis.traces.choices import GROUPINGS, SORT_KEYS, arranged
 from stepwatch.store.folder import holds_run, runs_in
+from stepwatch.traces.sources import is_url, shown
 
 
 @click.command()
@@ -35,6 +37,7 @@ def report(
 ) -> None:
     """Report on a run folder, even while the run is going, or on torch.profiler traces.
 
+    Several run folders are those of one job's nodes.
     Traces may be given as files, folders, patterns or URLs.
     """
     runs = [path for path in paths if _is_or_holds_a_run(path)]
@@ -43,15 +46,15 @@ def report(
     if not runs:
         click.echo(_on_traces(paths, use_json, by or "name", sort_by, rows))
         return
-    run = load(runs[0])
-    if len(paths) > 1:
+    if len(runs) < len(paths):
         raise InputError(f"{runs[0]} is a run, and is reported alone. Leave out the other paths")
     from msgspec.structs import replace
 
     from stepwatch._report import report_on
-    from stepwatch.store.reader import read_run
 
-    analysed = report_on(read_run(run.path), by or "name", stage)
+    analysed = report_on(load(*runs)._folders, by or "name", stage)
+    if is_url(runs[0]):
+        analysed = replace(analysed, run=replace(analysed.run, path=shown(runs[0])))
     if use_json:
         from stepwatch.render.json import as_json
 
@@ -65,6 +68,10 @@ def report(
 
 
 def _is_or_holds_a_run(path: str) -> bool:
+    if is_url(path):
+        from stepwatch._remote import holds_run_at
+
+        return not re.search(r"[*?]|\.(json|gz)$|^https?:", path) and holds_run_at(path)
     folder = Path(os.path.expanduser(path))
     try:
         return folder.is_dir() and (holds_run(folder) or bool(runs_in(folder)))

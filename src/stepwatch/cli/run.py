@@ -1,7 +1,9 @@
 """`stepwatch run`."""
 
 import contextlib
+import functools
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 import click
 
 from stepwatch._errors import InputError
+from stepwatch._remote import Upload
 from stepwatch._run import load
 from stepwatch._stderr import write_stderr
 from stepwatch.attach import environment
@@ -17,10 +20,13 @@ from stepwatch.cli.messages import say
 from stepwatch.cli.supervisor import Ending, exit_like, supervise
 from stepwatch.cli.target import Target, find_target
 from stepwatch.cli.window_options import window_options, window_settings
+from stepwatch.record.identity import rank_and_world_size
+from stepwatch.record.joining import belongs_with, has_other_nodes
 from stepwatch.record.launch import describe_launch
 from stepwatch.record.settings import check_settings
-from stepwatch.store.folder import claim, end_launch
+from stepwatch.store.folder import claim, end_launch, wait_for_launches
 from stepwatch.store.records import Outcome
+from stepwatch.traces.sources import is_url
 
 
 class _RunCommand(click.Command):
@@ -48,7 +54,9 @@ def _starts_target(argument: str) -> bool:
     options_metavar="[OPTIONS] SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND [ARGS]",
 )
 @click.option(
-    "--out", metavar="DIR", help="The run folder. Default: a new one under stepwatch-runs/."
+    "--out",
+    metavar="DIR",
+    help="The run folder, or a URL. Default: a new one under stepwatch-runs/.",
 )
 @click.option("--quiet", is_flag=True, help="Print no report at the end.")
 @click.option(
@@ -85,8 +93,19 @@ def run(
     if environment.is_disabled():
         exit_like(_supervise(target, dict(os.environ)))
 
-    launch = describe_launch(target.command, target.script, settings, in_process=False)
-    launch_file = claim(out, launch, target.label)
+    job = "nodes" * has_other_nodes(target.command)
+    launch = describe_launch(target.command, target.script, settings, in_process=False, job=job)
+    upload = Upload(out, lambda text: say(f"warning: {text}")) if out and is_url(out) else None
+    joins = functools.partial(belongs_with, launch)
+    launch_file = claim(
+        upload.folder if upload else out,
+        launch,
+        target.label,
+        joins=joins,
+        shown=upload.shown if upload else None,
+    )
+    if upload:
+        upload.start()
     variables = environment.joining([str(launch_file)], os.environ)
     try:
         ending = _supervise(target, os.environ | variables)
@@ -100,8 +119,11 @@ def run(
     # From here on, nothing may change the exit status.
     end_launch(launch_file, launch, _outcome(ending), ending.exit_code)
     signal.signal(signal.SIGINT, lambda *_: exit_like(ending))
-    if not quiet:
-        _print_report(launch_file.parent)
+    is_uploaded = upload and upload.finish()
+    if not quiet and not (rank_and_world_size() or (0, 1))[0]:
+        _print_report(launch_file.parent, upload.shown if upload and is_uploaded else None)
+    if is_uploaded:
+        shutil.rmtree(launch_file.parent, ignore_errors=True)
     exit_like(ending)
 
 
@@ -120,10 +142,15 @@ def _outcome(ending: Ending) -> Outcome:
     return "failed" if ending.exit_code else "complete"
 
 
-def _print_report(folder: Path) -> None:
+def _print_report(folder: Path, url: str | None) -> None:
     try:
+        from msgspec.structs import replace
+
         from stepwatch.render.terminal import as_text
 
-        write_stderr(f"\n{as_text(load(folder).report(), sys.stderr)}\n")
+        wait_for_launches(folder)
+        report = load(folder).report()
+        report = replace(report, run=replace(report.run, path=url or report.run.path))
+        write_stderr(f"\n{as_text(report, sys.stderr)}\n")
     except Exception as error:
         say(f"no report: {error}.")

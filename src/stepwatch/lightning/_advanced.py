@@ -65,7 +65,8 @@ class AdvancedProfiler(Profiler):
             return
         self._pause()
         self._thread = _thread.get_ident()
-        self._open.append(action_name)
+        if self._open[-1:] != [action_name]:
+            self._open.append(action_name)
         self._resume()
 
     @uncompiled_wrapper

@@ -5,12 +5,13 @@ import os
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from stepwatch.attach import compiling
 from stepwatch.attach.environment import is_disabled
+from stepwatch.attach.lightning_actions import decorated
 from stepwatch.attach.lightning_hooks import on_failure, package_of
 from stepwatch.attach.patches import Patches
 from stepwatch.lightning import _files, _packages
@@ -30,7 +31,7 @@ class Profiler(ABC):
     _lightning_module: Any = None  # a weak proxy, which the Trainer sets
     _stage: str | None = None
     _local_rank: int | None = None
-    _rank: int | None = None  # the global one, which names files
+    _global_rank: int | None = None
     _package: str | None = None
     _patches: Patches | None = None
 
@@ -88,8 +89,7 @@ class Profiler(ABC):
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         """Raises ValueError if files are to be written, and can't be."""
         self._stage = getattr(stage, "value", stage)
-        if local_rank is not None:
-            self._local_rank = self._rank = local_rank
+        self._local_rank, self._global_rank = local_rank, None
         self.dirpath = self.dirpath or log_dir
         if is_disabled():
             return
@@ -101,7 +101,7 @@ class Profiler(ABC):
         self._patches = Patches()
         if trainer := self._running_trainer():
             self._package = package_of(trainer)
-            self._rank = self._rank if local_rank is None else trainer.global_rank
+            self._global_rank = None if local_rank is None else trainer.global_rank
             with faults.contained("reporting after an exception"):
                 on_failure(self._patches, trainer, self._on_failure)
 
@@ -111,6 +111,21 @@ class Profiler(ABC):
     @property
     def local_rank(self) -> int:
         return self._local_rank or 0
+
+    @property
+    def _rank(self) -> int | None:
+        """That names its files."""
+        return self._local_rank if self._global_rank is None else self._global_rank
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        """So that a check for PassThroughProfiler still holds for the Trainer's default."""
+        name = f"{cls.__module__}.{cls.__name__}"
+        is_theirs = any(
+            ".profilers." in base.__module__ and name == f"stepwatch.lightning.{base.__name__}"
+            for base in other.__mro__
+        )
+        return (is_theirs and cls is not Profiler) or NotImplemented
 
     def __getstate__(self) -> dict[str, Any]:
         # The proxy would take the whole model along.
@@ -180,10 +195,23 @@ class PassThroughProfiler(Profiler):
         pass
 
 
-class _Profiled(contextlib.ContextDecorator):
+class Unrecorded:
+    """What `profile()` gives for an action that is of no interest just now."""
+
     def __init__(self, profiler: Profiler, name: str) -> None:
         self._profiler, self._name = profiler, name
 
+    def __enter__(self) -> str:
+        return self._name
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return decorated(function, self._profiler.profile, self._name)
+
+
+class _Profiled(Unrecorded):
     @uncompiled
     def __enter__(self) -> str:
         self._profiler.start(self._name)

@@ -20,6 +20,7 @@ DEFAULT: Final = "default"
 _DEFAULTS = WindowSettings()
 _CAPS = ("max_window_steps", "max_window_s", "max_window_mb", "keep_windows")
 _OLD = {
+    "use_cpu": "Give `activities`.",
     "use_cuda": "Give `activities`.",
     "enabled": "Use PassThroughProfiler to record nothing.",
     "local_rank": "The Trainer sets it.",

@@ -15,7 +15,7 @@ from stepwatch._profiler import pickles
 from stepwatch.attach import compiling
 from stepwatch.attach.environment import is_disabled
 from stepwatch.attach.lightning_actions import split_name
-from stepwatch.lightning._base import Profiler
+from stepwatch.lightning._base import Profiler, Unrecorded
 from stepwatch.lightning._labels import ACTION_PREFIX
 from stepwatch.lightning._options import DEFAULT, check_options, check_table_options
 from stepwatch.lightning._packages import misconfiguration
@@ -84,13 +84,13 @@ class PyTorchProfiler(Profiler):
         self._table_options = {"sort_by": sort_by, "row_limit": row_limit, **(table_kwargs or {})}
         self._by_shape = bool(group_by_input_shapes and options.settings.record_shapes)
         self._exports, self._labels_modules = export_to_chrome, record_module_names
-        self._local_rank = self._rank = options.local_rank
+        self._local_rank = options.local_rank
         self._lost_options: list[str] = []
         vars(self).update(_nothing_recorded())
         self._windows: StageWindows | None
         self._results: Results | None
         self._roles: dict[str, _Role]
-        self._idle: dict[str, contextlib.nullcontext[str]]
+        self._idle: dict[str, Unrecorded]
         self._exported: deque[str]
         self._open_actions: int
         self._is_reported: bool
@@ -99,13 +99,24 @@ class PyTorchProfiler(Profiler):
 
     @property
     def profiler(self) -> Any:
-        """torch's profiler, while a window is open."""
-        return self._windows.kineto.profile if self._windows else None
+        """torch's profiler. Between a stage's windows, it is one that does not run."""
+        import torch
+
+        return self._windows and (self._windows.kineto.profile or torch.profiler.profile())
+
+    @profiler.setter
+    def profiler(self, value: None) -> None:
+        self._finish()
 
     @property
     def function_events(self) -> Any:
         """torch's `EventList` of the newest windows. It is built when it is first read."""
         return self._results.events() if self._results else None
+
+    @function_events.setter
+    def function_events(self, events: Any) -> None:
+        if self._results:
+            self._results.replace_events(events)
 
     @property
     def profiled_actions(self) -> dict[str, list[Any]]:
@@ -139,7 +150,8 @@ class PyTorchProfiler(Profiler):
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         self._finish()
-        super().setup(stage, local_rank, log_dir)
+        preset = self._options.local_rank
+        super().setup(stage, preset if local_rank is None else local_rank, log_dir)
         self._roles, self._idle = {}, {}
         if self._running_trainer():
             self._begin()
@@ -239,7 +251,7 @@ class PyTorchProfiler(Profiler):
                 PyTorchProfiler.stop,
             )
             if is_stock and not (role.kind or role.updates):
-                self._idle[name] = contextlib.nullcontext(name)
+                self._idle[name] = Unrecorded(self, name)
         return role
 
     def _begin(self) -> None:

@@ -20,6 +20,10 @@ class Results:
         self._profiles.append(profile)
         self._events = self._by_action = None
 
+    def replace_events(self, events: Any) -> None:
+        self._profiles.clear()
+        self._events, self._by_action = events, None
+
     def events(self) -> Any:
         from torch.autograd.profiler_util import EventList
 

@@ -30,8 +30,8 @@ class SimpleProfiler(Profiler):
         self.extended = extended
         self.start_time = time.perf_counter()
         self._first_start: float | None = None  # since the last report
-        self._reported: dict[str, int] = {}  # calls, at the last report
-        self._left_out: dict[str, int] = {}  # of earlier stages
+        self._reported: dict[str, tuple[int, float]] = {}  # calls, and the last one's time
+        self._left_out: dict[str, tuple[int, float]] = {}  # of earlier stages
 
     @uncompiled_wrapper
     def start(self, action_name: str) -> None:
@@ -61,7 +61,9 @@ class SimpleProfiler(Profiler):
     def teardown(self, stage: str | None = None) -> None:
         super().teardown(stage)
         self._first_start = None
-        self._reported = {name: len(each) for name, each in self.recorded_durations.items()}
+        self._reported = {
+            name: (len(x), x[-1]) for name, x in self.recorded_durations.items() if len(x)
+        }
 
     def summary(self) -> str:
         elapsed = time.perf_counter() - self.start_time
@@ -92,8 +94,13 @@ class SimpleProfiler(Profiler):
         return os.linesep.join([self._title(), "", *table, ""])
 
     def _of_this_stage(self, name: str, durations: list[float]) -> list[float]:
-        earlier = self._left_out.get(name, 0)
-        return durations[earlier:] if earlier <= len(durations) else durations  # it was cleared
+        count, last = self._left_out.get(name, (0, 0.0))
+        # Unless the script has cleared them itself.
+        return (
+            durations[count:]
+            if count and list(durations[count - 1 : count]) == [last]
+            else durations
+        )
 
     def _on_failure(self, error: BaseException) -> None:
         if "optimizer_step" in self.current_actions:  # Lightning leaves it open if the step raises

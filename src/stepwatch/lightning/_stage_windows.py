@@ -31,6 +31,7 @@ TRAINING = "training"
 
 _ALL = "all"
 _WAIT, _BEFORE_ACTIVE, _ACTIVE = 1, 2, 3  # the default schedule
+_SHORT = 10  # batches
 
 
 class _Kind:
@@ -43,16 +44,17 @@ class _Kind:
 
 
 class StageWindows:
-    """There is one at a time, since it owns Kineto."""
+    _trainer: Any
+    _journal: Journal
 
     def __init__(
         self, options: Options, results: Results, trainer: Any, model: Any, handler: Handler
     ) -> None:
-        global _current
         import torch
 
-        if _current:  # it was started by hand, and never described
-            _current.finish(by_shape=False)
+        for other in [each for each in _unfinished if not each._trainer]:  # it would hold Kineto
+            other._journal.note("Recording ended when another PyTorchProfiler began.")
+            other.finish(by_shape=False)
         self._options, self._results, self._trainer, self._model = options, results, trainer, model
         self._folder = Path(tempfile.mkdtemp(prefix="stepwatch-"))
         self._journal = Journal(self._on_record)
@@ -65,7 +67,7 @@ class StageWindows:
         self._latest = ""
         self.annotations: Annotations | None = None  # while a window records
         self.is_over = self.was_too_short = False
-        _current = self
+        _unfinished.append(self)
         self._has_schedule = bool(options.schedule and (options.schedule != DEFAULT or trainer))
         if options.settings.emit_nvtx or not self._has_schedule:
             self.attempt(self._add_line, _ALL, whole_block)
@@ -104,10 +106,9 @@ class StageWindows:
             controller.end_if_overdue()
 
     def finish(self, by_shape: bool) -> None:
-        global _current
-        if _current is not self:
+        if self not in _unfinished:
             return
-        _current = None
+        _unfinished.remove(self)
         try:
             for _, controller in self._lines.values():
                 self.attempt(controller.finish)
@@ -132,13 +133,14 @@ class StageWindows:
         return line[0] if line else None
 
     def _is_free_for(self, kind: str) -> bool:
-        """A training window stays open through a validation, which is then part of it."""
+        """A training window stays open through a short validation, which is then part of it."""
         if kind != TRAINING and self._trainer and self._trainer.sanity_checking:
             return False
         if kind != self._latest and (line := self._lines.get(self._latest)):
             if self._latest == TRAINING:
                 line[1].on_edge()
-                if line[1].taker.annotations:
+                is_short = not self._trainer or _steps_ahead(self._trainer, kind)[0] <= _SHORT
+                if line[1].taker.annotations and is_short:
                     return False
             line[1].pause()
         self._latest = kind
@@ -151,7 +153,10 @@ class StageWindows:
             return
         steps, cycle = _steps_ahead(self._trainer, kind)
         if steps >= max(_BEFORE_ACTIVE, cycle) + max(_ACTIVE, cycle):
-            self._add_line(kind, None).waiting.append(Chosen("operators", _WAIT, _ACTIVE))
+            if cycle == 1:
+                self._add_line(kind, Schedule(_WAIT, 1, _ACTIVE, repeat=1))
+            else:
+                self._add_line(kind, None).waiting.append(Chosen("operators", _WAIT, _ACTIVE))
             return
         if self._lines:
             self._add_line(kind, Schedule(0, 0, max(1, int(steps)), repeat=1))
@@ -198,6 +203,8 @@ class StageWindows:
     def _add_averages(self, by_shape: bool) -> None:
         delivery = self._delivery
         paths = [str(each) for each in delivery.kept]
+        if by_shape and delivery.saved > len(paths):
+            self._journal.note(f"By shape, the table has only the newest {len(paths)} windows.")
         self._results.averages += key_averages(delivery.operators, paths, by_shape, 0)
 
     def _on_record(self, record: Record) -> None:
@@ -218,26 +225,24 @@ def _steps_ahead(trainer: Any, kind: str) -> tuple[float, int]:
     return min(trainer.num_training_batches * epochs, steps), cycle
 
 
-_current: StageWindows | None = None
+_unfinished: list[StageWindows] = []
 
 
 @atexit.register
 def _at_exit() -> None:
-    if _current:
-        _current.finish(by_shape=False)
+    while _unfinished:
+        _unfinished[-1].finish(by_shape=False)
 
 
 def _before_fork() -> None:
-    if _current:
-        _current.attempt(_current.kineto.before_fork)
+    for each in _unfinished:
+        each.attempt(each.kineto.before_fork)
 
 
 def _after_fork() -> None:
-    global _current
-    forked, _current = _current, None
-    if forked:
+    while _unfinished:
         with faults.contained("PyTorchProfiler"):
-            forked.forget_in_fork()
+            _unfinished.pop().forget_in_fork()
 
 
 if hasattr(os, "register_at_fork"):

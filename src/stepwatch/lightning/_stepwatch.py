@@ -78,10 +78,14 @@ class StepwatchProfiler(Profiler):
             self._timers[action_name].__exit__(None, None, None)
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
+        trainer = self._running_trainer()
+        if self._recorder.is_running and trainer and self._timers.trainer not in (None, trainer):
+            self._timers = _WithInner(self._timers, trainer)
+            return
         self._undo_patches()
         self._recorder.begin()
         super().setup(stage, local_rank)
-        if self._patches and (trainer := self._running_trainer()):
+        if self._patches and trainer:
             with faults.contained("watching Lightning"):
                 self._timers = watch_stage(self._patches, trainer)
                 self._stage = trainers.current_stage()
@@ -92,7 +96,8 @@ class StepwatchProfiler(Profiler):
             self._stage = None
 
     def describe(self) -> None:
-        self.teardown(self._stage)
+        if self._error or not (isinstance(self._timers, _WithInner) and self._timers.is_inside):
+            self.teardown(self._stage)
 
     def teardown(self, stage: str | None = None) -> None:
         super().teardown(stage)
@@ -105,6 +110,22 @@ class StepwatchProfiler(Profiler):
     def _on_failure(self, error: BaseException) -> None:
         self._error = error
         super()._on_failure(error)
+
+
+class _WithInner(Timers):
+    """A callback has given the profiler to a Trainer of its own, whose time is the callback's."""
+
+    def __init__(self, outer: Timers, inner: Any) -> None:
+        super().__init__(outer.trainer)
+        self._outer: Timers = outer._outer if isinstance(outer, _WithInner) else outer
+        self._inner = inner
+
+    @property
+    def is_inside(self) -> bool:
+        return bool(self._inner.state.status == "running")
+
+    def __missing__(self, name: str) -> Any:
+        return contextlib.nullcontext(name) if self.is_inside else self._outer[name]
 
 
 class _Logging:
@@ -130,7 +151,7 @@ class _Logging:
 
     def _log(self) -> None:
         if times := self._recorder.phase_times():
-            # The step that Lightning logs its own metrics at. Some loggers drop an earlier one.
-            step = self._trainer.fit_loop.epoch_loop._batches_that_stepped
+            # The step that Lightning has just logged its own at. Some loggers drop an earlier one.
+            step = self._trainer.fit_loop.epoch_loop._batches_that_stepped - 1
             for logger in self._trainer.loggers:
-                logger.log_metrics(times, step=step)
+                logger.log_metrics(times, step=max(0, step))

@@ -48,6 +48,9 @@ def drain_spans() -> list[tuple[str, int, int, int, int, dict[int, int]]]:
     """Take each used span's name, calls, total, self time, maximum and calls by bucket."""
 
 def mark(code: int, detail: int = 0, /) -> None: ...
+def mark_for(thread: int, code: int, detail: int, /) -> None:
+    """For a thread that waits for this one. It counts towards no step."""
+
 def drain_events() -> tuple[bytes, int]:
     """Take the packed events, and the count of those that did not fit."""
 

@@ -1,5 +1,6 @@
 """Takes what the core has logged, in the background, and hands it to each recording."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +9,16 @@ from stepwatch.record import facts, faults, identity
 from stepwatch.record.background import Background
 from stepwatch.record.core import core
 from stepwatch.record.device_timer import DeviceTimer
+from stepwatch.record.last_resort import LastResort
 from stepwatch.record.profilers import Profilers
 from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
 from stepwatch.record.signals import signals
 from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
 from stepwatch.record.uncompiled import uncompiled
+from stepwatch.record.watchdog import Watchdog
 from stepwatch.record.worker import WorkerMeter
+from stepwatch.store.frozen import frozen_file, header
 from stepwatch.store.records import DeviceRows, Outcome, SpanTotals, Stage, storable
 
 _RESOURCE_INTERVAL_NS = 190_000_000  # at every tick, unless a full log makes them come faster
@@ -35,6 +39,7 @@ class Collector:
         self._notes: list[str] = []
         self._training_thread_id: int | None = None
         self._profilers = Profilers(self._notes.append)
+        self._watchdog, self.last_resort = Watchdog(core.now_ns()), LastResort()
 
         facts.take()
         faults.listen(self._notes.append)
@@ -113,6 +118,7 @@ class Collector:
             if self._device_timer:
                 self._device_timer.stop()
             self._profilers.stop()
+            self.last_resort.close()
         return core.now_ns()
 
     def _apply_settings(self) -> None:
@@ -158,8 +164,24 @@ class Collector:
         if now_ns - self._sampled_ns >= _RESOURCE_INTERVAL_NS:
             self._sample_resources(now_ns)
         with self._stopping_on_error():
+            self._watch(now_ns)
             for recording in self._open_recordings():
                 recording.flush(now_ns, everything=everything)
+
+    def _watch(self, now_ns: int) -> None:
+        recordings = self._open_recordings()
+        position = recordings[0].position() if recordings else None
+        if not position or identity.is_loader_worker() or not core.is_recording():
+            return
+        ident = next(
+            (x for x, tag in core.thread_tags().items() if tag[0] == position.thread), None
+        )
+        if stall := self._watchdog.look(now_ns, position, ident):
+            for recording in recordings:
+                recording.add_record(stall)
+        if ident and (rank := identity.rank_and_world_size()):
+            path = frozen_file(recordings[0].launch_file.parent, rank[0], os.getpid())
+            self.last_resort.put_off(path, header(ident), self._watchdog.limit_ns / 1e9)
 
     @contextmanager
     def _stopping_on_error(self) -> Iterator[None]:

@@ -13,7 +13,15 @@ from stepwatch.record import faults
 from stepwatch.record.accelerator import Accelerator, initialised_check
 from stepwatch.record.core import core
 from stepwatch.record.device_rows import Edge, TimedStep
-from stepwatch.record.events import BATCH_ON_DEVICE, CODE_COUNT, RAISED, Event, Guide, bits
+from stepwatch.record.events import (
+    BATCH_ON_DEVICE,
+    CODE_COUNT,
+    IN_BACKWARD,
+    RAISED,
+    Event,
+    Guide,
+    bits,
+)
 from stepwatch.record.uncompiled import uncompiled
 
 _STEP_ENDS = (Event.OPTIMIZER + 1, Event.STEP)
@@ -36,7 +44,7 @@ _WHILE_TIMING = bits(*range(CODE_COUNT)) & ~bits(Event.BATCH_SIZE, Event.SETUP)
 
 _ALWAYS_TIMED_STEPS = 10
 _EDGES_BEFORE_DORMANT = 1000
-_MAX_EDGES = 1024
+_MAX_EDGES = 4096
 _MAX_UNREAD_STEPS = 64
 _SEARCH_INTERVAL_NS = 250_000_000
 
@@ -54,6 +62,7 @@ class _Measurement:
     edges: list[Edge] = field(default_factory=list)
     events: list[Any] = field(default_factory=list)
     cost_ns: int = 0
+    stream_id: int | None = None
 
 
 class DeviceTimer:
@@ -100,7 +109,8 @@ class DeviceTimer:
     @uncompiled
     def _on_edge(self, code: int, time_ns: int, detail: int) -> None:
         try:
-            if not self._is_training_thread(code):
+            # Autograd's thread logs that wait for the training thread, which is blocked meanwhile.
+            if (code, detail) != (Event.SYNC, IN_BACKWARD) and not self._is_training_thread(code):
                 return
             if code == Event.STAGE:
                 self._is_guided, self._validations = detail != Guide.NOBODY, 0
@@ -164,6 +174,13 @@ class DeviceTimer:
         if stream is None or (measurement and len(measurement.edges) >= _MAX_EDGES):
             self._open = None
             return
+        is_collective = edge.code in (Event.SYNC, Event.SYNC + 1)
+        if (
+            is_collective
+            and measurement
+            and getattr(stream, "stream_id", None) != measurement.stream_id
+        ):
+            return  # it runs beside the step's work, on a stream of its own
         if measurement:
             on_device = edge.detail != RAISED and edge.detail & BATCH_ON_DEVICE
             if edge.code == Event.ITERATE + 1 or (edge.code == Event.FETCH + 1 and not on_device):
@@ -181,6 +198,7 @@ class DeviceTimer:
     def _begin(self, edge: Edge, weight: int, device: Accelerator, stream: Any) -> None:
         if len(self._unread) < _MAX_UNREAD_STEPS:
             self._open = _Measurement(weight, self._is_guided, self._validations > 0)
+            self._open.stream_id = getattr(stream, "stream_id", None)
             self._add_edge(self._open, edge, device, stream)
             if weight:
                 self._untimed = 0

@@ -31,6 +31,8 @@ class Event:
     VALIDATE: Final = 30
     PART: Final = 32
 
+    SYNC: Final = 34  # waiting for other ranks
+
     # These have no duration.
     STEP: Final = 48
     SETUP: Final = 49  # an optimizer was built
@@ -64,11 +66,13 @@ PHASE_OF: Final = {
     Event.GC: rows.GC,
     Event.STOP_WORKERS: rows.DATA,
     Event.STALL: rows.OTHER,
+    Event.SYNC: rows.SYNC,
 }
 
 ALL_THREADS: Final = -1  # the thread of a collection, which stops them all
 RAISED: Final = -1  # the detail of a call that ended in an exception
 
+IN_BACKWARD: Final = 1  # the detail of a SYNC that lasts until its backward pass ends
 UNKNOWN_SIZE: Final = -2  # the detail of BATCH_SIZE for a loader that does not state one
 
 # The detail of a fetch that gave a batch.

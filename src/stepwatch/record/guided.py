@@ -41,7 +41,11 @@ def _phase_within(outer: int, code: int, own: int) -> int:
         return own
     if outer in (rows.CHECKPOINT, rows.COMPILE):
         return outer
-    if own == rows.CHECKPOINT or (own == HOOKS and code in TRAINERS_CALLS):
+    if (
+        own == rows.CHECKPOINT
+        or (own == rows.SYNC and outer != DATA)
+        or (own == HOOKS and code in TRAINERS_CALLS)
+    ):
         return own
     if outer == VALIDATION or (outer in (DATA, HOOKS) and code not in TRAINERS_CALLS):
         return outer
@@ -88,6 +92,10 @@ class GuidedRules:
     @property
     def in_backward(self) -> bool:
         return self._phase == rows.BACKWARD
+
+    @property
+    def state(self) -> tuple[int, bool]:
+        return self._phase, bool(self._validations_open) or self._batch_flags == _EVALUATED
 
     def feed(self, events: bytes) -> bytes:
         """Return the rows that are now final."""
@@ -197,6 +205,8 @@ class GuidedRules:
     def _instant(self, code: int, detail: int) -> None:
         if code == Event.BATCH_SIZE and self._phase == DATA:
             self._batch_size = detail
+        elif code == Event.DROPPED and not self._calls and self._row.flags & Flag.EVALUATION:
+            self._cut(0)  # metrics over all batches are no part of the last
         elif code == Event.STEP:
             self._row.flags |= Flag.MARKED  # the trainer's own edge follows soon
 

@@ -6,6 +6,22 @@ import sys
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
+_remembered: tuple[int, int] | None = None
+
+
+def remember(rank: tuple[int, int] | None) -> None:
+    """A short job may have destroyed its process group before anything is written."""
+    global _remembered
+    _remembered = rank
+
+
+def attempt() -> int:
+    """How often a launcher has restarted the job."""
+    counts = (
+        os.environ.get(name, "") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+    )
+    return sum(int(each) for each in counts if each.isdecimal())
+
 
 def rank_and_world_size() -> tuple[int, int] | None:
     """None unless this process is known to be one of several ranks."""
@@ -15,6 +31,8 @@ def rank_and_world_size() -> tuple[int, int] | None:
             return int(distributed.get_rank()), int(distributed.get_world_size())
     except (AttributeError, RuntimeError, ValueError):
         pass  # still being imported, built without it, or being shut down on another thread
+    if _remembered:
+        return _remembered
     for rank_name, size_name in zip(_RANK_VARIABLES, _SIZE_VARIABLES, strict=True):
         rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
         if rank.isdecimal() and size.isdecimal() and int(size) > 1:

@@ -50,7 +50,7 @@ class Recording:
         self._started_ns = core.now_ns() - round(age_s * 1e9)
         self._started_at = time.time() - age_s
         self._timeline = Timeline(core.now_ns())
-        self.totals = self._timeline.totals
+        self.totals, self.position = self._timeline.totals, self._timeline.position
         self._outbox: Outbox | None = None
         self._info: records.Process | None = None
         self._pending: list[Record] = []
@@ -182,8 +182,10 @@ class Recording:
     def _describe(self) -> records.Process:
         rank, versions = identity.rank_and_world_size(), identity.library_versions()
         if self._info:
-            number = rank[0] if rank else self._info.rank
-            return msgspec.structs.replace(self._info, rank=number, versions=versions)
+            number, size = rank or (self._info.rank, self._info.world_size)
+            return msgspec.structs.replace(
+                self._info, rank=number, world_size=size, versions=versions
+            )
         return records.Process(
             id=this_process(),
             parent_pid=os.getppid(),
@@ -192,6 +194,8 @@ class Recording:
             started_ns=self._started_ns,
             core=CORE_NAME,
             versions=versions,
+            world_size=rank[1] if rank else 1,
+            attempt=identity.attempt(),
         )
 
     def _is_wanted(self) -> bool:

@@ -59,6 +59,11 @@ class Rules:
     def in_backward(self) -> bool:
         return self.segmenter.in_backward
 
+    @property
+    def state(self) -> tuple[int, bool]:
+        """The phase after the last event, and whether that is in an evaluation."""
+        return self.segmenter.phase, self.segmenter.is_evaluating
+
     def place_the_rest(self, *, final: bool) -> None:
         while self.unplaced:  # after the last event, and so before the next
             self.segmenter.place(self.unplaced.popleft())

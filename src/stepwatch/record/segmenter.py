@@ -23,9 +23,10 @@ from stepwatch.store import rows
 from stepwatch.store.rows import FORWARD, OTHER, Flag
 
 # Slots after the phases, for time whose segment is not known yet.
-_GAP, _HELD_GC, _HELD_COMPILE, _HELD_OTHER = range(len(rows.PHASES), len(rows.PHASES) + 4)
+_GAP = len(rows.PHASES)
+_HELD_GC, _HELD_COMPILE, _HELD_SYNC, _HELD_OTHER = range(_GAP + 1, _GAP + 5)
 _NO_TIMES: Final[list[float]] = [0] * (_HELD_OTHER + 1)
-_HELD = {_HELD_GC: rows.GC, _HELD_COMPILE: rows.COMPILE, _HELD_OTHER: OTHER}
+_HELD = {_HELD_GC: rows.GC, _HELD_COMPILE: rows.COMPILE, _HELD_SYNC: rows.SYNC, _HELD_OTHER: OTHER}
 
 # Whatever runs inside these is part of them, except for collections and compiling.
 _SEALED = frozenset({rows.DATA, rows.CHECKPOINT, rows.COMPILE, _HELD_COMPILE})
@@ -80,6 +81,7 @@ class Segmenter:
             Event.GC: _HELD_GC,
             Event.COMPILE: _HELD_COMPILE,
             Event.STALL: _HELD_OTHER,
+            Event.SYNC: _HELD_SYNC,
         }
         self._outermost_phase = [outermost.get(code) for code in range(CODE_COUNT)]
 
@@ -110,6 +112,14 @@ class Segmenter:
     @property
     def in_backward(self) -> bool:
         return self._phase == rows.BACKWARD
+
+    @property
+    def phase(self) -> int:
+        return OTHER if self._phase == _GAP else _HELD.get(self._phase, self._phase)
+
+    @property
+    def is_evaluating(self) -> bool:
+        return self._eval_mode or bool(self._segment.flags & Flag.NO_GRAD)
 
     def place(self, sample: Sample) -> None:
         """Give the phase of a moment between the last event and the next, once that is known."""
@@ -147,6 +157,7 @@ class Segmenter:
             tail.times[rows.VALIDATION] += times[_GAP] + max(0, end_ns - self.now_ns)
             tail.times[rows.GC] += times[_HELD_GC]
             tail.times[OTHER] += times[_HELD_OTHER]
+            tail.times[rows.SYNC] += times[_HELD_SYNC]
         elif self._gap_at_gc_ns is not None and self._gap_at_gc_ns < _AT_ONCE_NS:
             tail.times[OTHER] += self._gap_at_gc_ns
             tail.times[rows.GC] += times[_HELD_GC]

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from stepwatch.record.events import ALL_THREADS, EVENT, Event, Guide
 from stepwatch.record.guided import GuidedRules
@@ -13,6 +14,7 @@ from stepwatch.store.rows import ROW
 
 _MAX_THREADS = 256
 _CODE_AT = EVENT.pack(0, 0, 1, 0).index(1)  # the byte of an event that holds its code
+_COLLECTIONS = bytes([Event.GC, Event.GC + 1])  # which other threads set off too
 _NO_SIGN_OF_A_LOOP = frozenset(
     {
         Event.CHECKPOINT,
@@ -21,9 +23,18 @@ _NO_SIGN_OF_A_LOOP = frozenset(
         Event.STOP_WORKERS + 1,
         Event.STALL,
         Event.STALL + 1,
+        Event.SYNC,
+        Event.SYNC + 1,
         Event.DROPPED,
     }
 )
+
+
+class Position(NamedTuple):
+    thread: int
+    active_ns: int  # of its last event
+    phase: int
+    is_evaluating: bool
 
 
 class _ThreadTimeline:
@@ -31,7 +42,8 @@ class _ThreadTimeline:
         self._number, self._on_rows = number, on_rows
         self.rules: FastRules | GuidedRules = FastRules(start_ns)
         self.queued = bytearray()
-        self.has_changed = False
+        self.has_changed = self.has_trained = False
+        self.active_ns = start_ns
         self._final = bytearray()
         self._final_count = 0
         self._preview = b""
@@ -39,6 +51,9 @@ class _ThreadTimeline:
 
     def feed(self, events: bytes) -> None:
         codes, done = events[_CODE_AT :: EVENT.size], 0
+        self.has_trained = self.has_trained or Event.BACKWARD in codes
+        if own := len(codes.rstrip(_COLLECTIONS)):
+            self.active_ns = EVENT.unpack_from(events, (own - 1) * EVENT.size)[0]
         while (at := codes.find(Event.STAGE, done)) >= 0:
             self._add(self.rules.feed(events[done * EVENT.size : (at + 1) * EVENT.size]))
             self._change_rules(*EVENT.unpack_from(events, at * EVENT.size)[:2])
@@ -97,6 +112,14 @@ class Timeline:
         if events:
             self._feed(events)
         return self._unclaimed
+
+    def position(self) -> Position | None:
+        """Of the thread that trains, or else of the one that last did anything."""
+        ranked = [(x.has_trained, x.active_ns, number) for number, x in self._threads.items()]
+        if not ranked:
+            return None
+        _, active_ns, number = max(ranked)
+        return Position(number, active_ns, *self._threads[number].rules.state)
 
     def take_samples(self, *, final: bool = False) -> list[Sample]:
         """Those whose phase is now known."""

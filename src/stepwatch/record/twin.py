@@ -168,6 +168,12 @@ def _append_event(thread: _Thread, number: int, code: int, detail: int) -> None:
 
 
 @uncompiled
+def mark_for(thread: int, code: int, detail: int, /) -> None:
+    if _recording:
+        _append_event(_this_thread(), thread, code, detail)
+
+
+@uncompiled
 def mark(code: int, detail: int = 0, /) -> None:
     if _recording:
         _wake()

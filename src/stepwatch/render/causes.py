@@ -30,6 +30,7 @@ _TITLES = {
     "device_sync": "Waiting for the device",
     "transfer": "Copies to and from the device",
     "communication": "Communication",
+    "hang": "A hang",
     "straggler": "Lateness to collectives",
 }
 

@@ -12,6 +12,7 @@ from stepwatch.analysis.run_report import RunReport
 from stepwatch.render.causes import hottest_functions, verdict
 from stepwatch.render.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
 from stepwatch.render.phases import phase_table
+from stepwatch.render.ranks import rank_spread
 from stepwatch.render.text import padded
 from stepwatch.render.windows import window_sections
 from stepwatch.store.records import SANITY_CHECK
@@ -46,6 +47,7 @@ class _Page:
             verdict(report.verdict, report.findings, layout),
             self._steps(),
             phase_table(report.phases, layout, "Min. idle"),
+            rank_spread(report, layout),
             hottest_functions(report, layout),
             self._spans(),
             *window_sections(report, layout, sort_by, rows),
@@ -160,6 +162,6 @@ def _usage(cores: float | None, memory_bytes: int) -> str:
 
 def _short_path(path: str) -> str:
     try:
-        return min(path, os.path.relpath(path), key=len)
+        return path if "://" in path else min(path, os.path.relpath(path), key=len)
     except (OSError, ValueError):
         return path

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
@@ -17,7 +18,8 @@ DEFAULT_PARENT: Final = "stepwatch-runs"
 WINDOWS_FOLDER: Final = "windows"
 STOPPED_SUFFIX: Final = ".stopped.frames"  # its process went on, but could write no more
 
-_LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+of\d+)?(\.\d+)?\.json")
+_OTHER_LAUNCHES_S = 3.0
+_LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+of\d+)?(\.[0-9a-f]+)?\.json")
 _RANK_NAME = re.compile(r"rank-\d+-\w+(\.stopped)?\.frames")
 
 
@@ -42,12 +44,24 @@ def safe_name(label: str) -> str:
     return re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[:40]
 
 
+def is_launch_name(name: str) -> bool:
+    return bool(_LAUNCH_NAME.fullmatch(name))
+
+
+def is_rank_name(name: str) -> bool:
+    return bool(_RANK_NAME.fullmatch(name))
+
+
+def rank_of_file(path: Path) -> int:
+    return int(path.name.split("-")[1])
+
+
 def launch_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _LAUNCH_NAME.fullmatch(path.name))
+    return sorted(path for path in folder.iterdir() if is_launch_name(path.name))
 
 
 def rank_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _RANK_NAME.fullmatch(path.name))
+    return sorted(path for path in folder.iterdir() if is_rank_name(path.name))
 
 
 def holds_run(folder: Path) -> bool:
@@ -64,11 +78,13 @@ def claim(
     launch: Launch,
     label: str,
     rank: tuple[int, int] | None = None,
+    joins: Callable[[list[Launch]], bool] | None = None,
+    shown: str | None = None,
 ) -> Path:
     """Start a run in `out`, or in a new default folder, and return its launch file.
 
     Processes that each give their `rank` and the same world size share one folder, and so do
-    the launches of one job.
+    the launches of one job. `joins` says whether this one belongs with those that are there.
     """
     folder = local_folder(DEFAULT_PARENT if out is None else out)
     try:
@@ -80,17 +96,20 @@ def claim(
             taken = any(not file.name.endswith(ending) for file in launch_files(folder))
         else:
             path, taken = folder.absolute() / "stepwatch.json", holds_run(folder)
-        if launch.job and is_free_for(folder, launch.job):
-            paths = (path.with_suffix(f".{number}.json") for number in itertools.count(1))
-            return next(each for each in paths if _create(each, launch))
         if not launch.job and not taken and _create(path, launch):
             return path
+        if (launch.job or joins) and is_free_for(folder, launch.job, joins):
+            # Unique across nodes, whose folders may be copied together.
+            paths = (path.with_suffix(f".{os.urandom(4).hex()}.json") for _ in itertools.count())
+            return next(each for each in paths if _create(each, launch))
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(
             f"can't record into {folder}: {cause}. Choose a folder that can be written to"
         ) from None
-    raise InputError(f"{folder} already holds a run. Choose another folder, or delete that one")
+    raise InputError(
+        f"{shown or folder} already holds a run. Choose another folder, or delete that one"
+    )
 
 
 def local_folder(out: str | os.PathLike[str]) -> Path:
@@ -99,12 +118,17 @@ def local_folder(out: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(out))
 
 
-def is_free_for(folder: Path, job: str) -> bool:
+def is_free_for(
+    folder: Path, job: str, joins: Callable[[list[Launch]], bool] | None = None
+) -> bool:
     if not folder.is_dir():
         return True
     # Another rank's file is empty for a moment.
     launches = [read_launch(path) for path in launch_files(folder)]
-    return all(x.job == job for x in launches if x) and bool(launches or not rank_files(folder))
+    known = list(filter(None, launches))
+    if known:
+        return all(x.job == job for x in known) if joins is None else joins(known)
+    return bool(job) and bool(launches or not rank_files(folder))
 
 
 def default_name(label: str) -> str:
@@ -153,6 +177,17 @@ def end_launch(path: Path, launch: Launch, outcome: Outcome, exit_code: int | No
         with contextlib.suppress(OSError), path.open("r+b") as file:
             draft.unlink(missing_ok=True)
             file.write(content)
+
+
+def wait_for_launches(folder: Path) -> None:
+    """Other ranks and nodes end at about the same time, and should be in the report."""
+    deadline = time.monotonic() + _OTHER_LAUNCHES_S
+    waiting = launch_files(folder)
+    while waiting and time.monotonic() < deadline:
+        if (launch := read_launch(waiting[-1])) and not launch.end:
+            time.sleep(0.05)
+        else:
+            waiting.pop()
 
 
 class _Versioned(msgspec.Struct):

@@ -1,7 +1,8 @@
 """Reads a run folder, finished or not, into columns."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from stepwatch.store.folder import (
     read_launch,
     runs_in,
 )
+from stepwatch.store.frozen import read_frozen
 from stepwatch.store.rows import DEVICE_ROW, DEVICE_ROW_COLUMNS, ROW, ROW_COLUMNS
 from stepwatch.store.samples import SAMPLE, SAMPLE_COLUMNS
 
@@ -32,6 +34,7 @@ _LISTS = {
     records.FunctionProfile: "function_profiles",
     records.Window: "windows",
     records.Tokens: "tokens",
+    records.Parallelism: "schemes",
 }
 
 
@@ -75,6 +78,9 @@ class StoredProcess:
     tokens: list[records.Tokens] = field(default_factory=list)
     # Each with the spans that closed in it. `spans` has those from before the first.
     stages: list[tuple[records.Stage, dict[str, records.SpanTotals]]] = field(default_factory=list)
+    schemes: list[records.Parallelism] = field(default_factory=list)
+    stall: records.Stall | None = None  # in which it was when it last wrote
+    folder: Path = Path()
     trainer: str = ""  # set once it is cut down to one stage
 
     @property
@@ -114,19 +120,37 @@ def check_run(path: str | os.PathLike[str]) -> Path:
     raise InputError(f"{folder} is not a stepwatch run. Record one with `stepwatch run train.py`")
 
 
-def read_run(path: str | os.PathLike[str]) -> StoredRun:
-    folder = check_run(path)
-    launches = {file.name: read_launch(file) for file in launch_files(folder)}
-    processes = {file.name: _read_process(file) for file in rank_files(folder)}
-    run = StoredRun(
-        folder,
-        launches=[launch for launch in launches.values() if launch],
-        processes=sorted(filter(None, processes.values()), key=lambda p: p.info.started_at),
-        unreadable_files=[name for name, read in (launches | processes).items() if not read],
-    )
-    if not run.launches and not run.processes:
-        raise InputError(f"{folder} holds a run, but none of its files can be read")
-    return run
+def read_run(*paths: str | os.PathLike[str]) -> StoredRun:
+    """Several folders are those of one job's nodes."""
+    run, files = read_launches(paths)
+    return with_processes(run, files)
+
+
+def read_launches(paths: Iterable[str | os.PathLike[str]]) -> tuple[StoredRun, list[Path]]:
+    """The run with no processes yet, and their files. One that is in two folders counts once."""
+    folders = list(dict.fromkeys(map(check_run, paths)))
+    launches = {file: read_launch(file) for folder in folders for file in launch_files(folder)}
+    distinct = {(x.owner, x.started_at): x for x in launches.values() if x}
+    unreadable = [file.name for file, launch in launches.items() if not launch]
+    files = {file.name: file for folder in folders for file in rank_files(folder)}
+    return StoredRun(folders[0], list(distinct.values()), [], unreadable), list(files.values())
+
+
+def with_processes(run: StoredRun, files: list[Path]) -> StoredRun:
+    processes, unreadable = read_processes(files)
+    if not run.launches and not processes:
+        raise InputError(f"{run.folder} holds a run, but none of its files can be read")
+    return replace(run, processes=processes, unreadable_files=run.unreadable_files + unreadable)
+
+
+def read_processes(files: list[Path]) -> tuple[list[StoredProcess], list[str]]:
+    """With the names of the files that can't be read."""
+    read = {file.name: _read_process(file) for file in files}
+    processes = sorted(filter(None, read.values()), key=lambda each: each.info.started_at)
+    for each in processes:
+        if not each.end and each.info.world_size > 1:
+            each.stall = read_frozen(each.folder, each.info.rank, each.info.id.pid) or each.stall
+    return processes, [name for name, process in read.items() if not process]
 
 
 def _read_process(path: Path) -> StoredProcess | None:
@@ -145,7 +169,7 @@ def _read_process(path: Path) -> StoredProcess | None:
             if process:
                 _add(process, record)
             elif isinstance(record, records.Process):
-                process = StoredProcess(record, path.name, modified_at)
+                process = StoredProcess(record, path.name, modified_at, folder=path.parent)
     except frames.TornFrameError as torn:
         if process:
             process.unread_bytes = torn.unread_bytes
@@ -165,6 +189,8 @@ def _add(process: StoredProcess, record: records.Record) -> None:
         records.add_spans(process.stages[-1][1] if process.stages else process.spans, record.totals)
     elif isinstance(record, records.Stage):
         process.stages.append((record, {}))
+    elif isinstance(record, records.Stall):
+        process.stall = record if record.idle_ns else None
     elif isinstance(record, records.Note):
         process.notes.append(record.text)
     elif isinstance(record, records.Signal):

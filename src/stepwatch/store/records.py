@@ -73,6 +73,8 @@ class Process(Struct, frozen=True):
     started_ns: int
     core: str
     versions: dict[str, str]
+    world_size: int = 1
+    attempt: int = 0
 
 
 class Rows(Struct, frozen=True, array_like=True):
@@ -261,6 +263,28 @@ class Tokens(Struct, frozen=True, array_like=True):
     tokens: int
 
 
+class Parallelism(Struct, frozen=True, array_like=True):
+    """A scheme in which ranks differ by design, or their waiting can't be seen."""
+
+    name: str
+
+
+class ThreadStack(Struct, frozen=True, array_like=True):
+    name: str
+    frames: list[tuple[Function, int]]  # with their lines, the outermost first
+
+
+class Stall(Struct, frozen=True, array_like=True):
+    """The loop has stood still for `idle_ns`, or with 0, has gone on again."""
+
+    time_ns: int
+    idle_ns: int
+    phase: int | None = None  # None where native code held the GIL
+    is_evaluating: bool = False
+    has_moved: bool = False  # from line to line
+    threads: list[ThreadStack] = []  # the training thread first
+
+
 Record = (
     Process
     | Rows
@@ -281,6 +305,8 @@ Record = (
     | Window
     | Stage
     | Tokens
+    | Parallelism
+    | Stall
 )
 
 # A frame's kind is its type's index here.

@@ -94,15 +94,16 @@ class Controller:
         if not (self.taker.open and self.taker.may_switch):
             return
         with self._stall():
-            if not self._chosen and self._action is not SAVE:
+            has_worked = self._has_worked()
+            if not self._chosen and not (self._action is SAVE and has_worked):
                 self._scheduled_windows -= 1
-            if self.taker.annotations:
-                self._save(is_step_whole=self._has_worked())
-                return
-            self._action = NONE
-            self.taker.drop(None)
-            if self._chosen:
-                self.waiting.append(self._chosen)
+            if self.taker.annotations and (has_worked or self._step > self._first_step):
+                self._save(is_step_whole=has_worked)
+            else:
+                self._action = NONE
+                self.taker.drop(None)
+                self.waiting += filter(None, [self._chosen])
+            self._step -= not has_worked  # so that its edge comes again
 
     def finish(self) -> None:
         self._is_over = True

@@ -58,7 +58,7 @@ class Delivery:
         self._handler, self._journal = handler, journal
         self._queue = queue.SimpleQueue[Taken | threading.Event]()
         self._has_thread = False
-        self._submitted = self._delivered = self._saved = 0
+        self._submitted = self._delivered = self.saved = 0
         self._worker: Worker[Job, list[Operator] | None] | None = None
         self._replaceable = deque[Path]()
         self.is_recording = False
@@ -137,12 +137,12 @@ class Delivery:
 
         assert taken.raw
         rank, world_size = identity.rank_and_world_size() or (0, 1)
-        path = window_file(self._folder, rank, self._token, self._saved + 1)
+        path = window_file(self._folder, rank, self._token, self.saved + 1)
         self._worker = self._worker or Worker(digest)
         job = Job(taken.raw, str(path), taken.unfinished_step, bool(taken.steps), rank, world_size)
         if (operators := self._worker.call(job)) is None:
             return None  # only what followed the last step
-        self._saved += 1
+        self.saved += 1
         self._record(taken, path.name)
         self.kept.append(path)
         self.operators = total_operators([*self.operators, *operators])

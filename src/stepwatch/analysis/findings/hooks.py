@@ -27,15 +27,11 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     if not ledger.has_enough(in_hooks):
         yield from _by_spans(ledger)
         return
-    by_owner: dict[str, Mask] = {}
     for name, own in samples.by_span(in_hooks).items():
         if _AT_AN_END.search(name) and name in spans and spans[name].calls == 1:
             ledger.take(own)
-        else:
-            by_owner[_owner(name)] = by_owner.get(_owner(name), own) | own
-    for own in by_owner.values():
-        if ledger.cost_s(own) >= ledger.floor_s and ledger.has_enough(own):
-            yield _finding(ledger, own)
+        elif ledger.cost_s(own) >= ledger.floor_s and ledger.has_enough(own):
+            yield _finding(ledger, name or "A hook", own)
     if (total_s := ledger.cost_s(in_hooks)) >= _SPREAD_OUT * ledger.floor_s:
         largest = ", ".join(list(samples.by_span(in_hooks))[:3])
         ledger.take(in_hooks)
@@ -44,14 +40,8 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         yield ledger.finding("host_code", None, total_s, None, evidence, advice)
 
 
-def _owner(name: str) -> str:
-    """A module's hooks have nothing to do with each other."""
-    return name.rpartition(".")[0] if name.startswith(("[Callback]", "[Logger]")) else name
-
-
-def _finding(ledger: Ledger, own: Mask) -> Finding:
+def _finding(ledger: Ledger, name: str, own: Mask) -> Finding:
     samples = ledger.samples
-    name = next(iter(samples.by_span(own))) or "A hook"
     culprit = find_culprit(samples, own, lambda stack: stack.under_trainer)
     callee = main_callee(samples, own) if culprit else None
     is_blocked = (samples.blocked_share(own) or 0) > 0.5
@@ -92,6 +82,8 @@ def _cost(ledger: Ledger, name: str, total_s: float) -> str:
 def _advice(ledger: Ledger, name: str) -> tuple[str, float | None]:
     """With the share of its time that following it would save."""
     options, rarer = ledger.subject.options, 1 - 1 / _RARER
+    if (span := ledger.subject.process.spans.get(name)) and span.calls < _RARER:
+        return "Make it cheaper, or have another process do that work.", None
     if re.search(r"Progress\w*\.on_\w*(batch|step)_end", name):
         return f"Refresh the progress bar less often, or pass {options.no_progress_bar}.", None
     if name.startswith(("[Logger]", "[Trainer]log")) or name.endswith(".on_log"):

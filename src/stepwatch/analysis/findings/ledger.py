@@ -47,7 +47,15 @@ class Ledger:
                 self.take_from_step(step, DATA, seconds)
         typical_s = np.median(self.step_s[self.warmup :][:100], axis=0)
         for step in range(self.warmup):
-            for phase in (FORWARD, BACKWARD, OPTIMIZER, HOOKS, OTHER):
+            # A trainer that resumes reads past the batches that it has seen.
+            for phase in (
+                FORWARD,
+                BACKWARD,
+                OPTIMIZER,
+                HOOKS,
+                OTHER,
+                *[DATA] * bool(subject.process.trainer),
+            ):
                 self.take_from_step(step, phase, self.step_s[step, phase] - typical_s[phase])
         self.left_s[COMPILE] -= min(self.left_s[COMPILE], first_compiles_s(subject))
         self.steady_s = float(self.left_s.sum())

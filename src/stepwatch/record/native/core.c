@@ -125,6 +125,7 @@ static PyMethodDef functions[] = {
      "With `sync=True`, wait for the device at both ends."},
     {"drain_spans", drain_spans, METH_NOARGS, NULL},
     {"mark", FAST(mark), METH_FASTCALL, NULL},
+    {"mark_for", mark_for, METH_VARARGS, NULL},
     {"drain_events", drain_events, METH_NOARGS, NULL},
     {"before_optimizer", FAST(before_optimizer), METH_FASTCALL, NULL},
     {"after_optimizer", FAST(after_optimizer), METH_FASTCALL, NULL},

@@ -81,6 +81,18 @@ static PyObject *mark(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssi
     Py_RETURN_NONE;
 }
 
+static PyObject *mark_for(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int number, code;
+    long long detail;
+    if (!PyArg_ParseTuple(args, "iiL", &number, &code, &detail) || !check_code(code))
+        return NULL;
+    Thread *thread = recording ? this_thread() : NULL;
+    if (thread && append_event(thread, number, code, detail) < 0)
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyObject *drain_events(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
     PyObject *events = PyBytes_FromStringAndSize((char *)event_log, log_length * sizeof(Event));

@@ -1,0 +1,103 @@
+"""Reads a run of many ranks one rank at a time, in parallel, and keeps a digest of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from stepwatch._parallel import OnProgress, WorkerDied, map_in_processes
+from stepwatch.analysis.across.compare import Comparison
+from stepwatch.analysis.across.digest import Digest
+from stepwatch.analysis.across.hang import Standing
+from stepwatch.analysis.run import Everyone, digests_of
+from stepwatch.analysis.stages import split_by_stage
+from stepwatch.analysis.status import training_processes
+from stepwatch.record.limits import Limits
+from stepwatch.store.folder import rank_of_file
+from stepwatch.store.reader import StoredProcess, StoredRun, read_processes
+from stepwatch.store.records import SpanTotals, add_spans
+
+_READ_WHOLE, _MAX_PROCESSES, _FILES_FOR_A_PROCESS = 8, 16, 64
+
+
+@dataclass
+class _Stage:
+    digests: list[Digest] = field(default_factory=list)
+    spans: dict[str, SpanTotals] = field(default_factory=dict)
+    trainers: list[StoredProcess] = field(default_factory=list)
+
+
+@dataclass
+class Survey:
+    """Its processes have lost their rows, samples and spans."""
+
+    stages: dict[str, _Stage] = field(default_factory=dict)
+    processes: list[StoredProcess] = field(default_factory=list)
+    standings: list[Standing] = field(default_factory=list)
+    unreadable_files: list[str] = field(default_factory=list)
+
+    def add(self, other: "Survey") -> None:
+        for name, stage in other.stages.items():
+            own = self.stages.setdefault(name, _Stage())
+            own.digests += stage.digests
+            own.trainers += stage.trainers
+            add_spans(own.spans, list(stage.spans.values()))
+        self.processes += other.processes
+        self.standings += other.standings
+        self.unreadable_files += other.unreadable_files
+
+
+def read_many(
+    run: StoredRun, files: list[Path], ranks: list[int]
+) -> tuple[StoredRun, StoredRun, list[Standing], dict[str, Everyone]]:
+    """The run with a few ranks read whole, that with all in outline, and what they come to."""
+    survey, groups = Survey(), {rank: list[Path]() for rank in ranks}
+    for path in files:
+        groups[rank_of_file(path)].append(path)
+    for each in _surveys(list(groups.values())):
+        survey.add(each)
+    outline = replace(
+        run,
+        processes=survey.processes,
+        unreadable_files=run.unreadable_files + survey.unreadable_files,
+    )
+    everyone = {
+        name: Everyone(Comparison(stage.digests), stage.spans, stage.trainers, outline)
+        for name, stage in survey.stages.items()
+    }
+    chosen = {x for each in everyone.values() for x in each.comparison.telling_ranks(_READ_WHOLE)}
+    processes, _ = read_processes(
+        [path for x in chosen or [min(groups)] for path in groups.get(x, ())]
+    )
+    return replace(run, processes=processes), outline, survey.standings, everyone
+
+
+def _surveys(groups: list[list[Path]]) -> Iterator[Survey]:
+    count = min(
+        int(Limits().cores() or 1), _MAX_PROCESSES, sum(map(len, groups)) // _FILES_FOR_A_PROCESS
+    )
+    if count < 2:
+        yield from (survey_rank(files, lambda amount: None) for files in groups)
+        return
+    results = map_in_processes(survey_rank, groups, count, lambda amount: None)
+    for files, result in zip(groups, results, strict=True):
+        lost = Survey(unreadable_files=[each.name for each in files])
+        yield lost if isinstance(result, WorkerDied) else result
+
+
+def survey_rank(files: list[Path], on_progress: OnProgress) -> Survey:
+    processes, unreadable = read_processes(files)
+    survey = Survey(processes=list(map(_in_outline, processes)), unreadable_files=unreadable)
+    survey.standings = list(map(Standing.of, training_processes(processes)))
+    if processes:
+        for name, part in split_by_stage(StoredRun(files[0].parent, [], processes, [])).items():
+            digests, trainers = digests_of(part)
+            stage = survey.stages[name] = _Stage(digests, {}, list(map(_in_outline, trainers)))
+            for each in part.processes:
+                add_spans(stage.spans, list(each.spans.values()))
+    return survey
+
+
+def _in_outline(process: StoredProcess) -> StoredProcess:
+    kept = ("notes", "signal", "end", "unread_bytes", "worker", "resources", "folder")
+    fields = {name: getattr(process, name) for name in kept}
+    return StoredProcess(process.info, process.file_name, process.modified_at, **fields)

@@ -1,0 +1,1 @@
+"""What only the ranks of a run, side by side, can show."""

@@ -1,0 +1,110 @@
+"""Adds to a report what its ranks show side by side."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from stepwatch._units import listed
+from stepwatch.analysis.across.communication import communication
+from stepwatch.analysis.across.digest import Digest
+from stepwatch.analysis.across.grid import Grid, grid_of
+from stepwatch.analysis.across.lateness import Lateness, find_lateness
+from stepwatch.analysis.across.spread import spread_of
+from stepwatch.analysis.across.straggler import KINDS, main_phase, straggler
+from stepwatch.analysis.diagnosis import THREATS, Diagnosis, in_order
+from stepwatch.analysis.judging import verdict_on
+from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.subject import Subject
+
+
+@dataclass(frozen=True)
+class Comparison:
+    digests: list[Digest]
+
+    @cached_property
+    def schemes(self) -> list[str]:
+        return sorted({name for each in self.digests for name in each.schemes})
+
+    @cached_property
+    def grid(self) -> Grid | None:
+        return None if self.schemes else grid_of(self.digests)
+
+    @cached_property
+    def lateness(self) -> Lateness | None:
+        return find_lateness(self.grid) if self.grid else None
+
+    @cached_property
+    def missing(self) -> list[int]:
+        size = max((each.world_size for each in self.digests), default=1)
+        return sorted(set(range(size)) - {each.rank for each in self.digests}) if size > 1 else []
+
+    def telling_ranks(self, count: int) -> set[int]:
+        """Those to look at closely: a late one, a typical one, and others from all over."""
+        ranks = sorted(each.rank for each in self.digests)
+        chosen = set(ranks[:: -(-len(ranks) // count) or 1])
+        if self.grid and (late := self.lateness):
+            chosen |= {self.grid.digests[row].rank for row in (late.example, late.typical)}
+        return chosen
+
+
+def with_ranks(
+    report: RunReport, comparison: Comparison, subjects: list[Subject], diagnosis: Diagnosis
+) -> RunReport:
+    grid, findings = comparison.grid, report.findings
+    notes = [*_notes(comparison), *report.notes]
+    if comparison.schemes:
+        findings = [replace(each, rank=None) for each in findings]
+    if not grid:
+        return replace(report, findings=findings, notes=notes)
+    report = replace(report, rank_spread=spread_of(grid), notes=notes)
+    if not diagnosis.is_judged:
+        return report
+    # With a rank left out, the wait for it would pass for transfer.
+    is_whole = not comparison.missing and len(grid.digests) == len(comparison.digests)
+    findings = [*findings, *filter(None, [communication(grid, subjects) if is_whole else None])]
+    if late := comparison.lateness:
+        own = diagnosis.by_rank.get(grid.digests[late.example].rank, [])
+        findings = [straggler(grid, late, subjects, own), *_not_explained(findings, late)]
+    findings = in_order(findings)
+    return replace(
+        report, findings=findings, verdict=verdict_on(findings) if findings else report.verdict
+    )
+
+
+def _not_explained(findings: list[Finding], late: Lateness) -> list[Finding]:
+    """What only some ranks have is the straggler's cause, or is hidden by waiting for it."""
+    phase = main_phase(late)
+    causes = KINDS.get(phase, ()) if phase is not None else ()
+    if late.rows:
+        return [
+            x
+            for x in findings
+            if x.kind in THREATS
+            or (x.rank is None and (len(late.rows) == 1 or x.kind not in causes))
+        ]
+    return [each for each in findings if each.kind not in (*causes, "spikes")]
+
+
+def _notes(comparison: Comparison) -> Iterator[str]:
+    grid, digests = comparison.grid, comparison.digests
+    if comparison.schemes:
+        yield (
+            f"Not yet covered: {listed(comparison.schemes)}. Ranks differ by design there, or "
+            "their waiting can't all be seen, so no rank is named and sync may be too small."
+        )
+    if missing := comparison.missing:
+        yield (
+            f"There are no steps from {_ranks(missing)}. The report is on the rest. To add "
+            "another node's folder, name it too."
+        )
+    if grid and (short := sorted({x.rank for x in digests} - {x.rank for x in grid.digests})):
+        yield f"There are too few steps from {_ranks(short)} to compare with the other ranks."
+    if grid and not grid.wait_s.any():
+        yield "No rank was seen to wait for another."
+
+
+def _ranks(numbers: list[int]) -> str:
+    return f"rank{'s' * (len(numbers) > 1)} {listed(numbers)}"

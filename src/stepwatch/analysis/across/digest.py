@@ -1,0 +1,111 @@
+"""One rank, reduced to what is compared among ranks. It is small however long the run."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.analysis.device import DeviceTimes, device_step_s
+from stepwatch.analysis.loop import Floats, Loop, has
+from stepwatch.analysis.phases import summarise_phases
+from stepwatch.analysis.ranks import ProcessLoop, Rank, Ranks
+from stepwatch.analysis.report import Phase, Steps
+from stepwatch.analysis.steps import summarise_steps, warmup_count
+from stepwatch.store.rows import BACKWARD, DATA, FORWARD, PHASES, SYNC, VALIDATION, Flag
+
+BLOCKS = 32
+BOTH_PASSES = len(PHASES)  # as the phase to blame
+_MAX_STEPS, _CHUNK = 16384, 64
+_BEFORE_THE_WAIT = [DATA, FORWARD, BACKWARD]
+
+
+@dataclass(frozen=True)
+class LoopDigest:
+    count: int
+    stride: int
+    # For each of `kept_steps(count, stride)`:
+    wait_s: NDArray[np.float32]  # NaN in the warm-up and in windows
+    total_s: NDArray[np.float32]
+    blamed: NDArray[np.uint8]  # the phase that was most above its usual time
+    block_s: Floats  # a step's phases, in each of BLOCKS parts of the loop
+    stepless_wait_s: float  # in steps with no update
+
+
+@dataclass(frozen=True)
+class Digest:
+    rank: int
+    host: str
+    world_size: int
+    schemes: list[str]
+    steps: Steps
+    phases: dict[str, Phase]
+    loops: list[LoopDigest]
+
+
+def kept_steps(count: int, stride: int) -> NDArray[np.intp]:
+    """In runs of consecutive steps, which a periodic pause can't slip between."""
+    return np.flatnonzero(np.arange(count) // _CHUNK % stride == 0)
+
+
+def digest_of(rank: Rank, undisturbed: Rank, devices: list[DeviceTimes | None]) -> Digest:
+    info = rank[-1].process.info
+    return Digest(
+        rank=info.rank,
+        host=info.id.host,
+        world_size=info.world_size,
+        schemes=[scheme.name for each in rank for scheme in each.process.schemes],
+        steps=summarise_steps([rank], [undisturbed]),
+        phases=summarise_phases(Ranks([rank], []), devices),
+        loops=[
+            _of_loop(whole, rest.loop, device is not None)
+            for whole, rest, device in zip(rank, undisturbed, devices, strict=True)
+            if len(whole.loop.step_s)
+        ],
+    )
+
+
+def _of_loop(each: ProcessLoop, undisturbed: Loop, is_on_device: bool) -> LoopDigest:
+    loop, count = each.loop, len(each.loop.step_s)
+    phase_s = device_step_s(each) if is_on_device else loop.step_phase_ns / np.float32(1e9)
+    # A validation that only some ranks run keeps the others waiting in a step.
+    starts, ends = loop.validation_ns
+    before = np.maximum(0, np.searchsorted(loop.step_start_ns, starts) - 1)
+    np.add.at(phase_s[:, VALIDATION], before, ((ends - starts) / 1e9).astype(np.float32))
+
+    is_typical = np.isin(loop.step_start_ns, undisturbed.step_start_ns)
+    is_typical[: warmup_count(loop)] = False
+    updated = has(loop.step_flags, Flag.UPDATED)
+    stride = 1 << max(0, (count - 1) // _MAX_STEPS).bit_length()
+    kept = kept_steps(count, stride)
+    block = np.arange(count)[is_typical] * BLOCKS // count
+    sums = [np.bincount(block, column, BLOCKS) for column in phase_s[is_typical].T]
+    with np.errstate(invalid="ignore"):
+        block_s = np.array(sums).T / np.bincount(block, minlength=BLOCKS)[:, None]
+    return LoopDigest(
+        count=count,
+        stride=stride,
+        wait_s=np.where(is_typical, phase_s[:, SYNC], np.float32("nan"))[kept],
+        total_s=phase_s[kept].sum(axis=1),
+        blamed=_blamed(phase_s[kept], updated[kept]),
+        block_s=block_s,
+        stepless_wait_s=float(phase_s[is_typical & ~updated, SYNC].sum()) if updated.any() else 0,
+    )
+
+
+def _blamed(phase_s: NDArray[np.float32], updated: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    excess_s = phase_s.copy()
+    for kind in (updated, ~updated):
+        if kind.any():
+            alike_s = phase_s[kind]
+            excess_s[kind] -= np.median(alike_s[:: len(alike_s) // 500 + 1], axis=0)
+    # What follows the backward pass is waited for in the next step.
+    after = [phase for phase in range(len(PHASES)) if phase not in _BEFORE_THE_WAIT]
+    excess_s[1:, after] = np.maximum(excess_s[1:, after], excess_s[:-1, after])
+    excess_s[:, SYNC] = -np.inf
+    blamed: NDArray[np.uint8] = excess_s.argmax(axis=1).astype(np.uint8)
+    passes_s = excess_s[:, [FORWARD, BACKWARD]]
+    is_both = np.isin(blamed, [FORWARD, BACKWARD]) & (
+        passes_s.min(axis=1) > passes_s.max(axis=1) / 4
+    )
+    blamed[is_both] = BOTH_PASSES
+    return blamed

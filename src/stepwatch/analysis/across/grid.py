@@ -1,0 +1,69 @@
+"""Ranks against steps. They are aligned by the step's number, and no clocks are compared."""
+
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.analysis.across.digest import BLOCKS, Digest, LoopDigest, kept_steps
+from stepwatch.analysis.loop import Floats
+
+_MIN_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Grid:
+    digests: list[Digest]  # a row each
+    numbers: NDArray[np.intp]  # of the columns' steps
+    wait_s: NDArray[np.float32]
+    blamed: NDArray[np.uint8]
+    step_s: Floats  # of a typical rank
+    block_s: Floats  # by rank, part of the run and phase
+    block: NDArray[np.intp]  # of each column
+
+    @property
+    def total_s(self) -> float:
+        return float(self.step_s.sum())
+
+
+def grid_of(digests: list[Digest]) -> Grid | None:
+    """Of the ranks whose files go about as far as the others'. None if too little is left."""
+    if len({each.rank for each in digests}) < max(2, len(digests)):
+        return None
+    typical = median(each.steps.count for each in digests)
+    digests = [each for each in digests if each.loops and each.steps.count >= 0.75 * typical]
+    if len(digests) < 2:
+        return None
+    # From the last, since an attempt can fail before some ranks have taken a step.
+    shared = min(len(each.loops) for each in digests)
+    shared = shared if all(len(each.loops) == shared for each in digests) else 1
+    parts, done = list[tuple[Any, ...]](), 0
+    for index in range(-shared, 0):
+        loops = [each.loops[index] for each in digests]
+        parts.append(_aligned(loops, done, len(parts)))
+        done += min(loop.count for loop in loops)
+    numbers, wait_s, blamed, step_s, block = (
+        np.concatenate(columns, axis=-1) for columns in zip(*parts, strict=True)
+    )
+    if len(numbers) < _MIN_STEPS or not step_s.sum() > 0:
+        return None
+    block_s = np.array(
+        [np.concatenate([x.block_s for x in each.loops[-shared:]]) for each in digests]
+    )
+    return Grid(digests, numbers, wait_s, blamed, step_s, block_s, block)
+
+
+def _aligned(loops: list[LoopDigest], done: int, index: int) -> tuple[Any, ...]:
+    # The last step's wait may be for ranks that were already leaving.
+    count, stride = min(loop.count for loop in loops) - 1, max(loop.stride for loop in loops)
+    numbers = kept_steps(count, stride)
+    places = {x: np.searchsorted(kept_steps(count, x), numbers) for x in {y.stride for y in loops}}
+    wait_s = np.array([loop.wait_s[places[loop.stride]] for loop in loops])
+    is_known = ~np.isnan(wait_s).any(axis=0)
+    blamed = np.array([loop.blamed[places[loop.stride]][is_known] for loop in loops])
+    some = loops[:: len(loops) // 8 + 1]
+    step_s = np.mean([loop.total_s[places[loop.stride]][is_known] for loop in some], 0, np.float64)
+    block = index * BLOCKS + numbers[is_known] * BLOCKS // (count + 1)
+    return numbers[is_known] + done, wait_s[:, is_known], blamed, step_s, block

@@ -1,0 +1,131 @@
+"""Says where a late rank spends its extra time, and what to do."""
+
+from collections import Counter
+from collections.abc import Hashable
+
+from stepwatch._units import duration, listed
+from stepwatch.analysis.across.grid import Grid
+from stepwatch.analysis.across.lateness import Lateness
+from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.report import Finding
+from stepwatch.analysis.stacks import Stack
+from stepwatch.analysis.subject import Subject
+from stepwatch.store import rows
+from stepwatch.store.rows import BACKWARD, FORWARD, PHASES
+
+# The findings on one rank that explain time in each phase.
+KINDS = {
+    rows.DATA: ("input", "loader_startup"),
+    FORWARD: ("host_code", "spikes", "slowdown", "input"),
+    BACKWARD: ("host_code", "spikes", "slowdown"),
+    rows.OPTIMIZER: ("optimizer", "spikes"),
+    rows.VALIDATION: ("validation",),
+    rows.CHECKPOINT: ("checkpoint",),
+    rows.COMPILE: ("recompile",),
+    rows.GC: ("gc",),
+    rows.HOOKS: ("host_code",),
+    rows.OTHER: ("host_code", "spikes", "slowdown", "checkpoint"),
+}
+_PLACES = {
+    rows.OTHER: "between steps",
+    rows.GC: "in garbage collection",
+    rows.OPTIMIZER: "in the optimizer",
+}
+_IN_TURN = {
+    rows.DATA: "Give the loaders workers and a larger prefetch_factor, to ride out slow batches.",
+    rows.GC: "Call gc.disable(), and gc.collect() at the same steps on all ranks.",
+    rows.COMPILE: "Pad batches to a few shapes, so that ranks stop compiling at different steps.",
+}
+_ALONE = {
+    rows.VALIDATION: "Split the validation among all ranks, or run it less often.",
+    rows.CHECKPOINT: "Save less often, or with torch.distributed.checkpoint.async_save.",
+}
+
+
+def main_phase(lateness: Lateness) -> int | None:
+    """None where both passes are slower, as on a slow device or with larger batches."""
+    phase_s = lateness.phase_s
+    passes_s = phase_s[[FORWARD, BACKWARD]]
+    is_both = passes_s.min() > 0.2 * phase_s.sum() and passes_s.sum() > 0.6 * phase_s.sum()
+    return None if is_both else int(phase_s.argmax())
+
+
+def straggler(
+    grid: Grid, lateness: Lateness, subjects: list[Subject], own: list[Finding]
+) -> Finding:
+    """`own` are the findings on the rank that shows the cause, judged alone."""
+    phase = main_phase(lateness)
+    kinds = KINDS.get(phase, ()) if phase is not None else ()
+    cause = next((each for each in own if each.kind in kinds), None)
+    example, typical = (
+        max(
+            (x for x in subjects if x.process.info.rank == grid.digests[row].rank),
+            key=lambda each: each.loop.wall_s,
+            default=None,
+        )
+        for row in (lateness.example, lateness.typical)
+    )
+    culprit = None
+    if example and phase is not None:
+        culprit = _culprit(example, None if typical is example else typical, phase)
+    where = where_of(culprit)
+    place = (
+        "in forward and backward alike"
+        if phase is None
+        else _PLACES.get(phase, f"in {PHASES[phase]}")
+    )
+    if cause and cause.where and (phase == rows.DATA or not where):  # which may be in a worker
+        where, culprit = cause.where, None
+        place += f", in {where.function} ({where.file.rpartition('/')[2]}:{where.line})"
+    place += f", in {culprit}" * bool(culprit)
+
+    if not lateness.rows:
+        evidence = (
+            f"The rank that comes last changes from step to step, and is "
+            f"{duration(lateness.late_s)} behind on average. Its extra time is mostly {place}."
+        )
+        advice = (
+            "Give all ranks the same work in a step: sort samples by length, or batch by tokens."
+        )
+        if phase not in (None, FORWARD, BACKWARD):
+            advice = _IN_TURN.get(phase or 0, "Do that work at the same steps on all ranks.")
+        return Finding("straggler", None, where, lateness.saving_share, None, evidence, advice)
+
+    late = [grid.digests[row] for row in sorted(lateness.rows)]
+    who = f"Rank {late[0].rank}" if len(late) == 1 else f"Ranks {listed([x.rank for x in late])}"
+    since = (
+        f"since step {grid.numbers[lateness.since] + 1:,}" if lateness.since else "from the start"
+    )
+    evidence = (
+        f"{who} on {listed(sorted({x.host for x in late}))} {'is' if len(late) == 1 else 'are'} "
+        f"{duration(lateness.late_s)} a step behind the median rank, {since}, and last in "
+        f"{lateness.last_share:.0%} of those steps. The extra time is {place}."
+    )
+    advice = "Take that work off the rank, or share it among all of them."
+    if phase is None:
+        advice = "Unless its batches are larger, check its machine for throttling and other jobs."
+    elif phase in _ALONE:
+        advice = _ALONE[phase]
+    elif cause and cause.kind in ("input", "loader_startup", "gc", "recompile"):
+        advice = cause.advice
+    rank = late[0].rank if len(late) == 1 else None
+    return Finding("straggler", rank, where, lateness.saving_share, None, evidence, advice)
+
+
+def _culprit(late: Subject, typical: Subject | None, phase: int) -> Culprit | None:
+    """The function that takes most beyond what it takes on a typical rank."""
+    extra_s = Counter[Hashable]()
+    for subject, sign in ((late, 1), (typical, -1)):
+        if subject:
+            by_function = subject.samples.seconds_by(_innermost, subject.samples.in_phases(phase))
+            extra_s.update({key: sign * seconds for key, seconds in by_function.items()})
+    samples, in_phase = late.samples, late.samples.in_phases(phase)
+    key, seconds = next(iter(extra_s.most_common(1)), (None, 0))
+    if key and seconds >= 0.5 * sum(each for each in extra_s.values() if each > 0):
+        in_phase &= samples.where(lambda stack: _innermost(stack) == key)
+    return find_culprit(samples, in_phase, lambda stack: stack.under_trainer)
+
+
+def _innermost(stack: Stack) -> Hashable | None:
+    own = stack.under_trainer.own
+    return (own[-1].function.qualified_name, own[-1].function.line) if own else ()

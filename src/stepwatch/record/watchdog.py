@@ -1,0 +1,91 @@
+"""Notices that a loop has stood still for far longer than usual. It stops nothing."""
+
+import sys
+import threading
+from types import FrameType
+from typing import Final
+
+from stepwatch.record.code_facts import describe_function
+from stepwatch.record.counting import counts
+from stepwatch.record.threads import own_threads
+from stepwatch.record.timeline import Position
+from stepwatch.store.records import Function, Stall, ThreadStack, storable
+
+LEAST_NS: Final = 10_000_000_000
+_BEFORE_ANY_STEP_NS = 300_000_000_000
+_STEPS, _EARLIER_PAUSES = 30, 2  # times each of these is far longer than usual
+_MAX_THREADS, _MAX_FRAMES = 32, 96
+
+
+class Watchdog:
+    """It is asked at each tick, on the collector's thread."""
+
+    def __init__(self, now_ns: int) -> None:
+        self._origin = counts()
+        self._first_step: tuple[int, int] | None = None  # when it was seen, and the count then
+        self._active_ns, self._step_ns, self._longest_pause_ns = now_ns, 0.0, 0
+        self._reported_ns = 0  # the length of the standstill, when it was last written
+        self._place: list[tuple[object, int]] | None = None
+        self._has_moved = False
+
+    @property
+    def limit_ns(self) -> int:
+        if not self._first_step:
+            return _BEFORE_ANY_STEP_NS
+        return int(max(LEAST_NS, _STEPS * self._step_ns, _EARLIER_PAUSES * self._longest_pause_ns))
+
+    def look(self, now_ns: int, position: Position | None, ident: int | None) -> Stall | None:
+        """A record when a standstill is noticed, has doubled or is over."""
+        steps = counts().steps_since(self._origin)
+        if position and position.active_ns > self._active_ns:
+            return self._on_progress(now_ns, position.active_ns, steps)
+        idle_ns = now_ns - self._active_ns
+        if not position or idle_ns < self.limit_ns / 2:
+            return None
+        frames = sys._current_frames()
+        place = [(x.f_code, x.f_lineno) for x in _walk(frames.get(ident or 0))]
+        self._has_moved |= self._place not in (None, place)
+        self._place = list(place)
+        if idle_ns < max(self.limit_ns, 2 * self._reported_ns):
+            return None
+        self._reported_ns, has_moved, self._has_moved = idle_ns, self._has_moved, False
+        threads = _stacks(frames, ident)
+        return Stall(now_ns, idle_ns, position.phase, position.is_evaluating, has_moved, threads)
+
+    def _on_progress(self, now_ns: int, active_ns: int, steps: int) -> Stall | None:
+        if self._first_step:
+            since_ns, earlier = self._first_step
+            self._step_ns = (active_ns - since_ns) / max(1, steps - earlier)
+            self._longest_pause_ns = max(self._longest_pause_ns, active_ns - self._active_ns)
+        elif steps:
+            self._first_step = active_ns, steps
+        was_reported, self._active_ns = self._reported_ns, active_ns
+        self._reported_ns, self._place, self._has_moved = 0, None, False
+        return Stall(now_ns, 0) if was_reported else None
+
+
+def _walk(frame: FrameType | None) -> list[FrameType]:
+    """The outermost first."""
+    frames: list[FrameType] = []
+    while frame and len(frames) < _MAX_FRAMES:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def _stacks(frames: dict[int, FrameType], training: int | None) -> list[ThreadStack]:
+    """The training thread's first, even if it has ended."""
+    names = {ident: thread.name for ident, thread in list(vars(threading)["_active"].items())}
+    others = [ident for ident in frames if ident != training and ident not in own_threads]
+
+    def described(ident: int) -> list[tuple[Function, int]]:
+        found = [
+            (describe_function(x.f_code, x.f_globals), x.f_lineno or 0)
+            for x in _walk(frames.get(ident))
+        ]
+        return [each for each in found if each[0].package != "stepwatch"]
+
+    return [
+        ThreadStack(storable(str(names.get(ident, ""))), described(ident))
+        for ident in [training or 0, *others][:_MAX_THREADS]
+    ]

@@ -1,0 +1,118 @@
+"""Jobs that stand still, and ranks that die."""
+
+import threading
+
+import psutil
+import pytest
+import torch
+from harness import wait_until
+from loop_parts import Parts
+from rank_parts import LEAVE, LOOPBACK, RANK, kinds, torchrun
+
+BLOCKS = {
+    "read_shard": "time.sleep(1000)",
+    "hold_the_gil": "import ctypes; ctypes.PyDLL(None).sleep(1000)",
+}
+
+
+def hang_in(workspace):
+    def look():
+        report = workspace.out.exists() and any(workspace.out.glob("rank-*")) and workspace.report()
+        return report and report.findings and report.findings[0].kind == "hang" and report
+
+    return wait_until(look, 120)
+
+
+@pytest.mark.parametrize(("function", "ranks"), [("read_shard", 3), ("hold_the_gil", 2)])
+def test_a_rank_that_blocks_is_named_while_the_job_hangs(workspace, function, ranks):
+    script = f"""
+    def {function}(place, step):
+        time.sleep(0.03)
+        if (place, step, rank) == ("data", 20, 1):
+            {BLOCKS[function]}
+    train(DDP(net, broadcast_buffers=False), 30, {function})
+    """
+    process = workspace.start_run(*torchrun(ranks), workspace.write(RANK, script), **LOOPBACK)
+    wait_until(lambda: len(hang_in(workspace).stalled) == 2, 120)
+    for _ in range(2):
+        report = hang_in(workspace)
+        hang = report.findings[0]
+        assert (hang.rank, hang.where.function) == (1, function)
+        waiting = "rank 0 waits" if ranks == 2 else "ranks 0 and 2 wait"
+        assert f"{waiting} in the gradients' all-reduce" in hang.evidence
+        assert sorted(each.ranks for each in report.stalled) == [[0, 2][: ranks - 1], [1]]
+        if process.poll() is None:  # it was left running, and is named when it is dead too
+            assert report.status == "running"
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+            workspace.finish(process)
+
+
+def test_a_rank_that_was_killed_is_named_afterwards(workspace):
+    script = """
+    def die(place, step):
+        time.sleep(0.02)
+        if (place, step, rank) == ("data", 25, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+    train(DDP(net), 50, die)
+    """
+    done = workspace.run(*torchrun(), workspace.write(RANK, script, LEAVE), exit_code=1, **LOOPBACK)
+    assert kinds(workspace.report())[0] == ("hang", 1) and "Rank 1 went silent" in done.stderr
+
+
+def test_a_fork_and_the_scripts_own_timer_are_left_alone(workspace):
+    script = """
+    import faulthandler
+    train(net, 5, lambda *_: time.sleep(0.05))
+    assert any(name.startswith("stacks-") for name in os.listdir("out"))
+    if not os.fork():
+        sys.exit()
+    os.wait()
+    faulthandler.dump_traceback_later(1)
+    time.sleep(2)
+    """
+    done = workspace.run(*torchrun(), workspace.write(RANK, script, "os._exit(0)"), **LOOPBACK)
+    assert done.stderr.count("Timeout (0:00:01)") == 2 and not list(workspace.out.glob("stacks-*"))
+
+
+def looked_at_from(clock, profiler, work):
+    """`work` is given a function that blocks until the report has been made."""
+    blocked, release = threading.Event(), threading.Event()
+    thread = threading.Thread(target=work, args=(lambda: (blocked.set(), release.wait()),))
+    thread.start()
+    try:
+        blocked.wait()
+        profiler.report()
+        for _ in range(3):
+            clock.tick(20_000)
+            report = profiler.report()
+        return report
+    finally:
+        release.set()
+        thread.join()
+
+
+@pytest.mark.parametrize("place", ["step", "validation", "checkpoint"])
+def test_a_long_validation_or_checkpoint_is_no_hang(clock, recorded, tmp_path, place):
+    class Slow:
+        def __init__(self, block):
+            self.block = block
+
+        def __reduce__(self):
+            self.block()
+            return int, ()
+
+    def work(block):
+        for x in (parts := Parts(clock)).loader(12):
+            parts.train_on(x)
+        if place == "checkpoint":
+            torch.save(Slow(block), tmp_path / "saved")
+        else:
+            parts.model.train(place == "step")
+            block()
+        parts.train_on(x)
+
+    with recorded() as profiler:
+        report = looked_at_from(clock, profiler, work)
+        assert (("hang", None) in kinds(report)) == (place == "step")
+        assert ("hang", None) not in kinds(profiler.report()), "it has gone on"

@@ -1,0 +1,163 @@
+"""Waiting, told from work, between real ranks."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import notes_of
+from loop_parts import Parts
+from rank_parts import LEAVE, LOOPBACK, RANK, kinds, torchrun
+from simulated_device import SimulatedDevice
+
+MODELS = {
+    "ddp": "model = DDP(net)",
+    "fsdp2": "from torch.distributed.fsdp import fully_shard\nmodel = fully_shard(net)",
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "place", "rank", "words"),
+    [
+        ("ddp", "data", 0, "in data"),  # the other waits in the broadcast of buffers
+        ("ddp", "backward", 1, "in backward"),
+        ("fsdp2", "between", 1, "between steps"),
+    ],
+)
+def test_the_rank_phase_and_function_are_named(workspace, model, place, rank, words):
+    script = f"""
+    def dawdle(place, step):
+        if (place, rank) == ({place!r}, {rank}):
+            time.sleep(0.05)
+    train(model, 25, dawdle)
+    """
+    workspace.run(*torchrun(), workspace.write(RANK, MODELS[model], script, LEAVE), **LOOPBACK)
+    report = workspace.report()
+    finding = report.findings[0]
+    assert (finding.kind, finding.rank, finding.where.function) == ("straggler", rank, "dawdle")
+    assert f"The extra time is {words}" in finding.evidence and finding.saving_share > 0.4
+    assert report.rank_spread.sync_s.max > 0.04 and (report.steps.count, report.steps.updates) == (
+        25,
+        25,
+    )
+
+
+def test_a_collective_of_the_scripts_own_is_named(workspace):
+    script = """
+    def average_metrics(place, step):
+        if place == "between":
+            all_reduce(totals)
+    totals = torch.zeros(20_000_000)
+    train(net, 20, average_metrics)
+    """
+    workspace.run(*torchrun(), workspace.write(RANK, script, LEAVE), **LOOPBACK)
+    finding = workspace.report().findings[0]
+    assert (finding.kind, finding.where.function) == ("communication", "average_metrics")
+    assert "mostly in all-reduce" in finding.evidence
+
+
+def test_weights_and_collectives_are_the_same_with_and_without(workspace):
+    script = """
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+    from torch.distributed.fsdp import fully_shard
+    model = DDP(net)
+    model.register_comm_hook(None, allreduce_hook)
+    sharded = fully_shard(nn.Linear(4, 1))
+    with torch.profiler.profile() as theirs:
+        train(model, 3)
+        with model.no_sync():
+            train(model, 2)
+        train(sharded, 3)
+        dist.all_gather_object([None, None], rank)
+    issued = [x.name for x in theirs.events() if x.name.startswith("c10d::")]
+    weights = [x.tolist() for x in (*net.state_dict().values(), sharded.weight.full_tensor())]
+    total = dist.group.WORLD._get_sequence_number_for_group()
+    open(f"{sys.argv[1]}-{rank}", "w").write(repr((len(issued), issued, total, weights)))
+    """
+    script = workspace.write(RANK, script, LEAVE)
+    workspace.run(*torchrun(), script, "with", **LOOPBACK)
+    assert workspace.python(*torchrun()[2:], script, "without", **LOOPBACK).returncode == 0
+    for rank in "01":
+        watched, bare = (
+            (workspace.folder / f"{x}-{rank}").read_text() for x in ("with", "without")
+        )
+        assert watched == bare and "allreduce" in bare and "broadcast" in bare
+    assert workspace.report().phases["sync"].total_s > 0
+
+
+def test_where_ranks_differ_by_design_none_is_accused(workspace):
+    script = """
+    def hand_on(place, step):
+        if place == "between":
+            time.sleep(0.03 * rank)
+            (dist.send if rank else dist.recv)(torch.zeros(1), 1 - rank)
+    train(net, 25, hand_on)
+    """
+    workspace.run(*torchrun(), workspace.write(RANK, script, LEAVE), **LOOPBACK)
+    report = workspace.report()
+    assert "Not yet covered: messages between single ranks" in notes_of(report)
+    assert all(kind != "straggler" and rank is None for kind, rank in kinds(report))
+
+
+@pytest.fixture
+def group_of_one():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def on_loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+def waiting_at_the_end(parts, wait):
+    """As DDP does, from a gradient's hook."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    next(parts.model.parameters()).register_hook(lambda _: queue(wait))
+
+
+def test_the_wait_at_the_end_of_backward_is_sync(clock, recorded, group_of_one):
+    with recorded() as plain:
+        for x in (parts := Parts(clock)).loader(5):
+            parts.train_on(x)
+    waiting_at_the_end(parts, lambda: clock.tick(20))
+    with recorded() as profiler:
+        for x in parts.loader(5):
+            parts.train_on(x)
+    phases = profiler.report().phases
+    assert phases["sync"].total_s == pytest.approx(5 * 0.02)
+    assert phases["backward"].total_s == plain.report().phases["backward"].total_s
+    assert type(vars(dist.Work)["wait"]).__name__ == "instancemethod", "the patch is undone"
+
+
+def test_on_a_simulated_device_the_wait_is_the_devices(clock, monkeypatch, recorded, group_of_one):
+    device = SimulatedDevice(clock, monkeypatch)
+    parts = Parts(clock, lambda name, _: device.launch(name, 30))
+    waiting_at_the_end(parts, lambda: device.launch("sync", 40))
+    with recorded() as profiler:
+        for x in parts.loader(20):
+            parts.train_on(x)
+            device.wait()
+    phases = profiler.report().phases
+    assert (
+        phases["sync"].device_s == pytest.approx(20 * 0.04, rel=0.05)
+        and phases["sync"].share < 0.01
+    )
+    assert phases["backward"].device_s == pytest.approx(20 * 0.03, rel=0.05)
+
+
+@pytest.mark.parametrize("scheme", ["FSDP1", "tensor parallelism"])
+def test_schemes_are_noticed_when_they_are_used(recorded, group_of_one, monkeypatch, scheme):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.tensor.parallel import ColwiseParallel
+
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with recorded() as profiler:
+        if scheme == "FSDP1":
+            with pytest.warns(UserWarning):
+                FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("cpu"))
+        else:
+            ColwiseParallel()
+        for x in torch.utils.data.DataLoader(torch.ones(3, 1)):
+            x.requires_grad_().sum().backward()
+    assert f"Not yet covered: {scheme}." in notes_of(profiler.report())
