@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 HERE = Path(__file__).resolve().parent
 
@@ -11,6 +12,8 @@ class Cause:
     kind: str
     # co_name of the innermost function of the script that holds the time, if one does.
     function: str | None = None
+    # The rank to blame. "moving" expects a finding that names none; None leaves it unjudged.
+    rank: int | Literal["moving"] | None = None
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,17 @@ class Case:
     second: Cause | None = None
     # Fast and clear-cut enough to judge from one run on a noisy machine.
     quick: bool = False
+    # More than one are started by torchrun, and talk through gloo on loopback.
+    ranks: int = 1
+    # For a case that shares another's script: that case's name, and the arguments that differ.
+    script_name: str | None = None
+    arguments: tuple[str, ...] = ()
 
     @property
     def script(self) -> Path:
-        return HERE / ("faults" if self.fault else "healthy") / f"{self.name}.py"
+        return (
+            HERE / ("faults" if self.fault else "healthy") / f"{self.script_name or self.name}.py"
+        )
 
     @property
     def saves_time(self) -> bool:
@@ -88,6 +98,53 @@ CASES: tuple[Case, ...] = (
     Case("transformers_save_too_often", Cause("checkpoint")),
     Case("transformers_evaluate_too_often", Cause("validation")),
     Case("transformers_weight_percentiles", Cause("host_code", "weight_percentiles")),
+    Case("ranks_slow_data", Cause("straggler", "read_record", rank=1), ranks=2),
+    Case(
+        "ranks_slow_data_batch_norm",
+        Cause("straggler", "read_record", rank=1),
+        ranks=2,
+        script_name="ranks_slow_data",
+        arguments=("--batch-norm",),
+    ),
+    Case("ranks_slow_forward", Cause("straggler", "activation_range", rank=0), ranks=2),
+    Case(
+        "ranks_slow_forward_batch_norm",
+        Cause("straggler", "activation_range", rank=0),
+        ranks=2,
+        script_name="ranks_slow_forward",
+        arguments=("--batch-norm",),
+    ),
+    Case("ranks_slow_backward", Cause("straggler", "trace_gradient", rank=1), ranks=2),
+    Case(
+        "ranks_slow_backward_batch_norm",
+        Cause("straggler", "trace_gradient", rank=1),
+        ranks=2,
+        script_name="ranks_slow_backward",
+        arguments=("--batch-norm",),
+        quick=True,
+    ),
+    Case("ranks_slow_optimizer", Cause("straggler", "median_gradient", rank=1), ranks=2),
+    Case(
+        "ranks_slow_optimizer_batch_norm",
+        Cause("straggler", "median_gradient", rank=1),
+        ranks=2,
+        script_name="ranks_slow_optimizer",
+        arguments=("--batch-norm",),
+    ),
+    Case("ranks_slow_between_steps", Cause("straggler", "post_metrics", rank=0), ranks=2),
+    Case(
+        "ranks_slow_between_steps_batch_norm",
+        Cause("straggler", "post_metrics", rank=0),
+        ranks=2,
+        script_name="ranks_slow_between_steps",
+        arguments=("--batch-norm",),
+    ),
+    # The longer batch costs time in forward and in backward, so no one function holds it.
+    Case("ranks_uneven_lengths", Cause("straggler", rank="moving"), ranks=2),
+    Case("ranks_staggered_collect", Cause("straggler", "free_memory", rank="moving"), ranks=2),
+    Case("ranks_fsdp_slow_data", Cause("straggler", "download_clips", rank=1), ranks=2),
+    Case("ranks_lightning_callback", Cause("straggler", "send_progress", rank=0), ranks=2),
+    Case("ranks_sync_every_batch", Cause("communication"), ranks=2),
     Case("mlp"),
     Case("cnn", quick=True),
     Case("transformer", quick=True),
@@ -102,4 +159,7 @@ CASES: tuple[Case, ...] = (
     Case("lightning_accumulation"),
     Case("transformers_classifier"),
     Case("transformers_language_model"),
+    Case("ranks_ddp", ranks=2),
+    Case("ranks_ddp_batch_norm", ranks=2, script_name="ranks_ddp", arguments=("--batch-norm",)),
+    Case("ranks_fsdp", ranks=2),
 )

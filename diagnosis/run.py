@@ -4,6 +4,7 @@ Exits 0 if every target is met, 1 if one is missed or a script fails, and 2 on b
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -46,8 +47,17 @@ def kept_repeats(case: Case, root: Path) -> int:
 
 def execute(run: Run) -> None:
     command = [sys.executable, "-m", "stepwatch", "run", "--quiet", "--out", str(run.folder)]
-    command += [str(run.case.script), *(["--fixed"] if run.twin else [])]
-    done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    env = dict(os.environ)
+    if run.case.ranks > 1:
+        # Left alone, torchrun and gloo both use the address that the host's name resolves to.
+        # This keeps all traffic on loopback, though torchrun's stores listen on every interface.
+        command += ["--", sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        command += ["--local-addr", "127.0.0.1", "--nproc-per-node", str(run.case.ranks)]
+        env["GLOO_SOCKET_IFNAME"] = "lo"
+    command += [str(run.case.script), *run.case.arguments, *(["--fixed"] if run.twin else [])]
+    done = subprocess.run(
+        command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
     if done.returncode:
         raise RunFailed(f"{run.folder.name} exited with {done.returncode}\n{done.stderr.rstrip()}")
 
@@ -56,6 +66,8 @@ def read(run: Run) -> Report:
     report: Report = stepwatch.load(run.folder).report().to_dict()
     if report["status"] != "complete":
         raise RunFailed(f"{run.folder.name} has status {report['status']}")
+    if report["ranks"] != run.case.ranks:
+        raise RunFailed(f"{run.folder.name} recorded {report['ranks']} of {run.case.ranks} ranks")
     if not report["loop_s"]:
         raise RunFailed(f"{run.folder.name} recorded no training loop")
     return report

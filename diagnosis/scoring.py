@@ -14,6 +14,7 @@ Finding = dict[str, Any]
 ALARM_SHARE = 0.15
 KIND_TARGET = 0.95
 FUNCTION_TARGET = 0.90
+RANK_TARGET = 0.95
 MEDIAN_ERROR_POINTS = 5.0
 NINE_IN_TEN_ERROR_POINTS = 10.0
 
@@ -34,6 +35,12 @@ def alarms(report: Report) -> list[Finding]:
         for f in report["findings"]
         if f["saving_share"] is None or f["saving_share"] >= ALARM_SHARE
     ]
+
+
+def healthy_alarms(report: Report) -> list[Finding]:
+    """The alarms, and any straggler however small: in a healthy run no rank is to blame."""
+    large = alarms(report)
+    return [f for f in report["findings"] if f in large or f["kind"] == "straggler"]
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,15 @@ class Result:
         return [function_of(top_finding(run)) == fault.function for run in self.runs]
 
     @property
+    def right_rank(self) -> list[bool]:
+        """A report with no finding is a miss, even where no rank is to be named."""
+        fault = self.case.fault
+        if fault is None or fault.rank is None:
+            return []
+        expected = None if fault.rank == "moving" else fault.rank
+        return [bool(top) and top["rank"] == expected for top in map(top_finding, self.runs)]
+
+    @property
     def second_found(self) -> list[bool]:
         second = self.case.second
         if second is None:
@@ -88,7 +104,7 @@ class Result:
 
     @property
     def false_alarms(self) -> list[bool]:
-        return [] if self.case.fault else [bool(alarms(run)) for run in self.runs]
+        return [] if self.case.fault else [bool(healthy_alarms(run)) for run in self.runs]
 
     @property
     def twin_alarms(self) -> list[bool]:
@@ -111,6 +127,7 @@ def summarise(results: Sequence[Result]) -> list[Figure]:
     for label, hits, target in (
         ("top finding's kind", [hit for r in results for hit in r.right_kind], KIND_TARGET),
         ("right function", [hit for r in results for hit in r.right_function], FUNCTION_TARGET),
+        ("right rank", [hit for r in results for hit in r.right_rank], RANK_TARGET),
     ):
         if hits:
             share = sum(hits) / len(hits)
@@ -144,17 +161,17 @@ def describe(result: Result) -> str:
     """One line for a case: what was expected, and what each run said."""
     case = result.case
     if case.fault is None:
-        raised = [_finding(f) for run in result.runs for f in alarms(run)]
+        raised = [_finding(f) for run in result.runs for f in healthy_alarms(run)]
         detail = f"healthy, alarms in {_count(result.false_alarms)}  {'; '.join(raised)}"
         return f"{'MISS' if raised else 'ok':4}  {case.name:34}  {detail}".rstrip()
 
-    if not all(result.right_kind + result.right_function + result.second_found):
+    if not all(result.right_kind + result.right_function + result.right_rank + result.second_found):
         mark = "MISS"
     elif any(error > NINE_IN_TEN_ERROR_POINTS for error in result.errors):
         mark = "off"
     else:
         mark = "ok"
-    expected = _cause(case.fault.kind, case.fault.function, result.measured_saving)
+    expected = _cause(case.fault.kind, case.fault.function, case.fault.rank, result.measured_saving)
     got = "; ".join(_finding(top_finding(run)) for run in result.runs)
     line = f"{mark:4}  {case.name:34}  {expected:34}  got {got}"
     if case.second:
@@ -168,11 +185,12 @@ def _count(flags: Sequence[bool]) -> str:
     return f"{sum(flags)} of {len(flags)} runs"
 
 
-def _cause(kind: str, function: str | None, share: float | None) -> str:
-    return kind + (f" {function}" if function else "") + ("" if share is None else f" {share:.0%}")
+def _cause(kind: str, function: str | None, rank: int | str | None, share: float | None) -> str:
+    text = kind + (f" {function}" if function else "") + ("" if rank is None else f" rank {rank}")
+    return text + ("" if share is None else f" {share:.0%}")
 
 
 def _finding(finding: Finding) -> str:
     if not finding:
         return "nothing"
-    return _cause(finding["kind"], function_of(finding), finding["saving_share"])
+    return _cause(finding["kind"], function_of(finding), finding["rank"], finding["saving_share"])

@@ -1,0 +1,40 @@
+"""A convolutional autoencoder of long audio clips, sharded with FSDP2."""
+
+import time
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, DistributedSampler
+
+
+def main():
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    model = nn.Sequential(
+        nn.Conv1d(8, 32, 9, padding=4),
+        nn.ReLU(),
+        nn.Conv1d(32, 32, 9, padding=4),
+        nn.ReLU(),
+        nn.Conv1d(32, 8, 9, padding=4),
+    )
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard(model[2], mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    dataset = torch.randn(32 * 32, 8, 3072)
+    for clips in DataLoader(dataset, batch_size=16, sampler=DistributedSampler(dataset)):
+        loss = F.mse_loss(model(clips), clips)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    dist.destroy_process_group()
+    # Gloo's threads abort the process if they are still freeing tensors when Python exits.
+    time.sleep(0.2)
+
+
+if __name__ == "__main__":
+    main()
