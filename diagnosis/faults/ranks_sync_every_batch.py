@@ -22,7 +22,7 @@ def main(always_sync):
     )
     model = DistributedDataParallel(net)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    dataset = torch.randn(256 * 40, 512)
+    dataset = torch.randn(256 * 64, 512)
     loader = DataLoader(dataset, batch_size=128, sampler=DistributedSampler(dataset))
     for step, rows in enumerate(loader, 1):
         updating = step % ACCUMULATE == 0
