@@ -32,7 +32,8 @@ def train(model, steps, at=lambda place, step: None):
         optimizer.zero_grad()
         at("between", step)
 """
-LEAVE = "dist.barrier()\ndist.destroy_process_group()"
+# gloo's threads sometimes abort a process that is shutting down, with or without stepwatch.
+LEAVE = "dist.barrier()\ndist.destroy_process_group()\nos._exit(0)"
 
 
 def free_port():

@@ -116,3 +116,12 @@ def test_a_long_validation_or_checkpoint_is_no_hang(clock, recorded, tmp_path, p
         report = looked_at_from(clock, profiler, work)
         assert (("hang", None) in kinds(report)) == (place == "step")
         assert ("hang", None) not in kinds(profiler.report()), "it has gone on"
+
+
+def test_a_pause_between_a_notebooks_cells_is_no_hang(clock, recorded):
+    with recorded() as profiler:
+        for x in (parts := Parts(clock)).loader(12):
+            parts.train_on(x)
+        for _ in range(4):
+            assert ("hang", None) not in kinds(profiler.report())
+            clock.tick(60_000)

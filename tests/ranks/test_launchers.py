@@ -62,6 +62,7 @@ def test_spawned_ranks_that_leave_their_group_at_once(workspace):
         for x in batches(3):
             train_on(x)
         dist.destroy_process_group()
+        os._exit(0)
     import torch.distributed as dist
     if __name__ == "__main__":
         torch.multiprocessing.spawn(main, nprocs=2)
@@ -78,6 +79,7 @@ def test_accelerate_launch(workspace):
     for x in loader:
         train_on(x)
     accelerator.end_training()
+    os._exit(0)
     """
     launch = (str(Path(sys.executable).with_name("accelerate")), "launch", "--multi_gpu")
     options = (

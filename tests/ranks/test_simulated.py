@@ -134,3 +134,11 @@ def test_nodes_folders_can_be_named_side_by_side(tmp_path, workspace):
 def test_a_long_run_is_compared_on_some_of_its_steps(tmp_path):
     (finding,) = report_on(tmp_path, 3, slow([1], DATA, since=20_000), steps=40_000).findings[:1]
     assert finding.rank == 1 and finding.saving_share == pytest.approx(0.2, abs=0.02)
+
+
+@pytest.mark.parametrize(("steps", "is_named"), [(50, False), (500, True)])
+def test_a_core_that_is_a_little_slower_counts_once_that_lasts(tmp_path, steps, is_named):
+    def fault(rank, ms):
+        ms *= 1.15 if rank else 1
+
+    assert [x.rank for x in report_on(tmp_path, 2, fault, steps).findings] == [1] * is_named

@@ -70,7 +70,8 @@ def test_weights_and_collectives_are_the_same_with_and_without(workspace):
     issued = [x.name for x in theirs.events() if x.name.startswith("c10d::")]
     weights = [x.tolist() for x in (*net.state_dict().values(), sharded.weight.full_tensor())]
     total = dist.group.WORLD._get_sequence_number_for_group()
-    open(f"{sys.argv[1]}-{rank}", "w").write(repr((len(issued), issued, total, weights)))
+    with open(f"{sys.argv[1]}-{rank}", "w") as file:
+        file.write(repr((issued, total, weights)))
     """
     script = workspace.write(RANK, script, LEAVE)
     workspace.run(*torchrun(), script, "with", **LOOPBACK)

@@ -13,6 +13,9 @@ import stepwatch
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
+# gloo's threads sometimes abort a process that is shutting down, with or without stepwatch.
+LEAVE = "if __name__ == '__main__': sys.stdout.flush(); os._exit(0)"
+
 ALL_KINDS = """
 def profilers():
     schedule = torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=1)
@@ -41,7 +44,7 @@ def test_two_ranks_with_every_class(workspace, strategy):
         run_stage(trainer, "test", Net(), batches=8)
         assert not trainer.is_global_zero or profiler.report().steps.count == 6
     """
-    done = workspace.python(workspace.write(SCRIPT, ALL_KINDS, script), **LOOPBACK)
+    done = workspace.python(workspace.write(SCRIPT, ALL_KINDS, script, LEAVE), **LOOPBACK)
     assert done.returncode == 0, done.stderr
     reports = ["fit-x-0.txt", "fit-x-1.txt"]
     assert files_in(workspace.folder / "simple") == reports
@@ -68,7 +71,7 @@ def test_ranks_on_two_nodes_do_not_share_a_file(workspace):
     for profiler in profilers()[::4]:
         run_stage(trainer_with(profiler, strategy="ddp", devices=1, num_nodes=2), "fit", Net())
     """
-    command = sys.executable, workspace.write(SCRIPT, ALL_KINDS, script)
+    command = sys.executable, workspace.write(SCRIPT, ALL_KINDS, script, LEAVE)
     nodes = [workspace.start(*command, NODE_RANK=x, MASTER_PORT=port, **LOOPBACK) for x in "01"]
     assert [workspace.finish(node).returncode for node in nodes] == [0, 0]
     assert files_in(workspace.folder / "simple") == ["fit-x-0.txt", "fit-x-1.txt"]
@@ -148,7 +151,7 @@ def test_weights_are_bit_identical_under_stepwatch_run_with_two_ranks(workspace)
     trainer.fit(model, loader(12, shuffle=True), loader(4))
     trainer.is_global_zero and print([x.tolist() for x in model.parameters()], torch.rand(1).item())
     """
-    script = workspace.write(SCRIPT, script)
+    script = workspace.write(SCRIPT, script, LEAVE)
     assert workspace.run(script, **LOOPBACK).stdout == workspace.python(script, **LOOPBACK).stdout
     report = workspace.json_report()
     assert (report["stage"], report["ranks"], report["steps"]["count"]) == ("fit", 2, 6)

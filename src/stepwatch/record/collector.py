@@ -94,6 +94,7 @@ class Collector:
         return found
 
     def write_now(self) -> None:
+        self._watchdog.excuse(threading.get_ident(), core.now_ns())
         self._background.do(lambda: self._tick(everything=True), _JOB_TIMEOUT_S)
 
     def finish(self, ending: list[Recording], outcome: Outcome, *, even_if_empty: bool) -> None:

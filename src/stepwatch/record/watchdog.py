@@ -26,7 +26,7 @@ class Watchdog:
         self._active_ns, self._step_ns, self._longest_pause_ns = now_ns, 0.0, 0
         self._reported_ns = 0  # the length of the standstill, when it was last written
         self._place: list[tuple[object, int]] | None = None
-        self._has_moved = False
+        self._has_moved, self._seen = False, (0, 0)
 
     @property
     def limit_ns(self) -> int:
@@ -34,11 +34,17 @@ class Watchdog:
             return _BEFORE_ANY_STEP_NS
         return int(max(LEAST_NS, _STEPS * self._step_ns, _EARLIER_PAUSES * self._longest_pause_ns))
 
+    def excuse(self, thread: int, now_ns: int) -> None:
+        """That thread has asked for a report, as a notebook's next cell does, so it is not stuck."""
+        self._seen = thread, now_ns
+
     def look(self, now_ns: int, position: Position | None, ident: int | None) -> Stall | None:
         """A record when a standstill is noticed, has doubled or is over."""
         steps = counts().steps_since(self._origin)
-        if position and position.active_ns > self._active_ns:
-            return self._on_progress(now_ns, position.active_ns, steps)
+        thread, seen_ns = self._seen
+        active_ns = max(position.active_ns, seen_ns * (thread == ident)) if position else 0
+        if active_ns > self._active_ns:
+            return self._on_progress(now_ns, active_ns, steps)
         idle_ns = now_ns - self._active_ns
         if not position or idle_ns < self.limit_ns / 2:
             return None

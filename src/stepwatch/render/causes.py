@@ -31,7 +31,7 @@ _TITLES = {
     "transfer": "Copies to and from the device",
     "communication": "Communication",
     "hang": "A hang",
-    "straggler": "Lateness to collectives",
+    "straggler": "A straggler",
 }
 
 

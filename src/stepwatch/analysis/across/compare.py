@@ -12,7 +12,7 @@ from stepwatch.analysis.across.digest import Digest
 from stepwatch.analysis.across.grid import Grid, grid_of
 from stepwatch.analysis.across.lateness import Lateness, find_lateness
 from stepwatch.analysis.across.spread import spread_of
-from stepwatch.analysis.across.straggler import KINDS, main_phase, straggler
+from stepwatch.analysis.across.straggler import KINDS, straggler
 from stepwatch.analysis.diagnosis import THREATS, Diagnosis, in_order
 from stepwatch.analysis.judging import verdict_on
 from stepwatch.analysis.report import Finding
@@ -76,7 +76,7 @@ def with_ranks(
 
 def _not_explained(findings: list[Finding], late: Lateness) -> list[Finding]:
     """What only some ranks have is the straggler's cause, or is hidden by waiting for it."""
-    phase = main_phase(late)
+    phase = late.main_phase
     causes = KINDS.get(phase, ()) if phase is not None else ()
     if late.rows:
         return [

@@ -43,11 +43,13 @@ class Standing:
             stepped_ns = max(stepped_ns, int(rows["start_ns"][is_step].max(initial=0)))
             seen_ns = max(seen_ns, int(rows["start_ns"][-1]) + int(rows["phase_ns"][-1].sum()))
         has_ended = bool(process.end or process.stopped_writing or process.unread_bytes)
-        active_s = (seen_ns - stepped_ns) / 1e9
+        active_s, stall = (seen_ns - stepped_ns) / 1e9, process.stall
+        if stall and stall.phase != SYNC and process.end and process.end.outcome != "interrupted":
+            stall = None  # it got to its end by itself. A collective only timed out
         return cls(
             process.info,
             steps,
-            process.stall,
+            stall,
             has_ended,
             bool(process.signal),
             active_s,
@@ -69,7 +71,7 @@ class Standing:
 
     @property
     def is_excused(self) -> bool:
-        """A validation, a checkpoint or a compilation may take long, as may what moves on."""
+        """A validation, a checkpoint or a compilation may take long."""
         stall, own = self.stall, self.stack.own
         if not stall or self.waits or self.idle_s >= _EXCUSED_S:
             return False
@@ -161,7 +163,7 @@ def _stands_still(standings: list[Standing]) -> bool:
         return False
     if any(each.is_excused for each in stalled):
         return False
-    return any(x.waits or (x.stall and not x.stall.has_moved) for x in stalled)
+    return any(x.waits or (x.stall and x.stack.own and not x.stall.has_moved) for x in stalled)
 
 
 def _suspects(groups: list[list[Standing]], standings: list[Standing]) -> list[Standing]:

@@ -14,6 +14,8 @@ from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, SYNC
 _MOST_OF_THE_LOSS = 0.6
 # Among many ranks, one that is always a little late stands out before it costs much.
 _MANY, _FAR_OUT, _NOTICEABLE = 8, 8.0, 0.04
+# On a shared machine, one core can be slower than another for seconds at a time.
+_DRIFT_S, _BEYOND_DRIFT = 30.0, 0.2
 _MODEL = [FORWARD, BACKWARD, OPTIMIZER]
 
 
@@ -26,6 +28,13 @@ class Lateness(NamedTuple):
     last_share: float  # of those steps, in which one of `rows` came last
     phase_s: Floats  # what each phase adds to `late_s`
     saving_share: float
+
+    @property
+    def main_phase(self) -> int | None:
+        """None where both passes are slower, as on a slow device or with larger batches."""
+        passes_s, total_s = self.phase_s[[FORWARD, BACKWARD]], self.phase_s.sum()
+        is_both = passes_s.min() > 0.2 * total_s and passes_s.sum() > 0.6 * total_s
+        return None if is_both else int(self.phase_s.argmax())
 
 
 def find_lateness(grid: Grid) -> Lateness | None:
@@ -66,9 +75,10 @@ def _steady(grid: Grid, late_s: NDArray[np.float32]) -> Lateness | None:
     phase_s[SYNC] = 0
     last_share = float((lead_s[since:] > 0).mean())
     late = float(series[since:].mean())
-    return Lateness(
-        rows, order[0], typical, since, late, last_share, phase_s, saving_s / grid.total_s
-    )
+    share = saving_s / grid.total_s
+    found = Lateness(rows, order[0], typical, since, late, last_share, phase_s, share)
+    may_be_drift = found.main_phase is None and grid.total_s < _DRIFT_S and share < _BEYOND_DRIFT
+    return None if may_be_drift and not is_far_out else found
 
 
 def _onset(late_s: Floats) -> int:

@@ -42,19 +42,11 @@ _ALONE = {
 }
 
 
-def main_phase(lateness: Lateness) -> int | None:
-    """None where both passes are slower, as on a slow device or with larger batches."""
-    phase_s = lateness.phase_s
-    passes_s = phase_s[[FORWARD, BACKWARD]]
-    is_both = passes_s.min() > 0.2 * phase_s.sum() and passes_s.sum() > 0.6 * phase_s.sum()
-    return None if is_both else int(phase_s.argmax())
-
-
 def straggler(
     grid: Grid, lateness: Lateness, subjects: list[Subject], own: list[Finding]
 ) -> Finding:
     """`own` are the findings on the rank that shows the cause, judged alone."""
-    phase = main_phase(lateness)
+    phase = lateness.main_phase
     kinds = KINDS.get(phase, ()) if phase is not None else ()
     cause = next((each for each in own if each.kind in kinds), None)
     example, typical = (
