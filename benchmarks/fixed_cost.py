@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from processes import compile_our_source
 from results import Result, median_with_interval
 
 PAIRS = 12
@@ -49,6 +50,7 @@ def _pairs(script: Path, source: str) -> Iterator[dict[bool, tuple[float, str]]]
 
 
 def measure(scratch: Path, peers: Path) -> Iterator[Result]:
+    compile_our_source()
     pairs = _pairs(scratch / "short.py", SHORT_TRAINING)
     added, low, high = median_with_interval([pair[True][0] - pair[False][0] for pair in pairs])
     figure = f"{added:.2f} s ({low:.2f} to {high:.2f})"

@@ -35,7 +35,7 @@ class Watchdog:
         return int(max(LEAST_NS, _STEPS * self._step_ns, _EARLIER_PAUSES * self._longest_pause_ns))
 
     def excuse(self, thread: int, now_ns: int) -> None:
-        """That thread has asked for a report, as a notebook's next cell does, so it is not stuck."""
+        """A thread that asks for a report, as a notebook's next cell does, is not stuck."""
         self._seen = thread, now_ns
 
     def look(self, now_ns: int, position: Position | None, ident: int | None) -> Stall | None:
