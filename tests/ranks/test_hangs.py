@@ -125,3 +125,18 @@ def test_a_pause_between_a_notebooks_cells_is_no_hang(clock, recorded):
         for _ in range(4):
             assert ("hang", None) not in kinds(profiler.report())
             clock.tick(60_000)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_hang"),
+    [("run_evaluation", False), ("retrieval", True), ("train_and_evaluate", True)],
+)
+def test_only_a_name_that_says_so_excuses_a_standstill(clock, recorded, name, is_hang):
+    def work(block):
+        for x in (parts := Parts(clock)).loader(12):
+            parts.train_on(x)
+        block()
+
+    work.__code__ = work.__code__.replace(co_name=name)
+    with recorded() as profiler:
+        assert (("hang", None) in kinds(looked_at_from(clock, profiler, work))) == is_hang

@@ -54,7 +54,7 @@ def test_a_straggler_is_named_with_what_it_costs(tmp_path_factory, ranks, rank, 
 
 def test_since_when(tmp_path):
     (finding,) = report_on(tmp_path, 4, slow([2], BACKWARD, since=120)).findings
-    assert finding.rank == 2 and "since step 121," in finding.evidence
+    assert finding.rank == 2 and "since step 121." in finding.evidence
 
 
 def test_a_slow_host_names_its_ranks_and_no_single_one(tmp_path):
@@ -142,3 +142,16 @@ def test_a_core_that_is_a_little_slower_counts_once_that_lasts(tmp_path, steps, 
         ms *= 1.15 if rank else 1
 
     assert [x.rank for x in report_on(tmp_path, 2, fault, steps).findings] == [1] * is_named
+
+
+def test_a_fault_that_passes_or_changes_rank_is_told_as_that(tmp_path):
+    def passing(rank, ms):
+        ms[30:50, DATA] += 300 * (rank == 1)
+
+    def handed_on(rank, ms):
+        ms[(rank - 1) * 100 : rank * 100, DATA] += 100 * bool(rank)
+
+    (finding,) = report_on(tmp_path, 3, passing).findings
+    assert finding.rank == 1 and "in 20 steps, from step 31 to 50" in finding.evidence
+    finding = report_on(tmp_path, 3, handed_on).findings[0]
+    assert (finding.kind, finding.rank) == ("straggler", None) and finding.saving_share > 0.45

@@ -84,17 +84,21 @@ def test_weights_and_collectives_are_the_same_with_and_without(workspace):
     assert workspace.report().phases["sync"].total_s > 0
 
 
-def test_where_ranks_differ_by_design_none_is_accused(workspace):
+@pytest.mark.parametrize("scheme", ["messages between single ranks", "DDP over a part"])
+def test_where_ranks_differ_by_design_none_is_accused(workspace, scheme):
     script = """
     def hand_on(place, step):
         if place == "between":
             time.sleep(0.03 * rank)
             (dist.send if rank else dist.recv)(torch.zeros(1), 1 - rank)
-    train(net, 25, hand_on)
+    if sys.argv[1].startswith("DDP"):
+        train(DDP(net, process_group=[dist.new_group([x]) for x in (0, 1)][rank]), 5)
+    else:
+        train(net, 25, hand_on)
     """
-    workspace.run(*torchrun(), workspace.write(RANK, script, LEAVE), **LOOPBACK)
+    workspace.run(*torchrun(), workspace.write(RANK, script, LEAVE), scheme, **LOOPBACK)
     report = workspace.report()
-    assert "Not yet covered: messages between single ranks" in notes_of(report)
+    assert f"Not yet covered: {scheme}" in notes_of(report)
     assert all(kind != "straggler" and rank is None for kind, rank in kinds(report))
 
 

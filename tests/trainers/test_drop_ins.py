@@ -277,6 +277,14 @@ def test_the_other_old_spellings(tmp_path):
     assert files_in(tmp_path) == ["on-1.txt"] and profiler.local_rank == 1
 
 
+def test_a_summary_on_the_way_splits_no_row():
+    profiler = PyTorchProfiler()
+    for calls in (1, 2):
+        nested_actions(profiler)
+        (row,) = [line for line in profiler.summary().splitlines() if "aten::add" in line]
+        assert row.split()[-1] == str(calls)
+
+
 def test_table_options_and_shapes():
     def summary(**options):
         nested_actions(profiler := PyTorchProfiler(**options))

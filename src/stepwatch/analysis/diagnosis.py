@@ -8,7 +8,7 @@ import msgspec
 from stepwatch._units import counted, duration
 from stepwatch.analysis.findings import FINDERS
 from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.judging import verdict_on
+from stepwatch.analysis.judging import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.subject import Subject
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
@@ -53,7 +53,12 @@ def diagnose(subjects: list[Subject]) -> Diagnosis:
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda x: (x.kind not in THREATS, -(x.saving_share or 0)))
+    def place(finding: Finding) -> tuple[bool, bool, float]:
+        share = finding.saving_share or 0
+        stalls_all = finding.kind == "straggler" and finding.rank is not None
+        return finding.kind not in THREATS, not (stalls_all and share >= WORTH_A_FINDING), -share
+
+    return sorted(findings, key=place)
 
 
 def _find_all(ledger: Ledger, notes: list[str]) -> list[Finding]:

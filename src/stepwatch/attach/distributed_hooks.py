@@ -96,6 +96,18 @@ def _collectives(patches: Patches, torch: ModuleType) -> None:
 
         return message
 
+    def checking_the_group(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def _verify_params_across_processes(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if group.size() < distributed.get_world_size():
+                facts.add(Parallelism("DDP over a part of the ranks"))
+            return original(group, *args, **kwargs)
+
+        return _verify_params_across_processes
+
+    patches.wrap(
+        distributed, "_verify_params_across_processes", checking_the_group
+    )  # as DDP starts
     for name in list(vars(distributed.ProcessGroup)):
         if name.startswith(_COLLECTIVES) or name.endswith("barrier"):
             patches.wrap(distributed.ProcessGroup, name, _waiting(name))

@@ -134,8 +134,7 @@ def _labelled(given: dict[str, Any]) -> frozenset[str] | None:
         deprecated("`PyTorchProfiler.profiled_functions` has been renamed to `record_functions`.")
         if new is not None:
             raise misconfiguration(
-                "You set `PyTorchProfiler.profiled_functions` and "
-                "`PyTorchProfiler.record_functions`. Please use only the latter."
+                "`profiled_functions` and `record_functions` are one option. Give only the latter."
             )
     names = new if old is None else old
     return None if names is None else frozenset([names] if isinstance(names, str) else names)

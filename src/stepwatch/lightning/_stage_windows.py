@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stepwatch.analysis.traces.sums import total_operators
 from stepwatch.attach.annotations import Annotations
 from stepwatch.attach.kineto import Kineto
 from stepwatch.attach.patches import Patches
@@ -205,7 +206,11 @@ class StageWindows:
         paths = [str(each) for each in delivery.kept]
         if by_shape and delivery.saved > len(paths):
             self._journal.note(f"By shape, the table has only the newest {len(paths)} windows.")
-        self._results.averages += key_averages(delivery.operators, paths, by_shape, 0)
+        if by_shape:
+            self._results.averages += key_averages([], paths, True, 0)
+        else:  # with any from before the Trainer began
+            rows = [*(each._row for each in self._results.averages), *delivery.operators]
+            self._results.averages = key_averages(total_operators(rows), [], False, 0)
 
     def _on_record(self, record: Record) -> None:
         if isinstance(record, Note):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 _dump_later, _cancel = faulthandler.dump_traceback_later, faulthandler.cancel_dump_traceback_later
+_MOST_HEADER = 64  # bytes
 
 
 class LastResort:
@@ -50,7 +51,8 @@ class LastResort:
             with contextlib.suppress(OSError):
                 if file and os.fstat(file[1]).st_ino == file[2]:
                     os.close(file[1])
-                if file and self._process == os.getpid():
+                # A signal can wake a frozen process, whose stacks should then stay.
+                if file and self._process == os.getpid() and file[0].stat().st_size < _MOST_HEADER:
                     file[0].unlink()
 
     # A fork has no timer's thread, and would wait for it at its exit.

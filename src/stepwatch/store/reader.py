@@ -148,7 +148,7 @@ def read_processes(files: list[Path]) -> tuple[list[StoredProcess], list[str]]:
     read = {file.name: _read_process(file) for file in files}
     processes = sorted(filter(None, read.values()), key=lambda each: each.info.started_at)
     for each in processes:
-        if not each.end and each.info.world_size > 1:
+        if each.info.world_size > 1 and (not each.end or each.end.outcome == "interrupted"):
             each.stall = read_frozen(each.folder, each.info.rank, each.info.id.pid) or each.stall
     return processes, [name for name, process in read.items() if not process]
 

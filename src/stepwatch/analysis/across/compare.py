@@ -14,7 +14,7 @@ from stepwatch.analysis.across.lateness import Lateness, find_lateness
 from stepwatch.analysis.across.spread import spread_of
 from stepwatch.analysis.across.straggler import KINDS, straggler
 from stepwatch.analysis.diagnosis import THREATS, Diagnosis, in_order
-from stepwatch.analysis.judging import verdict_on
+from stepwatch.analysis.judging import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.run_report import RunReport
 from stepwatch.analysis.subject import Subject
@@ -70,8 +70,14 @@ def with_ranks(
         findings = [straggler(grid, late, subjects, own), *_not_explained(findings, late)]
     findings = in_order(findings)
     return replace(
-        report, findings=findings, verdict=verdict_on(findings) if findings else report.verdict
+        report, findings=findings, verdict=verdict_on(findings) if findings else _no_cause(report)
     )
+
+
+def _no_cause(report: RunReport) -> str:
+    if (share := report.phases["sync"].share) < 2 * WORTH_A_FINDING:
+        return report.verdict
+    return f"Ranks wait for {share:.0%} of the loop, but no one rank or transfer explains that."
 
 
 def _not_explained(findings: list[Finding], late: Lateness) -> list[Finding]:
@@ -98,7 +104,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     if missing := comparison.missing:
         yield (
             f"There are no steps from {_ranks(missing)}. The report is on the rest. To add "
-            "another node's folder, name it too."
+            "another node's, name its folder too, or give the job's URL."
         )
     if grid and (short := sorted({x.rank for x in digests} - {x.rank for x in grid.digests})):
         yield f"There are too few steps from {_ranks(short)} to compare with the other ranks."

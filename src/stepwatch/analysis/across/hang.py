@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from stepwatch._units import counted, duration, listed
 from stepwatch.analysis.across.collectives import collective_in
 from stepwatch.analysis.culprit import named
+from stepwatch.analysis.diagnosis import THREATS
 from stepwatch.analysis.loop import has
 from stepwatch.analysis.report import Finding, Status, Where
 from stepwatch.analysis.run_report import RunReport, Stalled, Thread
@@ -15,9 +16,9 @@ from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.liveness import is_alive
 from stepwatch.store.reader import StoredProcess
 from stepwatch.store.records import Process, Stall
-from stepwatch.store.rows import CHECKPOINT, COMPILE, DATA, SYNC, Flag
+from stepwatch.store.rows import CHECKPOINT, COMPILE, DATA, OTHER, SYNC, Flag
 
-_TAKES_LONG = re.compile(r"(?i)save|checkpoint|ckpt|eval|valid")
+_TAKES_LONG = re.compile(r"(?i)(?!.*(train|fit|main))(.*_)?(save|checkpoint|ckpt|eval|valid)")
 _EXCUSED_S = 3600
 _MAX_GROUPS = 4
 
@@ -75,7 +76,7 @@ class Standing:
         stall, own = self.stall, self.stack.own
         if not stall or self.waits or self.idle_s >= _EXCUSED_S:
             return False
-        is_named_so = any(_TAKES_LONG.search(frame.function.name) for frame in own[1:])
+        is_named_so = stall.phase == OTHER and any(_TAKES_LONG.match(x.function.name) for x in own)
         is_expected = stall.phase in (CHECKPOINT, COMPILE) or stall.is_evaluating or is_named_so
         return is_expected and stall.phase != DATA
 
@@ -101,7 +102,7 @@ def find_hang(standings: list[Standing], status: Status) -> Finding | None:
     ordered = sorted(_by_place(stalled).items(), key=lambda item: (item[1][0].waits, len(item[1])))
     suspects = silent or _suspects([group for _, group in ordered], standings)
     parts = (
-        [f"{_who(silent)} went silent after step {min(x.steps for x in silent):,}"]
+        [f"{_who(silent)} went silent; the last step on file is {min(x.steps for x in silent):,}"]
         if silent
         else []
     )
@@ -129,8 +130,15 @@ def find_hang(standings: list[Standing], status: Status) -> Finding | None:
 
 
 def with_hang(report: RunReport, standings: list[Standing]) -> RunReport:
-    if not (hang := find_hang(standings, report.status)):
+    hang = find_hang(standings, report.status)
+    is_held_up = report.status != "complete" and any(each.waits for each in standings)
+    if not (hang or is_held_up):
         return report
+    if any(each.stall for each in standings):
+        # The standstill is in some ranks' last step and not in others', and dwarfs the rest.
+        note = "Phases may include the standstill, so no other cause is judged."
+        threats = [each for each in report.findings if each.kind in THREATS]
+        report = replace(report, findings=threats, rank_spread=None, notes=[note, *report.notes])
     stalled = [
         Stalled(
             sorted(each.info.rank for each in group),
@@ -144,6 +152,10 @@ def with_hang(report: RunReport, standings: list[Standing]) -> RunReport:
         )
         for group in _by_place(standings).values()
     ]
+    if not hang:
+        places = [f"{_who(group)} {place}" for place, group in _by_place(standings).items()]
+        verdict = f"Ranks wait for work that may well take long: {'; '.join(places[:_MAX_GROUPS])}."
+        return replace(report, verdict=verdict, stalled=stalled)
     verdict = "The job stands still." if report.status == "running" else "The job did not finish."
     return replace(report, verdict=verdict, findings=[hang, *report.findings], stalled=stalled)
 
@@ -201,7 +213,7 @@ def _where(group: list[Standing]) -> Where | None:
 
 def _advice(silent: list[Standing], suspects: list[Standing]) -> str:
     if silent:
-        return "See its host's log for a SIGKILL, as from lack of memory, a crash or a lost node."
+        return "Look on its host for a SIGKILL, as from lack of memory, a crash, or a SIGSTOP."
     if suspects and all(each.waits or not each.stall for each in suspects):
         return "Check that every rank makes the same collective calls, and has as many batches."
     return "See what that call waits for, and give it a timeout. --json has each thread's stack."

@@ -24,8 +24,7 @@ class Lateness(NamedTuple):
     example: int  # a row that shows the cause
     typical: int  # and one that does not
     since: int  # a column
-    late_s: float  # in a step from there on, against the median rank
-    last_share: float  # of those steps, in which one of `rows` came last
+    late_s: Floats  # in each step from there on, against the median of the other ranks
     phase_s: Floats  # what each phase adds to `late_s`
     saving_share: float
 
@@ -51,6 +50,8 @@ def _steady(grid: Grid, late_s: NDArray[np.float32]) -> Lateness | None:
     if mean_s[order[0]] <= 0:
         return None
     rows = [row for row in order[: len(order) // 2] if mean_s[row] >= mean_s[order[0]] / 2]
+    if mean_s[order[len(rows)]] >= mean_s[order[0]] / 2:  # most ranks take their turn
+        return None
     series = late_s[order[0]].astype(np.float64)
     since = _onset(series)
     lead_s = np.delete(wait_s, rows, axis=0).min(axis=0) - wait_s[rows].min(axis=0)
@@ -66,17 +67,16 @@ def _steady(grid: Grid, late_s: NDArray[np.float32]) -> Lateness | None:
     if not (is_regular and ((is_clear and is_costly) or (is_far_out and is_noticeable))):
         return None
 
-    typical = order[len(order) // 2]
+    typical = order[(len(rows) + len(order)) // 2]
     with np.errstate(invalid="ignore"):
         weights = np.bincount(grid.block[since:], minlength=grid.block_s.shape[1])
         others = np.delete(grid.block_s, rows, axis=0)
         extra_s = np.nan_to_num(grid.block_s[order[0]] - np.median(others, axis=0))
     phase_s = np.maximum(0, weights @ extra_s / weights.sum())
     phase_s[SYNC] = 0
-    last_share = float((lead_s[since:] > 0).mean())
-    late = float(series[since:].mean())
+    late = (np.median(np.delete(wait_s, rows, axis=0), axis=0) - wait_s[order[0]])[since:]
     share = saving_s / grid.total_s
-    found = Lateness(rows, order[0], typical, since, late, last_share, phase_s, share)
+    found = Lateness(rows, order[0], typical, since, late, phase_s, share)
     may_be_drift = found.main_phase is None and grid.total_s < _DRIFT_S and share < _BEYOND_DRIFT
     return None if may_be_drift and not is_far_out else found
 
@@ -105,6 +105,7 @@ def _moving(grid: Grid, late_s: NDArray[np.float32]) -> Lateness | None:
     by_rank_s = np.bincount(last, loss_s, len(late_s))
     if saving_s < WORTH_A_FINDING * grid.total_s or by_rank_s.max() > 0.9 * by_rank_s.sum():
         return None
-    example = int(by_rank_s.argmax())
+    example, least = int(by_rank_s.argmax()), int(by_rank_s.argmin())
+    typical = least if by_rank_s[least] < by_rank_s[example] / 4 else example
     share = float(saving_s) / grid.total_s
-    return Lateness([], example, example, 0, float(loss_s.mean()), 0, phase_s / len(columns), share)
+    return Lateness([], example, typical, 0, loss_s, phase_s / len(columns), share)

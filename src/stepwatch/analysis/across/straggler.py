@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from stepwatch._units import duration, listed
+import numpy as np
+
+from stepwatch._units import counted, duration, listed
 from stepwatch.analysis.across.grid import Grid
 from stepwatch.analysis.across.lateness import Lateness
 from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
@@ -74,7 +76,8 @@ def straggler(
     if not lateness.rows:
         evidence = (
             f"The rank that comes last changes from step to step, and is "
-            f"{duration(lateness.late_s)} behind on average. Its extra time is mostly {place}."
+            f"{duration(lateness.late_s.mean())} behind on average. "
+            f"Its extra time is mostly {place}."
         )
         advice = (
             "Give all ranks the same work in a step: sort samples by length, or batch by tokens."
@@ -85,13 +88,10 @@ def straggler(
 
     late = [grid.digests[row] for row in sorted(lateness.rows)]
     who = f"Rank {late[0].rank}" if len(late) == 1 else f"Ranks {listed([x.rank for x in late])}"
-    since = (
-        f"since step {grid.numbers[lateness.since] + 1:,}" if lateness.since else "from the start"
-    )
+    whose = "The" if len(late) == 1 else f"Rank {grid.digests[lateness.example].rank}'s"
     evidence = (
         f"{who} on {listed(sorted({x.host for x in late}))} {'is' if len(late) == 1 else 'are'} "
-        f"{duration(lateness.late_s)} a step behind the median rank, {since}, and last in "
-        f"{lateness.last_share:.0%} of those steps. The extra time is {place}."
+        f"{_when(grid, lateness)}. {whose} extra time is {place}."
     )
     advice = "Take that work off the rank, or share it among all of them."
     if phase is None:
@@ -102,6 +102,19 @@ def straggler(
         advice = cause.advice
     rank = late[0].rank if len(late) == 1 else None
     return Finding("straggler", rank, where, lateness.saving_share, None, evidence, advice)
+
+
+def _when(grid: Grid, lateness: Lateness) -> str:
+    late_s, numbers = lateness.late_s, grid.numbers[lateness.since :] + 1
+    is_late = late_s > np.average(late_s, weights=np.maximum(late_s, 0) ** 2 + 1e-30) / 4
+    if is_late.mean() >= 0.6 or not is_late.any():
+        since = f"since step {numbers[0]:,}" if lateness.since else "from the start"
+        return f"{duration(max(0, late_s.mean()))} a step behind the other ranks, {since}"
+    steps = numbers[is_late]
+    return (
+        f"{duration(late_s[is_late].mean())} behind the other ranks in "
+        f"{counted(len(steps), 'step')}, from step {steps[0]:,} to {steps[-1]:,}"
+    )
 
 
 def _culprit(late: Subject, typical: Subject | None, phase: int) -> Culprit | None:
