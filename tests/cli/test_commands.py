@@ -32,7 +32,7 @@ STARTS = "open('started', 'w')"
         ("run --out train.py train.py", "it is a file"),
         ("run --out train.py/x train.py", "Not a directory"),
         ("run --out /proc/x train.py", "can't record into /proc/x"),
-        ("run --out s3://bucket/x train.py", "a local folder"),
+        ("run --out nosuch://bucket/x train.py", "can't write to nosuch://bucket/x"),
         ("run --out= train.py", "a local folder"),
         ("report .", "neither a stepwatch run nor a torch.profiler trace"),
         ("report missing", "does not exist"),

@@ -131,7 +131,14 @@ def test_the_wait_at_the_end_of_backward_is_sync(clock, recorded, group_of_one):
     phases = profiler.report().phases
     assert phases["sync"].total_s == pytest.approx(5 * 0.02)
     assert phases["backward"].total_s == plain.report().phases["backward"].total_s
-    assert type(vars(dist.Work)["wait"]).__name__ == "instancemethod", "the patch is undone"
+
+
+def test_collectives_are_as_they_were_after_a_block(recorded, group_of_one):
+    before = [dict(vars(each)) for each in (dist.ProcessGroup, dist.Work)]
+    with recorded():
+        dist.barrier()
+    assert [dict(vars(each)) for each in (dist.ProcessGroup, dist.Work)] == before
+    dist.broadcast(torch.ones(1), 0)
 
 
 def test_on_a_simulated_device_the_wait_is_the_devices(clock, monkeypatch, recorded, group_of_one):

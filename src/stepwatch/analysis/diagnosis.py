@@ -1,5 +1,6 @@
 """Runs the finders over each loop, and puts what they find into one verdict."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Final, NamedTuple
 
@@ -102,10 +103,13 @@ def _merged(found: list[tuple[Ledger, list[Finding]]]) -> Iterator[Finding]:
     for ledger, findings in found:
         rank = ledger.subject.process.info.rank
         rank_s[rank] = rank_s.get(rank, 0.0) + ledger.loop.wall_s
+        seen = Counter[tuple[object, ...]]()
         for each in findings:
             place = (each.where.function, each.where.file) if each.where else ()
             is_by_place = each.kind in ("host_code", "spikes")
-            alike.setdefault((each.kind, *(place * is_by_place)), []).append((ledger, each))
+            # Two callbacks' methods can have one name.
+            seen[key := (each.kind, *(place * is_by_place))] += is_by_place
+            alike.setdefault((*key, seen[key]), []).append((ledger, each))
     for group in alike.values():
         ranks = {ledger.subject.process.info.rank for ledger, _ in group}
         wall_s = sum(rank_s[rank] for rank in ranks)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stepwatch.analysis.loop import Loop, find_loop
+from stepwatch.analysis.loop import CLOCK_SLACK_NS, Loop, find_loop
 from stepwatch.analysis.undisturbed import without_windows
 from stepwatch.store.reader import StoredProcess, ThreadRows
 
@@ -81,5 +81,7 @@ def _standing(each: ProcessLoop) -> tuple[bool, bool, bool]:
 
 
 def _has_ended(earlier: ProcessLoop, later: ProcessLoop) -> bool:
+    if earlier.process.info.id == later.process.info.id:  # and so on one clock
+        return earlier.loop.end_ns <= later.loop.start_ns + CLOCK_SLACK_NS
     is_restart = earlier.process.info.attempt != later.process.info.attempt
     return is_restart or earlier.started_at + earlier.loop.wall_s <= later.started_at

@@ -32,7 +32,8 @@ class Patches:
 
     def wrap(self, owner: object, name: str, wrap: Wrap) -> tuple[Any, Any]:
         """Replace an attribute with `wrap(attribute)`, and return the old and the new."""
-        original, was_own = getattr(owner, name), name in vars(owner)
+        # A method's descriptor is not what getattr() gives, and has to go back as it was.
+        original, was_own, stored = getattr(owner, name), name in vars(owner), vars(owner).get(name)
         wrapper = wrap(original)
         setattr(owner, name, wrapper)
 
@@ -41,7 +42,7 @@ class Patches:
             if vars(owner).get(name) is not wrapper:
                 return
             if was_own:
-                setattr(owner, name, original)
+                setattr(owner, name, stored)
             else:
                 delattr(owner, name)
 
