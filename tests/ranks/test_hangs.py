@@ -140,3 +140,15 @@ def test_only_a_name_that_says_so_excuses_a_standstill(clock, recorded, name, is
     work.__code__ = work.__code__.replace(co_name=name)
     with recorded() as profiler:
         assert (("hang", None) in kinds(looked_at_from(clock, profiler, work))) == is_hang
+
+
+def test_a_slow_second_step_is_no_hang(clock, recorded):
+    def work(block):
+        parts = Parts(clock)
+        batches = iter(parts.loader(2, data_ms=50_000))
+        parts.train_on(next(batches))
+        next(batches)
+        block()
+
+    with recorded() as profiler:
+        assert ("hang", None) not in kinds(looked_at_from(clock, profiler, work))

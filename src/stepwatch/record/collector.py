@@ -129,6 +129,7 @@ class Collector:
     def _wake(self) -> None:
         self._samples_resources = not identity.is_loader_worker()
         self._training_thread_id = threading.get_native_id()
+        self._watchdog.start_ns = core.now_ns()
         self._apply_settings()
         self._background.start(hurry=True)
 

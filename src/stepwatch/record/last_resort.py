@@ -24,24 +24,30 @@ class LastResort:
         self._process = os.getpid()
 
     def put_off(self, path: Path, header: bytes, seconds: float) -> None:
-        with self._lock:
-            if self._is_off:
-                return
-            self._disarm()
-            try:
-                if not self._file:
-                    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-                    self._file = path, descriptor, os.fstat(descriptor).st_ino
-                _, descriptor, inode = self._file
-                if (status := os.fstat(descriptor)).st_ino != inode:
-                    raise OSError("the script has closed it")
-                if status.st_size != len(header):  # it is new, or the process has gone on after all
-                    os.ftruncate(descriptor, 0)
-                    os.write(descriptor, header)
-                _dump_later(seconds, file=descriptor)
-                self._is_armed = True
-            except (OSError, RuntimeError):
+        try:
+            # Outside the lock, which a fork waits for, since a file system can stall.
+            descriptor = None if self._is_off else self._emptied(path, header)
+            with self._lock:
+                self._disarm()
+                if descriptor is not None and not self._is_off:
+                    _dump_later(seconds, file=descriptor)
+                    self._is_armed = True
+        except (OSError, RuntimeError):
+            with self._lock:
                 self._is_off = True
+                self._disarm()
+
+    def _emptied(self, path: Path, header: bytes) -> int:
+        if not (file := self._file):
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            file = self._file = path, descriptor, os.fstat(descriptor).st_ino
+        _, descriptor, inode = file
+        if (status := os.fstat(descriptor)).st_ino != inode:
+            raise OSError("the script has closed it")
+        if status.st_size != len(header):  # it is new, or the process has gone on after all
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, header)
+        return descriptor
 
     def close(self) -> None:
         with self._lock:

@@ -3,7 +3,6 @@
 import sys
 import threading
 from types import FrameType
-from typing import Final
 
 from stepwatch.record.code_facts import describe_function
 from stepwatch.record.counting import counts
@@ -11,7 +10,7 @@ from stepwatch.record.threads import own_threads
 from stepwatch.record.timeline import Position
 from stepwatch.store.records import Function, Stall, ThreadStack, storable
 
-LEAST_NS: Final = 10_000_000_000
+_LEAST_NS = 10_000_000_000
 _BEFORE_ANY_STEP_NS = 300_000_000_000
 _STEPS, _EARLIER_PAUSES = 30, 2  # times each of these is far longer than usual
 _MAX_THREADS, _MAX_FRAMES = 32, 96
@@ -21,7 +20,7 @@ class Watchdog:
     """It is asked at each tick, on the collector's thread."""
 
     def __init__(self, now_ns: int) -> None:
-        self._origin = counts()
+        self._origin, self.start_ns = counts(), now_ns
         self._first_step: tuple[int, int] | None = None  # when it was seen, and the count then
         self._active_ns, self._step_ns, self._longest_pause_ns = now_ns, 0.0, 0
         self._reported_ns = 0  # the length of the standstill, when it was last written
@@ -32,7 +31,7 @@ class Watchdog:
     def limit_ns(self) -> int:
         if not self._first_step:
             return _BEFORE_ANY_STEP_NS
-        return int(max(LEAST_NS, _STEPS * self._step_ns, _EARLIER_PAUSES * self._longest_pause_ns))
+        return int(max(_LEAST_NS, _STEPS * self._step_ns, _EARLIER_PAUSES * self._longest_pause_ns))
 
     def excuse(self, thread: int, now_ns: int) -> None:
         """A thread that asks for a report, as a notebook's next cell does, is not stuck."""
@@ -61,10 +60,13 @@ class Watchdog:
     def _on_progress(self, now_ns: int, active_ns: int, steps: int) -> Stall | None:
         if self._first_step:
             since_ns, earlier = self._first_step
-            self._step_ns = (active_ns - since_ns) / max(1, steps - earlier)
+            if steps > earlier:
+                self._step_ns = (active_ns - since_ns) / (steps - earlier)
             self._longest_pause_ns = max(self._longest_pause_ns, active_ns - self._active_ns)
         elif steps:
             self._first_step = active_ns, steps
+            # All that is known so far, though it includes some set-up.
+            self._step_ns = min((active_ns - self.start_ns) / steps, _BEFORE_ANY_STEP_NS / _STEPS)
         was_reported, self._active_ns = self._reported_ns, active_ns
         self._reported_ns, self._place, self._has_moved = 0, None, False
         return Stall(now_ns, 0) if was_reported else None
