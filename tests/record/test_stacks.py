@@ -127,15 +127,16 @@ def test_a_function_is_the_users_own_unless_it_is_installed():
     assert describe(sort_rows).traits == Trait.GENERATOR | Trait.SEES_TORCH | Trait.NUMPY_ONLY
 
 
-def simulate_sampling(cost_ns, seconds, fixed_hz=None):
-    now_s, cpu_ns, rates = 0.0, 0, []
+def simulate_sampling(cost_ns, seconds, fixed_hz=None, one_off_ns=0):
+    now_s, taken, cpu_ns, rates = 0.0, 0, 0, []
     rate = SampleRate(lambda: now_s)
     rate.fix(fixed_hz)
     while now_s < seconds:
         now_s += 1
         rates.append(1e9 / rate.period_ns)
-        cpu_ns += round(rates[-1]) * cost_ns
-        rate.adjust(round(rates[-1]), cpu_ns, 0)
+        samples = 1 if one_off_ns and now_s == 1 else round(rates[-1])
+        taken, cpu_ns = taken + samples, cpu_ns + samples * cost_ns
+        rate.adjust(taken, cpu_ns, one_off_ns * (now_s == 1))
     return rates, cpu_ns / 1e9 / seconds
 
 
@@ -147,6 +148,11 @@ def test_the_rate_falls_with_age():
 @pytest.mark.parametrize("cost_ns", [100_000, 500_000, 2_000_000])
 def test_dear_samples_lower_the_rate_to_the_budget(cost_ns):
     assert 0.002 < simulate_sampling(cost_ns, 200)[1] < 0.0065
+
+
+@pytest.mark.parametrize(("one_off_ms", "least_hz"), [(10, 99), (300, 35)])
+def test_a_slow_start_or_a_collection_is_not_taken_for_the_cost_of_a_sample(one_off_ms, least_hz):
+    assert min(simulate_sampling(100_000, 4, one_off_ns=one_off_ms * 10**6)[0]) > least_hz
 
 
 def test_a_rate_that_was_asked_for_stays():

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 
 _FIRST_HZ, _LAST_HZ = 100.0, 2.0
@@ -9,6 +10,7 @@ _YOUNG_S = 4.0  # after which the rate falls as the root of the age, and so samp
 _BUDGET = 0.005  # of the wall time
 _CREDIT_NS = 80_000_000  # so that a short run has enough samples, even dear ones
 _HANDOVER_NS = 30_000  # what passing the GIL to us and back costs the other thread
+_USUAL_NS = 100_000  # for a sample, until some have been measured
 
 
 class SampleRate:
@@ -18,26 +20,29 @@ class SampleRate:
         self._clock = clock
         self._started_s = self._adjusted_s = clock()
         self._credit_ns: float = _CREDIT_NS
-        self._sampler_cpu_ns = 0
-        self._cost_ns = self._samples = 0.0  # both fade, so that their ratio is a recent one
+        self._sampler_cpu_ns = self._taken = self._processing_ns = 0
+        # The lower of two counts, so that a one-off cost does not pass for that of each sample.
+        self._costs_ns = deque[float]([_USUAL_NS], maxlen=2)
 
     def fix(self, hz: float | None) -> None:
         self._is_fixed = hz is not None
         self.period_ns = 1e9 / hz if hz else self.period_ns
 
-    def adjust(self, samples: int, sampler_cpu_ns: int, processing_ns: int) -> None:
-        """`sampler_cpu_ns` is a total so far. The others are since the previous call."""
-        now_s = self._clock()
-        cost_ns = max(0, sampler_cpu_ns - self._sampler_cpu_ns) + processing_ns
-        cost_ns += samples * _HANDOVER_NS
-        earned_ns = (now_s - self._adjusted_s) * 1e9 * _BUDGET
-        self._credit_ns = min(max(self._credit_ns + earned_ns - cost_ns, 0), _CREDIT_NS)
-        self._sampler_cpu_ns, self._adjusted_s = sampler_cpu_ns, now_s
-        self._cost_ns = self._cost_ns * 0.7 + cost_ns
-        self._samples = self._samples * 0.7 + samples
-        if self._is_fixed or not self._samples:
+    def adjust(self, taken: int, sampler_cpu_ns: int, processing_ns: int) -> None:
+        """The first two are totals, read at one moment. The last is since the previous call."""
+        now_s, samples = self._clock(), taken - self._taken
+        self._processing_ns += processing_ns
+        self._credit_ns += (now_s - self._adjusted_s) * 1e9 * _BUDGET
+        if samples > 0:
+            cost_ns = max(0, sampler_cpu_ns - self._sampler_cpu_ns) + self._processing_ns
+            cost_ns += samples * _HANDOVER_NS
+            self._costs_ns.append(cost_ns / samples)
+            self._credit_ns -= cost_ns
+            self._sampler_cpu_ns, self._taken, self._processing_ns = sampler_cpu_ns, taken, 0
+        self._credit_ns, self._adjusted_s = min(max(self._credit_ns, 0), _CREDIT_NS), now_s
+        if self._is_fixed:
             return
         hz = _FIRST_HZ * math.sqrt(_YOUNG_S / max(_YOUNG_S, now_s - self._started_s))
         allowance_ns = _BUDGET * 1e9 + self._credit_ns / 2  # for the next second
-        hz = min(hz, allowance_ns * self._samples / self._cost_ns)
+        hz = min(hz, allowance_ns / min(self._costs_ns))
         self.period_ns = 1e9 / max(hz, _LAST_HZ)

@@ -66,7 +66,8 @@ class StackSampler:
         self._watched: dict[int, int] = {}  # each thread's bit
         self._names: dict[int, str] = {}
         self._not_autograd: set[int] = set()
-        self._cpu_ns = self._taken = self._late = 0
+        self._taken = self._late = 0
+        self._spent = 0, 0  # samples, and the CPU time that they took
         self._turn: object | None = None  # a thread ends once this is no longer its own
         if not self._is_prompt:
             add_note(
@@ -88,7 +89,7 @@ class StackSampler:
             stacks.wake_promptly()
             # Our own generator, since the script's has been seeded.
             jitter, thread_ids, thread_count = random.Random().random, self._watch(), 0
-            due_ns = time.monotonic_ns()
+            due_ns, cpu_before_ns = time.monotonic_ns(), time.thread_time_ns() - self._spent[1]
             while self._turn is turn:
                 # Moments are drawn whatever the script does, and so can't fall in with its steps.
                 period_ns = self._rate.period_ns
@@ -111,7 +112,7 @@ class StackSampler:
                 self._late += late_ns - waited_ns > _LATE_NS
                 if len(found) != thread_count or not self._taken % 16:
                     thread_ids, thread_count = self._watch(), len(found)
-                    self._cpu_ns = time.thread_time_ns()
+                    self._spent = self._taken, time.thread_time_ns() - cpu_before_ns
 
     def _watch(self) -> tuple[int, ...]:
         # Not `enumerate()`, whose lock a fork could take along.
@@ -142,7 +143,7 @@ class StackSampler:
                 "The sampler often had to wait for a core, which favours functions that block "
                 "over those that compute."
             )
-        self._rate.adjust(len(raw), self._cpu_ns, time.thread_time_ns() - started_ns)
+        self._rate.adjust(*self._spent, time.thread_time_ns() - started_ns)
         return samples
 
     def _samples_of(self, raw: _Raw) -> list[Sample]:
