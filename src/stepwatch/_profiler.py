@@ -17,6 +17,7 @@ from stepwatch.attach.environment import is_disabled
 from stepwatch.record.sources import step
 
 if TYPE_CHECKING:
+    from stepwatch._metrics import MetricsFeed
     from stepwatch._remote import Upload
     from stepwatch._report import Report
     from stepwatch.windows.averages import KeyAverages
@@ -37,6 +38,8 @@ class Profiler:
         quiet: bool = False,
         sample_rate: float | None = None,
         functions: str | Iterable[str] = (),
+        on_metrics: Callable[[dict[str, float]], object] | None = None,
+        metrics_interval_s: float = 10,
         schedule: Callable[[int], object] | None = None,
         on_trace_ready: Callable[[Window], object] | None = None,
         operators: bool = False,
@@ -57,11 +60,13 @@ class Profiler:
 
         The report is printed to stderr at the end, unless `quiet`. `sample_rate` fixes the stack
         samples a second, and 0 takes none. `functions` names the spans to profile with cProfile.
+        `on_metrics` gets a flat dict of figures every `metrics_interval_s`, on another thread.
 
         The rest concern windows of operators and kernels. They are taken by `schedule`, over the
         whole block with `operators`, by `capture()`, or on a slowdown. Options that
         torch.profiler has too mean the same.
         """
+        from stepwatch._metrics import check_metrics
         from stepwatch.record.settings import check_settings
         from stepwatch.windows.actions import action_of, as_plain_data
         from stepwatch.windows.handlers import as_plain_handler
@@ -88,6 +93,9 @@ class Profiler:
             raise InputError(
                 f"on_trace_ready can't be {on_trace_ready!r}. Give a function of a window"
             )
+        check_metrics(on_metrics, metrics_interval_s)
+        self._on_metrics, self._metrics_interval_s = on_metrics, metrics_interval_s
+        self._metrics: MetricsFeed | None = None
         self._first_action = action_of(schedule(0)) if schedule else None
         self._settings = check_settings(sample_rate, functions, windows)
         self._schedule, self._on_trace_ready = schedule, on_trace_ready
@@ -180,10 +188,11 @@ class Profiler:
         # Functions may not pickle. A copy that is started follows a stored schedule all the same.
         functions = {
             name: x
-            for name in ("_schedule", "_on_trace_ready")
+            for name in ("_schedule", "_on_trace_ready", "_on_metrics")
             if not pickles(x := getattr(self, name))
         }
-        return self.__dict__ | dict.fromkeys(["_running_in", "_windows", "_upload", *functions])
+        running = "_running_in", "_windows", "_upload", "_metrics"
+        return self.__dict__ | dict.fromkeys([*running, *functions])
 
     @property
     def _is_running(self) -> bool:
@@ -203,6 +212,7 @@ class Profiler:
         self.start()
 
     def _begin(self) -> None:
+        from stepwatch._metrics import MetricsFeed
         from stepwatch._remote import Upload
         from stepwatch.attach import session
         from stepwatch.record import faults
@@ -233,6 +243,10 @@ class Profiler:
         self._prints = not self._quiet and not (rank and rank[0])
         scheduled = Scheduled(self._schedule, self._first_action) if self._schedule else None
         self._windows = session.begin(self._launch_file, launch, scheduled, self._on_trace_ready)
+        # As a trainer's own loggers do, only its first rank logs.
+        if self._on_metrics and not (self._job and rank and rank[0]):
+            meter = session.meter_for(self._launch_file)
+            self._metrics = MetricsFeed(meter, self._on_metrics, self._metrics_interval_s)
 
     def _stop(self, error: BaseException | None) -> None:
         if self._running_in is None:
@@ -247,6 +261,9 @@ class Profiler:
         from stepwatch.store.folder import wait_for_launches
 
         session.end(self._launch_file, exits.outcome_of(error))
+        metrics, self._metrics = self._metrics, None
+        if started_here and metrics:
+            metrics.finish()
         if started_here and self._upload:
             self._upload.finish()
         if started_here and self._prints:

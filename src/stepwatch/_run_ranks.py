@@ -1,22 +1,30 @@
 """Reads a run of many ranks one rank at a time, in parallel, and keeps a digest of each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from stepwatch._parallel import OnProgress, WorkerDied, map_in_processes
 from stepwatch.analysis.across.compare import Comparison
 from stepwatch.analysis.across.digest import Digest
 from stepwatch.analysis.across.hang import Standing
-from stepwatch.analysis.run import Everyone, digests_of
 from stepwatch.analysis.stages import split_by_stage
 from stepwatch.analysis.status import training_processes
+from stepwatch.analysis.study import Everyone, Study
 from stepwatch.record.limits import Limits
-from stepwatch.store.folder import rank_of_file
+from stepwatch.store.folder import by_rank
 from stepwatch.store.reader import StoredProcess, StoredRun, read_processes
 from stepwatch.store.records import SpanTotals, add_spans
 
 _READ_WHOLE, _MAX_PROCESSES, _FILES_FOR_A_PROCESS = 8, 16, 64
+
+
+class Overview(NamedTuple):
+    run: StoredRun  # with a few ranks read whole
+    outline: StoredRun  # with all of them
+    standings: list[Standing]
+    everyone: dict[str, Everyone]  # by stage
 
 
 @dataclass
@@ -46,14 +54,20 @@ class Survey:
         self.unreadable_files += other.unreadable_files
 
 
-def read_many(
-    run: StoredRun, files: list[Path], ranks: list[int]
-) -> tuple[StoredRun, StoredRun, list[Standing], dict[str, Everyone]]:
-    """The run with a few ranks read whole, that with all in outline, and what they come to."""
-    survey, groups = Survey(), {rank: list[Path]() for rank in ranks}
-    for path in files:
-        groups[rank_of_file(path)].append(path)
-    for each in _surveys(list(groups.values())):
+def read_many(run: StoredRun, files: list[Path]) -> Overview:
+    groups = by_rank(files)
+
+    def read(ranks: list[int]) -> list[StoredProcess]:
+        return read_processes([path for rank in ranks for path in groups.get(rank, ())])[0]
+
+    return overview_of(run, _surveys(list(groups.values())), read)
+
+
+def overview_of(
+    run: StoredRun, surveys: Iterable[Survey], read: Callable[[list[int]], list[StoredProcess]]
+) -> Overview:
+    survey = Survey()
+    for each in surveys:
         survey.add(each)
     outline = replace(
         run,
@@ -65,10 +79,8 @@ def read_many(
         for name, stage in survey.stages.items()
     }
     chosen = {x for each in everyone.values() for x in each.comparison.telling_ranks(_READ_WHOLE)}
-    processes, _ = read_processes(
-        [path for x in chosen or [min(groups)] for path in groups.get(x, ())]
-    )
-    return replace(run, processes=processes), outline, survey.standings, everyone
+    processes = read(sorted(chosen) or [each.info.rank for each in survey.processes[:1]])
+    return Overview(replace(run, processes=processes), outline, survey.standings, everyone)
 
 
 def _surveys(groups: list[list[Path]]) -> Iterator[Survey]:
@@ -86,12 +98,18 @@ def _surveys(groups: list[list[Path]]) -> Iterator[Survey]:
 
 def survey_rank(files: list[Path], on_progress: OnProgress) -> Survey:
     processes, unreadable = read_processes(files)
-    survey = Survey(processes=list(map(_in_outline, processes)), unreadable_files=unreadable)
+    return replace(survey_of(processes), unreadable_files=unreadable)
+
+
+def survey_of(processes: list[StoredProcess]) -> Survey:
+    """Those of one rank."""
+    survey = Survey(processes=list(map(_in_outline, processes)))
     survey.standings = list(map(Standing.of, training_processes(processes)))
     if processes:
-        for name, part in split_by_stage(StoredRun(files[0].parent, [], processes, [])).items():
-            digests, trainers = digests_of(part)
-            stage = survey.stages[name] = _Stage(digests, {}, list(map(_in_outline, trainers)))
+        for name, part in split_by_stage(StoredRun(processes[0].folder, [], processes, [])).items():
+            study = Study(part)
+            trainers = list(map(_in_outline, study.ranks.trainers))
+            stage = survey.stages[name] = _Stage(study.digests, {}, trainers)
             for each in part.processes:
                 add_spans(stage.spans, list(each.spans.values()))
     return survey

@@ -9,6 +9,9 @@ from stepwatch._errors import InputError
 
 if TYPE_CHECKING:
     from stepwatch._trace_report import TracesReport
+    from stepwatch.analysis.traces.report import TraceReport
+    from stepwatch.analysis.traces.subject import Subject
+    from stepwatch.analysis.views.view import View
 
 Table = dict[str, Any]
 
@@ -41,7 +44,8 @@ class Trace:
         from stepwatch.analysis.traces.combine import combine
         from stepwatch.analysis.traces.summary import reduce_trace
 
-        return TracesReport.of(combine([reduce_trace(self._subject)], []))
+        report = combine([reduce_trace(self._subject)], [])
+        return TracesReport._of(report, lambda: _view_of(report, self._subject))
 
     def operators(
         self, by: str = "name", sort_by: str = "total_s", row_limit: int | None = None
@@ -89,7 +93,7 @@ def load_trace(path: str | os.PathLike[str]) -> Trace:
 
 def report_traces(*paths: str | os.PathLike[str], by: str = "name") -> TracesReport:
     """Report on files, folders, patterns or URLs. Raise ValueError if none holds a trace."""
-    from stepwatch._trace_files import report_on_files
+    from stepwatch._trace_files import report_on_files, report_with_view
     from stepwatch._trace_report import TracesReport
     from stepwatch.analysis.traces import choices
     from stepwatch.traces.sources import find_sources
@@ -97,4 +101,11 @@ def report_traces(*paths: str | os.PathLike[str], by: str = "name") -> TracesRep
     choices.check(by)
     if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
         raise InputError("report_traces() takes one or more paths, as in report_traces(*paths)")
-    return TracesReport.of(report_on_files(find_sources(os.fspath(each) for each in paths), by))
+    sources = find_sources(os.fspath(each) for each in paths)
+    return TracesReport._of(report_on_files(sources, by), lambda: report_with_view(sources, by)[1])
+
+
+def _view_of(report: TraceReport, subject: Subject) -> View:
+    from stepwatch.analysis.views.traces import detail_of, view_of
+
+    return view_of(report, [detail_of(subject)])

@@ -3,8 +3,8 @@
 import functools
 import math
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from stepwatch._errors import InputError
 from stepwatch._parallel import OnProgress, WorkerDied, map_in_processes
@@ -12,11 +12,16 @@ from stepwatch._units import counted
 from stepwatch.analysis.traces.combine import combine
 from stepwatch.analysis.traces.report import TraceReport
 from stepwatch.analysis.traces.subject import Subject
-from stepwatch.analysis.traces.summary import Reduced, reduce_trace
+from stepwatch.analysis.traces.summary import reduce_trace
 from stepwatch.record.limits import Limits
 from stepwatch.traces.faults import NoTrace, Unreadable
 from stepwatch.traces.reader import read_trace
 from stepwatch.traces.sources import Source
+
+if TYPE_CHECKING:
+    from stepwatch.analysis.views.view import View
+
+_Result = TypeVar("_Result")
 
 _MAX_PROCESSES = 16
 _WORTH_A_PROCESS_BYTES = 200_000  # packed, this takes as long to read as a process to start
@@ -50,9 +55,25 @@ def open_trace(source: Source, on_read: OnProgress = lambda size: None) -> Subje
 def report_on_files(
     sources: list[Source], by: str, on_read: OnProgress = lambda size: None
 ) -> TraceReport:
-    """Raises InputError if none can be read."""
-    results = list(_reduce_all(sources, by, on_read))
-    traces = [each for each in results if isinstance(each, Reduced)]
+    return combine(*reduce_files(sources, functools.partial(reduce_trace, by=by), on_read))
+
+
+def report_with_view(
+    sources: list[Source], by: str, on_read: OnProgress = lambda size: None
+) -> "tuple[TraceReport, View]":
+    from stepwatch.analysis.views.traces import view_of, with_detail
+
+    pairs, notes = reduce_files(sources, functools.partial(with_detail, by=by), on_read)
+    report = combine([reduced for reduced, _ in pairs], notes)
+    return report, view_of(report, [detail for _, detail in pairs])
+
+
+def reduce_files(
+    sources: list[Source], reduce: Callable[[Subject], _Result], on_read: OnProgress
+) -> tuple[list[_Result], list[str]]:
+    """With notes on those left out. Raises InputError if none can be read."""
+    results = list(_reduce_all(sources, reduce, on_read))
+    traces = [each for each in results if not isinstance(each, _Failure)]
     failures = [each for each in results if isinstance(each, _Failure)]
     bystanders = [each.source.name for each in failures if each.is_bystander]
     failures = [each for each in failures if not each.is_bystander]
@@ -67,7 +88,7 @@ def report_on_files(
     notes = [f"Left out: {each}." for each in failures]
     if bystanders:
         notes.append(f"Left out, as no traces: {_listed(bystanders)}.")
-    return combine(traces, notes)
+    return traces, notes
 
 
 def _listed(names: list[str]) -> str:
@@ -76,9 +97,9 @@ def _listed(names: list[str]) -> str:
 
 
 def _reduce_all(
-    sources: list[Source], by: str, on_read: OnProgress
-) -> Iterator[Reduced | _Failure]:
-    reduce = functools.partial(_reduce, by)
+    sources: list[Source], function: Callable[[Subject], _Result], on_read: OnProgress
+) -> Iterator[_Result | _Failure]:
+    reduce = functools.partial(_reduce, function)
     if (processes := _processes(sources)) < 2:
         yield from (reduce(each, on_read) for each in sources)
         return
@@ -103,9 +124,11 @@ def _memory_for(size_bytes: int) -> int:
     return max(size_bytes // 2, min(size_bytes, 400_000_000) * _MEMORY_PER_BYTE)
 
 
-def _reduce(by: str, source: Source, on_read: OnProgress) -> Reduced | _Failure:
+def _reduce(
+    function: Callable[[Subject], _Result], source: Source, on_read: OnProgress
+) -> _Result | _Failure:
     try:
-        return reduce_trace(open_trace(source, on_read), by)
+        return function(open_trace(source, on_read))
     except Unreadable as error:
         is_other_kind = isinstance(error, NoTrace) or not source.size_bytes
         return _Failure(source, str(error), is_other_kind)

@@ -1,22 +1,20 @@
 """A report on traces as Python users get it."""
 
-from typing import Any
-
-import msgspec
+from typing import TYPE_CHECKING, Any
 
 from stepwatch._errors import InputError
+from stepwatch._shown import Shown
 from stepwatch.analysis.traces import tables
 from stepwatch.analysis.traces.report import TraceReport
 from stepwatch.analysis.traces.totals import total_of
 from stepwatch.render.traces import as_text
 
+if TYPE_CHECKING:
+    from stepwatch.analysis.views.view import View
 
-class TracesReport(TraceReport, frozen=True, kw_only=True):
+
+class TracesReport(TraceReport, Shown, frozen=True, kw_only=True, dict=True):
     """Its attributes are the keys of `stepwatch report --json`."""
-
-    @classmethod
-    def of(cls, report: TraceReport) -> "TracesReport":
-        return cls(**msgspec.structs.asdict(report))
 
     def table(self, name: str) -> dict[str, Any]:
         """One of the report's lists as columns, with the file and rank of each row."""
@@ -24,12 +22,10 @@ class TracesReport(TraceReport, frozen=True, kw_only=True):
             raise InputError(f"there is no table {name!r}. Give one of {', '.join(tables.NAMES)}")
         return tables.of_report(self, name)
 
-    def to_dict(self) -> dict[str, Any]:
-        as_dict: dict[str, Any] = msgspec.to_builtins(self)
-        return as_dict
-
     def __str__(self) -> str:
         return as_text(self, total_of(self.traces))
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+    def _page(self, view: "View | None") -> str:
+        from stepwatch.render.page import trace_page
+
+        return trace_page(self, total_of(self.traces), view)

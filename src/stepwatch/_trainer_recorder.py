@@ -20,6 +20,7 @@ from stepwatch.windows.options import parse_schedule
 
 if TYPE_CHECKING:
     from stepwatch._report import Report
+    from stepwatch.record.live_totals import Meter
 
 _RANK_0_S = 20  # to wait for
 _agreements = itertools.count()
@@ -91,11 +92,11 @@ class TrainerRecorder:
             raise ValueError("nothing was recorded: no trainer has run with this profiler")
         return load(self.out).report(stage)
 
-    def phase_times(self) -> dict[str, float]:
+    def meter(self) -> "Meter | None":
         from stepwatch.attach import session
 
         launch_file = self.profiler._launch_file
-        return session.phase_times(launch_file) if launch_file else {}
+        return session.meter_for(launch_file) if launch_file else None
 
     def _move_if_taken(self) -> None:
         """A job that is run again with the same settings must not fail for our sake."""

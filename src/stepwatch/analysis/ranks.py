@@ -14,6 +14,10 @@ class ProcessLoop(NamedTuple):
     loop: Loop
 
     @property
+    def thread_number(self) -> int:
+        return next(key for key, rows in self.process.threads.items() if rows is self.thread)
+
+    @property
     def started_at(self) -> float:
         return self.process.info.started_at + self.startup_s
 

@@ -8,7 +8,7 @@ from stepwatch.store import records
 from stepwatch.store.reader import StoredProcess
 
 # The system counts CPU time in hundredths of a second.
-_MIN_RATE_INTERVAL_NS = 250_000_000
+MIN_RATE_INTERVAL_NS = 250_000_000
 
 
 def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
@@ -38,7 +38,7 @@ def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
 
 def _rate(first: records.Resources, last: records.Resources, total: str) -> float | None:
     interval_ns = last.time_ns - first.time_ns
-    if interval_ns < _MIN_RATE_INTERVAL_NS:
+    if interval_ns < MIN_RATE_INTERVAL_NS:
         return None
     return float(getattr(last, total) - getattr(first, total)) * 1e9 / interval_ns
 

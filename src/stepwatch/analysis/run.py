@@ -1,72 +1,38 @@
 """A stored run, analysed."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from stepwatch.analysis.device import device_times
 from stepwatch.analysis.diagnosis import diagnose
 from stepwatch.analysis.functions import hottest_functions, hottest_in_workers
 from stepwatch.analysis.notes import collect_notes
 from stepwatch.analysis.phases import mean_phases, summarise_phases
-from stepwatch.analysis.ranks import Ranks, find_ranks
+from stepwatch.analysis.ranks import Ranks
 from stepwatch.analysis.report import FunctionProfile, RunInfo, Status
 from stepwatch.analysis.resources import summarise_resources
 from stepwatch.analysis.run_report import RunReport
 from stepwatch.analysis.spans import summarise_spans
 from stepwatch.analysis.status import run_status
 from stepwatch.analysis.steps import mean_or_none, mean_step_s, mean_steps, summarise_steps
-from stepwatch.analysis.subject import describe_subjects
+from stepwatch.analysis.study import Everyone, Study
 from stepwatch.store.reader import StoredProcess, StoredRun
-from stepwatch.store.records import SpanTotals, storable
+from stepwatch.store.records import storable
 
 if TYPE_CHECKING:
-    from stepwatch.analysis.across.compare import Comparison
-    from stepwatch.analysis.across.digest import Digest
     from stepwatch.analysis.windows import ReadWindow
 
 
-class Everyone(NamedTuple):
-    """What all ranks come to, where only a few of them are read in full."""
-
-    comparison: "Comparison"
-    spans: dict[str, SpanTotals]
-    trainers: list[StoredProcess]
-    outline: StoredRun
-
-
-def digests_of(run: StoredRun) -> "tuple[list[Digest], list[StoredProcess]]":
-    """With the processes that trained."""
-    ranks = find_ranks(run.processes)
-    return _digests(ranks, ranks.undisturbed()), ranks.trainers
-
-
-def _digests(ranks: Ranks, steady: Ranks) -> "list[Digest]":
-    from stepwatch.analysis.across.digest import digest_of
-
-    return [
-        digest_of(rank, rest, [device_times(each) for each in rank])
-        for rank, rest in zip(ranks.ranks, steady.ranks, strict=True)
-    ]
-
-
 def analyse(
-    run: StoredRun,
-    windows: "Sequence[ReadWindow]" = (),
-    status: Status | None = None,
-    everyone: Everyone | None = None,
+    study: Study, windows: "Sequence[ReadWindow]" = (), status: Status | None = None
 ) -> RunReport:
     """`status` is given for a part of a run, as that of the whole."""
-    ranks = find_ranks(run.processes)
-    trainers = ranks.trainers or run.processes[:1]
-    devices = [device_times(each) for each in ranks.loops]
+    run, everyone, ranks, steady = study.run, study.everyone, study.ranks, study.steady
+    trainers, devices, subjects = study.trainers, study.devices, study.subjects
     phases = summarise_phases(ranks, devices)
     status = status or run_status(run, trainers)
-    steady = ranks.undisturbed()
     steps = summarise_steps(ranks.ranks, steady.ranks)
-    steady_devices = [device_times(x) for x in steady.loops] if steps.window_count else devices
-    subjects = describe_subjects(run, steady, steady_devices)
     functions = hottest_functions(subjects, len(ranks.ranks))
     worker_functions = hottest_in_workers([x.workers for x in subjects])
     diagnosis = diagnose(subjects)
@@ -95,11 +61,10 @@ def analyse(
     )
     if everyone and everyone.comparison.digests:
         report = _for_everyone(report, everyone)
-    if everyone or any(each.info.world_size > 1 for each in trainers):
-        from stepwatch.analysis.across.compare import Comparison, with_ranks
+    if study.comparison:
+        from stepwatch.analysis.across.compare import with_ranks
 
-        comparison = everyone.comparison if everyone else Comparison(_digests(ranks, steady))
-        report = with_ranks(report, comparison, subjects, diagnosis)
+        report = with_ranks(report, study.comparison, subjects, diagnosis)
     if not any(process.windows for process in run.processes):
         return report
     from stepwatch.analysis.windows import with_windows  # slow to import

@@ -81,7 +81,7 @@ def describe_subjects(
         has_steps = len(each.loop.step_s) > 0
         process, loop = each.process, each.loop if has_steps else each.loop.as_one_step()
         host, tree = process.info.id.host, StackTree(process.stacks)
-        thread = next(key for key, rows in process.threads.items() if rows is each.thread)
+        thread = each.thread_number
         passes = training_passes(process, loop)
         keys = [(host, pid) for one in passes for pid in one.new_worker_pids]
         return Subject(

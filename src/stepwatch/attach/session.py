@@ -14,6 +14,7 @@ from stepwatch.attach.patches import Patches
 from stepwatch.record import faults
 from stepwatch.record.collector import Collector
 from stepwatch.record.last_resort import giving_way
+from stepwatch.record.live_totals import Meter
 from stepwatch.record.recording import Recording
 from stepwatch.record.sampler import hiding_our_interval
 from stepwatch.store.folder import read_launch
@@ -135,13 +136,11 @@ def write_now() -> None:
         _session.collector.write_now()
 
 
-def phase_times(launch_file: Path) -> dict[str, float]:
-    own = (
-        [x for x in _session.collector.recordings if x.launch_file == launch_file]
-        if _session
-        else []
-    )
-    return _session.collector.phase_times(own[0]) if _session and own else {}
+def meter_for(launch_file: Path) -> Meter:
+    """Of a run that this process records into."""
+    collector = _ensure_session().collector
+    own = next(each for each in collector.recordings if each.launch_file == launch_file)
+    return Meter(own.totals, collector.catch_up)
 
 
 def join_inherited_runs() -> None:

@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterator
 
 from stepwatch._units import size
 from stepwatch.cli.messages import say
+from stepwatch.traces.sources import Source
 
 _BAR_AFTER_S, _BAR_EVERY_S = 1.0, 0.1
 _LINE_EVERY_S = 5.0  # where there is no terminal. Each later line waits twice as long
 
 
 @contextlib.contextmanager
-def reading(total_bytes: int | None) -> Iterator[Callable[[int], None]]:
+def reading(sources: list[Source]) -> Iterator[Callable[[int], None]]:
     """Gives a function that any thread may call with the bytes that it has just read."""
-    read_bytes = 0
+    sizes = [each.size_bytes for each in sources]
+    read_bytes, total_bytes = 0, None if None in sizes else sum(filter(None, sizes))
     lock, done = threading.Lock(), threading.Event()
 
     def advance(amount: int) -> None:

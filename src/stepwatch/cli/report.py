@@ -1,22 +1,31 @@
 """`stepwatch report`."""
 
-import os
-import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from stepwatch._errors import InputError
-from stepwatch._run import load
+from stepwatch._output import STDOUT, check_output, write_text
 from stepwatch.analysis.traces.choices import GROUPINGS, SORT_KEYS, arranged
-from stepwatch.store.folder import holds_run, runs_in
-from stepwatch.traces.sources import is_url, shown
+from stepwatch.cli.inputs import run_folders
+from stepwatch.cli.messages import say
+from stepwatch.traces.sources import find_sources, is_url, shown
+
+
+class _Options(NamedTuple):
+    use_json: bool
+    html: str | None
+    by: str
+    sort_by: str | None
+    rows: int | None
 
 
 @click.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("--json", "use_json", is_flag=True, help="Print one JSON object instead.")
+@click.option("--html", metavar="FILE", help="Write the report as a page too.")
 @click.option("--stage", metavar="NAME", help="Report on one stage of a trainer's, such as test.")
 @click.option("--by", type=click.Choice(GROUPINGS), help="Split operators' rows by this too.")
 @click.option(
@@ -30,6 +39,7 @@ from stepwatch.traces.sources import is_url, shown
 def report(
     paths: tuple[str, ...],
     use_json: bool,
+    html: str | None,
     stage: str | None,
     by: str | None,
     sort_by: str | None,
@@ -40,58 +50,62 @@ def report(
     Several run folders are those of one job's nodes.
     Traces may be given as files, folders, patterns or URLs.
     """
-    runs = [path for path in paths if _is_or_holds_a_run(path)]
-    if not runs and stage is not None:
-        raise InputError(f"--stage needs a run folder, and {paths[0]} is none. Leave it out")
-    if not runs:
-        click.echo(_on_traces(paths, use_json, by or "name", sort_by, rows))
-        return
-    if len(runs) < len(paths):
-        raise InputError(f"{runs[0]} is a run, and is reported alone. Leave out the other paths")
+    if html is not None:
+        check_output(html)
+    if html == STDOUT and use_json:
+        raise InputError("--json and --html - would both print to stdout. Give --html a file")
+    options = _Options(use_json, html, by or "name", sort_by, rows)
+    folders = run_folders(paths, stage)
+    text = _on_run(folders, paths[0], stage, options) if folders else _on_traces(paths, options)
+    if html != STDOUT:
+        click.echo(text)
+    if html and html != STDOUT:
+        say(f"wrote {shown(html)}")
+
+
+def _on_run(folders: list[Path], given: str, stage: str | None, options: _Options) -> str:
     from msgspec.structs import replace
 
-    from stepwatch._report import report_on
+    from stepwatch._stages import open_run
 
-    analysed = report_on(load(*runs)._folders, by or "name", stage)
-    if is_url(runs[0]):
-        analysed = replace(analysed, run=replace(analysed.run, path=shown(runs[0])))
+    use_json, html, by, sort_by, rows = options
+    opened = open_run(folders).only(stage)
+    analysed = opened.report(by)
+    if is_url(given):
+        analysed = replace(analysed, run=replace(analysed.run, path=shown(given)))
+    if html:
+        write_text(html, [opened.page(analysed)])
     if use_json:
         from stepwatch.render.json import as_json
 
         operators = arranged(analysed.operators, sort_by or "total_s", rows)
-        click.echo(as_json(replace(analysed, operators=operators)))
-    else:
-        from stepwatch.render.layout import ROWS
-        from stepwatch.render.terminal import as_text
+        return as_json(replace(analysed, operators=operators))
 
-        click.echo(as_text(analysed, sys.stdout, sort_by, ROWS if rows is None else rows))
+    from stepwatch.render.layout import ROWS
+    from stepwatch.render.terminal import as_text
 
-
-def _is_or_holds_a_run(path: str) -> bool:
-    if is_url(path):
-        from stepwatch._remote import holds_run_at
-
-        return not re.search(r"[*?]|\.(json|gz)$|^https?:", path) and holds_run_at(path)
-    folder = Path(os.path.expanduser(path))
-    try:
-        return folder.is_dir() and (holds_run(folder) or bool(runs_in(folder)))
-    except OSError:  # which reading it as traces will explain
-        return False
+    return as_text(analysed, sys.stdout, sort_by, ROWS if rows is None else rows)
 
 
-def _on_traces(
-    paths: tuple[str, ...], use_json: bool, by: str, sort_by: str | None, rows: int | None
-) -> str:
+def _on_traces(paths: tuple[str, ...], options: _Options) -> str:
     from msgspec.structs import replace
 
-    from stepwatch._trace_files import report_on_files
+    from stepwatch._trace_files import report_on_files, report_with_view
+    from stepwatch.analysis.traces.totals import total_of
     from stepwatch.cli.progress import reading
-    from stepwatch.traces.sources import find_sources
 
+    use_json, html, by, sort_by, rows = options
     sources = find_sources(paths)
-    sizes = [each.size_bytes for each in sources]
-    with reading(None if None in sizes else sum(filter(None, sizes))) as on_read:
-        analysed = report_on_files(sources, by, on_read)
+    if html:
+        from stepwatch.render.page import trace_page
+
+        with reading(sources) as on_read:
+            analysed, view = report_with_view(sources, by, on_read)
+        check_output(html, [each.file for each in analysed.traces])
+        write_text(html, [trace_page(analysed, total_of(analysed.traces), view)])
+    else:
+        with reading(sources) as on_read:
+            analysed = report_on_files(sources, by, on_read)
     if use_json:
         from stepwatch.render.json import as_json
 
@@ -101,7 +115,6 @@ def _on_traces(
         ]
         return as_json(replace(analysed, traces=traces))
 
-    from stepwatch.analysis.traces.totals import total_of
     from stepwatch.render.layout import ROWS
     from stepwatch.render.traces import as_text
 

@@ -7,13 +7,13 @@ import shutil
 import signal
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from stepwatch._errors import InputError
+from stepwatch._output import write_text
 from stepwatch._remote import Upload
-from stepwatch._run import load
 from stepwatch._stderr import write_stderr
 from stepwatch.attach import environment
 from stepwatch.cli.messages import say
@@ -24,9 +24,12 @@ from stepwatch.record.identity import rank_and_world_size
 from stepwatch.record.joining import belongs_with, has_other_nodes
 from stepwatch.record.launch import describe_launch
 from stepwatch.record.settings import check_settings
-from stepwatch.store.folder import claim, end_launch, wait_for_launches
+from stepwatch.store.folder import PAGE_NAME, claim, end_launch, wait_for_launches
 from stepwatch.store.records import Outcome
 from stepwatch.traces.sources import is_url
+
+if TYPE_CHECKING:
+    from stepwatch.analysis.run_report import RunReport
 
 
 class _RunCommand(click.Command):
@@ -58,7 +61,9 @@ def _starts_target(argument: str) -> bool:
     metavar="DIR",
     help="The run folder, or a URL. Default: a new one under stepwatch-runs/.",
 )
-@click.option("--quiet", is_flag=True, help="Print no report at the end.")
+@click.option(
+    "--quiet", is_flag=True, help="Print no report at the end. The page is still written."
+)
 @click.option(
     "--sample-rate",
     type=float,
@@ -119,9 +124,11 @@ def run(
     # From here on, nothing may change the exit status.
     end_launch(launch_file, launch, _outcome(ending), ending.exit_code)
     signal.signal(signal.SIGINT, lambda *_: exit_like(ending))
+    is_first = not (rank_and_world_size() or (0, 1))[0]
+    report, has_page = _conclude(launch_file.parent) if is_first else (None, False)
     is_uploaded = upload and upload.finish()
-    if not quiet and not (rank_and_world_size() or (0, 1))[0]:
-        _print_report(launch_file.parent, upload.shown if upload and is_uploaded else None)
+    if report and not quiet:
+        _print_report(report, has_page, upload.shown if upload and is_uploaded else None)
     if is_uploaded:
         shutil.rmtree(launch_file.parent, ignore_errors=True)
     exit_like(ending)
@@ -142,15 +149,28 @@ def _outcome(ending: Ending) -> Outcome:
     return "failed" if ending.exit_code else "complete"
 
 
-def _print_report(folder: Path, url: str | None) -> None:
+def _conclude(folder: Path) -> "tuple[RunReport | None, bool]":
+    """The report, and whether its page was written."""
+    report = None
+    try:
+        from stepwatch._stages import open_run
+
+        wait_for_launches(folder)
+        report = (opened := open_run([folder])).report()
+        write_text(str(folder / PAGE_NAME), [opened.page(report)])
+    except Exception as error:
+        say(f"no {'page' if report else 'report'}: {error}.")
+        return report, False
+    return report, True
+
+
+def _print_report(report: "RunReport", has_page: bool, url: str | None) -> None:
     try:
         from msgspec.structs import replace
 
         from stepwatch.render.terminal import as_text
 
-        wait_for_launches(folder)
-        report = load(folder).report()
         report = replace(report, run=replace(report.run, path=url or report.run.path))
-        write_stderr(f"\n{as_text(report, sys.stderr)}\n")
+        write_stderr(f"\n{as_text(report, sys.stderr, has_page=has_page)}\n")
     except Exception as error:
         say(f"no report: {error}.")

@@ -13,9 +13,13 @@ from stepwatch.attach.lightning_hooks import Timers, watch_stage
 from stepwatch.lightning._base import Profiler
 from stepwatch.record import faults
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.store.rows import PHASES
 
 if TYPE_CHECKING:
     from stepwatch._report import Report
+    from stepwatch.record.live_totals import Meter
+
+_TIMES = frozenset(f"stepwatch/{name}_s" for name in (*PHASES, "step"))
 
 
 class StepwatchProfiler(Profiler):
@@ -89,9 +93,9 @@ class StepwatchProfiler(Profiler):
             with faults.contained("watching Lightning"):
                 self._timers = watch_stage(self._patches, trainer)
                 self._stage = trainers.current_stage()
-                if self._logs_phases and self._stage == "fit":
+                if self._logs_phases and self._stage == "fit" and (meter := self._recorder.meter()):
                     batch = self._timers["run_training_batch"]
-                    self._timers["run_training_batch"] = _Logging(batch, trainer, self._recorder)
+                    self._timers["run_training_batch"] = _Logging(batch, trainer, meter)
         else:
             self._stage = None
 
@@ -131,8 +135,8 @@ class _WithInner(Timers):
 class _Logging:
     """Around each training batch."""
 
-    def __init__(self, batch: Any, trainer: Any, recorder: TrainerRecorder) -> None:
-        self._batch, self._trainer, self._recorder = batch, trainer, recorder
+    def __init__(self, batch: Any, trainer: Any, meter: Meter) -> None:
+        self._batch, self._trainer, self._meter = batch, trainer, meter
         self._batches = 0
         self._is_on = bool(trainer.loggers and trainer.log_every_n_steps and trainer.is_global_zero)
 
@@ -150,7 +154,8 @@ class _Logging:
         self._batch.__exit__(*exception)
 
     def _log(self) -> None:
-        if times := self._recorder.phase_times():
+        self._meter.catch_up()
+        if times := {name: x for name, x in self._meter.read().items() if name in _TIMES}:
             # The step that Lightning has just logged its own at. Some loggers drop an earlier one.
             step = self._trainer.fit_loop.epoch_loop._batches_that_stepped - 1
             for logger in self._trainer.loggers:

@@ -47,6 +47,12 @@ def span(name: Callable[..., Any], *, sync: bool = False) -> Callable[..., Any]:
 def drain_spans() -> list[tuple[str, int, int, int, int, dict[int, int]]]:
     """Take each used span's name, calls, total, self time, maximum and calls by bucket."""
 
+def drain_calls(shortest_ns: int, /) -> list[tuple[int, int, int, str]]:
+    """Take single calls of spans, in the order that they ended: start, end, thread and name.
+
+    From now on only those of at least `shortest_ns` are kept, and never more than 16,384.
+    """
+
 def mark(code: int, detail: int = 0, /) -> None: ...
 def mark_for(thread: int, code: int, detail: int, /) -> None:
     """For a thread that waits for this one. It counts towards no step."""

@@ -81,17 +81,8 @@ class Collector:
 
         self._background.do(change, _JOB_TIMEOUT_S)
 
-    def phase_times(self, recording: Recording) -> dict[str, float]:
-        """Since the last call. The first only starts the count."""
-        found: dict[str, float] = {}
-
-        def read() -> None:
-            self._collect()
-            found.update(recording.totals.take())
-            recording.totals.is_wanted = True
-
-        self._background.do(read, _JOB_TIMEOUT_S)
-        return found
+    def catch_up(self) -> None:
+        self._background.do(self._collect, _JOB_TIMEOUT_S)
 
     def write_now(self) -> None:
         self._watchdog.excuse(threading.get_ident(), core.now_ns())
@@ -205,6 +196,7 @@ class Collector:
             if lost:
                 self._notes.append("Events came too fast to keep, so some steps are missing.")
             spans = [SpanTotals(storable(row[0]), *row[1:]) for row in core.drain_spans()]
+            calls = core.drain_calls(min((x.calls.shortest_ns for x in self.recordings), default=0))
             if any(span.name == OVERFLOW_NAME for span in spans):
                 self._notes.append(f"Span names after the first {MAX_NAMES:,} are {OVERFLOW_NAME}.")
             others = [*facts.take(), *filter(None, [self._take_device_rows()])]
@@ -212,7 +204,7 @@ class Collector:
             for recording in self._open_recordings():
                 if not self._has_failed:
                     recording.add_events(events, samples)
-                recording.add_spans(spans)
+                recording.add_spans(spans, calls)
                 recording.add_profiles(profiles)
                 for record in others:
                     recording.add_record(record)

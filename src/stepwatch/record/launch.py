@@ -5,9 +5,9 @@ import re
 import subprocess
 import time
 
+from stepwatch._secrets import mask_arguments
 from stepwatch._version import __version__
 from stepwatch.record.identity import library_versions
-from stepwatch.record.secrets import mask_arguments
 from stepwatch.store.liveness import this_process
 from stepwatch.store.records import FORMAT_VERSION, Launch, Settings, storable
 

@@ -10,6 +10,7 @@ import msgspec
 
 from stepwatch.record import identity
 from stepwatch.record.call_counts import CallCounts
+from stepwatch.record.call_log import Call, CallLog
 from stepwatch.record.core import CORE_NAME, core
 from stepwatch.record.outbox import Outbox
 from stepwatch.record.profile_files import ProfileFiles
@@ -42,7 +43,7 @@ class Recording:
         """`own_launch` is given by the process that started the run, and must end it."""
         self.launch_file = launch_file
         self.settings = settings
-        self.samples = SampleLog()
+        self.samples, self.calls = SampleLog(), CallLog()
         self.worker: WorkerMeter | None = None
         self.inherited = own_launch is None
         self._own_launch = own_launch
@@ -75,10 +76,12 @@ class Recording:
         if self._timeline.left_out_threads:
             self.add_note("Too many threads ran a loop. The latest ones are not covered.")
 
-    def add_spans(self, totals: list[SpanTotals]) -> None:
+    def add_spans(self, totals: list[SpanTotals], calls: list[Call]) -> None:
+        self.calls.add(calls, in_worker=self.worker is not None)
         records.add_spans(self._spans, totals)
 
     def add_resources(self, sample: Resources) -> None:
+        self.totals.resources = sample
         self._resources = combine_samples(self._resources, sample) if self._resources else sample
 
     def add_profiles(self, profiles: dict[str, CallCounts]) -> None:
@@ -110,7 +113,7 @@ class Recording:
             self.on_tick()
         self._empty_inbox()
         rows = list(self._timeline.changes())
-        self._pending += rows
+        self._add_rows(rows)
         if self._is_worth_a_file(rows, now_ns):
             if everything or self._is_due(self._summarised_ns, _INTERVAL_SHARE_OF_AGE, now_ns):
                 self._summarise(now_ns)
@@ -125,7 +128,7 @@ class Recording:
         self._empty_inbox()
         end_ns = now_ns if outcome == "complete" else None
         rows = list(self._timeline.changes(final=True, end_ns=end_ns))
-        self._pending += rows
+        self._add_rows(rows)
         if even_if_empty or self._own_launch or self._is_worth_a_file(rows, now_ns):
             self._summarise(now_ns)
             self.samples.add_single(self._timeline.take_samples(final=True))
@@ -136,6 +139,12 @@ class Recording:
             self._outbox.close()
         if self._own_launch:
             end_launch(self.launch_file, self._own_launch, outcome)
+
+    def _add_rows(self, rows: list[records.Rows]) -> None:
+        excerpts = list(self._timeline.take_excerpts())
+        for excerpt in excerpts:
+            self.calls.choose(excerpt)
+        self._pending += [*rows, *excerpts, *self.calls.take()]
 
     def _empty_inbox(self) -> None:
         self._has_content |= bool(self.inbox)

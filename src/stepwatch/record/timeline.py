@@ -1,15 +1,16 @@
 """From the event log of all threads to each thread's rows."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stepwatch.record.events import ALL_THREADS, EVENT, Event, Guide
+from stepwatch.record.excerpts import Excerpts
 from stepwatch.record.guided import GuidedRules
 from stepwatch.record.live_totals import LiveTotals
 from stepwatch.record.repeats import FastRules
 from stepwatch.record.sample import Sample
-from stepwatch.store.records import Rows
+from stepwatch.store.records import Excerpt, Rows
 from stepwatch.store.rows import ROW
 
 _MAX_THREADS = 256
@@ -38,8 +39,9 @@ class Position(NamedTuple):
 
 
 class _ThreadTimeline:
-    def __init__(self, number: int, start_ns: int, on_rows: Callable[[bytes], None]) -> None:
-        self._number, self._on_rows = number, on_rows
+    def __init__(self, number: int, start_ns: int, totals: LiveTotals) -> None:
+        self._number, self._totals = number, totals
+        self.excerpts = Excerpts(number)
         self.rules: FastRules | GuidedRules = FastRules(start_ns)
         self.queued = bytearray()
         self.has_changed = self.has_trained = False
@@ -55,14 +57,19 @@ class _ThreadTimeline:
         if own := len(codes.rstrip(_COLLECTIONS)):
             self.active_ns = EVENT.unpack_from(events, (own - 1) * EVENT.size)[0]
         while (at := codes.find(Event.STAGE, done)) >= 0:
-            self._add(self.rules.feed(events[done * EVENT.size : (at + 1) * EVENT.size]))
+            self._feed_rules(events[done * EVENT.size : (at + 1) * EVENT.size])
             self._change_rules(*EVENT.unpack_from(events, at * EVENT.size)[:2])
             done = at + 1
-        self._add(self.rules.feed(events[done * EVENT.size :]))
+        self._feed_rules(events[done * EVENT.size :])
 
-    def _add(self, rows: bytes) -> None:
+    def _feed_rules(self, events: bytes) -> None:
+        rows = self.rules.feed(events)
         self._final += rows
-        self._on_rows(rows)
+        self._pass_on(events, rows)
+
+    def _pass_on(self, events: bytes, rows: bytes) -> None:
+        self.excerpts.add(events, rows)
+        self._totals.add(self._number, rows)
 
     def _change_rules(self, time_ns: int, guide: int) -> None:
         old = self.rules
@@ -72,19 +79,23 @@ class _ThreadTimeline:
             self.rules = GuidedRules(time_ns, trains=guide == Guide.TRAINING)
         self.rules.unplaced, old.unplaced = old.unplaced, deque()
         old.place_the_rest(final=True)
-        self._add(old.preview(time_ns))
+        self._final += (rows := old.preview(time_ns))
+        self._pass_on(b"", rows)
+        self.excerpts.begin_stage()
 
     def take_placed(self, *, final: bool) -> Iterator[Sample]:
         self.rules.place_the_rest(final=final)
         while self.samples and self.samples[0].phase is not None:
             yield self.samples.popleft()
 
-    def changes(self, end_ns: int | None) -> Rows | None:
+    def changes(self, end_ns: int | None, *, final: bool) -> Rows | None:
         """The rows that differ from those given before.
 
         They include a preview of the undecided ones, so a file is whole whenever it is read.
         """
         preview = self.rules.preview(end_ns)
+        if final:
+            self._pass_on(b"", preview)
         first, before, now = self._final_count, self._preview, bytes(self._final) + preview
         self._final_count += len(self._final) // ROW.size
         self._final, self._preview, self.has_changed = bytearray(), preview, False
@@ -125,6 +136,11 @@ class Timeline:
         """Those whose phase is now known."""
         return [x for thread in self._threads.values() for x in thread.take_placed(final=final)]
 
+    def take_excerpts(self) -> Iterator[Excerpt]:
+        for thread in self._threads.values():
+            taken, thread.excerpts.taken = thread.excerpts.taken, []
+            yield from taken
+
     def _claim_samples(self, number: int) -> None:
         own = [sample.copy() for sample in self._unclaimed if sample.thread == number]
         self._unclaimed = [sample for sample in self._unclaimed if sample.thread != number]
@@ -163,13 +179,13 @@ class Timeline:
         if len(self._threads) >= _MAX_THREADS:
             self.left_out_threads = True
             return False
-        self._threads[number] = _ThreadTimeline(number, self._start_ns, self.totals.add)
+        self._threads[number] = _ThreadTimeline(number, self._start_ns, self.totals)
         self._claim_samples(number)
         return True
 
     def changes(self, *, final: bool = False, end_ns: int | None = None) -> Iterator[Rows]:
         for thread in self._threads.values():
-            if (final or thread.has_changed) and (rows := thread.changes(end_ns)):
+            if (final or thread.has_changed) and (rows := thread.changes(end_ns, final=final)):
                 yield rows
 
 

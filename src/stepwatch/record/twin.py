@@ -13,7 +13,7 @@ from stepwatch.record.events import ALL_THREADS, BATCH_NO_GRAD, EVENT, RAISED
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 
 _BUCKETS = 768
-_LOG_FULL = 16384
+_LOG_FULL = _MAX_CALLS = 16384
 _LOG_LIMIT = 16 * _LOG_FULL
 _BATCH_DEPTH = 3
 _BATCH_BREADTH = 8
@@ -27,12 +27,13 @@ _hooks: dict[str, Any] = dict.fromkeys(
 ) | dict.fromkeys(("on_step", "on_span", "soon"))
 _now: Callable[[], int] = time.perf_counter_ns
 _recording = _awake = False
-_edge_codes = _optimizer_code = _gc_code = _lost_events = 0
+_edge_codes = _optimizer_code = _gc_code = _lost_events = _shortest_call_ns = 0
 _unmeasured = 0, 0, itertools.count()
 _rules = [0] * (_STATES * _COLUMNS)
 _counts = [0, 0, 0, 0]
 _alarm: int | None = None
 _log: deque[bytes] = deque()
+_calls: deque[tuple[int, int, int, str]] = deque()
 _totals: dict["SpanBase", list[Any]] = {}
 # Re-entrant, since a signal handler or finalizer can close a span while we close another.
 _totals_lock = threading.RLock()
@@ -61,6 +62,8 @@ class _Thread:
         else:
             self.open[closed] -= 1
         ns = time_ns - start_ns
+        if ns >= _shortest_call_ns and len(_calls) < _MAX_CALLS:
+            _calls.append((start_ns, time_ns, self.number, closed.name))
         shift = max(0, ns.bit_length() - 5)
         bucket = min((shift << 4) + (ns >> shift), _BUCKETS - 1)
         with _totals_lock:
@@ -150,6 +153,12 @@ def drain_spans() -> list[tuple[Any, ...]]:
     with _totals_lock:
         taken, _totals = _totals, {}
     return [tuple(totals) for totals in taken.values()]
+
+
+def drain_calls(shortest_ns: int, /) -> list[tuple[int, int, int, str]]:
+    global _shortest_call_ns
+    _shortest_call_ns = shortest_ns
+    return [_calls.popleft() for _ in range(len(_calls))]
 
 
 def _append_event(thread: _Thread, number: int, code: int, detail: int) -> None:
@@ -361,6 +370,7 @@ def start() -> None:
     for thread in _all_threads():
         thread.stack, thread.open, thread.inside, thread.counting_state = [], {}, 0, 0
     drain_spans()
+    drain_calls(0)
     drain_events()
     _recording, _awake = True, False
 

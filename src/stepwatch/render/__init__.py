@@ -1,1 +1,1 @@
-"""Reports as text. Nothing is computed here."""
+"""Reports as text, pages and exports. Nothing is computed here."""

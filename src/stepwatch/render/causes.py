@@ -38,12 +38,10 @@ _TITLES = {
 def verdict(text: str, findings: list[Finding], layout: Layout) -> Iterator[Text]:
     yield from layout.labelled("Verdict", text)
     for number, finding in enumerate(findings[:_SHOWN], 1):
-        gain = finding.advice_saving_share
-        advice = finding.advice + (f" That would save about {gain:.0%}." if gain else "")
         yield Text()
-        yield from layout.wrapped(Text(f"{number}. "), _title(finding), "bold")
+        yield from layout.wrapped(Text(f"{number}. "), title_of(finding), "bold")
         yield from layout.wrapped(Text("   "), finding.evidence)
-        yield from layout.wrapped(Text.assemble("   ", ("Try: ", "bold")), advice)
+        yield from layout.wrapped(Text.assemble("   ", ("Try: ", "bold")), advice_of(finding))
     yield from layout.more(len(findings) - _SHOWN)
 
 
@@ -66,10 +64,16 @@ def hottest_functions(report: RunReport, layout: Layout) -> Iterator[Text]:
         yield from (row("", each) for each in in_workers)
 
 
-def _title(finding: Finding) -> str:
+def cause_of(finding: Finding) -> str:
     title = _TITLES.get(finding.kind, finding.kind)
-    if finding.rank is not None:
-        title += f" on rank {finding.rank}"
-    if finding.saving_share is not None:
-        title += f": {finding.saving_share:.0%} of the loop"
-    return title
+    return title if finding.rank is None else f"{title} on rank {finding.rank}"
+
+
+def title_of(finding: Finding) -> str:
+    share = finding.saving_share
+    return cause_of(finding) + ("" if share is None else f": {share:.0%} of the loop")
+
+
+def advice_of(finding: Finding) -> str:
+    gain = finding.advice_saving_share
+    return finding.advice + (f" That would save about {gain:.0%}." if gain else "")

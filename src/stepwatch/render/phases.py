@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from stepwatch._units import duration
+from stepwatch._units import duration, percent
 from stepwatch.analysis.report import Phase
+from stepwatch.render.colours import PHASE_COLOURS
 from stepwatch.render.layout import Layout
 
 
@@ -20,11 +21,10 @@ def phase_table(all_phases: dict[str, Phase], layout: Layout, idle_title: str) -
         heading += f"{'':<{bar_width + 2}}{'Device':>11}{idle_title:>11}"
     yield Text(heading, "bold")
     for name, phase in phases.items():
-        share = f"{phase.share:.1%}" if not 0 < phase.share < 0.0005 else "<0.1%"
         bar = layout.block * round(phase.share * bar_width)
         yield Text.assemble(
-            f"{name:<11}{duration(phase.total_s):>9}{share:>8}  ",
-            (bar.ljust(bar_width), "cyan"),
+            f"{name:<11}{duration(phase.total_s):>9}{percent(phase.share):>8}  ",
+            (bar.ljust(bar_width), PHASE_COLOURS[name]),
             _device_columns(phase) if on_device else "",
         )
 

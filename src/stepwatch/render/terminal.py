@@ -15,10 +15,11 @@ from stepwatch.render.phases import phase_table
 from stepwatch.render.ranks import rank_spread
 from stepwatch.render.text import padded
 from stepwatch.render.windows import window_sections
+from stepwatch.store.folder import PAGE_NAME
 from stepwatch.store.records import SANITY_CHECK
 
 _LARGEST_SPANS = 10
-_STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
+STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
 
 
 def as_text(
@@ -26,12 +27,13 @@ def as_text(
     for_stream: TextIO | None = None,
     sort_by: str | None = None,
     rows: int = ROWS,
+    has_page: bool = False,
 ) -> str:
     def sections(layout: Layout) -> Iterator[Iterator[Text]]:
         others = [each for each in report.other_stages if each.stage != SANITY_CHECK]
         for each in (report, *others):
             yield from _Page(each, layout).sections(sort_by, rows)
-        yield _Page(report, layout).files()
+        yield _Page(report, layout).files(has_page)
 
     return page(sections, for_stream)
 
@@ -55,29 +57,24 @@ class _Page:
             layout.notes(report.notes),
         ]
 
-    def files(self) -> Iterator[Text]:
+    def files(self, has_page: bool) -> Iterator[Text]:
         saved = [os.path.basename(each.path) for each in self._report.function_profiles]
         if saved:
             more = f", and {len(saved) - 3:,} more" * (len(saved) > 3)
             yield from self._layout.labelled("Profiles", ", ".join(saved[:3]) + more)
-        yield from self._layout.labelled("Run folder", _short_path(self._report.run.path))
+        folder = _short_path(self._report.run.path)
+        yield from self._layout.labelled("Run folder", folder)
+        if has_page:
+            yield from self._layout.labelled("Page", f"{folder.rstrip('/')}/{PAGE_NAME}")
 
     def _heading(self) -> Iterator[Text]:
         report = self._report
-        status: str = report.status
-        if status == "failed" and report.run.exit_code:
-            status += f" (exit {report.run.exit_code})"
-        if report.ranks > 1:
-            status += f", {report.ranks:,} ranks"
-        if report.stage:
-            status = f"{self._layout.safe(report.stage)}: {status}"
-        program, *arguments = report.run.command or [""]
-        command = " ".join([os.path.basename(program), *map(_quoted, arguments)])
+        status, command = self._layout.safe(status_of(report)), command_of(report)
         room = WIDTH - LABEL_WIDTH - 3 - len(status)
         yield Text.assemble(
             ("stepwatch".ljust(LABEL_WIDTH + 1), "bold"),
             padded(self._layout.safe(command), room) + "  ",
-            (status, _STATUS_STYLES.get(report.status, "red")),
+            (status, STATUS_STYLES.get(report.status, "red")),
         )
 
     def _steps(self) -> Iterator[Text]:
@@ -149,6 +146,20 @@ class _Page:
             if used.allocator_retries:
                 parts.append(f"allocator retries {used.allocator_retries:,}")
             yield from self._layout.labelled("Device", ", ".join(parts))
+
+
+def status_of(report: RunReport) -> str:
+    status: str = report.status
+    if status == "failed" and report.run.exit_code:
+        status += f" (exit {report.run.exit_code})"
+    if report.ranks > 1:
+        status += f", {report.ranks:,} ranks"
+    return f"{report.stage}: {status}" if report.stage else status
+
+
+def command_of(report: RunReport) -> str:
+    program, *arguments = report.run.command or [""]
+    return " ".join([os.path.basename(program), *map(_quoted, arguments)])
 
 
 def _quoted(argument: str) -> str:

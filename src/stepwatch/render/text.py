@@ -10,6 +10,8 @@ _UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 
 def plain(text: str) -> str:
     """Spell out what a terminal would act on."""
+    if text.isprintable():
+        return text
     return "".join(
         ascii(character)[1:-1]
         if unicodedata.category(character) in _UNSAFE_CATEGORIES

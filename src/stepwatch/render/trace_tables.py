@@ -1,44 +1,20 @@
 """The terminal's tables of operators, modules and kernels."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from rich.text import Text
 
-from stepwatch._units import count, duration, flop_count, size
+from stepwatch._units import count, duration
 from stepwatch.analysis.traces.choices import arranged
 from stepwatch.analysis.traces.report import Copy, Kernel, Module, Operator
+from stepwatch.render.columns import COLUMNS, cell
 from stepwatch.render.layout import Layout
 from stepwatch.render.text import fitted
 
 _STACK_FRAMES = 4
 _BY_CLASS = re.compile(r"^\w+_\d+\.")
-
-
-def _signed_size(byte_count: float) -> str:
-    return "-" * (byte_count < 0) + size(abs(byte_count))
-
-
-_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "calls": ("Calls", count),
-    "total_s": ("Total", duration),
-    "self_s": ("Self", duration),
-    "device_s": ("Device", duration),
-    "self_device_s": ("Self dev.", duration),
-    "memory_bytes": ("Memory", _signed_size),
-    "self_memory_bytes": ("Self mem.", _signed_size),
-    "device_memory_bytes": ("Dev. mem.", _signed_size),
-    "self_device_memory_bytes": ("Self dev. mem.", _signed_size),
-    "flops": ("FLOPs", flop_count),
-    "flops_per_s": ("FLOP/s", flop_count),
-    "forward_s": ("Forward", duration),
-    "backward_s": ("Backward", duration),
-    "forward_device_s": ("Forward", duration),
-    "backward_device_s": ("Backward", duration),
-    "size_bytes": ("Size", size),
-    "bytes_per_s": ("Bandwidth", lambda rate: f"{size(rate)}/s"),
-}
 
 
 def operator_table(
@@ -121,11 +97,7 @@ def copy_table(copies: list[Copy], layout: Layout, limit: int | None) -> Iterato
 def _table(
     layout: Layout, title: str, names: list[str], rows: list[Any], keys: list[str]
 ) -> Iterator[Text]:
-    def cell(row: Any, key: str) -> str:
-        value = getattr(row, key)
-        return "-" if value is None else _COLUMNS[key][1](value)
-
     cells = [
         [name, *(cell(row, key) for key in keys)] for name, row in zip(names, rows, strict=True)
     ]
-    return layout.table([title, *(_COLUMNS[key][0] for key in keys)], cells)
+    return layout.table([title, *(COLUMNS[key][0] for key in keys)], cells)

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from rich.text import Text
 
-from stepwatch._units import count, counted, duration, flop_count, size
+from stepwatch._units import count, counted, duration, flop_count, percent, size
 from stepwatch.analysis.traces.report import Device, TraceReport, TraceSummary
 from stepwatch.render.causes import verdict
 from stepwatch.render.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
@@ -47,15 +47,16 @@ def as_text(
     return page(sections, for_stream)
 
 
-def _heading(report: TraceReport, layout: Layout) -> Iterator[Text]:
+def subject_of(report: TraceReport) -> str:
     first, *others = report.traces
-    what = first.file
-    if others:
-        ranks = {each.rank for each in report.traces} - {None}
-        what = f"{len(report.traces):,} traces" + f" of {counted(len(ranks), 'rank')}" * bool(ranks)
-    elif first.rank is not None:
-        what += f", rank {first.rank}"
-    what = fitted(layout.safe(what), WIDTH - LABEL_WIDTH - 1)
+    if not others:
+        return first.file + f", rank {first.rank}" * (first.rank is not None)
+    ranks = {each.rank for each in report.traces} - {None}
+    return f"{len(report.traces):,} traces" + f" of {counted(len(ranks), 'rank')}" * bool(ranks)
+
+
+def _heading(report: TraceReport, layout: Layout) -> Iterator[Text]:
+    what = fitted(layout.safe(subject_of(report)), WIDTH - LABEL_WIDTH - 1)
     yield Text.assemble(("stepwatch".ljust(LABEL_WIDTH + 1), "bold"), what)
 
 
@@ -129,6 +130,17 @@ def _device(device: Device, layout: Layout) -> Iterator[Text]:
     span = duration(device.span_s)
     busy = f"busy {_share(device.busy_s, device)} of the {span} from first kernel to last"
     yield from layout.labelled(label, f"{device.name}, {busy}" if device.name else busy)
+    for name, seconds in device_parts(device).items():
+        yield Text(f"{'':<12}{name:<50}{duration(seconds):>10}{_share(seconds, device):>8}")
+    if device.communication_s:
+        text = f"{duration(device.overlap_s)} of {duration(device.communication_s)}"
+        yield from layout.labelled("Overlap", f"{text} of communication is hidden by computation")
+    if delay := device.launch_delay:
+        text = f"median {duration(delay.median_s)}, p95 {duration(delay.p95_s)}"
+        yield from layout.labelled("Queueing", f"{text}, from a launch to its kernel's start")
+
+
+def device_parts(device: Device) -> dict[str, float]:
     idle = device.idle
     parts = {
         "computing": device.compute_s,
@@ -140,15 +152,7 @@ def _device(device: Device, layout: Layout) -> Iterator[Text]:
         "idle: work was queued, or its launch is unknown": idle.other_s,
         "not covered: kernels were not recorded": idle.unrecorded_s,
     }
-    for name, seconds in parts.items():
-        if seconds:
-            yield Text(f"{'':<12}{name:<50}{duration(seconds):>10}{_share(seconds, device):>8}")
-    if device.communication_s:
-        text = f"{duration(device.overlap_s)} of {duration(device.communication_s)}"
-        yield from layout.labelled("Overlap", f"{text} of communication is hidden by computation")
-    if delay := device.launch_delay:
-        text = f"median {duration(delay.median_s)}, p95 {duration(delay.p95_s)}"
-        yield from layout.labelled("Queueing", f"{text}, from a launch to its kernel's start")
+    return {name: seconds for name, seconds in parts.items() if seconds}
 
 
 def _memory(total: TraceSummary, layout: Layout) -> Iterator[Text]:
@@ -166,5 +170,4 @@ def _memory(total: TraceSummary, layout: Layout) -> Iterator[Text]:
 
 
 def _share(seconds: float, device: Device) -> str:
-    share = seconds / device.span_s if device.span_s else 0
-    return f"{share:.1%}" if share >= 0.0005 or not seconds else "<0.1%"
+    return percent(seconds / device.span_s if device.span_s else 0)

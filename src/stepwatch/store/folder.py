@@ -16,6 +16,7 @@ from stepwatch.store.records import FORMAT_VERSION, Launch, LaunchEnd, Outcome
 
 DEFAULT_PARENT: Final = "stepwatch-runs"
 WINDOWS_FOLDER: Final = "windows"
+PAGE_NAME: Final = "report.html"
 STOPPED_SUFFIX: Final = ".stopped.frames"  # its process went on, but could write no more
 
 _OTHER_LAUNCHES_S = 3.0
@@ -54,6 +55,13 @@ def is_rank_name(name: str) -> bool:
 
 def rank_of_file(path: Path) -> int:
     return int(path.name.split("-")[1])
+
+
+def by_rank(files: list[Path]) -> dict[int, list[Path]]:
+    groups: dict[int, list[Path]] = {}
+    for path in sorted(files, key=rank_of_file):
+        groups.setdefault(rank_of_file(path), []).append(path)
+    return groups
 
 
 def launch_files(folder: Path) -> list[Path]:

@@ -35,6 +35,8 @@ _LISTS = {
     records.Window: "windows",
     records.Tokens: "tokens",
     records.Parallelism: "schemes",
+    records.Excerpt: "excerpts",
+    records.SpanCalls: "span_calls",
 }
 
 
@@ -79,6 +81,8 @@ class StoredProcess:
     # Each with the spans that closed in it. `spans` has those from before the first.
     stages: list[tuple[records.Stage, dict[str, records.SpanTotals]]] = field(default_factory=list)
     schemes: list[records.Parallelism] = field(default_factory=list)
+    excerpts: list[records.Excerpt] = field(default_factory=list)
+    span_calls: list[records.SpanCalls] = field(default_factory=list)
     stall: records.Stall | None = None  # in which it was when it last wrote
     folder: Path = Path()
     trainer: str = ""  # set once it is cut down to one stage

@@ -285,6 +285,21 @@ class Stall(Struct, frozen=True, array_like=True):
     threads: list[ThreadStack] = []  # the training thread first
 
 
+class Excerpt(Struct, frozen=True, array_like=True):
+    """One of the first or the slowest rows, with its phases in the order that they came."""
+
+    thread: int
+    start_ns: int
+    packed: bytes
+
+
+class SpanCalls(Struct, frozen=True, array_like=True):
+    """Single calls of spans: a process's first, and those in excerpts."""
+
+    names: list[str]
+    packed: bytes
+
+
 Record = (
     Process
     | Rows
@@ -307,6 +322,8 @@ Record = (
     | Tokens
     | Parallelism
     | Stall
+    | Excerpt
+    | SpanCalls
 )
 
 # A frame's kind is its type's index here.

@@ -63,3 +63,6 @@ DEVICE_ROW_COLUMNS: Final = [
     ("host_ns", "<f4", (2,)),  # the host's time in those two
 ]
 HOST_ONLY_PHASES: Final = (DATA, GC)
+
+SLICE: Final = struct.Struct("<Bf")  # of an excerpt: a phase, and its nanoseconds
+SPAN_CALL: Final = struct.Struct("<qqiH")  # start, end, thread, and the index of its name

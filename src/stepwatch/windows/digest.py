@@ -126,8 +126,9 @@ def grouped_operators(
 
 def folded_stacks(request: tuple[str, bool], on_progress: OnProgress) -> str:
     from stepwatch._trace_files import open_trace
-    from stepwatch.analysis.traces.folded import folded
+    from stepwatch.analysis.views.stacks import operator_stacks
+    from stepwatch.render.exports.folded import folded
     from stepwatch.traces.sources import Source
 
     path, on_device = request
-    return folded(open_trace(Source(path, None)), on_device)
+    return folded(operator_stacks(open_trace(Source(path, None)), on_device))

@@ -18,6 +18,7 @@ class Grid:
     digests: list[Digest]  # a row each
     numbers: NDArray[np.intp]  # of the columns' steps
     wait_s: NDArray[np.float32]
+    work_s: NDArray[np.float32]
     blamed: NDArray[np.uint8]
     step_s: Floats  # of a typical rank
     block_s: Floats  # by rank, part of the run and phase
@@ -44,7 +45,7 @@ def grid_of(digests: list[Digest]) -> Grid | None:
         loops = [each.loops[index] for each in digests]
         parts.append(_aligned(loops, done, len(parts)))
         done += min(loop.count for loop in loops)
-    numbers, wait_s, blamed, step_s, block = (
+    numbers, wait_s, work_s, blamed, step_s, block = (
         np.concatenate(columns, axis=-1) for columns in zip(*parts, strict=True)
     )
     if len(numbers) < _MIN_STEPS or not step_s.sum() > 0:
@@ -52,7 +53,7 @@ def grid_of(digests: list[Digest]) -> Grid | None:
     block_s = np.array(
         [np.concatenate([x.block_s for x in each.loops[-shared:]]) for each in digests]
     )
-    return Grid(digests, numbers, wait_s, blamed, step_s, block_s, block)
+    return Grid(digests, numbers, wait_s, work_s, blamed, step_s, block_s, block)
 
 
 def _aligned(loops: list[LoopDigest], done: int, index: int) -> tuple[Any, ...]:
@@ -63,7 +64,8 @@ def _aligned(loops: list[LoopDigest], done: int, index: int) -> tuple[Any, ...]:
     wait_s = np.array([loop.wait_s[places[loop.stride]] for loop in loops])
     is_known = ~np.isnan(wait_s).any(axis=0)
     blamed = np.array([loop.blamed[places[loop.stride]][is_known] for loop in loops])
-    some = loops[:: len(loops) // 8 + 1]
-    step_s = np.mean([loop.total_s[places[loop.stride]][is_known] for loop in some], 0, np.float64)
+    work_s = np.array([loop.total_s[places[loop.stride]][is_known] for loop in loops])
+    step_s = work_s[:: len(loops) // 8 + 1].mean(axis=0, dtype=np.float64)
+    work_s -= (wait_s := wait_s[:, is_known])
     block = index * BLOCKS + numbers[is_known] * BLOCKS // (count + 1)
-    return numbers[is_known] + done, wait_s[:, is_known], blamed, step_s, block
+    return numbers[is_known] + done, wait_s, work_s, blamed, step_s, block

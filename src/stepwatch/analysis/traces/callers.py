@@ -110,7 +110,7 @@ class Callers:
         frames = self._host.frames
         if not len(frames) or not len(times):
             return None
-        places = [_own_place(x.name) if x.kind == Kind.FRAME else None for x in self._host.labels]
+        places = [own_place(x.name) if x.kind == Kind.FRAME else None for x in self._host.labels]
         is_own = np.array([each is not None for each in places])[frames.label]
         rows = frames.nearest(is_own)[frames.around(threads, times)]
         votes = Counter[Where | None]()
@@ -120,7 +120,7 @@ class Callers:
         return votes.most_common(1)[0][0]
 
 
-def _own_place(name: str) -> Where | None:
+def own_place(name: str) -> Where | None:
     if not (frame := _FRAME.fullmatch(name)):
         return None
     file, line, function = frame.groups()

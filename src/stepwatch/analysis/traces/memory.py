@@ -1,31 +1,43 @@
 """Each device's peak of memory, and the operators that allocated what was then in use."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
 from stepwatch.analysis.traces.report import Holder, Memory
 from stepwatch.analysis.traces.subject import Subject
 from stepwatch.analysis.traces.tree import Rows
+from stepwatch.traces.columns import Ints
 
 _OUTSIDE = "(outside any operator)"
 
 
 def memory_peaks(subject: Subject) -> list[Memory]:
-    allocations = subject.columns.allocations
-    order = np.argsort(allocations.time_ns, kind="stable")
-    peaks = [
-        _peak(subject, device, order[allocations.device[order] == device])
-        for device in np.unique(allocations.device).tolist()
-    ]
+    peaks = [_peak(subject, *each) for each in _by_device(subject)]
     return sorted(peaks, key=lambda each: -each.peak_bytes)
 
 
-def _peak(subject: Subject, device: int, rows: Rows) -> Memory:
+def memory_levels(subject: Subject) -> Iterator[tuple[str, Ints, Ints]]:
+    """Each place, with the times at which its allocated bytes changed, and to what."""
+    for device, rows, level in _by_device(subject):
+        place = "host" if device < 0 else f"device {device}"
+        yield place, subject.columns.allocations.time_ns[rows], level
+
+
+def _by_device(subject: Subject) -> Iterator[tuple[int, Rows, Ints]]:
+    allocations = subject.columns.allocations
+    order = np.argsort(allocations.time_ns, kind="stable")
+    for device in np.unique(allocations.device).tolist():
+        rows = order[allocations.device[order] == device]
+        level = allocations.allocated_bytes[rows]
+        # The oldest traces give only changes.
+        yield device, rows, level if level.min() >= 0 else allocations.change_bytes[rows].cumsum()
+
+
+def _peak(subject: Subject, device: int, rows: Rows, level: Ints) -> Memory:
     host, allocations = subject.host, subject.columns.allocations
-    change, level = allocations.change_bytes[rows], allocations.allocated_bytes[rows]
-    if level.min() < 0:  # the oldest traces give only changes
-        level = change.cumsum()
+    change = allocations.change_bytes[rows]
     at_start = int(level[0] - change[0])
     peak_bytes = max(int(level.max()), at_start, 0)
     so_far = rows[: level.argmax() + 1 if peak_bytes > at_start else 0]

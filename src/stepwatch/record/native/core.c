@@ -97,7 +97,8 @@ static PyObject *start(PyObject *module, PyObject *Py_UNUSED(unused))
     if (!stale)
         return NULL;
     Py_DECREF(stale);
-    log_length = lost_events = 0;
+    drop_calls(calls, call_count);
+    log_length = lost_events = call_count = shortest_call_ns = 0;
     awake = 0;
     recording = 1;
     Py_RETURN_NONE;
@@ -124,6 +125,7 @@ static PyMethodDef functions[] = {
      "Time a block (`with span(name):`) or a function (`@span(name)`).\n\n"
      "With `sync=True`, wait for the device at both ends."},
     {"drain_spans", drain_spans, METH_NOARGS, NULL},
+    {"drain_calls", drain_calls, METH_O, NULL},
     {"mark", FAST(mark), METH_FASTCALL, NULL},
     {"mark_for", mark_for, METH_VARARGS, NULL},
     {"drain_events", drain_events, METH_NOARGS, NULL},

@@ -2,7 +2,19 @@
 #define SUB_BITS 4 /* 16 buckets per power of two: a bucket's middle is within 3.2% */
 #define BUCKETS 768
 
+#define MAX_CALLS 16384
+
 static PyObject *span_cache, *busy_spans;
+
+typedef struct {
+    PyObject *name;
+    int64_t start_ns, end_ns;
+    int32_t thread;
+} Call;
+
+static Call calls[MAX_CALLS];
+static Py_ssize_t call_count;
+static int64_t shortest_call_ns;
 
 static inline int bucket_of(int64_t ns)
 {
@@ -41,6 +53,8 @@ static inline void close_span(Thread *thread, Py_ssize_t at, int64_t time)
             outermost = thread->stack[at].span != span;
 
     int64_t ns = time - closed.start_ns;
+    if (ns >= shortest_call_ns && call_count < MAX_CALLS)
+        calls[call_count++] = (Call){Py_NewRef(span->name), closed.start_ns, time, thread->number};
     if (span->calls == 0) {
         if (PyList_Append(busy_spans, (PyObject *)span) < 0)
             PyErr_Clear();
@@ -295,5 +309,38 @@ static PyObject *drain_spans(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(un
             return NULL;
         }
     }
+    return rows;
+}
+
+static void drop_calls(Call *dropped, Py_ssize_t count)
+{
+    while (count > 0)
+        Py_DECREF(dropped[--count].name);
+}
+
+static PyObject *drain_calls(PyObject *Py_UNUSED(module), PyObject *shortest)
+{
+    int64_t shortest_ns = PyLong_AsLongLong(shortest);
+    if (shortest_ns == -1 && PyErr_Occurred())
+        return NULL;
+    shortest_call_ns = shortest_ns;
+    /* Copied first, as above. */
+    Py_ssize_t count = call_count;
+    Call *taken = malloc((count + 1) * sizeof *taken);
+    if (!taken)
+        return PyErr_NoMemory();
+    memcpy(taken, calls, count * sizeof *taken);
+    call_count = 0;
+
+    PyObject *rows = PyList_New(0);
+    for (Py_ssize_t i = 0; rows && i < count; i++) {
+        PyObject *row = Py_BuildValue("LLiO", (long long)taken[i].start_ns,
+                                      (long long)taken[i].end_ns, taken[i].thread, taken[i].name);
+        if (!row || PyList_Append(rows, row) < 0)
+            Py_CLEAR(rows);
+        Py_XDECREF(row);
+    }
+    drop_calls(taken, count);
+    free(taken);
     return rows;
 }

@@ -20,6 +20,7 @@ _NAMES_A_COMMIT = re.compile(r"(?i)rev(ision)?\b|commit|sha|hash")
 
 _NAME = re.compile(r"[\w.+-]+")
 _NAMED = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?\s*[=:]\s*|(?<=\w)\s+(?!-))""")
+_NAMED_STRING = re.compile(r"""(?<![\w.-])([\w.-]+)["'\]]*\s*[=:]\s*[bf]?(["'])(.+?)\2""")
 _VALUE = re.compile(r"""(?i)"[^"]*"|'[^']*'|(?:(?:bearer|basic)\s+)?[^\s&;,"']+""")
 _URL_SECRET = re.compile(
     r"(?<=://)(?:[^/\s:@]+:(?!\d+/)\S+|[^/\s]+)(?=@)|(?<=hooks\.slack\.com/)\S+|(?<=/webhooks/)\S+"
@@ -47,6 +48,14 @@ def mask_arguments(arguments: list[str]) -> list[str]:
                 argument if is_commit and (value or name).isalnum() else _mask_in(argument)
             )
     return masked
+
+
+def mask_code(line: str) -> str:
+    """Only strings can be secrets there."""
+    for named in reversed(list(_NAMED_STRING.finditer(line))):
+        if _names_secret(named[1]):
+            line = line[: named.start(3)] + MASK + line[named.end(3) :]
+    return _LONG_WORD.sub(MASK, _KNOWN_TOKEN.sub(MASK, _URL_SECRET.sub(MASK, line)))
 
 
 def _words(name: str) -> list[str]:

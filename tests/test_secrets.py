@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepwatch.record.secrets import mask_arguments
+from stepwatch._secrets import mask_arguments
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,113 @@
+"""Reads a run's folders, and analyses each stage of it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+from msgspec.structs import replace
+
+from stepwatch._errors import InputError
+from stepwatch.analysis.across.hang import Standing, with_hang
+from stepwatch.analysis.report import Status
+from stepwatch.analysis.run import analyse
+from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.stages import split_by_stage
+from stepwatch.analysis.status import latest_call_status, run_status, training_processes
+from stepwatch.analysis.study import Everyone, Study
+from stepwatch.store.folder import by_rank, rank_files
+from stepwatch.store.reader import StoredRun, read_launches, with_processes
+from stepwatch.store.records import SANITY_CHECK
+
+if TYPE_CHECKING:
+    from stepwatch._run_ranks import Overview
+
+MANY_RANKS: Final = 16  # above which only a few are read in full
+
+
+class Opened(NamedTuple):
+    run: StoredRun
+    stages: dict[str, Study]  # the main one first
+    status: Status | None
+    standings: list[Standing]
+
+    def only(self, stage: str | None) -> "Opened":
+        """None is all of them."""
+        if stage is None:
+            return self
+        check_stage(stage, list(self.stages), self.run.folder)
+        names = stage, *[SANITY_CHECK] * (stage == "fit")
+        return self._replace(stages={x: self.stages[x] for x in names if x in self.stages})
+
+    def report(self, by: str = "name") -> RunReport:
+        main, *others = (self._on_one(name, by) for name in self.stages)
+        return with_hang(replace(main, other_stages=others), self.standings)
+
+    def page(self, report: RunReport) -> str:
+        from stepwatch.analysis.views.run import views_of
+        from stepwatch.render.page import run_page
+
+        return run_page(report, views_of(self.stages, report))
+
+    def _on_one(self, name: str, by: str) -> RunReport:
+        study, windows = self.stages[name], []
+        if any(process.windows for process in study.run.processes):
+            from stepwatch._run_windows import read_windows
+
+            windows = read_windows(study.run, by)
+        status = latest_call_status(self.run, study.run) or self.status
+        return replace(analyse(study, windows, status), stage=name or None)
+
+
+def open_run(folders: list[Path]) -> Opened:
+    run, files = read_job(folders)
+    if len(by_rank(files)) <= MANY_RANKS:
+        return of_few(with_processes(run, files))
+    from stepwatch._run_ranks import read_many
+
+    return of_many(read_many(run, files))
+
+
+def of_few(run: StoredRun) -> Opened:
+    in_stages = [each for each in run.processes if each.stages]
+    status = run_status(run, in_stages) if in_stages else None
+    standings = list(map(Standing.of, training_processes(run.processes)))
+    return Opened(run, _studies(run, {}), status, standings)
+
+
+def of_many(overview: "Overview") -> Opened:
+    run, outline, standings, everyone = overview
+    if not outline.launches and not outline.processes:
+        raise InputError(f"{run.folder} holds a run, but none of its files can be read")
+    trainers = {each.info.id for each in standings}
+    status = run_status(outline, [x for x in outline.processes if x.info.id in trainers])
+    return Opened(run, _studies(run, everyone), status, standings)
+
+
+def _studies(run: StoredRun, everyone: dict[str, Everyone]) -> dict[str, Study]:
+    return {name: Study(part, everyone.get(name)) for name, part in split_by_stage(run).items()}
+
+
+def read_job(folders: list[Path]) -> tuple[StoredRun, list[Path]]:
+    """The run with no processes yet, and their files."""
+    launched = read_launches(folders)
+    # Two runs of one script would pass for one that trained twice.
+    owners: dict[int, tuple[Path, set[str]]] = {}
+    for folder in folders if len(folders) > 1 else ():
+        files = rank_files(folder)
+        names = {file.name for file in files}
+        # Spawned loader workers may not know their rank, and take it to be 0.
+        ranks = set(by_rank(files))
+        for rank in ranks - {0} or ranks:
+            other, others = owners.setdefault(rank, (folder, names))
+            if names.isdisjoint(others):
+                raise InputError(
+                    f"{other} and {folder} both have rank {rank}, so they are not nodes of one "
+                    "job. Take each alone, or use `stepwatch compare`"
+                )
+    return launched
+
+
+def check_stage(stage: str, stages: list[str], folder: Path) -> None:
+    if not stage or stage not in stages:
+        names = ", ".join(filter(None, stages))
+        known = f"Give one of {names}" if names else "It has none, as no trainer ran"
+        raise InputError(f"{folder} has no stage {stage!r}. {known}")

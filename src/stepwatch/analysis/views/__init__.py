@@ -1,0 +1,1 @@
+"""What pages and exports draw: series, stacks and timelines, beside a report's figures."""

@@ -1,0 +1,150 @@
+"""The charts of a run's page."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+
+from stepwatch.analysis.loop import Floats
+from stepwatch.analysis.ranks import Rank
+from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.samples import Samples, loop_samples
+from stepwatch.analysis.settings import settings_of
+from stepwatch.analysis.stacks import StackTree
+from stepwatch.analysis.steps import warmup_count
+from stepwatch.analysis.study import Study
+from stepwatch.analysis.subject import Subject
+from stepwatch.analysis.views import stacks
+from stepwatch.analysis.views.heat import heat_of
+from stepwatch.analysis.views.stacks import Cut, Stacks, flame_of
+from stepwatch.analysis.views.steps import steps_view
+from stepwatch.analysis.views.timeline import Piece, StepTimelines, lanes_of, since, span_calls
+from stepwatch.analysis.views.usage import usage_of
+from stepwatch.analysis.views.view import Chart, FlameChoice, Heat, StepDetail, Steps, Track, View
+from stepwatch.store.reader import StoredProcess
+from stepwatch.store.records import SANITY_CHECK
+
+_MAX_TRACKS, _MAX_NODES, _MAX_NODES_IN_A_STEP = 8, 4000, 60
+_SHARE_OF_OTHER_STAGES = 0.25
+
+
+def views_of(studies: dict[str, Study], report: RunReport) -> dict[str, View]:
+    """By stage."""
+    others = [each for each in report.other_stages if each.stage != SANITY_CHECK]
+    shares = [1.0] + [_SHARE_OF_OTHER_STAGES / max(1, len(others))] * len(others)
+    return {
+        name: _view_of(studies[name], each, share)
+        for each, share in zip((report, *others), shares, strict=True)
+        if (name := each.stage or "") in studies
+    }
+
+
+def _view_of(study: Study, report: RunReport, share: float) -> View:
+    return View(
+        tracks=list(_tracks(study, report, share)),
+        flames=list(_flames(study, max(200, round(_MAX_NODES * share)))),
+        heat=_heat(study),
+        settings=settings_of(study, report),
+    )
+
+
+def _tracks(study: Study, report: RunReport, share: float) -> Iterator[Track]:
+    """A rank that a finding names comes first."""
+    named = next((each.rank for each in report.findings if each.rank is not None), None)
+    pairs = sorted(
+        zip(study.ranks.ranks, study.steady.ranks, strict=True),
+        key=lambda pair: pair[0][0].process.info.rank != named,
+    )[:_MAX_TRACKS]
+    for rank, steady in pairs:
+        processes = list({id(each.process): each.process for each in rank}.values())
+        info = processes[0].info
+        title = f"Rank {info.rank} on {info.id.host}"
+        yield Track(title, _steps(rank, steady, share / len(pairs)), _charts(processes))
+    if not pairs and (charts := _charts(study.trainers)):
+        yield Track("", None, charts)
+
+
+def _steps(rank: Rank, steady: Rank, share: float) -> Steps | None:
+    counts = [len(each.loop.step_s) for each in rank]
+    if not sum(counts):
+        return None
+    firsts = np.cumsum([0, *counts])
+    phase_s = np.concatenate([each.loop.step_phase_ns for each in rank]) / np.float32(1e9)
+    warming, slowed = np.zeros((2, len(phase_s)), bool)
+    for first, each, rest in zip(firsts.tolist(), rank, steady, strict=False):
+        warming[first : first + warmup_count(rest.loop)] = True
+        slowed[first + np.searchsorted(each.loop.step_start_ns, rest.loop.left_out_ns[0])] = True
+
+    @cache
+    def parts_of(index: int) -> tuple[StepTimelines, Samples, list[Piece]]:
+        each = rank[index]
+        process, thread = each.process, each.thread_number
+        samples = loop_samples(process, thread, each.loop, StackTree(process.stacks))
+        return StepTimelines(each), samples, span_calls(process).get(thread, [])
+
+    def detail_of(step: int) -> StepDetail:
+        index = int(np.searchsorted(firsts, step, "right")) - 1
+        timelines, samples, calls = parts_of(index)
+        own_s: Floats = phase_s[step].astype(np.float64)
+        phases, is_in_order = timelines.phases_of(step - firsts[index])
+        start_ns, end_ns = (phases[0].start_ns, phases[-1].end_ns) if phases else (0, 0)
+        in_step = samples.step == step - firsts[index]
+        found = stacks.by_phase(samples, in_step, own_s, stacks.brief) if in_step.any() else None
+        return StepDetail(
+            index=step,
+            total_s=float(own_s.sum()),
+            in_order=is_in_order,
+            phases=since(phases, start_ns),
+            lanes=[since(lane, start_ns) for lane in lanes_of(calls, start_ns, end_ns)],
+            samples=int(in_step.sum()),
+            flame=flame_of(found, f"step {step:,}", _MAX_NODES_IN_A_STEP) if found else None,
+        )
+
+    return steps_view(phase_s, {"warm-up": warming, "window": slowed}, detail_of, share)
+
+
+def _charts(processes: list[StoredProcess]) -> list[Chart]:
+    """Of the latest process, since an earlier attempt's totals do not go on into it."""
+    if not processes:
+        return []
+    parts = [each for each in processes if each.file_name == processes[-1].file_name]
+    start_ns = parts[0].info.started_ns
+    return [
+        Chart(x.title, x.unit, [round((ns - start_ns) / 1e9, 3) for ns in x.time_ns], x.lines)
+        for x in usage_of([each for x in parts for each in x.resources])
+        if len(x.time_ns) > 1
+    ]
+
+
+def _flames(study: Study, max_nodes: int) -> Iterator[FlameChoice]:
+    def in_loop(subject: Subject, cut: Cut) -> Stacks:
+        samples = subject.samples
+        return stacks.by_phase(samples, np.ones(len(samples), bool), subject.loop.phase_s, cut)
+
+    def in_workers(subject: Subject, cut: Cut) -> Stacks:
+        return stacks.of_workers(subject.workers, cut)
+
+    def in_threads(subject: Subject, cut: Cut) -> Stacks:
+        return stacks.of_threads(subject.other_threads, cut)
+
+    subjects, ranks = study.subjects, max(1, len(study.ranks.ranks))
+    averaged = f" Averaged over {ranks:,} ranks." * (ranks > 1)
+    for title, about, stacks_of in (
+        ("Training loop", "Each phase's exact time, divided by its stack samples.", in_loop),
+        ("Loader workers", "The sampled workers' time at work, added up.", in_workers),
+        ("Other threads", "Those that run your code, working or waiting.", in_threads),
+    ):
+        brief, whole = (
+            stacks.added([stacks_of(each, cut) for each in subjects], 1 / ranks)
+            for cut in (stacks.brief, stacks.whole)
+        )
+        if any(name.kind != "phase" for path in whole for name in path):
+            flames = (flame_of(each, title.lower(), max_nodes) for each in (brief, whole))
+            yield FlameChoice(title, about + averaged, *flames)
+
+
+def _heat(study: Study) -> Heat | None:
+    if not (grid := study.comparison and study.comparison.grid):
+        return None
+    ranks, hosts = [x.rank for x in grid.digests], [x.host for x in grid.digests]
+    return heat_of(ranks, hosts, grid.numbers, grid.work_s, grid.wait_s)

@@ -1,0 +1,148 @@
+"""Stacks with their time, from samples or from operators, and flame graphs of them."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from stepwatch.analysis.loop import Floats, Mask
+from stepwatch.analysis.samples import Samples
+from stepwatch.analysis.stacks import Frame, Stack
+from stepwatch.analysis.views.view import Flame
+from stepwatch.analysis.workers import Workers
+from stepwatch.store.rows import PHASES
+
+if TYPE_CHECKING:
+    from stepwatch.analysis.traces.subject import Subject as TraceSubject
+
+
+class Name(NamedTuple):
+    text: str
+    kind: str  # "phase", "group", "own", "library" or "operator"
+    file: str = ""
+    line: int = 0
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}" if self.file else ""
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.place})" if self.file else self.text
+
+
+Path = tuple[Name, ...]  # the outermost first
+Stacks = dict[Path, float]  # seconds of self time
+Cut = Callable[[Stack], Path]
+
+WORKERS = Name("loader workers", "group")
+_PHASES = [Name(phase, "phase") for phase in PHASES]
+_SMALLEST_SHARE = 1e-4
+
+
+def whole(stack: Stack) -> Path:
+    callee = stack.frames[-1].callee if stack.frames else ""
+    return (*map(_named, stack.frames), *[Name(callee, "library")] * bool(callee))
+
+
+def brief(stack: Stack) -> Path:
+    """The user's frames, and what the innermost of them calls."""
+    if not stack.below_own:
+        return (*map(_named, stack.own), *whole(stack)[len(stack.frames) :])
+    # The way into torch or a trainer says nothing, so it is the last frame there that counts.
+    called = stack.below_own[0]
+    if not stack.own or stack.is_trainers_own or called.function.package == "torch":
+        in_torch = [each for each in stack.below_own if each.function.package == "torch"]
+        called = (in_torch or stack.below_own)[-1]
+    return tuple(map(_named, (*stack.own, called)))
+
+
+def _named(frame: Frame) -> Name:
+    function = frame.function
+    text = function.qualified_name.rpartition("<locals>.")[2]
+    if frame.is_own:
+        return Name(text, "own", function.file, frame.line)
+    return Name(text, "library", function.file, function.line)
+
+
+def by_phase(samples: Samples, mask: Mask, phase_s: Floats, cut: Cut) -> Stacks:
+    """Each phase has its exact time, which its samples divide. One with none is a bare name."""
+    stacks: Stacks = {}
+    for phase in np.flatnonzero(phase_s > 0).tolist():
+        found = samples.seconds_by(cut, mask & (samples.phase == phase)) or {(): 1.0}
+        scale = float(phase_s[phase]) / sum(found.values())
+        stacks |= {(_PHASES[phase], *path): seconds * scale for path, seconds in found.items()}
+    return stacks
+
+
+def in_order(samples: Samples, mask: Mask) -> Iterator[tuple[Path, float]]:
+    paths = list(map(whole, samples.stacks))
+    rows = np.flatnonzero(mask)
+    for phase, stack, seconds in zip(
+        *(x[rows].tolist() for x in (samples.phase, samples.stack, samples.weight_s)), strict=True
+    ):
+        yield (_PHASES[phase], *paths[stack]), seconds
+
+
+def of_workers(workers: Workers, cut: Cut) -> Stacks:
+    """Without their waits for a task."""
+    return workers.samples.seconds_by(cut, workers.fetching | workers.starting)
+
+
+def of_threads(samples: Samples, cut: Cut) -> Stacks:
+    """Those that run the user's code. The rest mostly wait."""
+    return samples.seconds_by(cut, samples.where(lambda stack: stack.own))
+
+
+def operator_stacks(subject: "TraceSubject", on_device: bool) -> Stacks:
+    from stepwatch.analysis.traces.callers import own_place
+    from stepwatch.analysis.traces.folded import self_ns_by_stack
+
+    found = self_ns_by_stack(subject, on_device)
+    operators = {path[-1] for path in found}
+    names = {
+        text: Name(
+            text, "own" if own_place(text) else "operator" if text in operators else "library"
+        )
+        for text in {text for path in found for text in path}
+    }
+    return {tuple(map(names.__getitem__, path)): ns / 1e9 for path, ns in found.items()}
+
+
+def added(parts: list[Stacks], scale: float = 1.0) -> Stacks:
+    total = Counter[Path]()
+    for part in parts:
+        total.update(part)
+    return {path: seconds * scale for path, seconds in total.items()}
+
+
+def flame_of(stacks: Mapping[Path, float], root: str, max_nodes: int) -> Flame:
+    """The smallest nodes are left out, and their time stays in their parents."""
+    links: dict[tuple[int, Name], int] = {}
+    total_s = [sum(stacks.values())]
+    for path, seconds in stacks.items():
+        node = 0
+        for name in path:
+            node = links.setdefault((node, name), len(total_s))
+            if node == len(total_s):
+                total_s.append(0.0)
+            total_s[node] += seconds
+    largest = sorted(range(len(total_s)), key=lambda node: -total_s[node])[:max_nodes]
+    kept = {node for node in largest if total_s[node] >= _SMALLEST_SHARE * total_s[0]}
+    children: dict[int, list[tuple[int, Name]]] = {}
+    for (parent, name), node in links.items():
+        if node in kept:
+            children.setdefault(parent, []).append((node, name))
+
+    names: dict[Name, int] = {}
+    flame, due = Flame([], [], [], []), [(0, Name(root, "group"), 0)]
+    while due:
+        node, name, depth = due.pop()
+        flame.name.append(names.setdefault(name, len(names)))
+        flame.depth.append(depth)
+        flame.total_s.append(float(f"{total_s[node]:.6g}"))
+        inner = sorted(children.get(node, []), key=lambda each: total_s[each[0]])
+        due += [(*each, depth + 1) for each in inner]
+    flame.names.extend((name.text, name.place, name.kind) for name in names)
+    return flame

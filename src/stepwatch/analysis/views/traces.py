@@ -1,0 +1,164 @@
+"""The charts of a page on traces."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from stepwatch.analysis.traces.memory import memory_levels
+from stepwatch.analysis.traces.report import TraceReport, TraceSummary
+from stepwatch.analysis.traces.subject import Subject
+from stepwatch.analysis.traces.summary import Reduced, reduce_trace
+from stepwatch.analysis.views.heat import heat_of
+from stepwatch.analysis.views.stacks import Stacks, added, flame_of, operator_stacks
+from stepwatch.analysis.views.steps import steps_view
+from stepwatch.analysis.views.timeline import Piece, lanes_of, since
+from stepwatch.analysis.views.view import Chart, FlameChoice, Heat, StepDetail, Steps, Track, View
+from stepwatch.store.rows import PHASES, SYNC
+from stepwatch.traces.columns import Ints
+
+_MAX_TRACKS, _MAX_NODES, _POINTS, _MAX_PIECES = 8, 5000, 240, 150
+
+
+class Detail(NamedTuple):
+    file: str
+    steps: Steps | None
+    charts: list[Chart]
+    work_and_wait_s: dict[int, tuple[float, float]]  # by step
+    on_host: Stacks
+    on_device: Stacks
+
+
+def with_detail(subject: Subject, by: str) -> tuple[Reduced, Detail]:
+    return reduce_trace(subject, by), detail_of(subject)
+
+
+def detail_of(subject: Subject) -> Detail:
+    stacks = (operator_stacks(subject, on_device) for on_device in (False, True))
+    charts = list(_charts(subject))
+    return Detail(subject.columns.file, _steps(subject), charts, _work_and_wait(subject), *stacks)
+
+
+def view_of(report: TraceReport, details: list[Detail]) -> View:
+    named = next((each.rank for each in report.findings if each.rank is not None), -1)
+    by_file = {each.file: each for each in details}
+    first = sorted(report.traces, key=lambda each: each.rank != named)[:_MAX_TRACKS]
+    summed = " Added up over the traces." * (len(details) > 1)
+    choices = (
+        (
+            "On the device",
+            "Kernels' time, under what launched them.",
+            [x.on_device for x in details],
+        ),
+        ("On the host", "Operators' time, on all threads.", [x.on_host for x in details]),
+    )
+    return View(
+        tracks=[
+            Track(_title(each), detail.steps, detail.charts)
+            for each in first
+            if (detail := by_file.get(each.file))
+        ],
+        flames=[
+            FlameChoice(title, about + summed, flame_of(added(parts), title.lower(), _MAX_NODES))
+            for title, about, parts in choices
+            if any(parts)
+        ],
+        heat=_heat(report, by_file),
+    )
+
+
+def _title(trace: TraceSummary) -> str:
+    name = os.path.basename(trace.file)
+    return name if trace.rank is None else f"Rank {trace.rank}: {name}"
+
+
+def phase_pieces(subject: Subject) -> list[Piece]:
+    pieces = (
+        Piece(name, *edges)
+        for name, during in zip(PHASES, subject.timeline.phases, strict=True)
+        for edges in zip(during.start.tolist(), during.end.tolist(), strict=True)
+    )
+    return sorted(pieces, key=lambda each: each.start_ns)
+
+
+def _steps(subject: Subject) -> Steps | None:
+    timeline, host = subject.timeline, subject.host
+    start, end = timeline.step_start, timeline.step_end
+    if not len(start):
+        return None
+    phase_s = np.array([each.ns_within(start, end) for each in timeline.phases]).T / 1e9
+    phases, own = phase_pieces(subject), timeline.own_rows(r"(?!ProfilerStep#)")
+    own_start, own_end = host.rows.start_ns[own], host.rows.end_ns[own]
+
+    def detail(step: int) -> StepDetail:
+        start_ns, end_ns = int(start[step]), int(end[step])
+        inside = np.flatnonzero((own_start >= start_ns) & (own_start < end_ns))
+        longest = inside[np.argsort(own_start[inside] - own_end[inside])[:_MAX_PIECES]].tolist()
+        calls = [Piece(host.name_of(own[x]), int(own_start[x]), int(own_end[x])) for x in longest]
+        lanes = [
+            *(lanes_of(phases, start_ns, end_ns) or [[]])[:1],
+            *lanes_of(calls, start_ns, end_ns),
+        ]
+        first, *others = (since(lane, start_ns) for lane in lanes)
+        return StepDetail(step, (end_ns - start_ns) / 1e9, True, first, others, 0, None)
+
+    return steps_view(
+        phase_s.astype(np.float32), {}, detail, 1 / _MAX_TRACKS, timeline.step_numbers
+    )
+
+
+def _charts(subject: Subject) -> Iterator[Chart]:
+    window, work = subject.window | subject.timeline.loop, subject.work
+    if not window:
+        return
+    length_ns = int(window.end[-1] - window.start[0])
+    edges: Ints = window.start[0] + np.linspace(0, length_ns, _POINTS + 1).astype(np.int64)
+    time_s = ((edges[1:] - edges[0]) / 1e9).tolist()
+    kinds = {"computing": work.is_compute, "communicating": work.is_communication}
+    shares = {
+        name: sum(
+            work.during(mask & own).ns_within(edges[:-1], edges[1:])
+            for own in subject.devices.values()
+        )
+        / np.maximum(1, np.diff(edges) * len(subject.devices))
+        for name, mask in (kinds | {"copying": ~work.is_kernel}).items()
+        if mask.any()
+    }
+    if shares:
+        yield Chart("Device", "share", time_s, {x: shares[x].round(3).tolist() for x in shares})
+    memory = {name: _peaks(times, level, edges) for name, times, level in memory_levels(subject)}
+    if memory:
+        yield Chart("Memory allocated", "bytes", time_s, memory)
+
+
+def _peaks(time_ns: Ints, level: Ints, edges: Ints) -> list[float | None]:
+    """The highest level in each interval. It is unknown before the first change."""
+    latest = np.searchsorted(time_ns, edges, "right").tolist()
+    return [
+        float(level[max(0, first - 1) : stop].max()) if stop else None
+        for first, stop in itertools.pairwise(latest)
+    ]
+
+
+def _work_and_wait(subject: Subject) -> dict[int, tuple[float, float]]:
+    """On a device, waiting is communication that holds training up, and not a phase."""
+    timeline = subject.timeline
+    start, end = timeline.step_start, timeline.step_end
+    waits = list(subject.holding_up.values()) or [timeline.phases[SYNC]]
+    wait_s = np.mean([each.ns_within(start, end) for each in waits], axis=0) / 1e9
+    pairs = zip(((end - start) / 1e9 - wait_s).tolist(), wait_s.tolist(), strict=True)
+    return dict(zip(timeline.step_numbers, pairs, strict=True))
+
+
+def _heat(report: TraceReport, by_file: dict[str, Detail]) -> Heat | None:
+    ranks: dict[int, dict[int, tuple[float, float]]] = {}
+    for trace in report.traces:
+        if trace.rank is not None and trace.file in by_file:
+            ranks.setdefault(trace.rank, {}).update(by_file[trace.file].work_and_wait_s)
+    numbers = sorted(set.intersection(*map(set, ranks.values()))) if len(ranks) > 1 else []
+    if not numbers:
+        return None
+    work_s, wait_s = np.array([[x[at] for at in numbers] for x in ranks.values()], np.float32).T
+    return heat_of(list(ranks), [""] * len(ranks), np.array(numbers), work_s.T, wait_s.T)

@@ -1,0 +1,60 @@
+"""Memory, CPU and the device over time."""
+
+import itertools
+from typing import NamedTuple
+
+from stepwatch.analysis.resources import MIN_RATE_INTERVAL_NS
+from stepwatch.store.records import Resources
+
+_LEVELS = {
+    "Memory": {"process": "memory_bytes", "loader workers": "worker_memory_bytes"},
+    "Device memory": {"peak so far": "device_memory_bytes", "reserved": "device_reserved_bytes"},
+}
+_RATES = {"process": "cpu_s", "loader workers": "worker_cpu_s"}
+
+
+class Series(NamedTuple):
+    """A value holds for the interval that ends at its time."""
+
+    title: str
+    unit: str
+    time_ns: list[int]
+    lines: dict[str, list[float | None]]
+
+
+def usage_of(records: list[Resources]) -> list[Series]:
+    spaced = records[:1]
+    for record in records:
+        if record.time_ns - spaced[-1].time_ns >= MIN_RATE_INTERVAL_NS:
+            spaced.append(record)
+    pairs = list(itertools.pairwise(spaced))
+    ends = [later.time_ns for _, later in pairs]
+    memory, device_memory = (
+        Series(
+            title,
+            "bytes",
+            [each.time_ns for each in records],
+            {name: [getattr(each, key) for each in records] for name, key in keys.items()},
+        )
+        for title, keys in _LEVELS.items()
+    )
+    cores = {name: [_rate(*pair, key) for pair in pairs] for name, key in _RATES.items()}
+    busy = {"utilisation": [_utilization(*pair) for pair in pairs]}
+    found = memory, Series("CPU", "cores", ends, cores), Series("Device", "share", ends, busy)
+    kept = (x._replace(lines=_not_empty(x.lines)) for x in (*found, device_memory))
+    return [each for each in kept if each.lines]
+
+
+def _not_empty(lines: dict[str, list[float | None]]) -> dict[str, list[float | None]]:
+    return {name: values for name, values in lines.items() if any(values)}
+
+
+def _rate(first: Resources, last: Resources, total: str) -> float | None:
+    seconds = max(0.0, float(getattr(last, total) - getattr(first, total)))
+    return round(seconds * 1e9 / (last.time_ns - first.time_ns), 3)
+
+
+def _utilization(first: Resources, last: Resources) -> float | None:
+    readings = last.device_utilization_samples - first.device_utilization_samples
+    total = last.device_utilization_total - first.device_utilization_total
+    return round(total / readings, 3) if readings > 0 else None

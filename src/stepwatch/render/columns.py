@@ -1,0 +1,45 @@
+"""The title of each column of figures, and how its cells are written."""
+
+from collections.abc import Callable
+from typing import Any, Final
+
+from stepwatch._units import count, duration, flop_count, percent, size
+
+
+def _signed_size(byte_count: float) -> str:
+    return "-" * (byte_count < 0) + size(abs(byte_count))
+
+
+COLUMNS: Final[dict[str, tuple[str, Callable[[Any], str]]]] = {
+    "calls": ("Calls", count),
+    "total_s": ("Total", duration),
+    "self_s": ("Self", duration),
+    "device_s": ("Device", duration),
+    "self_device_s": ("Self dev.", duration),
+    "memory_bytes": ("Memory", _signed_size),
+    "self_memory_bytes": ("Self mem.", _signed_size),
+    "device_memory_bytes": ("Dev. mem.", _signed_size),
+    "self_device_memory_bytes": ("Self dev. mem.", _signed_size),
+    "flops": ("FLOPs", flop_count),
+    "flops_per_s": ("FLOP/s", flop_count),
+    "forward_s": ("Forward", duration),
+    "backward_s": ("Backward", duration),
+    "forward_device_s": ("Forward", duration),
+    "backward_device_s": ("Backward", duration),
+    "size_bytes": ("Size", size),
+    "bytes_per_s": ("Bandwidth", lambda rate: f"{size(rate)}/s"),
+    "median_s": ("Median", duration),
+    "p95_s": ("p95", duration),
+    "max_s": ("Max", duration),
+    "share": ("Share", percent),
+    "blocked_share": ("Blocked", "{:.0%}".format),
+    "transfer_s": ("Transfer", duration),
+    "waiting_s": ("Waiting", duration),
+    "delay_s": ("Others waited", duration),
+    "times_last": ("Came last", count),
+}
+
+
+def cell(row: Any, key: str) -> str:
+    value = getattr(row, key)
+    return "-" if value is None else COLUMNS[key][1](value)

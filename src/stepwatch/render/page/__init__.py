@@ -1,0 +1,56 @@
+"""A report as one HTML file, which needs no network."""
+
+import os
+from typing import Any
+
+from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.traces.report import TraceReport, TraceSummary
+from stepwatch.analysis.views.view import View
+from stepwatch.render.page import figures, tables
+from stepwatch.render.page.document import Part, document
+from stepwatch.render.page.source import source_at
+from stepwatch.render.terminal import command_of, status_of
+from stepwatch.render.traces import subject_of
+from stepwatch.store.records import SANITY_CHECK
+
+
+def run_page(report: RunReport, views: dict[str, View]) -> str:
+    def part(each: RunReport) -> Part:
+        return Part(
+            title=status_of(each),
+            verdict=each.verdict,
+            findings=_with_sources(each, each.run.started_at),
+            figures=list(figures.of_run(each)),
+            phases=each.phases,
+            idle_title="Idle, at least",
+            tables=list(tables.of_run(each)),
+            device=each.device,
+            notes=each.notes,
+            view=views.get(each.stage or "", View()),
+        )
+
+    others = [each for each in report.other_stages if each.stage != SANITY_CHECK]
+    title = command_of(report) or os.path.basename(report.run.path)
+    return document(title, report.status, [part(each) for each in (report, *others)])
+
+
+def trace_page(report: TraceReport, total: TraceSummary, view: View | None) -> str:
+    """`total` is the sum of the report's traces."""
+    summed = ["Phases and tables are sums over all traces."] * (len(report.traces) > 1)
+    part = Part(
+        title="torch.profiler trace" + "s" * len(summed),
+        verdict=report.verdict,
+        findings=_with_sources(report, None),
+        figures=list(figures.of_traces(total)),
+        phases=total.phases,
+        idle_title="Idle",
+        tables=list(tables.of_traces(report, total)),
+        device=total.device,
+        notes=summed + report.notes,
+        view=view or View(),
+    )
+    return document(subject_of(report), "trace", [part])
+
+
+def _with_sources(report: RunReport | TraceReport, started_at: float | None) -> list[Any]:
+    return [(each, each.where and source_at(each.where, started_at)) for each in report.findings]

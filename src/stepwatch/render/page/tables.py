@@ -1,0 +1,168 @@
+"""A page's tables, as cells of text with the values that they sort by."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from stepwatch._units import counted
+from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.traces.report import Module, TraceReport, TraceSummary
+from stepwatch.render.columns import COLUMNS, cell
+from stepwatch.render.text import fitted
+
+_MAX_ROWS, _MAX_NAME = 1000, 240
+_OPERATOR_KEYS = (
+    *("calls", "total_s", "self_s", "device_s", "self_device_s"),
+    *("self_memory_bytes", "self_device_memory_bytes", "flops", "flops_per_s"),
+)
+_MODULE_KEYS = (
+    *("calls", "forward_s", "backward_s", "forward_device_s", "backward_device_s"),
+    *("self_s", "flops", "memory_bytes"),
+)
+_ON_DEVICE = {"forward_device_s": "Dev. forward", "backward_device_s": "Dev. backward"}
+
+
+class Row(NamedTuple):
+    texts: list[str]
+    figures: list[tuple[str, float | None]]
+    bar: float  # its main figure, as a share of the largest
+    whole_name: str = ""
+    depth: int = 0
+
+
+class Table(NamedTuple):
+    title: str
+    about: str
+    texts: list[str]
+    figures: list[str]
+    main: int  # of the figures
+    rows: list[Row]
+    left_out: int
+    is_tree: bool = False
+
+
+def of_run(report: RunReport) -> Iterator[Table]:
+    def place(each: Any) -> str:
+        return f"{os.path.basename(each.file)}:{each.line}"
+
+    yield from _table(
+        "Functions",
+        "The innermost function of your own, with the libraries that it calls. From stack samples.",
+        report.functions,
+        {"Function": lambda x: x.function, "Place": place, "Phase": lambda x: x.phase},
+        ("total_s", "share", "blocked_share"),
+        "total_s",
+    )
+    yield from _table(
+        "In workers",
+        "The functions of the training loader's workers, as shares of their time at work.",
+        report.worker_functions,
+        {"Function": lambda x: x.function, "Place": place},
+        ("share", "blocked_share"),
+        "share",
+    )
+    yield from _table(
+        "Spans",
+        "Summed over threads and processes. Self time leaves out the spans inside.",
+        report.spans,
+        {"Span": lambda x: x.name},
+        ("calls", "total_s", "self_s", "median_s", "p95_s", "max_s"),
+        "self_s" if report.stage else "total_s",
+    )
+    kept = report.windows.kept
+    steps = counted(sum(each.steps for each in kept), "step")
+    yield from _of_operators(report, f"Summed over {counted(len(kept), 'window')}, with {steps}. ")
+
+
+def of_traces(report: TraceReport, total: TraceSummary) -> Iterator[Table]:
+    yield from _of_operators(total, "")
+    keys = "calls", "total_s", "size_bytes", "bytes_per_s"
+    yield from _table("Copies", "", total.copies, {"Copy": lambda x: x.name}, keys, "total_s")
+    yield from _table(
+        "Collectives",
+        "Matched across ranks. Times are of one rank, on average.",
+        report.collectives,
+        {"Collective": lambda x: x.name, "Group": lambda x: x.group or "-"},
+        ("calls", "size_bytes", "transfer_s", "waiting_s"),
+        "waiting_s",
+    )
+    yield from _table(
+        "Waiting by rank",
+        "In the collectives that were matched.",
+        report.rank_waits,
+        {"Rank": lambda x: str(x.rank)},
+        ("times_last", "delay_s", "waiting_s", "transfer_s"),
+        "delay_s",
+    )
+
+
+def _of_operators(source: RunReport | TraceSummary, about: str) -> Iterator[Table]:
+    on_device = any(each.self_device_s for each in source.operators)
+    names: dict[str, Callable[[Any], str]] = {"Operator": lambda x: x.name}
+    if any(each.group for each in source.operators):
+        names["Group"] = lambda x: x.group or "-"
+    yield from _table(
+        "Operators",
+        f"{about}Self time leaves out the operators that each calls.",
+        source.operators,
+        names,
+        _OPERATOR_KEYS,
+        "self_device_s" if on_device else "self_s",
+    )
+    yield from _table(
+        "Kernels",
+        f"{about}Point at a name to see it in full.",
+        source.kernels,
+        {"Kernel": lambda x: x.short_name, "Launched by": lambda x: x.operator or "-"},
+        ("calls", "total_s"),
+        "total_s",
+    )
+    yield from _modules(source.modules, f"{about}All but self time include the modules inside.")
+
+
+def _modules(modules: list[Module], about: str) -> Iterator[Table]:
+    costly = {each.path for each in sorted(modules, key=lambda each: -each.cost_s)[:_MAX_ROWS]}
+    depths: dict[str | None, int] = {None: -1}
+    for each in modules:
+        if each.path in costly and each.parent in depths:
+            depths[each.path] = depths[each.parent] + 1
+    shown = [each for each in modules if each.path in depths]
+
+    def name(each: Module) -> str:
+        own = each.path.removeprefix(f"{each.parent}.") if each.parent else each.path
+        return ".".join(each.path.split(".")[-2:]) if own.isdecimal() else own
+
+    for table in _table("Modules", about, shown, {"Module": name}, _MODULE_KEYS, "self_s", False):
+        rows = [
+            row._replace(depth=depths[each.path], whole_name=fitted(each.path, 4 * _MAX_NAME))
+            for row, each in zip(table.rows, shown, strict=True)
+        ]
+        yield table._replace(rows=rows, left_out=len(modules) - len(shown), is_tree=True)
+
+
+def _table(
+    title: str,
+    about: str,
+    items: Sequence[Any],
+    texts: dict[str, Callable[[Any], str]],
+    keys: Sequence[str],
+    main: str,
+    sorts: bool = True,
+) -> Iterator[Table]:
+    """None without items. Columns without figures are left out."""
+    if not items:
+        return
+    shown = sorted(items, key=lambda x: -(getattr(x, main) or 0))[:_MAX_ROWS] if sorts else items
+    keys = [key for key in keys if key == main or any(getattr(each, key) for each in shown)]
+    largest = max(getattr(each, main) or 0 for each in shown) or 1
+    rows = [
+        Row(
+            [fitted(text(each), _MAX_NAME) for text in texts.values()],
+            [(cell(each, key), getattr(each, key)) for key in keys],
+            (getattr(each, main) or 0) / largest,
+            fitted(each.name, 4 * _MAX_NAME) if hasattr(each, "short_name") else "",
+        )
+        for each in shown
+    ]
+    titles = [_ON_DEVICE.get(key, COLUMNS[key][0]) for key in keys]
+    yield Table(title, about, list(texts), titles, keys.index(main), rows, len(items) - len(shown))
