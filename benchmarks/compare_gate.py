@@ -12,26 +12,24 @@ from results import Result
 
 PAIRS, STEPS, PLANTED = 20, 600, 0.25
 
-# The regression is a number of rounds of real work, which `calibrate` finds before any run.
+# The regression computes until it has added its share to the time that the step took so far.
 TRAINING = """
-import statistics, sys, time, torch
+import sys, time, torch
 sys.path.insert(0, {folder!r})
 from small_transformer import LENGTH, WIDTH, trainer
 
-def check_batch(x, rounds):
-    for _ in range(rounds):
-        x.flatten()[:500].sort()
+def check_batch(x, seconds):
+    until = time.perf_counter() + seconds
+    while time.perf_counter() < until:
+        x[0, 0].isnan().any()
 
-train_on, steps, rounds = trainer(2), int(sys.argv[1]), sys.argv[2]
+train_on, steps, share = trainer(2), int(sys.argv[1]), float(sys.argv[2])
 loader = torch.utils.data.DataLoader(torch.randn(8 * steps, LENGTH, WIDTH), 8, shuffle=True)
-ratios, ended = [], time.perf_counter()
+began = time.perf_counter()
 for x in loader:
     train_on(x)
-    trained = time.perf_counter()
-    check_batch(x, 100 if rounds == "calibrate" else int(rounds))
-    ratios.append((trained - ended) / ((ended := time.perf_counter()) - trained) * 100)
-if rounds == "calibrate":
-    print(statistics.median(ratios))
+    check_batch(x, share * (time.perf_counter() - began))
+    began = time.perf_counter()
 """
 
 
@@ -43,9 +41,8 @@ def _python(*arguments: object) -> subprocess.CompletedProcess[str]:
 def record(scratch: Path) -> None:
     script = scratch / "train.py"
     script.write_text(TRAINING.format(folder=str(Path(__file__).parent)))
-    rounds = round(PLANTED * float(_python(script, STEPS, "calibrate").stdout))
     for pair in range(PAIRS):
-        for name, extra in (("same", 0), ("before", 0), ("slower", rounds)):
+        for name, extra in (("same", 0), ("before", 0), ("slower", PLANTED)):
             out = scratch / f"{name}-{pair}"
             _python("-m", "stepwatch", "run", "--quiet", "--out", out, script, STEPS, extra)
 
@@ -61,13 +58,17 @@ def _compare(scratch: Path, name: str) -> Iterator[tuple[bool, dict]]:
 def score(scratch: Path) -> Iterator[Result]:
     same, slower = (list(_compare(scratch, name)) for name in ("same", "slower"))
     alarms = sum(failed for failed, _ in same)
-    named = sum(x["functions"][0]["name"] == "check_batch" for failed, x in slower if failed)
+    named = sum("check_batch" in x["verdict"] for failed, x in slower if failed)
     yield Result("The same script: failures", f"{alarms} of {PAIRS}", "<= 1", alarms <= 1)
     yield Result("25% slower: fails and names it", f"{named} of {PAIRS}", ">= 19", named >= 19)
     for label, results in (("the same script", same), ("the slower one", slower)):
-        changes = sorted(each["step"]["change_share"] for _, each in results)
-        spread = f"{statistics.median(changes):+.0%} ({changes[0]:+.0%} to {changes[-1]:+.0%})"
-        yield Result(f"  change in {label}: median, range", spread)
+        for key in ("step", "quiet_step"):
+            shares = sorted(each[key]["change_share"] for _, each in results)
+            spread = f"{statistics.median(shares):+.0%} ({shares[0]:+.0%} to {shares[-1]:+.0%})"
+            yield Result(f"  {label}, {key}: median, range", spread)
+    for key in ("step", "quiet_step"):
+        held = sum(x[key]["low_share"] <= 0 <= x[key]["high_share"] for _, x in same)
+        yield Result(f"  the same script, {key}: 0 in interval", f"{held} of {PAIRS}")
 
 
 def measure(scratch: Path, peers: Path) -> Iterator[Result]:

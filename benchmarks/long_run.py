@@ -40,7 +40,8 @@ def _python(*arguments: object) -> str:
 
 
 def _bytes_in(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir())
+    """Without the page, which is written once and does not grow with the hours."""
+    return sum(file.stat().st_size for file in folder.iterdir() if file.suffix != ".html")
 
 
 def measure(scratch: Path, peers: Path) -> Iterator[Result]:

@@ -24,6 +24,8 @@ BENCHMARKS = (
     "lightning_batch",
     "lightning_operators",
     "many_ranks",
+    "large_pages",
+    "compare_gate",
 )
 
 

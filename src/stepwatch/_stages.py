@@ -37,7 +37,8 @@ class Opened(NamedTuple):
         names = stage, *[SANITY_CHECK] * (stage == "fit")
         return self._replace(stages={x: self.stages[x] for x in names if x in self.stages})
 
-    def report(self, by: str = "name") -> RunReport:
+    def report(self, by: str | None = "name") -> RunReport:
+        """With no `by`, windows are not read."""
         main, *others = (self._on_one(name, by) for name in self.stages)
         return with_hang(replace(main, other_stages=others), self.standings)
 
@@ -47,9 +48,9 @@ class Opened(NamedTuple):
 
         return run_page(report, views_of(self.stages, report))
 
-    def _on_one(self, name: str, by: str) -> RunReport:
+    def _on_one(self, name: str, by: str | None) -> RunReport:
         study, windows = self.stages[name], []
-        if any(process.windows for process in study.run.processes):
+        if by and any(process.windows for process in study.run.processes):
             from stepwatch._run_windows import read_windows
 
             windows = read_windows(study.run, by)

@@ -74,21 +74,36 @@ def reduce_files(
     """With notes on those left out. Raises InputError if none can be read."""
     results = list(_reduce_all(sources, reduce, on_read))
     traces = [each for each in results if not isinstance(each, _Failure)]
-    failures = [each for each in results if isinstance(each, _Failure)]
+    return traces, _left_out([each for each in results if isinstance(each, _Failure)], len(traces))
+
+
+def each_trace(sources: list[Source], notes: list[str]) -> Iterator[Subject]:
+    """The same, in this process and whole. It adds to `notes` at the end."""
+    failures = []
+    for source in sources:
+        result = _reduce(lambda subject: subject, source, lambda size: None)
+        if isinstance(result, _Failure):
+            failures.append(result)
+        else:
+            yield result
+    notes += _left_out(failures, len(sources) - len(failures))
+
+
+def _left_out(failures: list[_Failure], read: int) -> list[str]:
+    others = len(failures) - 1
     bystanders = [each.source.name for each in failures if each.is_bystander]
     failures = [each for each in failures if not each.is_bystander]
-    if not traces and not failures:
+    if not read and not failures:
         raise InputError(
             f"{_listed(bystanders)}: neither a stepwatch run nor a torch.profiler trace. Record a "
             "run with `stepwatch run train.py`"
         )
-    if not traces:
-        others = len(results) - 1
+    if not read:
         raise InputError(f"{failures[0]}" + ". No other file can be read either" * bool(others))
     notes = [f"Left out: {each}." for each in failures]
     if bystanders:
         notes.append(f"Left out, as no traces: {_listed(bystanders)}.")
-    return traces, notes
+    return notes
 
 
 def _listed(names: list[str]) -> str:

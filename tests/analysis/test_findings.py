@@ -103,11 +103,11 @@ def test_collections_are_named(diagnosed, clock):
 def test_spikes_are_listed_by_step(diagnosed):
     report = diagnosed(lambda parts, step: step % 50 == 24 and parts.tick(500))
     assert summary(report) == [("spikes", 0.5)]
-    assert "4 steps (25, 75, 125, 175)" in report.findings[0].evidence
+    assert "4 steps (24, 74, 124, 174)" in report.findings[0].evidence
 
 
 @pytest.mark.parametrize(
-    ("extra_ms", "since"), [(lambda step: step / 10, 35), (lambda step: 20 * (step >= 100), 101)]
+    ("extra_ms", "since"), [(lambda step: step / 10, 34), (lambda step: 20 * (step >= 100), 100)]
 )
 def test_a_growing_cost_is_a_slowdown_and_not_also_host_code(diagnosed, extra_ms, since):
     report = diagnosed(lambda parts, step: parts.tick(extra_ms(step)))

@@ -54,7 +54,7 @@ def test_a_straggler_is_named_with_what_it_costs(tmp_path_factory, ranks, rank, 
 
 def test_since_when(tmp_path):
     (finding,) = report_on(tmp_path, 4, slow([2], BACKWARD, since=120)).findings
-    assert finding.rank == 2 and "since step 121." in finding.evidence
+    assert finding.rank == 2 and "since step 120." in finding.evidence
 
 
 def test_a_slow_host_names_its_ranks_and_no_single_one(tmp_path):

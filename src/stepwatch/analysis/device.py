@@ -29,7 +29,8 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     if not rows["weight"].any():
         return None
     # Steps after the last timed one, or unfinished on the device, have no row to stand for them.
-    scale = max(1.0, each.thread.device_steps_seen / float(rows["weight"].sum(dtype=np.float64)))
+    steps = each.thread.device_steps_seen - each.thread.earlier_device_steps
+    scale = max(1.0, steps / float(rows["weight"].sum(dtype=np.float64)))
     # Row times are exact to seven digits only, and so is the loop's end.
     rows = rows[loop.holds(rows["start_ns"], CLOCK_SLACK_NS)]
     if not rows["weight"].any():

@@ -80,7 +80,7 @@ def _tallies() -> defaultdict[Function, _Tally]:
 
 def _add(tallies: defaultdict[Function, _Tally], samples: Samples, mask: Mask) -> None:
     def totals(within: Mask) -> Iterator[tuple[_Tally, int, float]]:
-        for frame, seconds in samples.seconds_by(_holder, mask & within).items():
+        for frame, seconds in samples.seconds_by(holder, mask & within).items():
             yield tallies[frame.function], frame.line, seconds
 
     for tally, line, seconds in totals(mask):
@@ -91,6 +91,6 @@ def _add(tallies: defaultdict[Function, _Tally], samples: Samples, mask: Mask) -
         tally.known_s += seconds
 
 
-def _holder(stack: Stack) -> Frame | None:
+def holder(stack: Stack) -> Frame | None:
     """Within a fetch or a trainer, the line that called it would say nothing."""
     return (stack.in_fetch or stack.under_trainer).innermost

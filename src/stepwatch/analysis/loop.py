@@ -55,6 +55,7 @@ class Loop:
     trains: bool
     is_marked: bool
     left_out_ns: tuple[NDArray[np.int64], NDArray[np.int64]] = (_NONE, _NONE)  # steps in windows
+    earlier_steps: int = 0  # whose rows are not at hand
 
     @property
     def wall_s(self) -> float:
@@ -70,7 +71,8 @@ class Loop:
 
     def number_of(self, step: int) -> int:
         """Its place among all steps, those left out included."""
-        return int(step + np.searchsorted(self.left_out_ns[0], self.step_start_ns[step]))
+        left_out = np.searchsorted(self.left_out_ns[0], self.step_start_ns[step])
+        return int(self.earlier_steps + step + left_out)
 
     def as_one_step(self) -> "Loop":
         """For a loop that trains with no step to be seen, whose phases still hold."""

@@ -1,6 +1,6 @@
 """Decides which loops the report is about, and which of them are one rank's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stepwatch.analysis.loop import CLOCK_SLACK_NS, Loop, find_loop
@@ -53,7 +53,7 @@ class Ranks:
 
 def find_ranks(processes: list[StoredProcess]) -> Ranks:
     found = [
-        ProcessLoop(process, thread, loop)
+        ProcessLoop(process, thread, replace(loop, earlier_steps=thread.earlier_steps))
         for process in processes
         for thread in process.threads.values()
         if (loop := find_loop(thread.rows, ended_normally=_ended_normally(process)))

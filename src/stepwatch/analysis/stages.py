@@ -100,7 +100,9 @@ def _between(process: StoredProcess, since_ns: int, until_ns: int) -> StoredProc
     def own_rows(thread: ThreadRows) -> ThreadRows:
         starts = thread.rows["start_ns"]
         kept = thread.rows[(starts >= since_ns) & (starts < until_ns)]
-        return replace(thread, packed=bytearray(kept.tobytes()))
+        is_first = len(kept) and kept["start_ns"][0] == starts[0]
+        earlier = thread.earlier_steps if is_first else 0
+        return replace(thread, packed=bytearray(kept.tobytes()), earlier_steps=earlier)
 
     info, samples = process.info, process.samples
     later_ns = max(0, since_ns - info.started_ns)

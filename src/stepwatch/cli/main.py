@@ -11,7 +11,8 @@ from stepwatch._version import __version__
 from stepwatch.cli.messages import say
 
 _BAD_USAGE = 2
-_COMMANDS = ("run", "report", "capture")  # each is a function in the module of its name
+# Each is a function in the module of its name.
+_COMMANDS = ("run", "report", "top", "capture", "compare", "export")
 
 
 class _Commands(click.Group):

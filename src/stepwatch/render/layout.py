@@ -68,10 +68,16 @@ def page(
         force_jupyter=False,
         force_terminal=bool(for_stream and for_stream.isatty()),
     )
+    lines = spaced(sections(Layout(console, encoding)))
+    console.print(Text("\n").join(lines), no_wrap=True, overflow="ignore", crop=False)
+    return written.getvalue().removesuffix("\n")
+
+
+def spaced(sections: Iterable[Iterable[Text]]) -> list[Text]:
+    """With an empty line between each two that hold any."""
     lines: list[Text] = []
-    for section in filter(None, map(list, sections(Layout(console, encoding)))):
+    for section in filter(None, map(list, sections)):
         lines += [Text(), *section]
     for line in lines:
         line.rstrip()
-    console.print(Text("\n").join(lines[1:]), no_wrap=True, overflow="ignore", crop=False)
-    return written.getvalue().removesuffix("\n")
+    return lines[1:]

@@ -19,7 +19,7 @@ from stepwatch.store.folder import PAGE_NAME
 from stepwatch.store.records import SANITY_CHECK
 
 _LARGEST_SPANS = 10
-STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
+_STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
 
 
 def as_text(
@@ -45,7 +45,7 @@ class _Page:
     def sections(self, sort_by: str | None, rows: int) -> list[Iterator[Text]]:
         report, layout = self._report, self._layout
         return [
-            self._heading(),
+            heading(report, layout),
             verdict(report.verdict, report.findings, layout),
             self._steps(),
             phase_table(report.phases, layout, "Min. idle"),
@@ -66,16 +66,6 @@ class _Page:
         yield from self._layout.labelled("Run folder", folder)
         if has_page:
             yield from self._layout.labelled("Page", f"{folder.rstrip('/')}/{PAGE_NAME}")
-
-    def _heading(self) -> Iterator[Text]:
-        report = self._report
-        status, command = self._layout.safe(status_of(report)), command_of(report)
-        room = WIDTH - LABEL_WIDTH - 3 - len(status)
-        yield Text.assemble(
-            ("stepwatch".ljust(LABEL_WIDTH + 1), "bold"),
-            padded(self._layout.safe(command), room) + "  ",
-            (status, STATUS_STYLES.get(report.status, "red")),
-        )
 
     def _steps(self) -> Iterator[Text]:
         report, steps = self._report, self._report.steps
@@ -146,6 +136,15 @@ class _Page:
             if used.allocator_retries:
                 parts.append(f"allocator retries {used.allocator_retries:,}")
             yield from self._layout.labelled("Device", ", ".join(parts))
+
+
+def heading(report: RunReport, layout: Layout) -> Iterator[Text]:
+    status = layout.safe(status_of(report))
+    yield Text.assemble(
+        ("stepwatch".ljust(LABEL_WIDTH + 1), "bold"),
+        padded(layout.safe(command_of(report)), WIDTH - LABEL_WIDTH - 3 - len(status)) + "  ",
+        (status, _STATUS_STYLES.get(report.status, "red")),
+    )
 
 
 def status_of(report: RunReport) -> str:

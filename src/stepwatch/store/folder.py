@@ -57,6 +57,10 @@ def rank_of_file(path: Path) -> int:
     return int(path.name.split("-")[1])
 
 
+def token_of_file(path: Path) -> str:
+    return path.name.split("-")[2].partition(".")[0]
+
+
 def by_rank(files: list[Path]) -> dict[int, list[Path]]:
     groups: dict[int, list[Path]] = {}
     for path in sorted(files, key=rank_of_file):

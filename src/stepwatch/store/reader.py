@@ -45,6 +45,14 @@ class ThreadRows:
     packed: bytearray = field(default_factory=bytearray)
     device_packed: bytearray = field(default_factory=bytearray)
     device_steps_seen: int = 0
+    # Where only the latest rows are kept:
+    earlier_rows: int = 0
+    earlier_device_steps: int = 0
+    earlier_steps: int = 0  # of the stage that the first row is in
+
+    def put(self, first: int, packed: bytes) -> None:
+        at = (first - self.earlier_rows) * ROW.size
+        self.packed[max(0, at) :] = packed[max(0, -at) :]
 
     @property
     def rows(self) -> Table:
@@ -149,40 +157,56 @@ def with_processes(run: StoredRun, files: list[Path]) -> StoredRun:
 
 def read_processes(files: list[Path]) -> tuple[list[StoredProcess], list[str]]:
     """With the names of the files that can't be read."""
-    read = {file.name: _read_process(file) for file in files}
+    read = {file.name: read_on(file, None, 0)[0] for file in files}
     processes = sorted(filter(None, read.values()), key=lambda each: each.info.started_at)
     for each in processes:
-        if each.info.world_size > 1 and (not each.end or each.end.outcome == "interrupted"):
-            each.stall = read_frozen(each.folder, each.info.rank, each.info.id.pid) or each.stall
+        each.stall = latest_stall(each)
     return processes, [name for name, process in read.items() if not process]
 
 
-def _read_process(path: Path) -> StoredProcess | None:
+def latest_stall(process: StoredProcess) -> records.Stall | None:
+    info, end = process.info, process.end
+    if info.world_size > 1 and (not end or end.outcome == "interrupted"):
+        return read_frozen(process.folder, info.rank, info.id.pid) or process.stall
+    return process.stall
+
+
+def read_on(
+    path: Path, process: StoredProcess | None, offset: int
+) -> tuple[StoredProcess | None, int]:
+    """Add the whole frames from `offset` on. Return the process, and where they ended."""
     try:
-        modified_at = path.stat().st_mtime
-        content = memoryview(path.read_bytes())
+        with path.open("rb") as file:
+            modified_at = os.fstat(file.fileno()).st_mtime
+            file.seek(offset)
+            content = memoryview(file.read())
     except OSError:
-        return None
-    header_size = len(frames.FILE_HEADER)
-    if bytes(content[: len(frames.MAGIC)]) != frames.MAGIC:
-        return None
-    check_version(path, int.from_bytes(content[len(frames.MAGIC) : header_size], "little"))
-    process = None
+        return process, offset
+    end, unread_bytes = offset + len(content), 0
+    if not offset:
+        header_size = len(frames.FILE_HEADER)
+        if bytes(content[: len(frames.MAGIC)]) != frames.MAGIC:
+            return None, 0
+        check_version(path, int.from_bytes(content[len(frames.MAGIC) : header_size], "little"))
+        content = content[header_size:]
     try:
-        for record in frames.decode(content[header_size:]):
+        for record in frames.decode(content):
             if process:
                 _add(process, record)
             elif isinstance(record, records.Process):
                 process = StoredProcess(record, path.name, modified_at, folder=path.parent)
     except frames.TornFrameError as torn:
-        if process:
-            process.unread_bytes = torn.unread_bytes
-    return process
+        unread_bytes = torn.unread_bytes
+    if not process:
+        return None, 0
+    process.file_name, process.modified_at = path.name, modified_at
+    process.unread_bytes = unread_bytes
+    return process, end - unread_bytes
 
 
 def _add(process: StoredProcess, record: records.Record) -> None:
     if isinstance(record, records.Rows):
-        _thread(process, record.thread).packed[record.first * ROW.size :] = record.packed
+        _thread(process, record.thread).put(record.first, record.packed)
     elif isinstance(record, records.Resources):
         process.resources.append(record)
     elif isinstance(record, records.DeviceRows):

@@ -21,6 +21,7 @@ _BEFORE_THE_WAIT = [DATA, FORWARD, BACKWARD]
 
 @dataclass(frozen=True)
 class LoopDigest:
+    first: int  # the number of its first step
     count: int
     stride: int
     # For each of `kept_steps(count, stride)`:
@@ -82,6 +83,7 @@ def _of_loop(each: ProcessLoop, undisturbed: Loop, is_on_device: bool) -> LoopDi
     with np.errstate(invalid="ignore"):
         block_s = np.array(sums).T / np.bincount(block, minlength=BLOCKS)[:, None]
     return LoopDigest(
+        first=loop.earlier_steps,
         count=count,
         stride=stride,
         wait_s=np.where(is_typical, phase_s[:, SYNC], np.float32("nan"))[kept],

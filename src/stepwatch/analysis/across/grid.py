@@ -40,7 +40,7 @@ def grid_of(digests: list[Digest]) -> Grid | None:
     # From the last, since an attempt can fail before some ranks have taken a step.
     shared = min(len(each.loops) for each in digests)
     shared = shared if all(len(each.loops) == shared for each in digests) else 1
-    parts, done = list[tuple[Any, ...]](), 0
+    parts, done = list[tuple[Any, ...]](), digests[0].loops[-shared].first
     for index in range(-shared, 0):
         loops = [each.loops[index] for each in digests]
         parts.append(_aligned(loops, done, len(parts)))

@@ -38,9 +38,10 @@ class Standing:
     @classmethod
     def of(cls, process: StoredProcess) -> "Standing":
         steps, stepped_ns, seen_ns = 0, 0, process.resources[-1].time_ns if process.resources else 0
-        for rows in (thread.rows for thread in process.threads.values() if thread.packed):
+        for thread in (each for each in process.threads.values() if len(each.rows)):
+            rows = thread.rows
             is_step = has(rows["flags"], Flag.STEP | Flag.MARKED)
-            steps = max(steps, int(is_step.sum()))
+            steps = max(steps, thread.earlier_steps + int(is_step.sum()))
             stepped_ns = max(stepped_ns, int(rows["start_ns"][is_step].max(initial=0)))
             seen_ns = max(seen_ns, int(rows["start_ns"][-1]) + int(rows["phase_ns"][-1].sum()))
         has_ended = bool(process.end or process.stopped_writing or process.unread_bytes)
@@ -112,7 +113,7 @@ def find_hang(standings: list[Standing], status: Status) -> Finding | None:
     if len(ordered) > _MAX_GROUPS:
         parts.append(f"{sum(len(x) for _, x in ordered[_MAX_GROUPS:]):,} more are elsewhere")
     if left := [x for x in standings if x.has_ended and not x.stall and waiting and not is_over]:
-        parts.append(f"{_who(left)} ended after step {min(x.steps for x in left):,}")
+        parts.append(f"{_who(left)} ended after {counted(min(x.steps for x in left), 'step')}")
         suspects = suspects or left
     evidence = "; ".join(parts).replace(
         "rank 0 is", "the loop is" if len(standings) == 1 else "rank 0 is"

@@ -105,7 +105,7 @@ def straggler(
 
 
 def _when(grid: Grid, lateness: Lateness) -> str:
-    late_s, numbers = lateness.late_s, grid.numbers[lateness.since :] + 1
+    late_s, numbers = lateness.late_s, grid.numbers[lateness.since :]
     is_late = late_s > np.average(late_s, weights=np.maximum(late_s, 0) ** 2 + 1e-30) / 4
     if is_late.mean() >= 0.6 or not is_late.any():
         since = f"since step {numbers[0]:,}" if lateness.since else "from the start"

@@ -38,7 +38,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     since = edges[min(blocks - 1, still_small[-1] + 1)] if len(still_small) else edges[0]
     evidence = (
         f"Steps went from {duration(block_s[0].sum())} to {duration(block_s[-1].sum())}, and "
-        f"have been slower since about step {ledger.loop.number_of(since) + 1:,}. "
+        f"have been slower since about step {ledger.loop.number_of(since):,}. "
         f"The phase that grew is {PHASES[phase]!r}"
     )
     evidence += f", in {culprit}." if culprit else "."

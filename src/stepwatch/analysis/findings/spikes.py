@@ -100,8 +100,9 @@ def _finding(
     *,
     is_extra_work: bool,
 ) -> Finding:
-    numbers = np.flatnonzero(slow) + 1
-    listed = ", ".join(f"{number}" for number in numbers[:4]) + ", ..." * (len(numbers) > 4)
+    numbers = np.flatnonzero(slow)
+    listed = ", ".join(f"{ledger.loop.number_of(step)}" for step in numbers[:4])
+    listed += ", ..." * (len(numbers) > 4)
     evidence = (
         f"{counted(len(numbers), 'step')} ({listed}) took about "
         f"{duration(float(np.median((step_s - usual_s)[slow])))} longer than usual."

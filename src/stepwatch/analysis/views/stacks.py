@@ -34,9 +34,9 @@ class Name(NamedTuple):
 
 Path = tuple[Name, ...]  # the outermost first
 Stacks = dict[Path, float]  # seconds of self time
+Profile = tuple[str, list[tuple[Path, float]]]  # a title, and samples
 Cut = Callable[[Stack], Path]
 
-WORKERS = Name("loader workers", "group")
 _PHASES = [Name(phase, "phase") for phase in PHASES]
 _SMALLEST_SHARE = 1e-4
 
@@ -76,13 +76,16 @@ def by_phase(samples: Samples, mask: Mask, phase_s: Floats, cut: Cut) -> Stacks:
     return stacks
 
 
-def in_order(samples: Samples, mask: Mask) -> Iterator[tuple[Path, float]]:
-    paths = list(map(whole, samples.stacks))
-    rows = np.flatnonzero(mask)
-    for phase, stack, seconds in zip(
-        *(x[rows].tolist() for x in (samples.phase, samples.stack, samples.weight_s)), strict=True
-    ):
+def in_order(samples: Samples, mask: Mask, phase_s: Floats) -> Iterator[tuple[Path, float]]:
+    """The same, sample by sample. Phases with none come last."""
+    paths, phases = list(map(whole, samples.stacks)), samples.phase[mask]
+    sampled_s = np.bincount(phases, samples.weight_s[mask], len(PHASES))
+    weight_s = samples.weight_s[mask] * (phase_s / np.maximum(sampled_s, 1e-12))[phases]
+    columns = (each.tolist() for each in (phases, samples.stack[mask], weight_s))
+    for phase, stack, seconds in zip(*columns, strict=True):
         yield (_PHASES[phase], *paths[stack]), seconds
+    for phase in np.flatnonzero((phase_s > 0) & (sampled_s == 0)).tolist():
+        yield (_PHASES[phase],), float(phase_s[phase])
 
 
 def of_workers(workers: Workers, cut: Cut) -> Stacks:

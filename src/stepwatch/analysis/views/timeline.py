@@ -8,6 +8,7 @@ from stepwatch.analysis.loop import CLOCK_SLACK_NS
 from stepwatch.analysis.ranks import ProcessLoop
 from stepwatch.store import rows
 from stepwatch.store.reader import StoredProcess
+from stepwatch.store.records import Excerpt
 from stepwatch.store.rows import FORWARD, PHASES, SLICE, SPAN_CALL, VALIDATION, Flag
 
 # For a step of which only the totals are known.
@@ -32,13 +33,21 @@ class StepTimelines:
         self._excerpts = sorted(own, key=lambda excerpt: excerpt.start_ns)
         self._starts = [excerpt.start_ns for excerpt in self._excerpts]
 
+    def may_have_order(self, step: int) -> bool:
+        return self._excerpt_of(step) is not None
+
+    def _excerpt_of(self, step: int) -> Excerpt | None:
+        start_ns = int(self._loop.step_start_ns[step])
+        at = bisect_left(self._starts, start_ns - CLOCK_SLACK_NS)
+        is_found = at < len(self._starts) and self._starts[at] <= start_ns + CLOCK_SLACK_NS
+        return self._excerpts[at] if is_found else None
+
     def phases_of(self, step: int) -> tuple[list[Piece], bool]:
         """With whether they are in the order that they came."""
         loop = self._loop
         start_ns, phase_ns = int(loop.step_start_ns[step]), loop.step_phase_ns[step].tolist()
-        at = bisect_left(self._starts, start_ns - CLOCK_SLACK_NS)
-        if at < len(self._starts) and self._starts[at] <= start_ns + CLOCK_SLACK_NS:
-            packed = self._excerpts[at].packed
+        if excerpt := self._excerpt_of(step):
+            packed = excerpt.packed
             slices = list(SLICE.iter_unpack(packed[: len(packed) // SLICE.size * SLICE.size]))
             error_ns = abs(sum(ns for _, ns in slices) - sum(phase_ns))
             if error_ns <= _TOLERANCE * sum(phase_ns) or loop.step_flags[step] & Flag.SHARED_FETCH:

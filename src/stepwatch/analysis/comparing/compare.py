@@ -1,0 +1,159 @@
+"""What changed between two sides, what explains it, and whether it fails a gate."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+from stepwatch._errors import InputError
+from stepwatch._units import counted, duration
+from stepwatch.analysis.comparing.estimates import Estimate, interval, mean_step, quiet_step
+from stepwatch.analysis.comparing.report import (
+    Change,
+    Comparison,
+    Difference,
+    Gate,
+    Side,
+    StepChange,
+)
+from stepwatch.analysis.comparing.sides import Measured
+
+_TABLES = (
+    *("phases", "device_phases", "functions", "worker_functions"),
+    *("spans", "operators", "kernels"),
+)
+_UNMEASURED = {
+    "device_phases": "device times",
+    "functions": "enough stack samples",
+    "operators": "operators",
+}
+_CHANGES_A_STEP = ("samples a step", "steps an update", "ranks")
+_EXPLAINS, _NOTICEABLE, _FEW_STEPS = 0.4, 0.1, 10
+
+
+def compare(before: Measured, after: Measured, threshold: float | None) -> Comparison:
+    for each in (before, after):
+        if not each.step_s.sum() > 0:
+            raise InputError(f"{each.path} has no steps to compare. `stepwatch report` says why")
+        if threshold is not None and len(each.step_s) < 2:
+            raise InputError(
+                f"{each.path} has one step to compare, so its noise is unknown. Record more, or "
+                "leave out --fail-above"
+            )
+    step = _step_change(mean_step(before.step_s), mean_step(after.step_s))
+    first, second = quiet_step(before.step_s), quiet_step(after.step_s)
+    quiet = _step_change(first, second) if first and second else None
+    tables = {name: _changes(name, before, after) for name in _TABLES}
+    settings = [
+        Difference(name, before.settings.get(name), after.settings.get(name))
+        for name in before.settings | after.settings
+        if before.settings.get(name) != after.settings.get(name)
+    ]
+    return Comparison(
+        of=before.kind,
+        before=Side(before.path, len(before.step_s), before.ranks),
+        after=Side(after.path, len(after.step_s), after.ranks),
+        verdict=_verdict(step, quiet, tables),
+        step=step,
+        quiet_step=quiet,
+        gate=None if threshold is None else Gate(threshold, _fails(step, quiet, threshold)),
+        settings=settings,
+        notes=list(_notes(before, after, settings)),
+        **cast(dict[str, Any], tables),
+    )
+
+
+def _step_change(before: Estimate, after: Estimate) -> StepChange:
+    low, high = interval(before, after) or (None, None)
+    return StepChange(before.seconds, after.seconds, after.seconds / before.seconds - 1, low, high)
+
+
+def _changes(table: str, before: Measured, after: Measured) -> list[Change]:
+    """The largest first, either way."""
+    old, new = before.tables.get(table, {}), after.tables.get(table, {})
+    if table != "spans" and not (old and new):
+        return []
+    pairs = {key: (old.get(key, 0.0), new.get(key, 0.0)) for key in old | new}
+    changes = [
+        Change(*key, first, second, second - first) for key, (first, second) in pairs.items()
+    ]
+    return sorted(changes, key=lambda each: -abs(each.change_s))
+
+
+def _direction(change: StepChange | None) -> int:
+    """0 within the noise."""
+    if not change or change.low_share is None or change.high_share is None:
+        return 0
+    return (change.low_share > 0) - (change.high_share < 0)
+
+
+def _fails(step: StepChange, quiet: StepChange | None, threshold: float) -> bool:
+    deciding = quiet or step
+    if deciding.change_share > threshold and _direction(deciding) > 0 and _direction(step) >= 0:
+        return True
+    # Steps that grow ever slower leave the quiet pace alone. So does a busy machine, which is
+    # why all of the interval must be past the threshold here.
+    return (step.low_share or 0) > threshold
+
+
+def _verdict(step: StepChange, quiet: StepChange | None, tables: dict[str, list[Change]]) -> str:
+    def said(change: StepChange) -> str:
+        return f"{abs(change.change_share):.1%} {'slower' if change.change_share > 0 else 'faster'}"
+
+    if step.low_share is None:
+        return f"A step is {said(step)}, but one step says nothing about the noise."
+    overall, at_best = _direction(step), _direction(quiet)
+    if not overall and not at_best:
+        return "No change beyond the noise."
+    if quiet and overall != at_best:
+        noise = [", which is within the noise" * (not each) for each in (overall, at_best)]
+        text = f"At their quiet pace steps are {said(quiet)}{noise[1]}. On average they are "
+        text += f"{said(step)}{noise[0]}."
+    else:
+        text = f"A step is {said(step)}."
+    return text + _cause(step, quiet if quiet and at_best else step, tables)
+
+
+def _cause(step: StepChange, telling: StepChange, tables: dict[str, list[Change]]) -> str:
+    """With each side brought to the pace that tells, or a busy machine would blame the largest."""
+
+    def part(change: Change) -> float:
+        after_s = change.after_s * telling.after_s / step.after_s
+        change_s = after_s - change.before_s * telling.before_s / step.before_s
+        return change_s / (telling.after_s - telling.before_s)
+
+    def largest(*names: str) -> Iterator[Change]:
+        tops = (max(tables[name], key=part) for name in names if tables[name])
+        return (each for each in tops if part(each) >= _EXPLAINS)
+
+    def with_times(change: Change) -> str:
+        place = f" ({change.file})" if change.file else ""
+        times = f"from {duration(change.before_s)} to {duration(change.after_s)}"
+        return f"{change.name}{place}, which went {times}"
+
+    phase = next(largest("device_phases", "phases"), None)
+    in_workers = ["worker_functions"] * bool(phase and phase.name == "data")
+    first = ["kernels"] * bool(tables["device_phases"] and not in_workers)
+    if cause := next(largest(*first, *in_workers, "functions", "kernels", "operators"), None):
+        return f" The largest part is {with_times(cause)}."
+    return f" The largest part is {with_times(phase)}." if phase else ""
+
+
+def _notes(before: Measured, after: Measured, settings: list[Difference]) -> Iterator[str]:
+    yield from before.notes + after.notes
+    for each in settings:
+        if each.name in _CHANGES_A_STEP and each.before and each.after:
+            yield (
+                f"A step is not the same work on both sides: {each.name} went from {each.before} "
+                f"to {each.after}. Compare samples a second too."
+            )
+    if (steps := min(len(before.step_s), len(after.step_s))) < _FEW_STEPS:
+        yield f"One side has only {counted(steps, 'step')} to compare, so the noise is a guess."
+    for table, what in _UNMEASURED.items():
+        lacking = [each.path for each in (before, after) if not each.tables.get(table)]
+        if len(lacking) == 1:
+            yield f"Not compared, since {lacking[0]} lacks them: {what}."
+    old_s, new_s = before.validation_s, after.validation_s
+    if old_s and new_s and abs(new_s / old_s - 1) > _NOTICEABLE:
+        yield (
+            f"Validation is no part of a step. A batch of it went from {duration(old_s)} to "
+            f"{duration(new_s)}."
+        )

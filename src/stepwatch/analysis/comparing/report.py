@@ -1,0 +1,59 @@
+"""A comparison. Field names are the JSON keys, and times are seconds a step."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Side(Struct, frozen=True):
+    path: str
+    steps: int  # that were compared
+    ranks: int
+
+
+class StepChange(Struct, frozen=True):
+    before_s: float
+    after_s: float
+    change_share: float
+    low_share: float | None  # with the next, the 95% interval
+    high_share: float | None
+
+
+class Change(Struct, frozen=True):
+    name: str
+    file: str | None
+    before_s: float
+    after_s: float
+    change_s: float
+
+
+class Difference(Struct, frozen=True):
+    name: str
+    before: str | None
+    after: str | None
+
+
+class Gate(Struct, frozen=True):
+    threshold_share: float
+    failed: bool
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    kind: Literal["comparison"] = "comparison"
+    of: Literal["runs", "traces"]
+    before: Side
+    after: Side
+    verdict: str
+    step: StepChange
+    quiet_step: StepChange | None
+    gate: Gate | None
+    phases: list[Change]
+    device_phases: list[Change]
+    functions: list[Change]
+    worker_functions: list[Change]
+    spans: list[Change]
+    operators: list[Change]
+    kernels: list[Change]
+    settings: list[Difference]
+    notes: list[str]

@@ -1,0 +1,177 @@
+"""A run or some traces, reduced to what is compared. Times are seconds a step."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from stepwatch._units import count
+from stepwatch.analysis.functions import holder
+from stepwatch.analysis.loop import Floats, Mask
+from stepwatch.analysis.report import Phase
+from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.samples import Samples
+from stepwatch.analysis.settings import settings_of
+from stepwatch.analysis.steps import warmup_count
+from stepwatch.analysis.study import Study
+from stepwatch.analysis.subject import Subject
+from stepwatch.analysis.traces.report import TraceReport, TraceSummary
+from stepwatch.analysis.traces.totals import total_of
+from stepwatch.store.rows import PHASES, SYNC, VALIDATION
+
+Key = tuple[str, str | None]  # a name, and its file's. Folders and lines differ between checkouts
+Costs = dict[Key, float]
+
+_MIN_SAMPLES = 20
+
+
+@dataclass
+class Measured:
+    kind: Literal["runs", "traces"]
+    path: str
+    ranks: int
+    step_s: Floats
+    tables: dict[str, Costs]  # a table that was not measured is empty
+    settings: dict[str, str]
+    validation_s: float | None = None  # a batch
+    notes: list[str] = field(default_factory=list)
+
+
+def of_run(study: Study, report: RunReport, path: str) -> Measured:
+    """Without warm-up, validation and the steps that windows slowed."""
+    subjects = [each for each in study.subjects if each.has_steps]
+    by_rank = [[x.loop.step_s[warmup_count(x.loop) :] for x in rank] for rank in study.steady.ranks]
+    phase_s = [_phase_s(each) for each in subjects]
+    steps = sum(len(x) for rank in by_rank for x in rank) or 1
+    per_step = 1 / (report.steps.count * report.ranks or 1)
+    window_steps = sum(each.steps for each in report.windows.kept)
+    tables = {
+        "phases": _summed(
+            ((name, None), x / steps)
+            for own in phase_s
+            for name, x in zip(PHASES, own, strict=True)
+        ),
+        "device_phases": _on_device(report.phases, report.steps.count),
+        "functions": _summed(
+            (key, seconds / steps)
+            for subject, own in zip(subjects, phase_s, strict=True)
+            for key, seconds in _functions(subject, own)
+        ),
+        "worker_functions": _summed(
+            (key, seconds / len(subjects)) for x in subjects for key, seconds in _in_workers(x)
+        ),
+        "spans": _summed(((x.name, None), x.self_s * per_step) for x in report.spans),
+        **_of_operators(report, window_steps),
+    }
+    batches = report.steps.validation_batches
+    return Measured(
+        kind="runs",
+        path=path,
+        ranks=report.ranks,
+        step_s=_mean_over_ranks([np.concatenate(rank) for rank in by_rank]),
+        tables=tables,
+        settings=settings_of(study, report),
+        validation_s=report.phases["validation"].total_s / batches if batches else None,
+        notes=[f"{path} is not complete: it is {report.status}."] * (report.status != "complete"),
+    )
+
+
+def of_traces(report: TraceReport, path: str) -> Measured:
+    """A trace with no marked steps counts as one."""
+    total = total_of(report.traces)
+    is_stepless = not total.steps
+    steps = len(report.traces) if is_stepless else total.steps
+    by_rank: dict[int | None, list[float]] = {}
+    for each in report.traces:
+        times = [max(x.total_s, x.device_s or 0) for x in each.step_phases]
+        by_rank.setdefault(each.rank, []).extend([each.loop_s] if is_stepless else times)
+    step_s = _mean_over_ranks([np.array(times) for times in by_rank.values()])
+    devices = sorted({x.name for each in report.traces for x in each.devices if x.name})
+    return Measured(
+        kind="traces",
+        path=path,
+        ranks=len(by_rank),
+        step_s=step_s,
+        tables={
+            "phases": _summed(
+                ((name, None), x.total_s / steps) for name, x in total.phases.items()
+            ),
+            "device_phases": _on_device(total.phases, steps),
+            **_of_operators(total, steps),
+        },
+        settings={"ranks": count(len(by_rank)), "device": ", ".join(devices) or "none"},
+        notes=[f"{path} marks no steps, so each trace counts as one."] * is_stepless
+        + [note for note in report.notes if note.startswith("Left out:")],
+    )
+
+
+def _mean_over_ranks(series: list[Floats]) -> Floats:
+    """Of those that go about as far as the longest."""
+    longest = max(map(len, series), default=0)
+    whole = [each for each in series if len(each) >= 0.75 * longest > 0]
+    shared = min(map(len, whole), default=0)
+    return np.mean([each[:shared] for each in whole], axis=0) if whole else np.zeros(0)
+
+
+def _summed(costs: Iterable[tuple[Key, float]]) -> Costs:
+    total = Counter[Key]()
+    for key, seconds in costs:
+        total.update({key: float(seconds)})
+    return dict(+total)
+
+
+def _phase_s(subject: Subject) -> Floats:
+    loop = subject.loop
+    phase_s: Floats = loop.step_phase_ns[warmup_count(loop) :].sum(axis=0, dtype=np.float64) / 1e9
+    phase_s[VALIDATION] = 0
+    return phase_s
+
+
+def _on_device(phases: dict[str, Phase], steps: float) -> Costs:
+    kept = {name: x.device_s for name, x in phases.items() if x.device_s and name != "validation"}
+    return _summed(((name, None), seconds / steps) for name, seconds in kept.items() if steps)
+
+
+def _functions(subject: Subject, phase_s: Floats) -> Iterator[tuple[Key, float]]:
+    """Waiting for other ranks is left out, or a straggler's cause would hide behind it."""
+    samples = subject.samples
+    is_steady = samples.step >= warmup_count(subject.loop)
+    for phase in np.flatnonzero(phase_s).tolist() if is_steady.sum() >= _MIN_SAMPLES else ():
+        if phase != SYNC:
+            yield from _divided(samples, is_steady & (samples.phase == phase), phase_s[phase])
+
+
+def _in_workers(subject: Subject) -> Iterator[tuple[Key, float]]:
+    workers = subject.workers
+    if workers.batch_s and workers.fetching.any():
+        yield from _divided(workers.samples, workers.fetching, workers.batch_s)
+
+
+def _divided(samples: Samples, mask: Mask, total_s: float) -> Iterator[tuple[Key, float]]:
+    for frame, seconds in samples.seconds_by(holder, mask).items():
+        name = frame.function.qualified_name.rpartition("<locals>.")[2]
+        yield (
+            (name, os.path.basename(frame.function.file)),
+            seconds * total_s / samples.seconds(mask),
+        )
+
+
+def _of_operators(source: RunReport | TraceSummary, steps: int) -> dict[str, Costs]:
+    """The host's waits for the device would only repeat the kernels."""
+    if not steps:
+        return {}
+    on_device = any(each.self_device_s for each in source.operators)
+    return {
+        "operators": _summed(
+            (
+                ("(outside any operator)" if x.name == "ProfilerStep*" else x.name, None),
+                ((x.self_device_s or 0) if on_device else x.self_s) / steps,
+            )
+            for x in source.operators
+            if x.category != "runtime"
+        ),
+        "kernels": _summed(((x.short_name, None), x.total_s / steps) for x in source.kernels),
+    }

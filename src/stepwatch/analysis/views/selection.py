@@ -1,0 +1,41 @@
+"""Some of a run's steps or ranks, as the command line names them."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stepwatch._errors import InputError
+
+_PART = re.compile(r"(\d{1,15})|(\d{0,15})([-:])(\d{0,15})", re.ASCII)
+_ENDLESS = 2**62
+
+
+@dataclass(frozen=True)
+class Selection:
+    text: str = ""  # empty for all
+    ranges: tuple[range, ...] = (range(-_ENDLESS, _ENDLESS),)
+
+    @classmethod
+    def parse(cls, text: str | None, flag: str) -> "Selection":
+        """`2-4` includes its end, and `2:5` leaves it out, as a slice does."""
+        if text is None:
+            return cls()
+        matches = [_PART.fullmatch(part.strip()) for part in text.split(",")]
+        ranges = tuple(
+            range(int(one), int(one) + 1)
+            if one
+            else range(int(first or 0), int(last or _ENDLESS) + (sign == "-"))
+            for one, first, sign, last in (match.groups() for match in matches if match)
+        )
+        if not (all(matches) and all(ranges)):
+            raise InputError(f"{flag} can't be {text!r}. Give numbers and ranges, such as 0,4-7")
+        return cls(text, ranges)
+
+    def holds(self, numbers: ArrayLike) -> NDArray[np.bool_]:
+        given = np.asarray(numbers, np.int64)
+        found: NDArray[np.bool_] = np.any(
+            [(given >= each.start) & (given < each.stop) for each in self.ranges], axis=0
+        )
+        return found

@@ -1,0 +1,95 @@
+"""The live view, in as many lines as the terminal has."""
+
+import os
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from stepwatch._units import duration, figure
+from stepwatch.analysis.live import Live
+from stepwatch.analysis.report import HotFunction, WorkerFunction
+from stepwatch.render.causes import advice_of, title_of
+from stepwatch.render.layout import WIDTH, Layout, spaced
+from stepwatch.render.phases import phase_table
+from stepwatch.render.terminal import heading
+from stepwatch.render.text import fitted
+
+_MOST_ROWS, _WORTH_A_ROW = 8, 0.01
+_LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-=+*%#"
+
+
+def top_lines(live: Live, layout: Layout, height: int | None, silent_s: float = 0) -> list[Text]:
+    """`silent_s` is for how long no step has been added."""
+    for rows in range(_MOST_ROWS, 0, -1):
+        sections = [
+            [*heading(live.report, layout), *_pace(live, layout, silent_s)],
+            list(_findings(live, layout, rows)),
+            list(_phases(live, layout, rows)),
+            list(_functions(live, layout, rows)),
+            list(_ranks(live, layout, rows)),
+        ]
+        if len(lines := spaced(sections)) <= (height or len(lines)):
+            return lines
+    return [line for section in sections for line in section][:height]
+
+
+def _pace(live: Live, layout: Layout, silent_s: float) -> Iterator[Text]:
+    report, steps = live.report, live.report.steps
+    if not (live.steps_per_s and steps.count):
+        yield from layout.labelled("Steps", "None has ended yet.")
+        return
+    pace = figure(live.steps_per_s) if live.steps_per_s >= 0.1 else f"{live.steps_per_s:.2g}"
+    text = f"{live.steps:,} so far. In the last {duration(report.loop_s)}: {pace} steps/s"
+    for rate, unit in ((steps.samples_per_s, "samples"), (steps.tokens_per_s, "tokens")):
+        text += f", {figure(rate)} {unit}/s" if rate else ""
+    yield from layout.labelled("Steps", text)
+    if steps.median_s is not None and steps.p95_s is not None:
+        text = f"median {duration(steps.median_s)}, p95 {duration(steps.p95_s)}"
+        if report.status == "running" and silent_s > max(5, 5 * steps.p95_s):
+            text += f". No new step for {duration(silent_s)}"
+        yield from layout.labelled("Step time", text)
+        levels, top_s = _LEVELS if layout.block in _LEVELS else _ASCII_LEVELS, 2 * steps.p95_s
+        bars = (levels[min(len(levels) - 1, int(x / top_s * len(levels)))] for x in live.step_s)
+        yield from layout.labelled("", "".join(bars) if top_s else "")
+
+
+def _findings(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
+    findings = live.report.findings
+    if not findings:
+        yield from layout.labelled("Verdict", live.report.verdict)
+    for number, finding in enumerate(findings[: min(3, rows)], 1):
+        where = finding.where
+        place = (
+            f", in {where.function} ({os.path.basename(where.file)}:{where.line})" if where else ""
+        )
+        yield Text(fitted(layout.safe(f"{number}. {title_of(finding)}{place}"), WIDTH), "bold")
+        if rows > 2 * number + 1:
+            yield from layout.wrapped(Text("   "), finding.evidence)
+            yield from layout.wrapped(Text.assemble("   ", ("Try: ", "bold")), advice_of(finding))
+
+
+def _phases(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
+    phases = live.report.phases
+    largest = [name for name, each in phases.items() if each.share >= _WORTH_A_ROW][: rows + 2]
+    return phase_table({name: phases[name] for name in largest}, layout, "Min. idle")
+
+
+def _functions(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
+    report = live.report
+    hot: list[tuple[HotFunction | WorkerFunction, str]]
+    hot = [(x, x.phase) for x in report.functions if x.share >= _WORTH_A_ROW][:rows]
+    waits = any(each.kind == "input" for each in report.findings)
+    hot += [(x, "in workers") for x in report.worker_functions[: 2 * waits]]
+    cells = [
+        [f"{x.function} ({os.path.basename(x.file)}:{x.line})", phase, f"{x.share:.0%}"]
+        for x, phase in hot
+    ]
+    return layout.table(["Hottest functions", "Phase", "Share"], cells, left=2)
+
+
+def _ranks(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
+    cells = [
+        [f"{each.rank} on {each.host}", duration(each.work_s), duration(each.sync_s)]
+        for each in live.slowest_ranks[: max(2, rows - 2)]
+    ]
+    return layout.table(["Slowest ranks, a step", "Work", "Waiting"], cells)
