@@ -1,11 +1,13 @@
 import contextlib
 import itertools
+import sys
 
 import pytest
 from harness import FakeClock, Workspace
 from hypothesis import HealthCheck, settings
 
 import stepwatch
+from stepwatch.cli.main import main
 from stepwatch.record.core import core
 
 settings.register_profile(
@@ -45,3 +47,24 @@ def recorded(tmp_path):
 def workspace(tmp_path):
     with Workspace(tmp_path) as made:
         yield made
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch, tmp_path):
+    """Runs a command in this process, and gives its stdout; or its stderr, if it is to exit 2."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, exit_code=0):
+        monkeypatch.setattr(sys, "argv", ["stepwatch", *map(str, arguments)])
+        capfd.readouterr()
+        try:
+            main()
+        except SystemExit as ending:
+            assert ending.code == exit_code, capfd.readouterr().err
+        else:
+            assert exit_code == 0
+        out, err = capfd.readouterr()
+        assert exit_code != 2 or (out, err.count("\n")) == ("", 1)
+        return err if exit_code == 2 else out
+
+    return run

@@ -9,12 +9,17 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import pytest
 
 import stepwatch
 
 STEPWATCH = [sys.executable, "-m", "stepwatch"]
+PUBLIC_TRACES = Path(
+    os.environ.get("STEPWATCH_TRACES", Path(__file__).parents[2] / "shared" / "traces")
+)
+HOSTILE = "</script><img src=x onerror=alert(1)>"
 
 TINY_MODEL = """
 import os, signal, sys, time, torch
@@ -56,6 +61,12 @@ def notes_of(report):
 def notes_on_the_script(report):
     """Without those on a busy machine, which tests that run side by side may get."""
     return [note for note in report.notes if not re.search("for a core|paid once", note)]
+
+
+def public_trace(name):
+    if not (PUBLIC_TRACES / name).exists():
+        pytest.skip("the public traces are absent; set STEPWATCH_TRACES")
+    return PUBLIC_TRACES / name
 
 
 def wait_until(condition, seconds=60):

@@ -52,7 +52,7 @@ class TraceExport:
     def profiles(self, kind: str) -> Iterator[Profile]:
         for trace in self._traces():
             if kind != "python" or trace.callers.has_stacks:
-                found = operator_stacks(trace, on_device=kind == "kernels")
+                found = operator_stacks(trace, "kernels" if kind == "kernels" else "host")
                 yield _title(trace), list(found.items())
 
     def rows(self, table: str) -> Iterator[rows.Row]:

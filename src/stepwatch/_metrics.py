@@ -1,6 +1,5 @@
 """Hands a run's figures to the script's logger, from a thread of their own."""
 
-import functools
 import math
 import sys
 import threading
@@ -32,6 +31,7 @@ class MetricsFeed:
         self._interval_s = min(interval_s, threading.TIMEOUT_MAX)
         self._is_over, self._has_ended = threading.Event(), threading.Event()
         self._has_failed = False
+        self._mlflow_run: str | None = None
         if not start_thread(self._run):
             self._has_ended.set()
 
@@ -53,19 +53,18 @@ class MetricsFeed:
         if not (metrics := self._meter.read()):
             return
         try:
-            _in_the_scripts_run(self._on_metrics, metrics)(metrics)
+            self._on_metrics(metrics, **self._for_mlflow(metrics))
         except BaseException as error:  # sys.exit() would end this thread
             if not self._has_failed:
                 cause = f"{type(error).__name__}: {error}"
                 faults.warn(f"on_metrics raised an error ({cause}). Training goes on.")
             self._has_failed = True
 
-
-def _in_the_scripts_run(on_metrics: OnMetrics, metrics: dict[str, float]) -> OnMetrics:
-    """MLflow has an active run for each thread, and would start a second one on ours."""
-    fluent = sys.modules.get("mlflow.tracking.fluent")
-    if on_metrics is not getattr(fluent, "log_metrics", None):
-        return on_metrics
-    run = getattr(fluent, "_get_latest_active_run", lambda: None)()
-    step = int(metrics["stepwatch/steps"])
-    return functools.partial(on_metrics, step=step, run_id=run and run.info.run_id)
+    def _for_mlflow(self, metrics: dict[str, float]) -> dict[str, object]:
+        """It has an active run for each thread, and would start a second one on ours."""
+        fluent = sys.modules.get("mlflow.tracking.fluent")
+        if self._on_metrics is not getattr(fluent, "log_metrics", None):
+            return {}
+        if run := getattr(fluent, "_get_latest_active_run", lambda: None)():
+            self._mlflow_run = run.info.run_id  # which may have ended by the last call
+        return {"step": int(metrics["stepwatch/steps"]), "run_id": self._mlflow_run}

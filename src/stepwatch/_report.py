@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from stepwatch.analysis.views.view import View
 
 
-class Report(RunReport, Shown, frozen=True, kw_only=True, dict=True):
+class Report(Shown, RunReport, frozen=True, kw_only=True, dict=True):
     """Its attributes are the keys of `stepwatch report --json`."""
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from stepwatch.analysis.views.view import View
 
 
-class TracesReport(TraceReport, Shown, frozen=True, kw_only=True, dict=True):
+class TracesReport(Shown, TraceReport, frozen=True, kw_only=True, dict=True):
     """Its attributes are the keys of `stepwatch report --json`."""
 
     def table(self, name: str) -> dict[str, Any]:

@@ -152,6 +152,6 @@ def test_a_fault_that_passes_or_changes_rank_is_told_as_that(tmp_path):
         ms[(rank - 1) * 100 : rank * 100, DATA] += 100 * bool(rank)
 
     (finding,) = report_on(tmp_path, 3, passing).findings
-    assert finding.rank == 1 and "in 20 steps, from step 31 to 50" in finding.evidence
+    assert finding.rank == 1 and "in 20 steps, from step 30 to 49" in finding.evidence
     finding = report_on(tmp_path, 3, handed_on).findings[0]
     assert (finding.kind, finding.rank) == ("straggler", None) and finding.saving_share > 0.45

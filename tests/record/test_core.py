@@ -300,3 +300,18 @@ def test_the_span_hook_hears_of_both_ends(core):
     finally:
         core.set_hook("on_span", None)
     assert heard == [(span, True), (span, False)]
+
+
+def test_single_calls_are_kept_if_long_enough_and_up_to_a_limit(core, clock):
+    def call(name, ms):
+        with core.SpanBase(name):
+            clock.tick(ms)
+
+    start = clock.ns
+    call("first", 0)
+    assert core.drain_calls(10**6) == [(start, start, core.thread_number(), "first")]
+    for ms in (0.5, *[1] * 20_000):
+        call("later", ms)
+    calls = core.drain_calls(0)
+    assert (len(calls), calls[0][:2]) == (16384, (start + 500_000, start + 1_500_000))
+    assert core.drain_calls(0) == []

@@ -1,15 +1,13 @@
 """Real traces that their authors published. They are not part of the project."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
+from harness import PUBLIC_TRACES as FOLDER
 
 import stepwatch
 from stepwatch.render.json import as_json
 
-FOLDER = Path(os.environ.get("STEPWATCH_TRACES", Path(__file__).parents[3] / "shared" / "traces"))
 if not (FOLDER / "expected.json").exists():
     pytest.skip("the public traces are absent; set STEPWATCH_TRACES", allow_module_level=True)
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())

@@ -77,7 +77,7 @@ def _phases(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
 def _functions(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
     report = live.report
     hot: list[tuple[HotFunction | WorkerFunction, str]]
-    hot = [(x, x.phase) for x in report.functions if x.share >= _WORTH_A_ROW][:rows]
+    hot = [(x, x.phase) for x in report.functions[:rows] if x.share >= _WORTH_A_ROW]
     waits = any(each.kind == "input" for each in report.findings)
     hot += [(x, "in workers") for x in report.worker_functions[: 2 * waits]]
     cells = [

@@ -103,7 +103,7 @@ def find_hang(standings: list[Standing], status: Status) -> Finding | None:
     ordered = sorted(_by_place(stalled).items(), key=lambda item: (item[1][0].waits, len(item[1])))
     suspects = silent or _suspects([group for _, group in ordered], standings)
     parts = (
-        [f"{_who(silent)} went silent; the last step on file is {min(x.steps for x in silent):,}"]
+        [f"{_who(silent)} went silent after {counted(min(x.steps for x in silent), 'step')}"]
         if silent
         else []
     )

@@ -108,7 +108,8 @@ def _when(grid: Grid, lateness: Lateness) -> str:
     late_s, numbers = lateness.late_s, grid.numbers[lateness.since :]
     is_late = late_s > np.average(late_s, weights=np.maximum(late_s, 0) ** 2 + 1e-30) / 4
     if is_late.mean() >= 0.6 or not is_late.any():
-        since = f"since step {numbers[0]:,}" if lateness.since else "from the start"
+        since = "in all the latest steps" if grid.digests[0].loops[0].first else "from the start"
+        since = f"since step {numbers[0]:,}" if lateness.since else since
         return f"{duration(max(0, late_s.mean()))} a step behind the other ranks, {since}"
     steps = numbers[is_late]
     return (

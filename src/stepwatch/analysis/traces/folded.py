@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from stepwatch.analysis.traces.callers import Paths
+from stepwatch.analysis.traces.kernel_names import short_name
 from stepwatch.analysis.traces.operators import operator_table
 from stepwatch.analysis.traces.subject import Subject
 from stepwatch.analysis.traces.tree import sum_by
@@ -26,4 +27,27 @@ def self_ns_by_stack(subject: Subject, on_device: bool) -> Counter[tuple[str, ..
     for path in np.flatnonzero(sums).tolist():
         names = tuple(map(host.name_of_label, paths.labels(path)))
         self_ns[names or ("(no operator)",)] += int(sums[path])
+    return +self_ns
+
+
+def kernel_ns_by_stack(subject: Subject) -> Counter[tuple[str, ...]]:
+    """The same stacks, down to the kernel."""
+    host, work, self_ns = subject.host, subject.work, Counter[tuple[str, ...]]()
+    if not len(work):
+        return self_ns
+    paths, python = (
+        Paths(host.tree),
+        subject.callers.stacks() if subject.callers.has_stacks else None,
+    )
+    callers = np.append(python.of_row, -1)[work.operator] if python else np.full(len(work), -1)
+    keys = np.column_stack([callers, paths.of_row[work.operator], work.rows.label])
+    distinct, which = np.unique(keys, axis=0, return_inverse=True)
+    sums = sum_by(which.ravel(), work.end - work.start, len(distinct))
+    for (caller, path, kernel), ns in zip(distinct.tolist(), sums.tolist(), strict=True):
+        operators = list(map(host.name_of_label, paths.labels(path))) or ["(no operator)"]
+        frames = (
+            list(filter(None, python.text(caller).split(";"))) if python and caller >= 0 else []
+        )
+        outer = [*frames, operators[-1]] if frames else operators
+        self_ns[(*outer, short_name(host.labels[kernel].name))] += ns
     return +self_ns

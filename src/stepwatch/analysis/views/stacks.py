@@ -98,11 +98,16 @@ def of_threads(samples: Samples, cut: Cut) -> Stacks:
     return samples.seconds_by(cut, samples.where(lambda stack: stack.own))
 
 
-def operator_stacks(subject: "TraceSubject", on_device: bool) -> Stacks:
+def operator_stacks(subject: "TraceSubject", time: str) -> Stacks:
+    """`time` is that of the "host", of the "device", or of the device by "kernels"."""
     from stepwatch.analysis.traces.callers import own_place
-    from stepwatch.analysis.traces.folded import self_ns_by_stack
+    from stepwatch.analysis.traces.folded import kernel_ns_by_stack, self_ns_by_stack
 
-    found = self_ns_by_stack(subject, on_device)
+    found = (
+        kernel_ns_by_stack(subject)
+        if time == "kernels"
+        else self_ns_by_stack(subject, time == "device")
+    )
     operators = {path[-1] for path in found}
     names = {
         text: Name(

@@ -19,7 +19,8 @@ from stepwatch.analysis.views.view import Chart, FlameChoice, Heat, StepDetail, 
 from stepwatch.store.rows import PHASES, SYNC
 from stepwatch.traces.columns import Ints
 
-_MAX_TRACKS, _MAX_NODES, _POINTS, _MAX_PIECES = 8, 5000, 240, 150
+_MAX_TRACKS, _MAX_NODES, _POINTS, _MAX_PIECES = 8, 5000, 120, 150
+_VISIBLE = 0.001  # of a step
 
 
 class Detail(NamedTuple):
@@ -36,7 +37,7 @@ def with_detail(subject: Subject, by: str) -> tuple[Reduced, Detail]:
 
 
 def detail_of(subject: Subject) -> Detail:
-    stacks = (operator_stacks(subject, on_device) for on_device in (False, True))
+    stacks = operator_stacks(subject, "host"), operator_stacks(subject, "kernels")
     charts = list(_charts(subject))
     return Detail(subject.columns.file, _steps(subject), charts, _work_and_wait(subject), *stacks)
 
@@ -90,19 +91,23 @@ def _steps(subject: Subject) -> Steps | None:
         return None
     phase_s = np.array([each.ns_within(start, end) for each in timeline.phases]).T / 1e9
     phases, own = phase_pieces(subject), timeline.own_rows(r"(?!ProfilerStep#)")
+    own = np.union1d(own, np.flatnonzero(host.node[:-1] >= 0))  # with autograd's threads
     own_start, own_end = host.rows.start_ns[own], host.rows.end_ns[own]
 
     def detail(step: int) -> StepDetail:
         start_ns, end_ns = int(start[step]), int(end[step])
         inside = np.flatnonzero((own_start >= start_ns) & (own_start < end_ns))
         longest = inside[np.argsort(own_start[inside] - own_end[inside])[:_MAX_PIECES]].tolist()
-        calls = [Piece(host.name_of(own[x]), int(own_start[x]), int(own_end[x])) for x in longest]
-        lanes = [
-            *(lanes_of(phases, start_ns, end_ns) or [[]])[:1],
-            *lanes_of(calls, start_ns, end_ns),
+        calls = [
+            Piece(host.short_name_of(own[x]), int(own_start[x]), int(own_end[x]))
+            for x in longest
+            if own_end[x] - own_start[x] >= _VISIBLE * (end_ns - start_ns)
         ]
-        first, *others = (since(lane, start_ns) for lane in lanes)
-        return StepDetail(step, (end_ns - start_ns) / 1e9, True, first, others, 0, None)
+        first, *_ = *lanes_of(phases, start_ns, end_ns), list[Piece]()
+        lanes = [since(lane, start_ns) for lane in lanes_of(calls, start_ns, end_ns)]
+        return StepDetail(
+            step, (end_ns - start_ns) / 1e9, True, since(first, start_ns), lanes, 0, None
+        )
 
     return steps_view(
         phase_s.astype(np.float32), {}, detail, 1 / _MAX_TRACKS, timeline.step_numbers

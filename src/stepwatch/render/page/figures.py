@@ -38,6 +38,6 @@ def of_traces(total: TraceSummary) -> Iterator[Figure]:
         yield "Device busy", f"{device.busy_s / device.span_s:.0%}", device.name or ""
     if total.flops:
         yield "FLOPs", flop_count(total.flops), ""
-    for memory in total.memory[:2]:
+    for memory in total.memory[:1]:
         place = "the host" if memory.device is None else f"device {memory.device}"
         yield "Peak memory", size(memory.peak_bytes), f"on {place}"

@@ -34,8 +34,7 @@ class Table(NamedTuple):
     title: str
     about: str
     texts: list[str]
-    figures: list[str]
-    main: int  # of the figures
+    figures: list[str]  # the main one first, since a narrow window may show no other
     rows: list[Row]
     left_out: int
     is_tree: bool = False
@@ -153,7 +152,7 @@ def _table(
     if not items:
         return
     shown = sorted(items, key=lambda x: -(getattr(x, main) or 0))[:_MAX_ROWS] if sorts else items
-    keys = [key for key in keys if key == main or any(getattr(each, key) for each in shown)]
+    keys = [main, *(x for x in keys if x != main and any(getattr(each, x) for each in shown))]
     largest = max(getattr(each, main) or 0 for each in shown) or 1
     rows = [
         Row(
@@ -165,4 +164,4 @@ def _table(
         for each in shown
     ]
     titles = [_ON_DEVICE.get(key, COLUMNS[key][0]) for key in keys]
-    yield Table(title, about, list(texts), titles, keys.index(main), rows, len(items) - len(shown))
+    yield Table(title, about, list(texts), titles, rows, len(items) - len(shown))

@@ -103,9 +103,10 @@ function boxesIn(host, onChoose = () => {}) {
   });
 
   return (shown) => {
+    const room = host.clientWidth || innerWidth;
     boxes = shown;
     for (const box of boxes) {
-      const made = (box.element = element("div", `box ${box.classes}`, box.width > 0.025 ? box.label : ""));
+      const made = (box.element = element("div", `box ${box.classes}`, box.width * room > 32 ? box.label : ""));
       made.style.cssText = `top:${box.row * ROW_PX}px;left:${100 * box.left}%;width:calc(${100 * box.width}% - 1px)`;
       made.addEventListener("mousemove", (event) => showTip(event.clientX, event.clientY, ...box.tip()));
       made.addEventListener("mouseleave", hideTip);

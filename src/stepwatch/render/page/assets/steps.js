@@ -65,7 +65,7 @@ function stepsSection(section, tracks) {
     find(".grouping").textContent = [
       level.size > 1 ? `A bar is the mean of ${count(level.size)} steps, with the slowest behind it.` : "A bar is one step.",
       highest > top ? "▲ marks one that is cut off." : "",
-      steps.left_out.length ? "Shaded steps are left out of step time." : "",
+      steps.left_out.length ? "Shaded: warm-up and windows." : "",
     ].join(" ");
   }
 

@@ -26,7 +26,7 @@ function usageChart(parent, chart) {
   const plot = plotIn(host, 180, {
     scales: { x: { time: false }, y: { range: (_, __, high) => [0, chart.unit === "share" ? 1 : 1.1 * high || 1] } },
     axes: [
-      axis((x) => duration(x, round), { size: 30, space: 80, incrs: TIME_STEPS, grid: { show: false } }),
+      axis((x) => duration(x, round), { size: 30, space: 56, incrs: TIME_STEPS, grid: { show: false } }),
       axis((y) => write(y, round), { size: 72, space: 32 }),
     ],
     series: [{}, ...lines.map((_, at) => ({ stroke: () => colour(style(at)[0]), dash: style(at)[1], width: 1.5, points: { show: false } }))],

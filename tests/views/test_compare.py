@@ -1,0 +1,177 @@
+"""`stepwatch compare`. benchmarks/compare_gate.py tries it on real runs."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+from harness import HOSTILE
+from hypothesis import given
+from hypothesis import strategies as st
+from loop_parts import Parts
+from markdown_it import MarkdownIt
+from trace_builder import Builder
+
+import stepwatch
+from stepwatch.analysis.comparing.compare import compare
+from stepwatch.analysis.comparing.sides import Measured
+from stepwatch.render.comparison import as_markdown, as_text
+
+
+def side(step_s, **tables):
+    return Measured("runs", "run", 1, np.asarray(step_s, float), tables, {})
+
+
+def drifting(draw, count=2000, alike=0.98, spread=0.1):
+    """Steps whose noise lasts for about fifty of them."""
+    noise = draw.normal(0, spread * (1 - alike**2) ** 0.5, count)
+    noise[0] = draw.normal(0, spread)
+    for at in range(1, count):
+        noise[at] += alike * noise[at - 1]
+    return 1 + noise
+
+
+def test_the_interval_holds_the_truth_though_steps_are_correlated():
+    draw = np.random.default_rng(0)
+    pairs = [(drifting(draw), 1.2 * drifting(draw)) for _ in range(200)]
+    steps = [compare(side(a), side(b), None).step for a, b in pairs]
+    assert 0.92 <= np.mean([x.low_share <= 0.2 <= x.high_share for x in steps]) <= 0.995
+    naive = [abs(b.mean() / 1.2 - a.mean()) < 2.8 * a.std() / len(a) ** 0.5 for a, b in pairs]
+    assert np.mean(naive) < 0.4
+
+
+STEPS = np.arange(600)
+NOISE = np.random.default_rng(1).normal(1, 0.02, (2, 600))
+BUSY = 1 + 0.6 * (STEPS // 150 % 2)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "fails"),
+    [
+        (1, 1.25, True),
+        (1, 1.13, True),
+        (1, 1.07, False),
+        (1.25, 1, False),
+        (1, BUSY, False),
+        (BUSY, 1.25, True),
+        (1, 1 + 12.5 * (STEPS % 50 == 7), True),  # a pause now and then
+        (1, 1 + STEPS / 100, True),  # ever slower
+        (1 + 20 * (STEPS % 50 == 7), 1.15, False),  # slower steps, for no pauses
+        (1 + STEPS % 2, 2 - STEPS % 2, False),  # accumulation
+        (1 + 3 * (STEPS % 4 == 0), 1 + 5 * (STEPS % 4 == 0), True),
+    ],
+)
+def test_the_gate(before, after, fails):
+    assert compare(side(before * NOISE[0]), side(after * NOISE[1]), 0.1).gate.failed == fails
+
+
+def test_a_busy_machine_does_not_shift_the_blame_to_the_largest_function():
+    before = side(NOISE[0], functions={("model", "a.py"): 1.0})
+    after = side(1.25 * BUSY * NOISE[1], functions={("model", "a.py"): 1.3, ("log", "a.py"): 0.29})
+    assert "The largest part is log (a.py)" in compare(before, after, 0.1).verdict
+
+
+@pytest.fixture
+def exact(clock, recorded):
+    def record(steps=60, size=2, extra_ms=0):
+        parts = Parts(clock)
+        with recorded(sample_rate=0) as profiler:
+            for x in parts.loader(steps, size):
+                with stepwatch.span(HOSTILE):
+                    parts.tick(1 + extra_ms)
+                parts.train_on(x)
+        return profiler.out
+
+    return record
+
+
+def test_runs(cli, exact):
+    before, after = exact(), exact(80, 4, extra_ms=4.5)
+    found = json.loads(cli("compare", before, after, "--json", "--fail-above", "5%", exit_code=1))
+    assert found["step"] == pytest.approx(
+        {"before_s": 0.018, "after_s": 0.0225}
+        | dict.fromkeys(("change_share", "low_share", "high_share"), 0.25)
+    )
+    for table, name in (("phases", "forward"), ("spans", HOSTILE)):
+        assert (found[table][0]["name"], found[table][0]["change_s"]) == (
+            name,
+            pytest.approx(0.0045),
+        )
+    assert found["settings"] == [{"name": "samples a step", "before": "2", "after": "4"}]
+    assert "not the same work" in found["notes"][0] and found["gate"]["failed"]
+    text = cli("compare", before, after, "--fail-above", "30")
+    assert "25.0% slower" in text and "Passed" in text and max(map(len, text.splitlines())) <= 80
+    assert "No change beyond the noise" in cli("compare", before, before, "--fail-above", "0%")
+
+
+def test_a_real_regression_is_named_by_its_function(cli, recorded):
+    def log_everything():
+        time.sleep(0.02)
+
+    def record(work):
+        with recorded() as profiler:
+            for _ in stepwatch.iterate(range(60)):
+                time.sleep(0.01)
+                work()
+                stepwatch.step()
+        return profiler.out
+
+    text = cli("compare", record(int), record(log_everything), "--fail-above", "10%", exit_code=1)
+    assert "part is log_everything (test_compare.py)" in " ".join(text.split())
+
+
+def saved_trace(path, gemm_us, steps=4):
+    trace = Builder()
+    for step in range(steps):
+        at = step * (100 + gemm_us)
+        trace.step(step, at, at + 100 + gemm_us)
+        trace.operator("aten::mm", at + 10, at + 30)
+        trace.kernel(at + 20, at + 50, at + 50 + gemm_us)
+    return trace.save(path)
+
+
+def test_traces(cli, tmp_path):
+    before, after = saved_trace(tmp_path / "a.json", 400), saved_trace(tmp_path / "b.json", 900, 6)
+    found = json.loads(cli("compare", before, after, "--json"))
+    assert found["step"]["change_share"] == pytest.approx(1) and "part is gemm" in found["verdict"]
+    for table, name in (("kernels", "gemm"), ("operators", "aten::mm")):
+        assert (found[table][0]["name"], found[table][0]["change_s"]) == (
+            name,
+            pytest.approx(500e-6),
+        )
+
+
+@given(
+    st.lists(st.sampled_from([*"`|\\*_[]()<>#!~&\n\x1b ", HOSTILE, "@user", "www.a.io", "a"])).map(
+        "".join
+    )
+)
+def test_names_stay_text(name):
+    before, after = (
+        side([1, 1], functions={(name, "a.py"): 1}),
+        side([2, 2], functions={(name, "a.py"): 2}),
+    )
+    before.settings, before.path, before.notes = {"command": name}, name, [f"{name} is odd."]
+    comparison = compare(before, after, None)
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(as_markdown(comparison, 5))
+    inline = [each for token in tokens for each in token.children or ()]
+    assert {each.type for each in inline} <= {"text", "code_inline", "strong_open", "strong_close"}
+    assert not any(x.type == "text" and ("@" in x.content or "www." in x.content) for x in inline)
+    assert sum(each.type == "td_open" for each in tokens) == 5 + 4 + 3
+    assert any(each.content == "+1.00 s" for each in inline)
+    assert "\x1b" not in as_text(comparison, None, 5)
+
+
+def test_bad_input(cli, exact, recorded, tmp_path):
+    with recorded() as empty:
+        pass
+    run, one_step = exact(), saved_trace(tmp_path / "a.json", 400, steps=1)
+    for arguments, message in [
+        ((run, one_step), "is a run and"),
+        ((run, "nowhere"), "nowhere does not exist"),
+        ((run, empty.out), "has no steps to compare"),
+        ((one_step, one_step, "--fail-above", "5%"), "its noise is unknown"),
+        ((run, run, "--json", "--markdown"), "Give one"),
+        *(((run, run, "--fail-above", x), "such as 5%") for x in ("0.05", "-5%", "nan%", "much")),
+    ]:
+        assert message in cli("compare", *arguments, exit_code=2)
