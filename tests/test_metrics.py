@@ -3,6 +3,7 @@
 import copy
 import threading
 
+import numpy as np
 import pytest
 import torch
 from harness import TINY_MODEL, wait_until
@@ -21,19 +22,16 @@ def test_each_call_covers_the_steps_since_the_last(clock, recorded):
             with torch.no_grad():
                 for x in parts.loader(5, data_ms=1):
                     parts.model(x)
-    report, steps = profiler.report(), [0, *(each["stepwatch/steps"] for each in calls)]
-    assert len(calls) > 1 and steps[-1] == report.steps.count == 100
-    for name, phase in report.phases.items():
-        times = [
-            x[f"stepwatch/{name}_s"] * (b - a)
-            for x, a, b in zip(calls, steps, steps[1:], strict=False)
-        ]
-        assert sum(times) == pytest.approx(phase.total_s)
-    first = calls[0]
-    assert (first["stepwatch/step_s"], first["stepwatch/data_share"]) == pytest.approx(
-        (0.017, 7 / 17)
-    )
-    assert first["stepwatch/samples_per_s"] == pytest.approx(2 / 0.017)
+    report, timed = profiler.report(), [x for x in calls if "stepwatch/step_s" in x]
+    counts = np.diff([0, *(each["stepwatch/steps"] for each in timed)])
+    assert len(timed) > 1 and sum(counts) == report.steps.count == 100
+    for name in ("data", "forward", "backward", "optimizer"):
+        times = [each[f"stepwatch/{name}_s"] for each in timed]
+        assert times @ counts == pytest.approx(report.phases[name].total_s)
+    assert [x["stepwatch/step_s"] for x in timed] @ counts == pytest.approx(50 * (0.017 + 0.037))
+    assert calls[-1]["stepwatch/validation_share"] > 0
+    for each in timed:
+        assert each["stepwatch/samples_per_s"] == pytest.approx(2 / each["stepwatch/step_s"])
     assert {type(value) for each in calls for value in each.values()} == {int, float}
 
 

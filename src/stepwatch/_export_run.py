@@ -83,9 +83,7 @@ class RunExport:
                 continue
             for process in study.run.processes:
                 for record, trace in self._windows(process, ALWAYS):
-                    found = stacks.operator_stacks(
-                        trace, "kernels" if kind == "kernels" else "host"
-                    )
+                    found = stacks.operators_by_phase(trace, on_device=kind == "kernels")
                     yield f"rank {rank}, window at step {record.first_step}", list(found.items())
 
     def rows(self, table: str) -> Iterator[rows.Row]:

@@ -14,7 +14,7 @@ from stepwatch.analysis.traces.subject import Subject
 from stepwatch.analysis.views import rows
 from stepwatch.analysis.views.lanes import ALWAYS, Group
 from stepwatch.analysis.views.selection import Selection
-from stepwatch.analysis.views.stacks import Profile, operator_stacks
+from stepwatch.analysis.views.stacks import Profile, operators_by_phase
 from stepwatch.analysis.views.trace_lanes import trace_groups
 from stepwatch.traces.sources import Source
 
@@ -52,7 +52,7 @@ class TraceExport:
     def profiles(self, kind: str) -> Iterator[Profile]:
         for trace in self._traces():
             if kind != "python" or trace.callers.has_stacks:
-                found = operator_stacks(trace, "kernels" if kind == "kernels" else "host")
+                found = operators_by_phase(trace, on_device=kind == "kernels")
                 yield _title(trace), list(found.items())
 
     def rows(self, table: str) -> Iterator[rows.Row]:

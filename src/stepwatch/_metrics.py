@@ -50,7 +50,7 @@ class MetricsFeed:
         self._has_ended.set()
 
     def _send(self) -> None:
-        if not (metrics := self._meter.read()):
+        if not (metrics := self._meter.read())["stepwatch/steps"]:
             return
         try:
             self._on_metrics(metrics, **self._for_mlflow(metrics))

@@ -34,7 +34,13 @@ class Report(Shown, RunReport, frozen=True, kw_only=True, dict=True):
 
 def report_on(folders: list[Path], stage: str | None = None) -> Report:
     figures = open_run(folders).only(stage).report()
-    return Report._of(figures, functools.partial(_views, folders, figures))
+    return _as_report(folders, figures)
+
+
+def _as_report(folders: list[Path], figures: RunReport) -> Report:
+    others: list[RunReport] = [_as_report(folders, each) for each in figures.other_stages]
+    views = functools.partial(_views, folders, figures)
+    return Report._of(replace(figures, other_stages=others), views)
 
 
 def _views(folders: list[Path], report: RunReport) -> "dict[str, View]":

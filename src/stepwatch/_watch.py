@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from stepwatch._run_ranks import overview_of, survey_of
-from stepwatch._stages import MANY_RANKS, Opened, of_few, of_many
+from stepwatch._stages import MANY_RANKS, Opened, of_few, of_many, read_job
 from stepwatch.analysis.live import Live, live_of
 from stepwatch.analysis.recent import Recent, snapshot
 from stepwatch.analysis.status import training_processes
 from stepwatch.store.follower import Follower
-from stepwatch.store.reader import StoredProcess, read_launches
+from stepwatch.store.reader import StoredProcess
 
 _WORKERS_KEPT_S = 600
 
@@ -21,7 +21,7 @@ class Watch:
         self._follower, self._recent = Follower(), Recent(seconds)
 
     def look(self) -> Live:
-        run, files = read_launches(self._folders)
+        run, files = read_job(self._folders)
         for process in self._follower.read_new(files):
             self._recent.trim(process)
         processes = list(map(snapshot, self._current()))

@@ -64,7 +64,8 @@ def test_the_default_folder_and_the_pointer_to_it(workspace):
     done = workspace.stepwatch("run", workspace.write(STEPS))
     (folder,) = (workspace.folder / "stepwatch-runs").iterdir()
     assert f"stepwatch-runs/{folder.name}" in done.stderr
-    assert workspace.stepwatch("report", str(folder)).stdout == done.stderr.lstrip("\n")
+    again, page = workspace.stepwatch("report", str(folder)).stdout, f"{folder.name}/report.html"
+    assert done.stderr == f"\n{again}Page        stepwatch-runs/{page}\n"
     assert folder.name in workspace.stepwatch("report", "stepwatch-runs").stderr
 
 

@@ -21,6 +21,7 @@ import stepwatch
 from stepwatch import _trace_files
 from stepwatch._parallel import WorkerDied, map_in_processes
 from stepwatch.cli import progress
+from stepwatch.traces.sources import Source
 
 
 @pytest.fixture
@@ -150,7 +151,7 @@ def test_a_long_read_shows_progress(capfd, monkeypatch, is_terminal):
     monkeypatch.setattr(progress, "_BAR_AFTER_S", 0.05)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setenv("TERM", "xterm")
-    with progress.reading(4000) as advance:
+    with progress.reading([Source("trace.json", 4000)]) as advance:
         advance(1000)
         wait_until(
             lambda: ("25%" if is_terminal else "1.00 kB of 4.00 kB") in capfd.readouterr().err, 10

@@ -65,6 +65,34 @@ def test_the_gate(before, after, fails):
     assert compare(side(before * NOISE[0]), side(after * NOISE[1]), 0.1).gate.failed == fails
 
 
+@pytest.mark.parametrize(
+    ("extra", "is_everywhere", "fails"),
+    [
+        (STEPS >= 300, False, True),
+        (200 * (STEPS % 300 == 150), False, True),
+        (STEPS >= 300, True, False),
+        (200 * (STEPS == 150), False, False),
+    ],
+)
+def test_an_uneven_cost_fails_if_it_is_in_one_place_and_comes_again(extra, is_everywhere, fails):
+    def phases(*seconds):
+        return {
+            (name, None): x
+            for name, x in zip(("data", "forward", "backward"), seconds, strict=True)
+        }
+
+    more = extra.mean()
+    slower = (
+        phases(0.6, 0.2 + more / 2, 0.2 + more / 2)
+        if is_everywhere
+        else phases(0.6 + more, 0.2, 0.2)
+    )
+    found = compare(
+        side(NOISE[0], phases=phases(0.6, 0.2, 0.2)), side(NOISE[1] + extra, phases=slower), 0.1
+    )
+    assert found.gate.failed == fails and "No change" not in found.verdict
+
+
 def test_a_busy_machine_does_not_shift_the_blame_to_the_largest_function():
     before = side(NOISE[0], functions={("model", "a.py"): 1.0})
     after = side(1.25 * BUSY * NOISE[1], functions={("model", "a.py"): 1.3, ("log", "a.py"): 0.29})
@@ -92,11 +120,8 @@ def test_runs(cli, exact):
         {"before_s": 0.018, "after_s": 0.0225}
         | dict.fromkeys(("change_share", "low_share", "high_share"), 0.25)
     )
-    for table, name in (("phases", "forward"), ("spans", HOSTILE)):
-        assert (found[table][0]["name"], found[table][0]["change_s"]) == (
-            name,
-            pytest.approx(0.0045),
-        )
+    phase = found["phases"][0]
+    assert (phase["name"], phase["change_s"]) == ("forward", pytest.approx(0.0045))
     assert found["settings"] == [{"name": "samples a step", "before": "2", "after": "4"}]
     assert "not the same work" in found["notes"][0] and found["gate"]["failed"]
     text = cli("compare", before, after, "--fail-above", "30")
@@ -127,6 +152,7 @@ def saved_trace(path, gemm_us, steps=4):
         trace.step(step, at, at + 100 + gemm_us)
         trace.operator("aten::mm", at + 10, at + 30)
         trace.kernel(at + 20, at + 50, at + 50 + gemm_us)
+    trace.step(steps, at + 100 + gemm_us, at + 110 + gemm_us)  # as when the loop ends
     return trace.save(path)
 
 

@@ -84,9 +84,7 @@ def test_windows_and_counters_lie_on_the_runs_clock(export, recorded):
         assert theirs["ts"] - 100 < own["ts"] < theirs["ts"] + theirs["dur"]
     assert '"name":"Memory: process (bytes)"' in text
     assert len(slices(export(profiler.out, "chrome", "--steps", "4"), name="aten::addmm")) == 2
-    assert "ProfilerStep*;work;aten::linear" in export(
-        profiler.out, "folded", "--stacks", "operators"
-    )
+    assert "forward;work;aten::linear" in export(profiler.out, "folded", "--stacks", "operators")
 
 
 def test_hosts_whose_clocks_are_hours_apart_are_placed_by_their_steps(export, tmp_path):
@@ -141,9 +139,9 @@ def test_stacks_add_up_to_the_reports_figures(export, trace, tmp_path):
         1e6, rel=0.05
     )
     assert folded(export(trace, "folded", "--stacks", "kernels")) == {
-        "ProfilerStep*;größe {a},{b};aten::mm;gemm": 3 * 875
+        "forward;größe {a},{b};aten::mm;gemm": 3 * 875
     }
-    assert folded(export(trace, "folded"))[f"ProfilerStep*;=a,b {HOSTILE}\uffff"] == 700
+    assert folded(export(trace, "folded"))[f"forward;=a,b {HOSTILE}\uffff"] == 700
 
 
 def test_a_real_traces_kernels_are_all_in_its_stacks(export):
@@ -189,8 +187,8 @@ def test_the_flame_graph_is_well_formed_and_names_stay_text(cli, opened, trace, 
     cli("export", trace, "--format", "svg", "--out", "flame.svg")
     boxes = ElementTree.parse("flame.svg").findall("{*}g")
     widths = {x.findtext("{*}title"): float(x.find("{*}rect").get("width")) for x in boxes}
-    share = widths[f"=a;b\\n{HOSTILE}\ufffd: 700 us, 23.3%"] / widths["all: 3.00 ms, 100.0%"]
-    assert share == pytest.approx(700 / 3000, abs=0.001)
+    share = widths[f"=a;b\\n{HOSTILE}\ufffd: 700 us, 71.1%"] / widths["all: 985 us, 100.0%"]
+    assert share == pytest.approx(700 / 985, abs=0.001)
     assert opened(tmp_path / "flame.svg").locator("img, script").count() == 0
 
 
@@ -206,7 +204,7 @@ def test_csv_tables(export, exact_run, trace):
         HOSTILE: 40,
     }
     assert table(exact_run, "--table", "phases").share.sum() == pytest.approx(1)
-    assert list(table(exact_run, "--table", "findings").kind) == ["spikes"]
+    assert table(exact_run, "--table", "findings").kind[0] == "input"
     assert list(table(trace, "--steps", "1-").step) == [1, 2]
     assert f"'=a;b\\n{HOSTILE}\uffff" in list(table(trace, "--table", "operators").name)
 

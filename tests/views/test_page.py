@@ -109,8 +109,8 @@ def use_flames(section):
     if section.locator(".libraries").is_visible():
         section.locator(".libraries input").check()
         assert boxes.count() > whole
-        section.locator("select.phase").select_option(index=1)
-        assert section.locator(".box.phase").count() == 1
+    section.locator("select.phase").select_option(index=1)
+    assert section.locator(".box.phase").count() == 1
 
 
 def use_table(section):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import signal
 import termios
 
 import pexpect
@@ -39,7 +40,11 @@ class Terminal:
         self._stream = pyte.ByteStream(self.screen)
         command = [*STEPWATCH[1:], "top", str(folder), "--interval", "0.2"]
         self.child = pexpect.spawn(
-            STEPWATCH[0], command, dimensions=(rows, 80), env={"TERM": "xterm", "LANG": "C.UTF-8"}
+            STEPWATCH[0],
+            command,
+            dimensions=(rows, 80),
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            env={"TERM": "xterm", "LANG": "C.UTF-8"},
         )
         self.raw = b""
 

@@ -3,18 +3,21 @@
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from stepwatch.analysis.across.spread import each_rank
+from stepwatch.analysis.loop import Loop
 from stepwatch.analysis.run_report import Outlier, RunReport
+from stepwatch.analysis.steps import mean_step_s
 from stepwatch.analysis.study import Study
 
-_COLUMNS, _RANKS = 68, 8
+_COLUMNS, _RANKS, _ENOUGH_CYCLES = 68, 8, 3
 
 
 class Live(NamedTuple):
     report: RunReport
     steps: int  # so far
-    steps_per_s: float | None
+    steps_per_s: float | None  # while it trains
     step_s: list[float]  # the slowest of each few steps
     slowest_ranks: list[Outlier]
 
@@ -24,10 +27,24 @@ def live_of(study: Study, report: RunReport) -> Live:
     step_s = np.concatenate([np.zeros(0), *(loop.step_s for loop in loops)])
     parts = np.array_split(step_s, min(len(step_s), _COLUMNS)) if len(step_s) else []
     grid = study.comparison.grid if study.comparison else None
+    mean_s = mean_step_s([each.loop for each in study.steady.loops])
     return Live(
-        report=report,
+        report=_without_part_cycles(report, loops),
         steps=sum(loop.earlier_steps for loop in loops) + len(step_s),
-        steps_per_s=report.steps.count / report.loop_s if report.loop_s else None,
+        steps_per_s=1 / mean_s if mean_s else None,
         step_s=[float(each.max()) for each in parts],
         slowest_ranks=each_rank(grid)[:_RANKS] if grid else [],
     )
+
+
+def _without_part_cycles(report: RunReport, loops: list[Loop]) -> RunReport:
+    """The latest stretch may hold a whole validation, and little of the epoch before it."""
+    if not any(loop.earlier_steps for loop in loops):
+        return report
+    are_few = sum(loop.checkpoints for loop in loops) < _ENOUGH_CYCLES
+    kinds = ("validation", "loader_startup", *["checkpoint"] * are_few)
+    kept = [each for each in report.findings if each.kind not in kinds]
+    if len(kept) == len(report.findings):
+        return report
+    verdict = "Work between epochs is in this stretch. `stepwatch report` weighs it over the run."
+    return replace(report, findings=kept, verdict=verdict)

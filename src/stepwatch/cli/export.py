@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _Item = TypeVar("_Item")
 
 _STACKS = {
-    "python": "no Python stacks. They need a --sample-rate above 0, or a trace with_stack",
+    "python": "no Python stacks. They need steps and a --sample-rate above 0, or with_stack",
     "operators": "no operators. Record a window of them with `stepwatch run --operators`",
     "kernels": "no kernels. They are in windows and traces that were taken on a GPU",
 }

@@ -44,18 +44,21 @@ class Meter:
         totals.is_wanted = True
 
     def read(self) -> dict[str, float]:
-        """Empty until another step has ended. Validation is shared among the steps."""
+        """Times wait for the next step to end. As in the report, a step leaves out validation."""
         sums = self._totals.sums
         steps, phase_ns, samples = _in_the_loop(sums, self._read)
-        if not steps:
-            return {}
-        self._read, loop_ns = sums, sum(phase_ns) or 1
-        figures = {"steps": _in_the_loop(sums, {})[0], "step_s": sum(phase_ns) / steps / 1e9}
-        if samples:
-            figures["samples_per_s"] = samples / loop_ns * 1e9
-        figures |= {f"{x}_s": ns / steps / 1e9 for x, ns in zip(PHASES, phase_ns, strict=True)}
-        figures |= {f"{x}_share": ns / loop_ns for x, ns in zip(PHASES, phase_ns, strict=True)}
-        return {f"stepwatch/{name}": value for name, value in (figures | self._usage()).items()}
+        figures: dict[str, float] = {"steps": _in_the_loop(sums, {})[0], **self._usage()}
+        by_phase, loop_ns = dict(zip(PHASES, phase_ns, strict=True)), sum(phase_ns)
+        if loop_ns > 0:
+            figures |= {f"{name}_share": ns / loop_ns for name, ns in by_phase.items()}
+        if steps:
+            self._read, step_ns = sums, loop_ns - phase_ns[VALIDATION]
+            figures |= {
+                f"{x}_s": ns / steps / 1e9 for x, ns in (by_phase | {"step": step_ns}).items()
+            }
+            if samples and step_ns > 0:
+                figures["samples_per_s"] = samples / step_ns * 1e9
+        return {f"stepwatch/{name}": value for name, value in figures.items()}
 
     def _usage(self) -> dict[str, float]:
         before, now = self._resources, self._totals.resources

@@ -49,6 +49,7 @@ class _Raw(NamedTuple):
     weight_ns: float
     waited_ns: int  # for the GIL
     watched: dict[int, int]
+    names: dict[int, str]  # a thread may have ended by the time that this is read
     runnable: int
     stacks: dict[int, bytes | None]
     tags: dict[int, tuple[int, str | None]]
@@ -107,7 +108,8 @@ class StackSampler:
                         due_ns += int(missed)
                     if len(self._raw) < _MAX_BACKLOG:
                         timing = now_ns, period_ns + missed, waited_ns
-                        self._raw.append(_Raw(*timing, self._watched, runnable, found, tags))
+                        threads = self._watched, self._names
+                        self._raw.append(_Raw(*timing, *threads, runnable, found, tags))
                 self._taken += 1
                 self._late += late_ns - waited_ns > _LATE_NS
                 if len(found) != thread_count or not self._taken % 16:
@@ -147,29 +149,29 @@ class StackSampler:
         return samples
 
     def _samples_of(self, raw: _Raw) -> list[Sample]:
-        time_ns, weight_ns, waited_ns, watched, runnable, found, tags = raw
+        time_ns, weight_ns, waited_ns, watched, known, runnable, found, tags = raw
         if waited_ns > _IN_ONE_CALL_NS and self._is_prompt:
             time_ns -= waited_ns // 2  # a collection, for one, is over once we have the GIL
         gil = State.GIL_HELD if waited_ns > _GIL_WAS_HELD_NS and runnable >= 0 else 0
         table, samples = self.table, []
         packed = {ident: stack for ident, stack in found.items() if stack}
-        grafted = self._graft_autograd(packed)
+        grafted = self._graft_autograd(packed, known)
         for ident, stack in packed.items():
             state = gil
             if ident in watched and runnable >= 0 and ident != grafted:
                 state |= State.RUNNING if runnable >> watched[ident] & 1 else State.BLOCKED
             number, span = tags.get(ident, (NO_THREAD, None))
-            names = table.name(self._names.get(ident)), table.name(span)
+            names = table.name(known.get(ident)), table.name(span)
             samples.append(Sample(time_ns, weight_ns, table.number(stack), number, *names, state))
         return samples
 
-    def _graft_autograd(self, packed: dict[int, bytes]) -> int | None:
+    def _graft_autograd(self, packed: dict[int, bytes], known: dict[int, str]) -> int | None:
         """Put what an autograd thread runs on top of the thread that waits for it."""
-        foreign = [ident for ident in packed if ident not in self._names]
+        foreign = [ident for ident in packed if ident not in known]
         waiting = [
             ident
             for ident, stack in packed.items()
-            if foreign and ident in self._names and self.table.innermost_name(stack) == _IN_BACKWARD
+            if foreign and ident in known and self.table.innermost_name(stack) == _IN_BACKWARD
         ]
         if not waiting:
             self._not_autograd = set(foreign)

@@ -16,7 +16,6 @@ _TITLES = {
     "device_phases": "Phase on the device, a step",
     "functions": "Function, a step",
     "worker_functions": "Function in workers, a batch",
-    "spans": "Span's self time, a step",
     "operators": "Operator's self time, a step",
     "kernels": "Kernel, a step",
 }
@@ -87,6 +86,10 @@ def _gate(comparison: Comparison) -> str:
     limit = f"{comparison.gate.threshold_share * 100:g}%"
     if comparison.gate.failed:
         return f"FAILED. The slowdown is beyond both {limit} and the noise."
+    if (comparison.step.low_share or 0) > 0 and (
+        comparison.step.change_share > comparison.gate.threshold_share
+    ):
+        return f"Passed. The mean is beyond {limit}, but a busy machine would look the same."
     return f"Passed. No slowdown is beyond both {limit} and the noise."
 
 

@@ -36,7 +36,7 @@ def top_lines(live: Live, layout: Layout, height: int | None, silent_s: float = 
 def _pace(live: Live, layout: Layout, silent_s: float) -> Iterator[Text]:
     report, steps = live.report, live.report.steps
     if not (live.steps_per_s and steps.count):
-        yield from layout.labelled("Steps", "None has ended yet.")
+        yield from layout.labelled("Steps", "None so far.")
         return
     pace = figure(live.steps_per_s) if live.steps_per_s >= 0.1 else f"{live.steps_per_s:.2g}"
     text = f"{live.steps:,} so far. In the last {duration(report.loop_s)}: {pace} steps/s"

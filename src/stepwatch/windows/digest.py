@@ -131,6 +131,4 @@ def folded_stacks(request: tuple[str, bool], on_progress: OnProgress) -> str:
     from stepwatch.traces.sources import Source
 
     path, on_device = request
-    return folded(
-        operator_stacks(open_trace(Source(path, None)), "device" if on_device else "host")
-    )
+    return folded(operator_stacks(open_trace(Source(path, None)), on_device))

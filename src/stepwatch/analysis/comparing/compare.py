@@ -1,7 +1,10 @@
 """What changed between two sides, what explains it, and whether it fails a gate."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, cast
+
+import numpy as np
 
 from stepwatch._errors import InputError
 from stepwatch._units import counted, duration
@@ -16,17 +19,15 @@ from stepwatch.analysis.comparing.report import (
 )
 from stepwatch.analysis.comparing.sides import Measured
 
-_TABLES = (
-    *("phases", "device_phases", "functions", "worker_functions"),
-    *("spans", "operators", "kernels"),
-)
+_TABLES = ("phases", "device_phases", "functions", "worker_functions", "operators", "kernels")
 _UNMEASURED = {
     "device_phases": "device times",
     "functions": "enough stack samples",
     "operators": "operators",
 }
 _CHANGES_A_STEP = ("samples a step", "steps an update", "ranks")
-_EXPLAINS, _NOTICEABLE, _FEW_STEPS = 0.4, 0.1, 10
+_EXPLAINS, _MERELY_MOVED = 0.4, 2  # as shares of the change
+_NOTICEABLE, _SUBSTANTIAL, _FEW_STEPS = 0.1, 0.05, 10
 
 
 def compare(before: Measured, after: Measured, threshold: float | None) -> Comparison:
@@ -47,14 +48,16 @@ def compare(before: Measured, after: Measured, threshold: float | None) -> Compa
         for name in before.settings | after.settings
         if before.settings.get(name) != after.settings.get(name)
     ]
+    own_share = min(step.change_share, _own_share(before, after))
+    is_failed = threshold is not None and (own_share > threshold or _fails(step, quiet, threshold))
     return Comparison(
         of=before.kind,
         before=Side(before.path, len(before.step_s), before.ranks),
         after=Side(after.path, len(after.step_s), after.ranks),
-        verdict=_verdict(step, quiet, tables),
+        verdict=_verdict(step, quiet, own_share, tables),
         step=step,
         quiet_step=quiet,
-        gate=None if threshold is None else Gate(threshold, _fails(step, quiet, threshold)),
+        gate=None if threshold is None else Gate(threshold, is_failed),
         settings=settings,
         notes=list(_notes(before, after, settings)),
         **cast(dict[str, Any], tables),
@@ -69,7 +72,7 @@ def _step_change(before: Estimate, after: Estimate) -> StepChange:
 def _changes(table: str, before: Measured, after: Measured) -> list[Change]:
     """The largest first, either way."""
     old, new = before.tables.get(table, {}), after.tables.get(table, {})
-    if table != "spans" and not (old and new):
+    if not (old and new):
         return []
     pairs = {key: (old.get(key, 0.0), new.get(key, 0.0)) for key in old | new}
     changes = [
@@ -85,6 +88,25 @@ def _direction(change: StepChange | None) -> int:
     return (change.low_share > 0) - (change.high_share < 0)
 
 
+def _own_share(before: Measured, after: Measured) -> float:
+    """The slowdown that a busy machine can't explain, however unevenly it comes.
+
+    That would slow every part that computes, so the second most slowed one bounds it. It could
+    also stop a single step for any time.
+    """
+    old, new = (
+        x.parts if before.parts and after.parts else x.tables.get("phases", {})
+        for x in (before, after)
+    )
+    old_s = sum(old.values())
+    if not old_s or len(after.step_s) < _FEW_STEPS:
+        return 0.0
+    ratios = sorted(new.get(key, 0) / x for key, x in old.items() if x >= _SUBSTANTIAL * old_s)
+    machine = max(1.0, ratios[-2:][0]) if ratios else math.inf
+    one_off_s = float(after.step_s.max() - np.median(after.step_s)) / len(after.step_s)
+    return (sum(new.values()) - one_off_s) / (machine * old_s) - 1
+
+
 def _fails(step: StepChange, quiet: StepChange | None, threshold: float) -> bool:
     deciding = quiet or step
     if deciding.change_share > threshold and _direction(deciding) > 0 and _direction(step) >= 0:
@@ -94,13 +116,19 @@ def _fails(step: StepChange, quiet: StepChange | None, threshold: float) -> bool
     return (step.low_share or 0) > threshold
 
 
-def _verdict(step: StepChange, quiet: StepChange | None, tables: dict[str, list[Change]]) -> str:
+def _verdict(
+    step: StepChange, quiet: StepChange | None, own_share: float, tables: dict[str, list[Change]]
+) -> str:
     def said(change: StepChange) -> str:
-        return f"{abs(change.change_share):.1%} {'slower' if change.change_share > 0 else 'faster'}"
+        return f"{abs(change.change_share):.1%} {'faster' if change.change_share < 0 else 'slower'}"
 
     if step.low_share is None:
-        return f"A step is {said(step)}, but one step says nothing about the noise."
+        return f"The change is {step.change_share:+.1%}, but one step says nothing about the noise."
     overall, at_best = _direction(step), _direction(quiet)
+    if own_share > _NOTICEABLE and at_best <= 0:
+        return f"On average a step is {said(step)}, in part of the run.{_cause(step, step, tables)}"
+    if not overall and not at_best and abs(step.change_share) > _NOTICEABLE:
+        return f"Inconclusive: steps are {said(step)}, but vary so much that this may be noise."
     if not overall and not at_best:
         return "No change beyond the noise."
     if quiet and overall != at_best:
@@ -122,7 +150,7 @@ def _cause(step: StepChange, telling: StepChange, tables: dict[str, list[Change]
 
     def largest(*names: str) -> Iterator[Change]:
         tops = (max(tables[name], key=part) for name in names if tables[name])
-        return (each for each in tops if part(each) >= _EXPLAINS)
+        return (each for each in tops if _EXPLAINS <= part(each) < _MERELY_MOVED)
 
     def with_times(change: Change) -> str:
         place = f" ({change.file})" if change.file else ""

@@ -52,7 +52,6 @@ class Comparison(Struct, frozen=True, kw_only=True):
     device_phases: list[Change]
     functions: list[Change]
     worker_functions: list[Change]
-    spans: list[Change]
     operators: list[Change]
     kernels: list[Change]
     settings: list[Difference]

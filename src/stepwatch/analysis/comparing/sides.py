@@ -18,6 +18,7 @@ from stepwatch.analysis.settings import settings_of
 from stepwatch.analysis.steps import warmup_count
 from stepwatch.analysis.study import Study
 from stepwatch.analysis.subject import Subject
+from stepwatch.analysis.traces.phases import whole_steps
 from stepwatch.analysis.traces.report import TraceReport, TraceSummary
 from stepwatch.analysis.traces.totals import total_of
 from stepwatch.store.rows import PHASES, SYNC, VALIDATION
@@ -25,7 +26,7 @@ from stepwatch.store.rows import PHASES, SYNC, VALIDATION
 Key = tuple[str, str | None]  # a name, and its file's. Folders and lines differ between checkouts
 Costs = dict[Key, float]
 
-_MIN_SAMPLES = 20
+_MIN_SAMPLES, _SAMPLES_TO_JUDGE_BY = 20, 100
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Measured:
     step_s: Floats
     tables: dict[str, Costs]  # a table that was not measured is empty
     settings: dict[str, str]
+    parts: Costs = field(default_factory=dict)  # each phase, by function where samples allow
     validation_s: float | None = None  # a batch
     notes: list[str] = field(default_factory=list)
 
@@ -46,7 +48,11 @@ def of_run(study: Study, report: RunReport, path: str) -> Measured:
     by_rank = [[x.loop.step_s[warmup_count(x.loop) :] for x in rank] for rank in study.steady.ranks]
     phase_s = [_phase_s(each) for each in subjects]
     steps = sum(len(x) for rank in by_rank for x in rank) or 1
-    per_step = 1 / (report.steps.count * report.ranks or 1)
+    cells = [
+        (phase, key, seconds / steps)
+        for subject, own in zip(subjects, phase_s, strict=True)
+        for phase, key, seconds in _functions(subject, own)
+    ]
     window_steps = sum(each.steps for each in report.windows.kept)
     tables = {
         "phases": _summed(
@@ -55,17 +61,15 @@ def of_run(study: Study, report: RunReport, path: str) -> Measured:
             for name, x in zip(PHASES, own, strict=True)
         ),
         "device_phases": _on_device(report.phases, report.steps.count),
-        "functions": _summed(
-            (key, seconds / steps)
-            for subject, own in zip(subjects, phase_s, strict=True)
-            for key, seconds in _functions(subject, own)
-        ),
+        "functions": _summed((key, seconds) for _, key, seconds in cells),
         "worker_functions": _summed(
             (key, seconds / len(subjects)) for x in subjects for key, seconds in _in_workers(x)
         ),
-        "spans": _summed(((x.name, None), x.self_s * per_step) for x in report.spans),
         **_of_operators(report, window_steps),
     }
+    parts = _summed(((PHASES[phase], " ".join(map(str, key))), x) for phase, key, x in cells)
+    if sum(len(each.samples) for each in subjects) < _SAMPLES_TO_JUDGE_BY:
+        parts = {}
     batches = report.steps.validation_batches
     return Measured(
         kind="runs",
@@ -74,6 +78,7 @@ def of_run(study: Study, report: RunReport, path: str) -> Measured:
         step_s=_mean_over_ranks([np.concatenate(rank) for rank in by_rank]),
         tables=tables,
         settings=settings_of(study, report),
+        parts=parts,
         validation_s=report.phases["validation"].total_s / batches if batches else None,
         notes=[f"{path} is not complete: it is {report.status}."] * (report.status != "complete"),
     )
@@ -83,10 +88,11 @@ def of_traces(report: TraceReport, path: str) -> Measured:
     """A trace with no marked steps counts as one."""
     total = total_of(report.traces)
     is_stepless = not total.steps
-    steps = len(report.traces) if is_stepless else total.steps
+    whole = [whole_steps(each.step_phases) for each in report.traces]
+    steps = len(report.traces) if is_stepless else sum(map(len, whole))
     by_rank: dict[int | None, list[float]] = {}
-    for each in report.traces:
-        times = [max(x.total_s, x.device_s or 0) for x in each.step_phases]
+    for each, own in zip(report.traces, whole, strict=True):
+        times = [max(x.total_s, x.device_s or 0) for x in own]
         by_rank.setdefault(each.rank, []).extend([each.loop_s] if is_stepless else times)
     step_s = _mean_over_ranks([np.array(times) for times in by_rank.values()])
     devices = sorted({x.name for each in report.traces for x in each.devices if x.name})
@@ -135,13 +141,14 @@ def _on_device(phases: dict[str, Phase], steps: float) -> Costs:
     return _summed(((name, None), seconds / steps) for name, seconds in kept.items() if steps)
 
 
-def _functions(subject: Subject, phase_s: Floats) -> Iterator[tuple[Key, float]]:
+def _functions(subject: Subject, phase_s: Floats) -> Iterator[tuple[int, Key, float]]:
     """Waiting for other ranks is left out, or a straggler's cause would hide behind it."""
     samples = subject.samples
     is_steady = samples.step >= warmup_count(subject.loop)
     for phase in np.flatnonzero(phase_s).tolist() if is_steady.sum() >= _MIN_SAMPLES else ():
         if phase != SYNC:
-            yield from _divided(samples, is_steady & (samples.phase == phase), phase_s[phase])
+            mask = is_steady & (samples.phase == phase)
+            yield from ((phase, *each) for each in _divided(samples, mask, phase_s[phase]))
 
 
 def _in_workers(subject: Subject) -> Iterator[tuple[Key, float]]:

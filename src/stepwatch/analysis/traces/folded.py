@@ -9,6 +9,10 @@ from stepwatch.analysis.traces.kernel_names import short_name
 from stepwatch.analysis.traces.operators import operator_table
 from stepwatch.analysis.traces.subject import Subject
 from stepwatch.analysis.traces.tree import sum_by
+from stepwatch.store.rows import PHASES, SYNC
+from stepwatch.traces.columns import Ints
+
+_NEARLY_ALL = 0.9
 
 
 def self_ns_by_stack(subject: Subject, on_device: bool) -> Counter[tuple[str, ...]]:
@@ -30,24 +34,39 @@ def self_ns_by_stack(subject: Subject, on_device: bool) -> Counter[tuple[str, ..
     return +self_ns
 
 
-def kernel_ns_by_stack(subject: Subject) -> Counter[tuple[str, ...]]:
-    """The same stacks, down to the kernel."""
+def ns_by_phase_and_stack(subject: Subject, on_device: bool) -> Counter[tuple[str, ...]]:
+    """The same stacks, under their phase or an empty name. On a device they end in the kernel."""
     host, work, self_ns = subject.host, subject.work, Counter[tuple[str, ...]]()
-    if not len(work):
-        return self_ns
-    paths, python = (
-        Paths(host.tree),
-        subject.callers.stacks() if subject.callers.has_stacks else None,
-    )
-    callers = np.append(python.of_row, -1)[work.operator] if python else np.full(len(work), -1)
-    keys = np.column_stack([callers, paths.of_row[work.operator], work.rows.label])
-    distinct, which = np.unique(keys, axis=0, return_inverse=True)
-    sums = sum_by(which.ravel(), work.end - work.start, len(distinct))
-    for (caller, path, kernel), ns in zip(distinct.tolist(), sums.tolist(), strict=True):
-        operators = list(map(host.name_of_label, paths.labels(path))) or ["(no operator)"]
-        frames = (
-            list(filter(None, python.text(caller).split(";"))) if python and caller >= 0 else []
+    if on_device:
+        rows, times, leaves = work.operator, work.end - work.start, work.rows.label
+        phases = np.where(
+            work.is_communication, SYNC, _phases(subject, work.asked_ns, work.asked_ns + 1)
         )
-        outer = [*frames, operators[-1]] if frames else operators
-        self_ns[(*outer, short_name(host.labels[kernel].name))] += ns
+    else:
+        rows, times = np.arange(len(host.tree), dtype=np.int32), host.tree.self_ns
+        leaves, phases = np.full(len(rows), -1), _phases(subject, host.tree.start, host.tree.end)
+    if not len(rows):
+        return self_ns
+    paths = Paths(host.tree)
+    python = subject.callers.stacks() if subject.callers.has_stacks else None
+    callers = np.append(python.of_row, -1)[rows] if python else np.full(len(rows), -1)
+    keys = np.column_stack([phases, callers, paths.of_row[rows], leaves])
+    distinct, which = np.unique(keys, axis=0, return_inverse=True)
+    sums = sum_by(which.ravel(), times, len(distinct))
+    for (phase, caller, path, leaf), ns in zip(distinct.tolist(), sums.tolist(), strict=True):
+        operators = [x for x in map(host.name_of_label, paths.labels(path)) if x != "ProfilerStep*"]
+        frames = python.text(caller).split(";") if python and caller >= 0 else []
+        outer = [*filter(None, frames), *operators[-1:]] if any(frames) else operators
+        kernel = [short_name(host.labels[leaf].name)] if on_device else []
+        if outer or kernel:
+            self_ns[(PHASES[phase] if phase >= 0 else "", *outer, *kernel)] += ns
     return +self_ns
+
+
+def _phases(subject: Subject, start: Ints, end: Ints) -> Ints:
+    """The one that holds nearly all of each range, or -1."""
+    found = np.full(len(start), -1)
+    for phase, during in enumerate(subject.timeline.phases):
+        if during:
+            found[during.ns_within(start, end) > _NEARLY_ALL * (end - start)] = phase
+    return found

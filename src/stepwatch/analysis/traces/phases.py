@@ -10,6 +10,8 @@ from stepwatch.analysis.traces.tree import Amounts, sum_by
 from stepwatch.store.rows import PHASES, SYNC
 from stepwatch.traces.columns import Ints
 
+_STUB = 0.1  # of the shortest other step
+
 
 def phase_figures(subject: Subject) -> tuple[dict[str, Phase], list[Step]]:
     """A device's work counts where it was launched. Several devices' times are averaged."""
@@ -51,6 +53,14 @@ def phase_figures(subject: Subject) -> tuple[dict[str, Phase], list[Step]]:
         for at, number in enumerate(timeline.step_numbers)
     ]
     return phases, steps
+
+
+def whole_steps(steps: list[Step]) -> list[Step]:
+    """A loop that ends while torch records leaves a last step with next to nothing in it."""
+    last = steps[-1] if steps else None
+    shortest_s = min((each.total_s for each in steps[:-1]), default=0)
+    is_stub = last and last.total_s < _STUB * shortest_s and not last.phases["backward"]
+    return steps[:-1] if is_stub else steps
 
 
 def _busy_ns(subject: Subject) -> Ints:

@@ -12,7 +12,7 @@ from stepwatch.analysis.traces.memory import memory_peaks
 from stepwatch.analysis.traces.modules import module_table
 from stepwatch.analysis.traces.notes import coverage_notes, damage_notes
 from stepwatch.analysis.traces.operators import operator_table
-from stepwatch.analysis.traces.phases import phase_figures
+from stepwatch.analysis.traces.phases import phase_figures, whole_steps
 from stepwatch.analysis.traces.report import TraceSummary
 from stepwatch.analysis.traces.subject import Subject
 
@@ -39,7 +39,9 @@ def reduce_trace(subject: Subject, by: str = "name") -> Reduced:
         events=columns.events,
         steps=len(steps),
         loop_s=subject.timeline.loop.seconds,
-        median_step_s=statistics.median(each.total_s for each in steps) if steps else None,
+        median_step_s=statistics.median(each.total_s for each in whole_steps(steps))
+        if steps
+        else None,
         phases=phases,
         step_phases=steps,
         flops=subject.flops.total if subject.flops else None,

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from stepwatch.analysis.report import Phase
 from stepwatch.analysis.traces.modules import in_tree_order
+from stepwatch.analysis.traces.phases import whole_steps
 from stepwatch.analysis.traces.report import Copy, Device, TraceSummary
 from stepwatch.analysis.traces.sums import sum_alike, sum_of, total_operators
 
@@ -15,6 +16,7 @@ def total_of(traces: list[TraceSummary]) -> TraceSummary:
     if len(traces) == 1:
         return traces[0]
     steps = [step for each in traces for step in each.step_phases]
+    whole_s = [step.total_s for each in traces for step in whole_steps(each.step_phases)]
     loop_s = sum(each.loop_s for each in traces)
     phases = {name: sum_of([each.phases[name] for each in traces]) for name in traces[0].phases}
     kernels = sum_alike((x for each in traces for x in each.kernels), lambda x: x.name)
@@ -27,7 +29,7 @@ def total_of(traces: list[TraceSummary]) -> TraceSummary:
         events=sum(each.events for each in traces),
         steps=len(steps),
         loop_s=loop_s,
-        median_step_s=median(each.total_s for each in steps) if steps else None,
+        median_step_s=median(whole_s) if whole_s else None,
         phases={name: _with_share(each, loop_s) for name, each in phases.items()},
         step_phases=steps,
         flops=None if None in flops else sum(filter(None, flops)),

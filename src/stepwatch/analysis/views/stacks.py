@@ -38,6 +38,7 @@ Profile = tuple[str, list[tuple[Path, float]]]  # a title, and samples
 Cut = Callable[[Stack], Path]
 
 _PHASES = [Name(phase, "phase") for phase in PHASES]
+_NO_PHASE = Name("no one phase", "group")
 _SMALLEST_SHARE = 1e-4
 
 
@@ -98,24 +99,31 @@ def of_threads(samples: Samples, cut: Cut) -> Stacks:
     return samples.seconds_by(cut, samples.where(lambda stack: stack.own))
 
 
-def operator_stacks(subject: "TraceSubject", time: str) -> Stacks:
-    """`time` is that of the "host", of the "device", or of the device by "kernels"."""
-    from stepwatch.analysis.traces.callers import own_place
-    from stepwatch.analysis.traces.folded import kernel_ns_by_stack, self_ns_by_stack
+def operator_stacks(subject: "TraceSubject", on_device: bool) -> Stacks:
+    """As torch exports them."""
+    from stepwatch.analysis.traces.folded import self_ns_by_stack
 
-    found = (
-        kernel_ns_by_stack(subject)
-        if time == "kernels"
-        else self_ns_by_stack(subject, time == "device")
-    )
-    operators = {path[-1] for path in found}
+    return _of_trace(self_ns_by_stack(subject, on_device), has_phases=False)
+
+
+def operators_by_phase(subject: "TraceSubject", on_device: bool) -> Stacks:
+    from stepwatch.analysis.traces.folded import ns_by_phase_and_stack
+
+    return _of_trace(ns_by_phase_and_stack(subject, on_device), has_phases=True)
+
+
+def _of_trace(found: Mapping[tuple[str, ...], int], has_phases: bool) -> Stacks:
+    from stepwatch.analysis.traces.callers import own_place
+
+    innermost = {path[-1] for path in found}
     names = {
         text: Name(
-            text, "own" if own_place(text) else "operator" if text in operators else "library"
+            text, "own" if own_place(text) else "operator" if text in innermost else "library"
         )
         for text in {text for path in found for text in path}
     }
-    return {tuple(map(names.__getitem__, path)): ns / 1e9 for path, ns in found.items()}
+    roots = {each.text: each for each in _PHASES} | {"": _NO_PHASE} if has_phases else names
+    return {(roots[x[0]], *map(names.__getitem__, x[1:])): ns / 1e9 for x, ns in found.items()}
 
 
 def added(parts: list[Stacks], scale: float = 1.0) -> Stacks:

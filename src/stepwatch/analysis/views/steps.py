@@ -30,7 +30,8 @@ def steps_view(
     usual = np.flatnonzero(is_usual) if is_usual.any() else np.arange(count)
     median_s, high_s = np.percentile(total_s[usual], [50, 98]).tolist()
     slowest = usual[_largest(total_s[usual], max(_LISTED, round(64 * share)))].tolist()
-    detailed = {*slowest, *range(min(count, 10)), *_largest(total_s, _LISTED).tolist()}
+    spikes = usual[total_s[usual] > 2 * median_s][: max(_LISTED, round(64 * share))].tolist()
+    detailed = {*slowest, *spikes, *range(min(count, 10)), *_largest(total_s, _LISTED).tolist()}
     return Steps(
         count=count,
         numbers=numbers or [],

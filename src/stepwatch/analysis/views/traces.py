@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepwatch.analysis.traces.intervals import Intervals
 from stepwatch.analysis.traces.memory import memory_levels
 from stepwatch.analysis.traces.report import TraceReport, TraceSummary
 from stepwatch.analysis.traces.subject import Subject
 from stepwatch.analysis.traces.summary import Reduced, reduce_trace
 from stepwatch.analysis.views.heat import heat_of
-from stepwatch.analysis.views.stacks import Stacks, added, flame_of, operator_stacks
+from stepwatch.analysis.views.stacks import Stacks, added, flame_of, operators_by_phase
 from stepwatch.analysis.views.steps import steps_view
 from stepwatch.analysis.views.timeline import Piece, lanes_of, since
 from stepwatch.analysis.views.view import Chart, FlameChoice, Heat, StepDetail, Steps, Track, View
@@ -37,7 +38,7 @@ def with_detail(subject: Subject, by: str) -> tuple[Reduced, Detail]:
 
 
 def detail_of(subject: Subject) -> Detail:
-    stacks = operator_stacks(subject, "host"), operator_stacks(subject, "kernels")
+    stacks = operators_by_phase(subject, False), operators_by_phase(subject, True)
     charts = list(_charts(subject))
     return Detail(subject.columns.file, _steps(subject), charts, _work_and_wait(subject), *stacks)
 
@@ -104,14 +105,34 @@ def _steps(subject: Subject) -> Steps | None:
             if own_end[x] - own_start[x] >= _VISIBLE * (end_ns - start_ns)
         ]
         first, *_ = *lanes_of(phases, start_ns, end_ns), list[Piece]()
-        lanes = [since(lane, start_ns) for lane in lanes_of(calls, start_ns, end_ns)]
+        lanes = [*_on_the_device(subject, start_ns, end_ns), *lanes_of(calls, start_ns, end_ns)]
         return StepDetail(
-            step, (end_ns - start_ns) / 1e9, True, since(first, start_ns), lanes, 0, None
+            step,
+            (end_ns - start_ns) / 1e9,
+            True,
+            since(first, start_ns),
+            [since(x, start_ns) for x in lanes],
+            0,
+            None,
         )
 
     return steps_view(
         phase_s.astype(np.float32), {}, detail, 1 / _MAX_TRACKS, timeline.step_numbers
     )
+
+
+def _on_the_device(subject: Subject, start_ns: int, end_ns: int) -> Iterator[list[Piece]]:
+    """Gaps too brief to see are closed."""
+    work, step = subject.work, Intervals.between(start_ns, end_ns)
+    inside = (work.end > start_ns) & (work.start < end_ns)
+    for name, mask in (("computes", work.is_compute), ("communicates", work.is_communication)):
+        brief_ns = int(_VISIBLE * (end_ns - start_ns))
+        if (
+            busy := Intervals.of(work.start[mask & inside], work.end[mask & inside], brief_ns)
+            & step
+        ):
+            edges = zip(busy.start.tolist(), busy.end.tolist(), strict=True)
+            yield [Piece(f"the device {name}", *each) for each in edges]
 
 
 def _charts(subject: Subject) -> Iterator[Chart]:

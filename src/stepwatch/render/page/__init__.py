@@ -41,7 +41,7 @@ def trace_page(report: TraceReport, total: TraceSummary, view: View | None) -> s
         title="torch.profiler trace" + "s" * len(summed),
         verdict=report.verdict,
         findings=_with_sources(report, None),
-        figures=list(figures.of_traces(total)),
+        figures=list(figures.of_traces(total, len(report.traces))),
         phases=total.phases,
         idle_title="Idle",
         tables=list(tables.of_traces(report, total)),

@@ -30,10 +30,12 @@ def of_run(report: RunReport) -> Iterator[Figure]:
         yield "Peak memory", size(used_up.memory_bytes), remark
 
 
-def of_traces(total: TraceSummary) -> Iterator[Figure]:
+def of_traces(total: TraceSummary, traces: int) -> Iterator[Figure]:
     if total.median_step_s is not None:
-        yield "Median step", duration(total.median_step_s), counted(total.steps, "step")
-    yield "Recorded", duration(total.loop_s), counted(total.events, "event")
+        steps = counted(total.steps / traces, "step") + " a trace" * (traces > 1)
+        yield "Median step", duration(total.median_step_s), steps
+    title = "Recorded" + f", in {traces:,} traces" * (traces > 1)
+    yield title, duration(total.loop_s), counted(total.events, "event")
     if (device := total.device) and device.span_s:
         yield "Device busy", f"{device.busy_s / device.span_s:.0%}", device.name or ""
     if total.flops:

@@ -41,14 +41,14 @@ class Table(NamedTuple):
 
 
 def of_run(report: RunReport) -> Iterator[Table]:
-    def place(each: Any) -> str:
-        return f"{os.path.basename(each.file)}:{each.line}"
+    def named(each: Any) -> str:
+        return f"{each.function} ({os.path.basename(each.file)}:{each.line})"
 
     yield from _table(
         "Functions",
         "The innermost function of your own, with the libraries that it calls. From stack samples.",
         report.functions,
-        {"Function": lambda x: x.function, "Place": place, "Phase": lambda x: x.phase},
+        {"Function": named, "Phase": lambda x: x.phase},
         ("total_s", "share", "blocked_share"),
         "total_s",
     )
@@ -56,7 +56,7 @@ def of_run(report: RunReport) -> Iterator[Table]:
         "In workers",
         "The functions of the training loader's workers, as shares of their time at work.",
         report.worker_functions,
-        {"Function": lambda x: x.function, "Place": place},
+        {"Function": named},
         ("share", "blocked_share"),
         "share",
     )
@@ -110,7 +110,7 @@ def _of_operators(source: RunReport | TraceSummary, about: str) -> Iterator[Tabl
     )
     yield from _table(
         "Kernels",
-        f"{about}Point at a name to see it in full.",
+        f"{about}Names are shortened; the pointer and the exports show them in full.",
         source.kernels,
         {"Kernel": lambda x: x.short_name, "Launched by": lambda x: x.operator or "-"},
         ("calls", "total_s"),

@@ -21,7 +21,7 @@ const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const count = (value) => value.toLocaleString("en-US");
 const percent = (share) => (share > 0 && share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
-const figure = (value) => value.toFixed(value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2);
+const figure = (value) => (value >= 99.95 ? count(Math.round(value)) : value.toFixed(value >= 9.995 ? 1 : 2));
 const round = (value) => String(Number(value.toPrecision(6)));
 
 function duration(seconds, write = figure) {

@@ -42,7 +42,7 @@ function stepsSection(section, tracks) {
       for (const side of [-4, 4]) ctx.lineTo(middle + side * pixel, at + (pointsUp ? -2 : -9) * pixel);
       ctx.fill();
     };
-    ctx.fillStyle = colour("line");
+    ctx.fillStyle = `${colour("accent")}26`;
     for (const [from, to] of steps.left_out) ctx.fillRect(x(from), bbox.top, x(to) - x(from), bbox.height);
     for (const { first, stop, mean, slowest } of groupsShown()) {
       const left = x(first), width = Math.max(1, x(stop) - left - (x(first + level.size) - left > 7 * pixel ? pixel : 0));
@@ -50,8 +50,8 @@ function stepsSection(section, tracks) {
       if (level.size > 1) stack(left, width, slowest);
       ctx.globalAlpha = 1;
       stack(left, width, mean);
-      if (opened >= first && opened < stop) flag(y(sum(slowest)), left + width / 2, false);
-      else if (sum(slowest) > top) flag(bbox.top, left + width / 2, true);
+      if (sum(slowest) > top) flag(bbox.top, left + width / 2, true);
+      else if (opened >= first && opened < stop) flag(y(sum(slowest)), left + width / 2, false);
     }
   }
 
@@ -59,12 +59,13 @@ function stepsSection(section, tracks) {
     range = shown;
     const room = Math.max(200, host.clientWidth - 80) / 2.5;
     level = levels.find((each) => (range[1] - range[0]) / each.size <= room) ?? levels.at(-1);
-    const highest = groupsShown().reduce((most, each) => Math.max(most, sum(each.slowest)), 1e-9);
-    top = 1.04 * (fit.checked ? highest : Math.min(highest, 2.5 * steps.usual_top_s));
+    // A few steps may be cut off, so that they don't flatten the rest.
+    const [highest, , , fourth = 0] = groupsShown().map((each) => sum(each.slowest) || 1e-9).sort((a, b) => b - a);
+    top = 1.04 * (fit.checked ? highest : Math.min(highest, Math.max(fourth, 2.5 * steps.usual_top_s)));
     setScales(plot, range, [0, top]);
     find(".grouping").textContent = [
       level.size > 1 ? `A bar is the mean of ${count(level.size)} steps, with the slowest behind it.` : "A bar is one step.",
-      highest > top ? "▲ marks one that is cut off." : "",
+      highest > top ? "▲ is cut off, and ▼ is open." : "▼ is open.",
       steps.left_out.length ? "Shaded: warm-up and windows." : "",
     ].join(" ");
   }
@@ -100,6 +101,7 @@ function stepsSection(section, tracks) {
     steps = tracks[find(".track")?.selectedIndex ?? 0].steps;
     levels = steps.levels.map((each) => ({ ...each, mean: floats(each.mean_s), slow: floats(each.slowest_s || each.mean_s) }));
     range = [0, steps.count];
+    for (const each of [host, fit.parentElement, find(".joined"), find(".grouping").parentElement]) each.hidden = steps.count < 2;
     find(".slowest").replaceChildren("Slowest", ...steps.slowest.map((index) => button(numberOf(index), () => open(index))));
     open(steps.slowest[0]);
   }
