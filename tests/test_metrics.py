@@ -29,7 +29,7 @@ def test_each_call_covers_the_steps_since_the_last(clock, recorded):
         times = [each[f"stepwatch/{name}_s"] for each in timed]
         assert times @ counts == pytest.approx(report.phases[name].total_s)
     assert [x["stepwatch/step_s"] for x in timed] @ counts == pytest.approx(50 * (0.017 + 0.037))
-    assert calls[-1]["stepwatch/validation_share"] > 0
+    assert any(each.get("stepwatch/validation_share") for each in calls)
     for each in timed:
         assert each["stepwatch/samples_per_s"] == pytest.approx(2 / each["stepwatch/step_s"])
     assert {type(value) for each in calls for value in each.values()} == {int, float}

@@ -123,7 +123,8 @@ def test_misuse_raises_at_the_call(tmp_path):
     with pytest.raises(TypeError, match="outt"):
         stepwatch.profile(outt="x")
     with pytest.raises(ValueError, match="not a stepwatch run"):
-        stepwatch.load(tmp_path / "run" / ".." / "..")
+        (tmp_path / "empty").mkdir()
+        stepwatch.load(tmp_path / "empty")
 
 
 def test_an_unrelated_exception_being_handled_is_no_failure(tmp_path):

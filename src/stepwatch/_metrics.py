@@ -32,7 +32,7 @@ class MetricsFeed:
         self._is_over, self._has_ended = threading.Event(), threading.Event()
         self._has_failed = False
         self._mlflow_run: str | None = None
-        if not start_thread(self._run):
+        if not start_thread(self._run, "on_metrics", self._has_ended.set):
             self._has_ended.set()
 
     def finish(self) -> None:
@@ -42,11 +42,10 @@ class MetricsFeed:
             faults.warn(f"on_metrics has not returned in {_LAST_CALL_S:g} s, and is left running.")
 
     def _run(self) -> None:
-        with faults.contained("on_metrics"):
-            while not self._is_over.wait(self._interval_s):
-                self._meter.catch_up()
-                self._send()
+        while not self._is_over.wait(self._interval_s):
+            self._meter.catch_up()
             self._send()
+        self._send()
         self._has_ended.set()
 
     def _send(self) -> None:

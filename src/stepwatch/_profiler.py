@@ -104,7 +104,7 @@ class Profiler:
         self._quiet, self._job = quiet, ""
         self._launch_file: Path | None = None
         self._upload: Upload | None = None
-        self._prints = False
+        self._prints, self._fault = False, ""
         self._earlier_error_id = 0
         self._running_in: int | None = None  # the process's id
 
@@ -116,8 +116,14 @@ class Profiler:
     def start(self) -> Profiler:
         if self._running_in is not None:
             raise ValueError("this profiler has already started: call stop() before start()")
-        if not is_disabled():
-            self._begin()
+        try:
+            self._launch_file, self._fault = None, ""
+            if not is_disabled():
+                self._begin()
+        except InputError:
+            raise
+        except Exception as error:
+            self._give_up(error)
         self._running_in, self._earlier_error_id = os.getpid(), id(sys.exc_info()[1])
         return self
 
@@ -154,7 +160,7 @@ class Profiler:
         from stepwatch.windows.averages import key_averages
 
         delivery = self._windows.delivery if self._windows else None
-        if not delivery and not is_disabled():
+        if not (delivery or self._fault or is_disabled()):
             raise ValueError(
                 "no window was asked for: give profile() a schedule, or operators=True"
             )
@@ -165,10 +171,10 @@ class Profiler:
 
     def report(self, stage: str | None = None) -> Report:
         """The same as `stepwatch.load(profiler.out).report(stage)`."""
-        if self.out is None and is_disabled():
-            from stepwatch._report import disabled_report
+        if self.out is None and (self._fault or is_disabled()):
+            from stepwatch._report import empty_report
 
-            return disabled_report()
+            return empty_report(self._fault or "STEPWATCH_DISABLE is set")
         if self.out is None:
             raise ValueError("nothing was recorded: start() was never called")
         if self._running_in is not None:
@@ -248,30 +254,46 @@ class Profiler:
             meter = session.meter_for(self._launch_file)
             self._metrics = MetricsFeed(meter, self._on_metrics, self._metrics_interval_s)
 
+    def _give_up(self, error: Exception) -> None:
+        from stepwatch.attach import session
+        from stepwatch.record import faults
+
+        if self._launch_file:
+            with faults.contained("recording"):
+                session.end(self._launch_file, "failed")
+        self._launch_file, self._fault = None, f"stepwatch could not start ({error!r})"
+        faults.report("recording", error)
+
     def _stop(self, error: BaseException | None) -> None:
         if self._running_in is None:
             raise ValueError(
                 "stop() was called on a profiler that is not running: start() it first"
             )
         started_here, self._running_in = self._running_in == os.getpid(), None
-        if self._launch_file is None:
-            return
-        from stepwatch.attach import exits, session
-        from stepwatch.record import faults
+        if launch_file := self._launch_file:
+            from stepwatch.attach import exits, session
+            from stepwatch.record import faults
+
+            with faults.contained("recording"):
+                session.end(launch_file, exits.outcome_of(error))
+            metrics, self._metrics = self._metrics, None
+            for part, finish in (
+                ("on_metrics", metrics and metrics.finish),
+                ("uploading", self._upload and self._upload.finish),
+                ("the report", self._print_report if self._prints else None),
+            ):
+                if started_here and finish:
+                    with faults.contained(part):
+                        finish()
+
+    def _print_report(self) -> None:
+        from stepwatch.render.terminal import as_text
         from stepwatch.store.folder import wait_for_launches
 
-        session.end(self._launch_file, exits.outcome_of(error))
-        metrics, self._metrics = self._metrics, None
-        if started_here and metrics:
-            metrics.finish()
-        if started_here and self._upload:
-            self._upload.finish()
-        if started_here and self._prints:
-            with faults.contained("the report"), contextlib.suppress(InputError):
-                from stepwatch.render.terminal import as_text
-
-                wait_for_launches(self._launch_file.parent)
-                write_stderr(as_text(self.report(), sys.stderr) + "\n")
+        assert self.out
+        with contextlib.suppress(InputError):
+            wait_for_launches(self.out)
+            write_stderr(as_text(self.report(), sys.stderr) + "\n")
 
 
 profile = Profiler

@@ -72,20 +72,20 @@ class Upload:
         """Once the folder has been claimed."""
         for path in self._others:
             path.unlink()
-        start_thread(self._run)
+        start_thread(self._run, "uploading", self._die)
 
     def _run(self) -> None:
         started = time.monotonic()
-        try:
-            while not self._is_over.is_set():
-                interval_s = (time.monotonic() - started) * _SHARE_OF_AGE
-                self._is_over.wait(min(max(interval_s, _LEAST_INTERVAL_S), _MOST_INTERVAL_S))
-                is_last = self._is_over.is_set()
-                self._send()
-                if not is_last and self._is_over.is_set():
-                    self._send()
-        finally:
-            self._has_ended.set()
+        is_last = False
+        while not is_last:
+            interval_s = (time.monotonic() - started) * _SHARE_OF_AGE
+            is_last = self._is_over.wait(min(max(interval_s, _LEAST_INTERVAL_S), _MOST_INTERVAL_S))
+            self._send()
+        self._has_ended.set()
+
+    def _die(self) -> None:
+        self._error = RuntimeError()
+        self._has_ended.set()
 
     def finish(self) -> bool:
         """Return whether all has been uploaded."""

@@ -49,11 +49,11 @@ def _views(folders: list[Path], report: RunReport) -> "dict[str, View]":
     return views_of(open_run(folders).stages, report)
 
 
-def disabled_report() -> Report:
-    """The off switch must not break a script that reads its report."""
+def empty_report(cause: str) -> Report:
+    """Neither the off switch nor a fault of ours may break a script that reads its report."""
     launch = describe_launch([], None, Settings(), in_process=True)
     ended = replace(launch, end=LaunchEnd(launch.started_at, "complete"))
-    notes = ["Nothing was recorded, since STEPWATCH_DISABLE is set."]
+    notes = [f"Nothing was recorded, since {cause}."]
     return Report._of(
         replace(analyse(Study(StoredRun(Path(), [ended], [], []))), notes=notes), dict
     )

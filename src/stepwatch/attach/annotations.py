@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwatch.attach.patches import Patches
-from stepwatch.record import sources
+from stepwatch.record import faults, sources
 from stepwatch.record.core import core
 from stepwatch.record.uncompiled import uncompiled
 from stepwatch.store.trace_names import FETCH_NAME, encoded
@@ -61,7 +61,7 @@ class Annotations:
             self._end_all(ranges)
         self.end_step()
 
-    @uncompiled
+    @faults.guarded("naming spans in windows")
     def change(self, key: object, name: str, begins: bool) -> None:
         if threading.get_ident() != self._thread:
             return

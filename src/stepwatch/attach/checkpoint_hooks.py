@@ -11,7 +11,7 @@ from stepwatch.record import facts, faults
 from stepwatch.record.code_facts import describe_function, package_of_file
 from stepwatch.record.core import core
 from stepwatch.record.events import Event
-from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.record.uncompiled import uncompiled_wrapper
 from stepwatch.store.records import Saver
 
 _Function = Callable[..., Any]
@@ -54,15 +54,14 @@ def install(patches: Patches) -> None:
         patches.after_import(name, saving)
 
 
-@uncompiled
+@faults.guarded("finding who saves checkpoints")
 def _note_caller(seen: set[tuple[str, int]]) -> None:
     """The save itself may be too brief to sample, beside the work that its caller does for it."""
-    with faults.contained("finding who saves checkpoints"):
-        frame: FrameType | None = sys._getframe(1)
-        while frame and package_of_file(frame.f_code.co_filename, frame.f_globals):
-            frame = frame.f_back
-        if frame and len(seen) < _MAX_CALLERS:
-            place = frame.f_code.co_filename, frame.f_lineno or 0
-            if place not in seen:
-                seen.add(place)
-                facts.add(Saver(describe_function(frame.f_code, frame.f_globals), place[1]))
+    frame: FrameType | None = sys._getframe(1)
+    while frame and package_of_file(frame.f_code.co_filename, frame.f_globals):
+        frame = frame.f_back
+    if frame and len(seen) < _MAX_CALLERS:
+        place = frame.f_code.co_filename, frame.f_lineno or 0
+        if place not in seen:
+            seen.add(place)
+            facts.add(Saver(describe_function(frame.f_code, frame.f_globals), place[1]))

@@ -238,7 +238,7 @@ def _open_a_session_elsewhere(torch: ModuleType) -> bool:
             done.set()
         threading.Event().wait()
 
-    return start_thread(begin) and done.wait() and bool(has_begun)
+    return start_thread(begin, "taking windows", done.set) and done.wait() and bool(has_begun)
 
 
 def unsupported(settings: WindowSettings) -> list[str]:

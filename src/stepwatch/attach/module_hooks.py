@@ -50,7 +50,7 @@ def _begin(module: Any) -> list[_End]:
     return ends
 
 
-@uncompiled
+@faults.guarded("naming modules")
 def _end(ends: list[_End]) -> None:
     while ends:
         ends.pop()()

@@ -35,6 +35,8 @@ class _Session:
         self._is_fork = False
         self._environment = ChildEnvironment()
         self._patches = Patches()
+
+    def install(self) -> None:
         with faults.contained("saving at exit"):
             exits.install(self._patches, self._finish_all, write_now)
         # First, so that these wrappers lie inside the others, and their times inside the phases.
@@ -71,10 +73,11 @@ class _Session:
         self._environment.update([str(each.launch_file) for each in self.collector.recordings])
 
     def close(self) -> None:
-        self.windows.close()
-        self.collector.close()
-        self._patches.undo()
+        for close in (self.windows.close, self.collector.close, self._patches.undo):
+            with faults.contained("a part of recording"):
+                close()
 
+    @faults.guarded("saving at exit")
     def _finish_all(self, outcome: Outcome) -> None:
         # A script that used torch and took no step leaves a file, for the report to say so.
         processes = sys.modules.get("multiprocessing.process")
@@ -131,6 +134,7 @@ def end(launch_file: Path, outcome: Outcome) -> None:
             session.close()
 
 
+@faults.guarded("writing on request")
 def write_now() -> None:
     if _session:
         _session.collector.write_now()
@@ -159,10 +163,13 @@ def _ensure_session() -> _Session:
     if _session and not _session.collector.recordings:
         _session.close()
         _session = None
-    _session = _session or _Session()
+    if not _session:
+        _session = _Session()
+        _session.install()
     return _session
 
 
+@faults.guarded("preparing for forks")
 def _before_fork() -> None:
     if _session:
         with faults.contained("taking windows"):
@@ -170,6 +177,7 @@ def _before_fork() -> None:
         _session.collector.last_resort.before_fork()
 
 
+@faults.guarded("going on after forks")
 def _after_fork_in_parent() -> None:
     if _session:
         _session.collector.last_resort.after_fork()

@@ -10,7 +10,7 @@ from typing import Any
 from stepwatch.attach.patches import Patches
 from stepwatch.record import facts, faults
 from stepwatch.record.core import core
-from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.record.uncompiled import uncompiled_wrapper
 from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.records import LoaderPass, LoaderSettings, OptimizerSettings, storable
 
@@ -44,21 +44,20 @@ def install(patches: Patches, on_worker_start: Callable[[WorkerMeter], None]) ->
 def _loader_settings(patches: Patches, torch: ModuleType) -> None:
     repeats, is_compiling = _Repeats(), torch.compiler.is_dynamo_compiling
 
-    @uncompiled
+    @faults.guarded("reading a loader's settings")
     def note(loader: Any, iterator: Any, time_ns: int, is_reused: bool) -> None:
-        with faults.contained("reading a loader's settings"):
-            workers = [] if is_reused else getattr(iterator, "_workers", [])
-            settings = LoaderSettings(
-                dataset=storable(type(loader.dataset).__name__),
-                is_iterable=loader._dataset_kind == 1,
-                workers=int(loader.num_workers),
-                prefetch_factor=int(loader.prefetch_factor or 0),
-                pin_memory=bool(loader.pin_memory),
-                is_persistent=bool(loader.persistent_workers),
-            )
-            if repeats.is_new(settings) or workers:
-                pids = [worker.pid for worker in workers]
-                facts.add(LoaderPass(time_ns, settings, pids, torch.get_num_threads()))
+        workers = [] if is_reused else getattr(iterator, "_workers", [])
+        settings = LoaderSettings(
+            dataset=storable(type(loader.dataset).__name__),
+            is_iterable=loader._dataset_kind == 1,
+            workers=int(loader.num_workers),
+            prefetch_factor=int(loader.prefetch_factor or 0),
+            pin_memory=bool(loader.pin_memory),
+            is_persistent=bool(loader.persistent_workers),
+        )
+        if repeats.is_new(settings) or workers:
+            pids = [worker.pid for worker in workers]
+            facts.add(LoaderPass(time_ns, settings, pids, torch.get_num_threads()))
 
     def wrap_iter(original: _Function) -> _Function:
         @functools.wraps(original)
@@ -79,28 +78,27 @@ def _loader_settings(patches: Patches, torch: ModuleType) -> None:
 def _optimizer_settings(patches: Patches, torch: ModuleType) -> None:
     repeats, is_compiling = _Repeats(), torch.compiler.is_dynamo_compiling
 
-    @uncompiled
+    @faults.guarded("reading an optimizer's settings")
     def note(optimizer: Any) -> None:
-        with faults.contained("reading an optimizer's settings"):
-            tensors = [each for group in optimizer.param_groups for each in group["params"]]
-            sizes = [0 if torch.nn.parameter.is_lazy(each) else each.numel() for each in tensors]
-            defaults = optimizer.defaults
-            settings = OptimizerSettings(
-                name=storable(type(optimizer).__name__),
-                tensors=len(sizes),
-                elements=sum(sizes),
-                largest=max(sizes, default=0),
-                groups=len(optimizer.param_groups),
-                on_device=any(not each.is_cpu for each in tensors),
-                options={
-                    name: None if defaults[name] is None else bool(defaults[name])
-                    for name in ("fused", "foreach")
-                    if name in defaults
-                },
-                torch_threads=torch.get_num_threads(),
-            )
-            if repeats.is_new((settings.name, settings.elements)):
-                facts.add(settings)
+        tensors = [each for group in optimizer.param_groups for each in group["params"]]
+        sizes = [0 if torch.nn.parameter.is_lazy(each) else each.numel() for each in tensors]
+        defaults = optimizer.defaults
+        settings = OptimizerSettings(
+            name=storable(type(optimizer).__name__),
+            tensors=len(sizes),
+            elements=sum(sizes),
+            largest=max(sizes, default=0),
+            groups=len(optimizer.param_groups),
+            on_device=any(not each.is_cpu for each in tensors),
+            options={
+                name: None if defaults[name] is None else bool(defaults[name])
+                for name in ("fused", "foreach")
+                if name in defaults
+            },
+            torch_threads=torch.get_num_threads(),
+        )
+        if repeats.is_new((settings.name, settings.elements)):
+            facts.add(settings)
 
     def wrap_setup(original: _Function) -> _Function:
         @functools.wraps(original)

@@ -10,10 +10,11 @@ from typing import Any
 from stepwatch.attach import checkpoint_hooks
 from stepwatch.attach.compile_hooks import compiling
 from stepwatch.attach.patches import Patches
+from stepwatch.record import faults
 from stepwatch.record.core import core
 from stepwatch.record.events import RAISED, Event
 from stepwatch.record.sources import open_iterator
-from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.record.uncompiled import uncompiled_wrapper
 
 _Function = Callable[..., Any]
 
@@ -78,7 +79,7 @@ def _backward(patches: Patches, torch: ModuleType) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", wrap)
 
 
-@uncompiled
+@faults.guarded("timing closures")
 def _wrap_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A closure's forward pass is not the optimizer's time."""
     if len(args) > 1 and _is_closure(args[1]):

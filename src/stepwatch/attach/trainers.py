@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, Final, NamedTuple
 
 from stepwatch.attach.patches import Patches
+from stepwatch.record import faults
 from stepwatch.record.core import core
 from stepwatch.record.events import RAISED, Event, Guide
 from stepwatch.record.spans import span
@@ -41,11 +42,13 @@ class Action:
 def timed(action_of: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
     """To wrap a method in the context manager that `action_of` gives for its object, if any."""
 
+    chosen = faults.guarded("following the trainer")(action_of)
+
     def wrap(original: _Function) -> _Function:
         @functools.wraps(original)
         @uncompiled_wrapper
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if (action := action_of(self)) is None:
+            if (action := chosen(self)) is None:
                 return original(self, *args, **kwargs)
             with action:
                 return original(self, *args, **kwargs)
@@ -92,6 +95,7 @@ def models_in_training() -> list[Any]:
     return [each.model for each in _stages]
 
 
+@faults.guarded("recording stages")
 def _announce() -> None:
     now_ns = core.now_ns()
     end_loop()

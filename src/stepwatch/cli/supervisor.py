@@ -42,7 +42,7 @@ class _Witness:
         self._start()
 
     def _start(self) -> None:
-        if cat := shutil.which("cat", path=os.defpath):
+        if os.name == "posix" and (cat := shutil.which("cat", path=os.defpath)):
             with contextlib.suppress(OSError):
                 pipe = subprocess.PIPE
                 self._process = subprocess.Popen([cat], stdin=pipe, stdout=pipe, preexec_fn=_detach)
@@ -108,7 +108,7 @@ def supervise(command: list[str], variables: dict[str, str]) -> Ending:
         child = subprocess.Popen(command, env=variables, close_fds=False, preexec_fn=_die_with_us())
         for number in due[:]:  # came before the command existed
             due.remove(number)
-            child.send_signal(number)
+            child.send_signal(number if os.name == "posix" else signal.SIGTERM)
         exit_code = child.wait()
     finally:
         child = None
@@ -140,4 +140,5 @@ def exit_like(ending: Ending) -> NoReturn:
         with contextlib.suppress(OSError):
             signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
-    os._exit(128 + number if number > 0 else ending.exit_code)
+    code = 128 + number if number > 0 else ending.exit_code
+    os._exit(code - 2**32 * (code >= 2**31))  # Windows gives a crash's code unsigned

@@ -33,7 +33,7 @@ class Background:
         if hurry:
             self._tick_s = _FIRST_TICK_S
         if not self._has_thread:
-            self._has_thread = start_thread(self._run)
+            self._has_thread = start_thread(self._run, "writing as the run goes on", self.stop)
             signals.delay_death(self._has_thread)
         return self._has_thread
 

@@ -1,5 +1,6 @@
 """Takes what the core has logged, in the background, and hands it to each recording."""
 
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -15,7 +16,6 @@ from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
 from stepwatch.record.signals import signals
 from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
-from stepwatch.record.uncompiled import uncompiled
 from stepwatch.record.watchdog import Watchdog
 from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.frozen import frozen_file, header
@@ -89,8 +89,9 @@ class Collector:
         self._background.do(lambda: self._tick(everything=True), _JOB_TIMEOUT_S)
 
     def finish(self, ending: list[Recording], outcome: Outcome, *, even_if_empty: bool) -> None:
-        if self._device_timer:
-            self._device_timer.read_finished()
+        with faults.contained("device timing"):
+            if self._device_timer:
+                self._device_timer.read_finished()
         now_ns = self._stop_before(ending)
         self._background.do(
             lambda: self._finish(ending, outcome, now_ns, even_if_empty), _JOB_TIMEOUT_S
@@ -107,16 +108,20 @@ class Collector:
     def _stop_before(self, ending: list[Recording]) -> int:
         if set(self.recordings) <= set(ending):
             core.stop()
-            if self._device_timer:
-                self._device_timer.stop()
-            self._profilers.stop()
-            self.last_resort.close()
+            timer = self._device_timer
+            for stop in (
+                timer.stop if timer else int,
+                self._profilers.stop,
+                self.last_resort.close,
+            ):
+                with faults.contained("a part of recording"):
+                    stop()
         return core.now_ns()
 
     def _apply_settings(self) -> None:
         self._profilers.fit(self.recordings, may_sample=self._training_thread_id is not None)
 
-    @uncompiled
+    @faults.guarded("starting to record")
     def _wake(self) -> None:
         self._samples_resources = not identity.is_loader_worker()
         self._training_thread_id = threading.get_native_id()
@@ -124,7 +129,7 @@ class Collector:
         self._apply_settings()
         self._background.start(hurry=True)
 
-    @uncompiled
+    @faults.guarded("waiting for room")
     def _wait_for_room(self) -> None:
         """Only a loop of a few microseconds a step outruns the collector. Nothing is dropped."""
         if not (
@@ -157,24 +162,33 @@ class Collector:
         if now_ns - self._sampled_ns >= _RESOURCE_INTERVAL_NS:
             self._sample_resources(now_ns)
         with self._stopping_on_error():
-            self._watch(now_ns)
+            ident = self._watch(now_ns)
             for recording in self._open_recordings():
                 recording.flush(now_ns, everything=everything)
+            if ident:
+                self._put_off_last_resort(ident)
 
-    def _watch(self, now_ns: int) -> None:
+    def _watch(self, now_ns: int) -> int | None:
+        """Return the training thread, if there is one."""
         recordings = self._open_recordings()
         position = recordings[0].position() if recordings else None
         if not position or identity.is_loader_worker() or not core.is_recording():
-            return
+            return None
         ident = next(
             (x for x, tag in core.thread_tags().items() if tag[0] == position.thread), None
         )
         if stall := self._watchdog.look(now_ns, position, ident):
             for recording in recordings:
                 recording.add_record(stall)
-        if ident and (rank := identity.rank_and_world_size()):
-            path = frozen_file(recordings[0].launch_file.parent, rank[0], os.getpid())
-            self.last_resort.put_off(path, header(ident), self._watchdog.limit_ns / 1e9)
+        return ident
+
+    def _put_off_last_resort(self, ident: int) -> None:
+        if rank := identity.rank_and_world_size():
+            self.last_resort.put_off(self._watchdog.limit_ns / 1e9)
+            for recording in self._open_recordings()[:1]:
+                path = frozen_file(recording.launch_file.parent, rank[0], os.getpid())
+                prepare = functools.partial(self.last_resort.prepare, path, header(ident))
+                recording.in_folder("watching for hangs", prepare)
 
     @contextmanager
     def _stopping_on_error(self) -> Iterator[None]:

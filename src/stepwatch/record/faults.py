@@ -1,12 +1,20 @@
 """A fault of ours warns once and switches that part off. Training goes on."""
 
 import contextlib
+import functools
+import signal
 from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
 
 from stepwatch._stderr import write_stderr
+from stepwatch.record.uncompiled import uncompiled
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 _listener: Callable[[str], None] | None = None
 _warned: set[str] = set()
+_off: set[str] = set()
 
 
 def listen(listener: Callable[[str], None] | None) -> None:
@@ -14,6 +22,7 @@ def listen(listener: Callable[[str], None] | None) -> None:
     global _listener
     _listener = listener
     _warned.clear()
+    _off.clear()
 
 
 def warn(message: str) -> None:
@@ -24,10 +33,25 @@ def warn(message: str) -> None:
 
 
 def report(part: str, error: Exception) -> None:
+    """Raises the error again if it is the script's own."""
+    if _is_from_a_signal_handler(error):
+        raise error
     message = f"{part} is switched off after an error ({type(error).__name__}: {error})."
     warn(f"{message} Training goes on.")
     if _listener:
         _listener(message[0].upper() + message[1:])
+
+
+def _is_from_a_signal_handler(error: Exception) -> bool:
+    """Such as a timeout. Python runs a handler wherever the main thread is, in our hooks too."""
+    codes = set()
+    for handler in map(signal.getsignal, signal.valid_signals()):
+        function = getattr(handler, "func", handler)  # of a partial
+        codes |= {getattr(x, "__code__", None) for x in (function, type(function).__call__)}
+    link = error.__traceback__
+    while link and link.tb_frame.f_code not in codes:
+        link = link.tb_next
+    return link is not None
 
 
 @contextlib.contextmanager
@@ -36,3 +60,24 @@ def contained(part: str) -> Iterator[None]:
         yield
     except Exception as error:
         report(part, error)
+
+
+def guarded(
+    part: str,
+) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result | None]]:
+    """For a hook. After a fault it does nothing, as do the part's others, and gives None."""
+
+    def decorate(hook: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result | None]:
+        @functools.wraps(hook)
+        @uncompiled
+        def guard(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result | None:
+            try:
+                return None if part in _off else hook(*args, **kwargs)
+            except Exception as error:
+                report(part, error)
+                _off.add(part)
+                return None
+
+        return guard
+
+    return decorate

@@ -14,6 +14,7 @@ from typing import Any
 
 _dump_later, _cancel = faulthandler.dump_traceback_later, faulthandler.cancel_dump_traceback_later
 _MOST_HEADER = 64  # bytes
+_BINARY = getattr(os, "O_BINARY", 0)
 
 
 class LastResort:
@@ -21,25 +22,33 @@ class LastResort:
         self._file: tuple[Path, int, int] | None = None  # with its descriptor and inode
         self._lock = threading.RLock()
         self._is_armed = self._is_off = False
-        self._process = os.getpid()
+        self._process, self._seconds = os.getpid(), 0.0
 
-    def put_off(self, path: Path, header: bytes, seconds: float) -> None:
-        try:
-            # Outside the lock, which a fork waits for, since a file system can stall.
-            descriptor = None if self._is_off else self._emptied(path, header)
-            with self._lock:
-                self._disarm()
-                if descriptor is not None and not self._is_off:
-                    _dump_later(seconds, file=descriptor)
+    def put_off(self, seconds: float) -> None:
+        with self._lock:
+            self._seconds = seconds
+            self._disarm()
+            try:
+                if self._file and not self._is_off:
+                    _dump_later(seconds, file=self._file[1])
                     self._is_armed = True
-        except (OSError, RuntimeError):
-            with self._lock:
+            except (OSError, RuntimeError):
                 self._is_off = True
-                self._disarm()
 
-    def _emptied(self, path: Path, header: bytes) -> int:
+    def prepare(self, path: Path, header: bytes) -> None:
+        """Leaves only the header in the file. Not under the lock, which a fork waits for."""
+        is_new = not self._file
+        try:
+            if not self._is_off:
+                self._empty(path, header)
+        except OSError:
+            self._is_off = True
+        if is_new or self._is_off:
+            self.put_off(self._seconds)
+
+    def _empty(self, path: Path, header: bytes) -> None:
         if not (file := self._file):
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | _BINARY, 0o666)
             file = self._file = path, descriptor, os.fstat(descriptor).st_ino
         _, descriptor, inode = file
         if (status := os.fstat(descriptor)).st_ino != inode:
@@ -47,7 +56,8 @@ class LastResort:
         if status.st_size != len(header):  # it is new, or the process has gone on after all
             os.ftruncate(descriptor, 0)
             os.write(descriptor, header)
-        return descriptor
+        if self._is_off:  # meanwhile
+            self.close()
 
     def close(self) -> None:
         with self._lock:

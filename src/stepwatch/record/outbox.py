@@ -1,4 +1,4 @@
-"""Writes a process's records on a thread of its own, so that a slow disk delays nothing else."""
+"""Touches the run folder from a thread of its own, so that a slow disk delays nothing else."""
 
 import contextlib
 import queue
@@ -12,7 +12,8 @@ from stepwatch.store import frames
 from stepwatch.store.records import Record
 from stepwatch.store.writer import RankFile
 
-_Item = tuple[bytes, int] | threading.Event | None  # frames and rank, a waiter, or the end
+# Frames and rank, a chore's name, a waiter, or the end.
+_Item = tuple[bytes, int] | str | threading.Event | None
 
 _MAX_BACKLOG_BYTES = 16 << 20
 _TIMEOUT_S = 5.0
@@ -26,6 +27,7 @@ class Outbox:
         self._warns = warns
         self._queue: queue.SimpleQueue[_Item] = queue.SimpleQueue()
         self._queued_bytes = self._written_bytes = 0
+        self._chores: dict[str, Callable[[], None]] = {}
         self._has_thread = False
         self.is_open = True
 
@@ -37,11 +39,12 @@ class Outbox:
             return
         encoded = b"".join(map(frames.encode, records))
         self._queued_bytes += len(encoded)
-        self._has_thread = self._has_thread or start_thread(self._drain)
-        if self._has_thread:
-            self._queue.put((encoded, rank))
-        else:
-            self._write(encoded, rank)
+        self._put((encoded, rank))
+
+    def do(self, name: str, chore: Callable[[], None]) -> None:
+        """After all that was sent. It takes the place of a chore of that name that still waits."""
+        self._chores[name] = chore
+        self._put(name)
 
     def wait(self) -> bool:
         """Return whether all that was sent has been written in time."""
@@ -54,12 +57,29 @@ class Outbox:
             self._give_up("the file system is not answering")
         self._queue.put(None)
 
+    def _die(self) -> None:
+        self.is_open = self._has_thread = False
+
+    def _put(self, item: _Item) -> None:
+        self._has_thread = self._has_thread or start_thread(self._drain, "recording", self._die)
+        if self._has_thread:
+            self._queue.put(item)
+        else:
+            self._handle(item)
+
     def _drain(self) -> None:
         while item := self._queue.get():
-            if isinstance(item, threading.Event):
-                item.set()
-            else:
-                self._write(*item)
+            self._handle(item)
+
+    def _handle(self, item: _Item) -> None:
+        if isinstance(item, threading.Event):
+            item.set()
+        elif isinstance(item, tuple):
+            self._write(*item)
+        elif item and (chore := self._chores.pop(item, None)):
+            with faults.contained(item):
+                if self.is_open:
+                    chore()
 
     def _write(self, encoded: bytes, rank: int) -> None:
         try:

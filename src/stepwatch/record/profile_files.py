@@ -1,7 +1,6 @@
 """Keeps one recording's `.prof` files up to date."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from stepwatch.record import faults
@@ -16,27 +15,31 @@ class ProfileFiles:
         self._counts: dict[str, CallCounts] = {}
         self._changed: set[str] = set()
         self._names: dict[str, str] = {}
+        self._unsaved: dict[str, bytes] = {}
 
     @property
-    def has_changed(self) -> bool:
-        return bool(self._changed)
+    def is_unsaved(self) -> bool:
+        return bool(self._unsaved)
 
     def add(self, span: str, counts: CallCounts) -> None:
         self._counts.setdefault(span, CallCounts(span)).add(counts)
         self._changed.add(span)
 
-    def write(self, rank: int) -> Iterator[FunctionProfile]:
-        """Yield a record for each file that is new."""
-        changed, self._changed = self._changed, set()
-        for span in sorted(changed):
-            name = self._names.get(span) or profile_file_name(span, rank, os.urandom(4).hex())
+    def prepare(self, rank: int) -> list[FunctionProfile]:
+        """For `save`. Return a record for each file that will be new."""
+        changed, self._changed = sorted(self._changed), set()
+        new = [span for span in changed if span not in self._names]
+        self._names |= {x: profile_file_name(x, rank, os.urandom(4).hex()) for x in new}
+        for span in changed:
+            self._unsaved[self._names[span]] = self._counts[span].as_prof()
+        return [FunctionProfile(span, self._names[span]) for span in new]
+
+    def save(self) -> None:
+        """From any thread."""
+        for name in list(self._unsaved):
             draft = (self._folder / name).with_suffix(".draft")
             try:
-                draft.write_bytes(self._counts[span].as_prof())
+                draft.write_bytes(self._unsaved.pop(name))
                 draft.replace(self._folder / name)
             except OSError as error:
                 faults.warn(f"can't save function profiles in {self._folder}: {error.strerror}.")
-                continue
-            if span not in self._names:
-                self._names[span] = name
-                yield FunctionProfile(span, name)

@@ -108,9 +108,12 @@ class Recording:
         self._was_signalled = True
         self._pending.append(records.Signal(number))
 
+    def in_folder(self, name: str, chore: Callable[[], None]) -> None:
+        """For work that a stalled file system would block. It is dropped until there is a file."""
+        if self._outbox:
+            self._outbox.do(name, chore)
+
     def flush(self, now_ns: int, *, everything: bool) -> None:
-        if self.on_tick:
-            self.on_tick()
         self._empty_inbox()
         rows = list(self._timeline.changes())
         self._add_rows(rows)
@@ -120,6 +123,8 @@ class Recording:
             is_due = everything or self._is_due(self._merged_ns, _MERGING_SHARE_OF_AGE, now_ns)
             self._add_samples(now_ns, merged_too=is_due)
             self._send()
+        if self.on_tick:
+            self.on_tick()
         if everything and self._outbox:
             self._outbox.wait()
 
@@ -173,8 +178,7 @@ class Recording:
         if self._resources:
             self._pending.append(self._resources)
         self._spans, self._resources = {}, None
-        if self._profiles.has_changed and self._is_wanted():
-            self._pending += self._profiles.write(self._describe().rank)
+        self._pending += self._profiles.prepare(self._describe().rank)
 
     def _send(self) -> None:
         pending, self._pending = self._pending, []
@@ -187,6 +191,8 @@ class Recording:
             warns = not identity.is_loader_worker()
             self._outbox = Outbox(self.launch_file.parent, self._is_wanted, warns)
         self._outbox.send(pending, info.rank)
+        if self._profiles.is_unsaved:
+            self._outbox.do("saving function profiles", self._profiles.save)
 
     def _describe(self) -> records.Process:
         rank, versions = identity.rank_and_world_size(), identity.library_versions()

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final, NamedTuple
 
-from stepwatch.record import faults
 from stepwatch.record.core import CORE_NAME, core
 from stepwatch.record.sample import Sample
 from stepwatch.record.sample_rate import SampleRate
@@ -80,41 +79,40 @@ class StackSampler:
         self._rate.fix(fixed_hz)
         if not self._turn:
             turn = self._turn = object()
-            start_thread(lambda: self._run(turn))
+            start_thread(lambda: self._run(turn), "stack sampling")
 
     def stop(self) -> None:
         self._turn = None
 
     def _run(self, turn: object) -> None:
-        with faults.contained("stack sampling"):
-            stacks.wake_promptly()
-            # Our own generator, since the script's has been seeded.
-            jitter, thread_ids, thread_count = random.Random().random, self._watch(), 0
-            due_ns, cpu_before_ns = time.monotonic_ns(), time.thread_time_ns() - self._spent[1]
-            while self._turn is turn:
-                # Moments are drawn whatever the script does, and so can't fall in with its steps.
-                period_ns = self._rate.period_ns
-                due_ns += int(period_ns * (0.5 + jitter()))
-                runnable, waited_ns = stacks.wait_until(due_ns, thread_ids)
-                if self._turn is not turn:
-                    return
-                with self._lock:
-                    found = stacks.read_stacks(self._codes, own_threads)
-                    now_ns, tags = core.now_ns(), core.thread_tags()
-                    # A call that kept the GIL also stands for the moments that passed meanwhile.
-                    late_ns, missed = time.monotonic_ns() - due_ns, 0.0
-                    if late_ns > period_ns / 2:
-                        missed = int(late_ns / period_ns + jitter() - 0.5) * period_ns
-                        due_ns += int(missed)
-                    if len(self._raw) < _MAX_BACKLOG:
-                        timing = now_ns, period_ns + missed, waited_ns
-                        threads = self._watched, self._names
-                        self._raw.append(_Raw(*timing, *threads, runnable, found, tags))
-                self._taken += 1
-                self._late += late_ns - waited_ns > _LATE_NS
-                if len(found) != thread_count or not self._taken % 16:
-                    thread_ids, thread_count = self._watch(), len(found)
-                    self._spent = self._taken, time.thread_time_ns() - cpu_before_ns
+        stacks.wake_promptly()
+        # Our own generator, since the script's has been seeded.
+        jitter, thread_ids, thread_count = random.Random().random, self._watch(), 0
+        due_ns, cpu_before_ns = time.monotonic_ns(), time.thread_time_ns() - self._spent[1]
+        while self._turn is turn:
+            # Moments are drawn whatever the script does, and so can't fall in with its steps.
+            period_ns = self._rate.period_ns
+            due_ns += int(period_ns * (0.5 + jitter()))
+            runnable, waited_ns = stacks.wait_until(due_ns, thread_ids)
+            if self._turn is not turn:
+                return
+            with self._lock:
+                found = stacks.read_stacks(self._codes, own_threads)
+                now_ns, tags = core.now_ns(), core.thread_tags()
+                # A call that kept the GIL also stands for the moments that passed meanwhile.
+                late_ns, missed = time.monotonic_ns() - due_ns, 0.0
+                if late_ns > period_ns / 2:
+                    missed = int(late_ns / period_ns + jitter() - 0.5) * period_ns
+                    due_ns += int(missed)
+                if len(self._raw) < _MAX_BACKLOG:
+                    timing = now_ns, period_ns + missed, waited_ns
+                    threads = self._watched, self._names
+                    self._raw.append(_Raw(*timing, *threads, runnable, found, tags))
+            self._taken += 1
+            self._late += late_ns - waited_ns > _LATE_NS
+            if len(found) != thread_count or not self._taken % 16:
+                thread_ids, thread_count = self._watch(), len(found)
+                self._spent = self._taken, time.thread_time_ns() - cpu_before_ns
 
     def _watch(self) -> tuple[int, ...]:
         # Not `enumerate()`, whose lock a fork could take along.

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from stepwatch.record import faults
 from stepwatch.record.core import core
 from stepwatch.record.events import RAISED, UNKNOWN_SIZE, Event
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
@@ -31,7 +32,7 @@ def open_iterator(source: object, make_iterator: Callable[[Any], _Batch]) -> _Ba
 _watched: dict[int, weakref.ref[Any]] = {}
 
 
-@uncompiled
+@faults.guarded("measuring batches")
 def _describe(source: object, iterator: object) -> None:
     iterator_id, settings = id(iterator), getattr(source, "__dict__", {})
     unmeasured = _describe_sampler(settings["batch_sampler"]) if "batch_sampler" in settings else 0

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final, TypeVar, cast
 
+from stepwatch.record import faults
 from stepwatch.record.core import core
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 
@@ -63,15 +64,22 @@ class ProfiledSpan(Span):
     @uncompiled
     def __enter__(self) -> "ProfiledSpan":
         super().__enter__()
-        if _profiles and core.is_recording():
-            _profiles.enter(self.name)
+        try:  # not `faults.contained`, whose own end would be profiled
+            if _profiles and core.is_recording():
+                _profiles.enter(self.name)
+        except Exception as error:
+            _stop_profiling(error)
         return self
 
     @uncompiled
     def __exit__(self, *exception: object) -> None:
-        if _profiles:
-            _profiles.exit(self.name)
-        super().__exit__(*exception)
+        try:
+            if _profiles:
+                _profiles.exit(self.name)
+        except Exception as error:
+            _stop_profiling(error)
+        finally:
+            super().__exit__(*exception)
 
 
 _profiles: "FunctionProfiles | None" = None
@@ -86,6 +94,11 @@ def profile_functions(names: list[str], profiles: "FunctionProfiles | None") -> 
     _profiles, _profiled = profiles, [span(name) for name in names]
     for each in _profiled:
         each.__class__ = ProfiledSpan
+
+
+def _stop_profiling(error: Exception) -> None:
+    faults.report("function profiling", error)
+    profile_functions([], None)
 
 
 def _wait_for_device() -> None:

@@ -25,13 +25,13 @@ from stepwatch.store.samples import SAMPLE, SAMPLE_COLUMNS
 
 Table = NDArray[np.void]
 
+_MAX_NS, _MAX_ROW_NS, _SLACK_NS = 2**61, 1e16, 1e9
 _LISTS = {
     records.Stacks: "stacks",
     records.LoaderPass: "loader_passes",
     records.OptimizerSettings: "optimizers",
     records.Saver: "savers",
     records.Compile: "compiles",
-    records.FunctionProfile: "function_profiles",
     records.Window: "windows",
     records.Tokens: "tokens",
     records.Parallelism: "schemes",
@@ -200,8 +200,36 @@ def read_on(
     if not process:
         return None, 0
     process.file_name, process.modified_at = path.name, modified_at
-    process.unread_bytes = unread_bytes
+    process.unread_bytes = unread_bytes + _drop_impossible(process)
     return process, end - unread_bytes
+
+
+def _drop_impossible(process: StoredProcess) -> int:
+    """Rows from the first one on whose times no clock gives. Return their bytes."""
+    tables = [(process.packed_samples, process.samples)]
+    for thread in process.threads.values():
+        tables += [(thread.packed, thread.rows), (thread.device_packed, thread.device_rows)]
+    cuts = [(packed, _first_impossible(table) * table.itemsize) for packed, table in tables]
+    del tables  # whose columns lock the bytes
+    dropped = sum(len(packed) - at for packed, at in cuts)
+    for packed, at in cuts:
+        if at < len(packed):
+            del packed[at:]
+    return dropped
+
+
+def _first_impossible(table: Table) -> int:
+    first = len(table)
+    for name in table.dtype.names or () if first else ():
+        column = table[name]
+        low, high = (-_MAX_NS, _MAX_NS) if column.dtype == np.int64 else (-_SLACK_NS, _MAX_ROW_NS)
+        if (
+            column.dtype in (np.int64, np.float32)
+            and not low <= column.min() <= column.max() <= high
+        ):
+            is_possible = ((column >= low) & (column <= high)).reshape(len(table), -1).all(axis=1)
+            first = min(first, int(is_possible.argmin()))
+    return first
 
 
 def _add(process: StoredProcess, record: records.Record) -> None:
@@ -231,6 +259,9 @@ def _add(process: StoredProcess, record: records.Record) -> None:
         process.worker = record
     elif isinstance(record, records.Process):
         process.info = record
+    elif isinstance(record, records.FunctionProfile):
+        if os.path.exists(process.folder / record.file_name):  # the disk may have been full
+            process.function_profiles.append(record)
     else:
         getattr(process, _LISTS[type(record)]).append(record)
 

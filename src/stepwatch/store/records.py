@@ -1,11 +1,16 @@
 """What a run folder holds. New fields go last and have defaults, so that old files still open."""
 
-from typing import Final, Literal, get_args
+from typing import Annotated, Final, Literal, get_args
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 FORMAT_VERSION: Final = 1
 SANITY_CHECK: Final = "sanity_check"  # the name of that stage
+
+# Far beyond any real figure, and small enough for sums of them to fit in 64 bits.
+Whole = Annotated[int, Meta(ge=-(2**61), le=2**61)]
+Real = Annotated[float, Meta(ge=-1e18, le=1e18)]
+Count = Annotated[int, Meta(ge=0, le=2**20)]
 
 Outcome = Literal["complete", "interrupted", "failed"]
 Trigger = Literal["schedule", "block", "operators", "request", "slowdown"]
@@ -14,14 +19,14 @@ Trigger = Literal["schedule", "block", "operators", "request", "slowdown"]
 class ProcessId(Struct, frozen=True):
     host: str
     namespace: int  # containers on one host reuse pids
-    pid: int
-    created_at: float
+    pid: Whole
+    created_at: Real
 
 
 class LaunchEnd(Struct, frozen=True):
-    at: float
+    at: Real
     outcome: Outcome
-    exit_code: int | None = None  # negative for a signal
+    exit_code: Whole | None = None  # negative for a signal
 
 
 class WindowSettings(Struct, frozen=True):
@@ -50,7 +55,7 @@ class Launch(Struct, frozen=True):
     """One `stepwatch run` command or `profile()` block. Stored as JSON, for people to read."""
 
     format: int
-    started_at: float
+    started_at: Real
     command: list[str]
     directory: str
     owner: ProcessId
@@ -67,31 +72,31 @@ class Process(Struct, frozen=True):
     """Opens a rank file. It is repeated if the rank becomes known later."""
 
     id: ProcessId
-    parent_pid: int
-    rank: int
-    started_at: float
-    started_ns: int
+    parent_pid: Whole
+    rank: Count
+    started_at: Real
+    started_ns: Whole
     core: str
     versions: dict[str, str]
-    world_size: int = 1
-    attempt: int = 0
+    world_size: Count = 1
+    attempt: Count = 0
 
 
 class Rows(Struct, frozen=True, array_like=True):
     """A thread's rows from index `first` on. They replace any earlier ones from there."""
 
-    thread: int
-    first: int
+    thread: Whole
+    first: Annotated[int, Meta(ge=0, le=2**40)]
     packed: bytes
 
 
 class SpanTotals(Struct, array_like=True):
     name: str
-    calls: int
-    total_ns: int
-    self_ns: int
-    max_ns: int
-    buckets: dict[int, int]
+    calls: Whole
+    total_ns: Whole
+    self_ns: Whole
+    max_ns: Whole
+    buckets: dict[Annotated[int, Meta(ge=0, lt=1024)], Whole]
 
     def add(self, other: "SpanTotals") -> None:
         self.calls += other.calls
@@ -105,35 +110,35 @@ class SpanTotals(Struct, array_like=True):
 class Spans(Struct, frozen=True, array_like=True):
     """The spans that closed since the previous such record."""
 
-    time_ns: int
+    time_ns: Whole
     totals: list[SpanTotals]
 
 
 class DeviceRows(Struct, frozen=True, array_like=True):
-    thread: int
-    steps_seen: int  # so far, timed or not
+    thread: Whole
+    steps_seen: Whole  # so far, timed or not
     packed: bytes
 
 
 class Resources(Struct, frozen=True, array_like=True):
     """Memory and workers are peaks since the previous record. The rest are totals so far."""
 
-    time_ns: int
-    cpu_s: float
-    worker_cpu_s: float
-    memory_bytes: int
-    worker_memory_bytes: int
-    workers: int
-    read_bytes: int | None = None
-    device_memory_bytes: int | None = None
-    device_reserved_bytes: int | None = None
-    allocator_retries: int | None = None
-    device_utilization_total: float = 0.0  # of readings from 0 to 1
-    device_utilization_samples: int = 0
-    cores: float | None = None  # that the process may use
-    free_memory_bytes: int | None = None
-    thread_cpu_s: float | None = None  # of the training thread
-    thread_queued_s: float | None = None  # its time waiting for a core
+    time_ns: Whole
+    cpu_s: Real
+    worker_cpu_s: Real
+    memory_bytes: Whole
+    worker_memory_bytes: Whole
+    workers: Whole
+    read_bytes: Whole | None = None
+    device_memory_bytes: Whole | None = None
+    device_reserved_bytes: Whole | None = None
+    allocator_retries: Whole | None = None
+    device_utilization_total: Real = 0.0  # of readings from 0 to 1
+    device_utilization_samples: Whole = 0
+    cores: Real | None = None  # that the process may use
+    free_memory_bytes: Whole | None = None
+    thread_cpu_s: Real | None = None  # of the training thread
+    thread_queued_s: Real | None = None  # its time waiting for a core
 
 
 class Note(Struct, frozen=True, array_like=True):
@@ -141,11 +146,11 @@ class Note(Struct, frozen=True, array_like=True):
 
 
 class Signal(Struct, frozen=True, array_like=True):
-    number: int
+    number: Whole
 
 
 class End(Struct, frozen=True, array_like=True):
-    time_ns: int
+    time_ns: Whole
     outcome: Outcome
 
 
@@ -153,9 +158,9 @@ class Function(Struct, frozen=True, array_like=True):
     name: str
     qualified_name: str
     file: str
-    line: int
+    line: Whole
     package: str  # empty for the user's own code
-    traits: int
+    traits: Whole
 
 
 class Stacks(Struct, frozen=True, array_like=True):
@@ -173,8 +178,8 @@ class Samples(Struct, frozen=True, array_like=True):
 class LoaderSettings(Struct, frozen=True, array_like=True):
     dataset: str  # its class
     is_iterable: bool
-    workers: int
-    prefetch_factor: int
+    workers: Whole
+    prefetch_factor: Whole
     pin_memory: bool
     is_persistent: bool
 
@@ -182,49 +187,49 @@ class LoaderSettings(Struct, frozen=True, array_like=True):
 class LoaderPass(Struct, frozen=True, array_like=True):
     """Each pass that starts workers, and the first few others with the same settings."""
 
-    time_ns: int
+    time_ns: Whole
     settings: LoaderSettings
     new_worker_pids: list[int]
-    torch_threads: int
+    torch_threads: Whole
 
 
 class WorkerTotals(Struct, frozen=True, array_like=True):
     """A loader worker's time in making batches, so far."""
 
-    started_ns: int
-    first_fetch_ns: int | None
-    batches: int
-    busy_ns: int
-    cpu_ns: int
+    started_ns: Whole
+    first_fetch_ns: Whole | None
+    batches: Whole
+    busy_ns: Whole
+    cpu_ns: Whole
 
 
 class OptimizerSettings(Struct, frozen=True, array_like=True):
     name: str
-    tensors: int
-    elements: int
-    largest: int  # tensor's elements
-    groups: int
+    tensors: Whole
+    elements: Whole
+    largest: Whole  # tensor's elements
+    groups: Whole
     on_device: bool
     options: dict[str, bool | None]  # "fused" and "foreach", if it has them
-    torch_threads: int
+    torch_threads: Whole
 
 
 class Compile(Struct, array_like=True):
-    start_ns: int
-    end_ns: int
+    start_ns: Whole
+    end_ns: Whole
     compile_id: str  # Dynamo's: the frame's number, and how often it was compiled before
     is_tracing: bool  # as opposed to a later stage, such as compiling the backward pass
     failed_guard: str = ""
     function: str = ""
     file: str = ""
-    line: int = 0
+    line: Whole = 0
 
 
 class Saver(Struct, frozen=True, array_like=True):
     """The innermost of the user's own functions at a checkpoint, once for each line."""
 
     function: Function
-    line: int
+    line: Whole
 
 
 class FunctionProfile(Struct, frozen=True, array_like=True):
@@ -237,20 +242,22 @@ class Window(Struct, frozen=True, array_like=True):
 
     state: Literal["open", "closed", "saved", "missed"]
     trigger: Trigger
-    since_ns: int | None
-    until_ns: int | None
-    count: int = 1
-    first_step: int = 0
-    steps: int = 0
-    stall_ns: int = 0
+    since_ns: Whole | None
+    until_ns: Whole | None
+    count: Whole = 1
+    first_step: Whole = 0
+    steps: Whole = 0
+    stall_ns: Whole = 0
     file_name: str = ""
-    recorded_ns: tuple[int, int] | None = None  # from its first step's start to its last one's end
+    recorded_ns: tuple[Whole, Whole] | None = (
+        None  # from its first step's start to its last one's end
+    )
 
 
 class Stage(Struct, frozen=True, array_like=True):
     """From now on, the process is in this stage of a trainer's, or with no name, in none."""
 
-    time_ns: int
+    time_ns: Whole
     name: str = ""
     trainer: str = ""  # "lightning" or "transformers"
 
@@ -258,9 +265,9 @@ class Stage(Struct, frozen=True, array_like=True):
 class Tokens(Struct, frozen=True, array_like=True):
     """In the training batches that were counted since the previous such record."""
 
-    time_ns: int
-    batches: int
-    tokens: int
+    time_ns: Whole
+    batches: Whole
+    tokens: Whole
 
 
 class Parallelism(Struct, frozen=True, array_like=True):
@@ -277,9 +284,9 @@ class ThreadStack(Struct, frozen=True, array_like=True):
 class Stall(Struct, frozen=True, array_like=True):
     """The loop has stood still for `idle_ns`, or with 0, has gone on again."""
 
-    time_ns: int
-    idle_ns: int
-    phase: int | None = None  # None where native code held the GIL
+    time_ns: Whole
+    idle_ns: Whole
+    phase: Whole | None = None  # None where native code held the GIL
     is_evaluating: bool = False
     has_moved: bool = False  # from line to line
     threads: list[ThreadStack] = []  # the training thread first
@@ -288,8 +295,8 @@ class Stall(Struct, frozen=True, array_like=True):
 class Excerpt(Struct, frozen=True, array_like=True):
     """One of the first or the slowest rows, with its phases in the order that they came."""
 
-    thread: int
-    start_ns: int
+    thread: Whole
+    start_ns: Whole
     packed: bytes
 
 

@@ -57,7 +57,7 @@ class Delivery:
         self._folder, self._token, self._keep = folder, token, keep
         self._handler, self._journal = handler, journal
         self._queue = queue.SimpleQueue[Taken | threading.Event]()
-        self._has_thread = False
+        self._has_thread, self._has_died = False, threading.Event()
         self._submitted = self._delivered = self.saved = 0
         self._worker: Worker[Job, list[Operator] | None] | None = None
         self._replaceable = deque[Path]()
@@ -72,8 +72,9 @@ class Delivery:
     def submit(self, taken: Taken) -> None:
         self._journal.add(records.Window("closed", taken.trigger, taken.since_ns, taken.until_ns))
         self._submitted += 1
-        self._has_thread = self._has_thread or start_thread(self._run)
-        if self._has_thread:
+        if not self._has_thread:
+            self._has_thread = start_thread(self._run, "saving windows", self._has_died.set)
+        if self._has_thread and not self._has_died.is_set():
             self._queue.put(taken)
         else:
             self._deliver(taken)
@@ -84,7 +85,8 @@ class Delivery:
         if self._has_thread:
             self._has_thread = False
             self._queue.put(done := threading.Event())
-            done.wait()
+            while not (done.wait(_POLL_S) or self._has_died.is_set()):
+                pass
         self._end_worker()
 
     def _run(self) -> None:

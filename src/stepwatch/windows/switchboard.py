@@ -16,7 +16,6 @@ from stepwatch.record import faults, identity
 from stepwatch.record.core import core
 from stepwatch.record.counting import counts, install_rules
 from stepwatch.record.recording import Recording
-from stepwatch.record.uncompiled import uncompiled
 from stepwatch.windows.inbox import Inbox
 from stepwatch.windows.journal import Journal
 from stepwatch.windows.plans import Chosen, Scheduled
@@ -110,11 +109,13 @@ class Line:
             self.delivery.finish()
 
     def _tick(self) -> None:
-        with faults.contained("reading requests"):
-            if not self.is_over and (step := self.step):
-                self._inbox.poll(step)
+        self._recording.in_folder("reading requests", self._poll)
         if self.controller and not self.is_over and self.controller.taker.is_overdue:
             core.call_soon()
+
+    def _poll(self) -> None:
+        if not self.is_over and (step := self.step):
+            self._inbox.poll(step)
 
 
 class Switchboard:
@@ -192,7 +193,7 @@ class Switchboard:
             wait = min(filter(None, waits), default=None)
             core.set_alarm(None if wait is None else edges + wait)
 
-    @uncompiled
+    @faults.guarded("taking windows")
     def _on_step(self) -> None:
         # Before any step has ended, another thread may be one that only fetches.
         is_main = threading.current_thread() is threading.main_thread()
@@ -201,7 +202,7 @@ class Switchboard:
             lines = list(self._lines.values())
             self._ring(lambda controller: controller.on_edge() if is_edge else None, lines)
 
-    @uncompiled
+    @faults.guarded("taking windows")
     def _on_overdue(self) -> None:
         self._ring(lambda controller: controller.end_if_overdue(), list(self._lines.values()))
 
