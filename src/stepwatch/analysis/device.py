@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.analysis.loop import CLOCK_SLACK_NS, EVALUATION_WORK, Floats
+from stepwatch.analysis.loop import CLOCK_SLACK_NS, EVALUATION_WORK, Floats, rebook
 from stepwatch.analysis.ranks import ProcessLoop
 from stepwatch.store.rows import (
     BACKWARD,
@@ -42,15 +42,12 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     )
 
     if loop.eval_is_forward:
-        phase_s[:, FORWARD] += phase_s[:, VALIDATION]
-        phase_s[:, VALIDATION] = 0
+        rebook(phase_s, slice(None), [VALIDATION], FORWARD)
     total_idle_s = np.zeros(len(PHASES))
     validating = loop.is_validating(rows["start_ns"], CLOCK_SLACK_NS)
     if validating.any():
         validating &= phase_s[:, BACKWARD] == 0
-        for phase in EVALUATION_WORK:
-            phase_s[validating, VALIDATION] += phase_s[validating, phase]
-            phase_s[validating, phase] = 0
+        rebook(phase_s, validating, EVALUATION_WORK, VALIDATION)
         column = HOST_ONLY_PHASES.index(DATA)
         total_idle_s[VALIDATION] = weights[validating] @ idle_s[validating, column]
         idle_s[validating, column] = host_s[validating, column] = 0

@@ -1,6 +1,7 @@
 """One thread's rows as a loop: where it starts and ends, its steps, and its phases."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -114,13 +115,10 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
     mid_step = has(flags, Flag.EVALUATED_MID_STEP) & ~(evaluation & trains)
     eval_is_forward = bool(mid_step.sum() > has(flags, Flag.STEP).sum() / 2)
     if eval_is_forward:
-        phase_ns[mid_step, FORWARD] += phase_ns[mid_step, VALIDATION]
-        phase_ns[mid_step, VALIDATION] = 0
+        rebook(phase_ns, mid_step, [VALIDATION], FORWARD)
     validating = evaluation & trains
     if validating.any():
-        for phase in EVALUATION_WORK:
-            phase_ns[validating, VALIDATION] += phase_ns[validating, phase]
-            phase_ns[validating, phase] = 0
+        rebook(phase_ns, validating, EVALUATION_WORK, VALIDATION)
     row_ns = _row_totals(phase_ns)
     own_ns = np.where(validating, 0, row_ns - phase_ns[:, VALIDATION])
     samples = np.where(validating, 0, rows["samples"]).astype(np.int64)
@@ -185,6 +183,13 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
 def has(flags: NDArray[np.uint32], any_of: int) -> Mask:
     found: Mask = flags & np.uint32(any_of) != 0
     return found
+
+
+def rebook(times: NDArray[Any], rows: Mask | slice, phases: list[int], to: int) -> None:
+    """In place, in a table with a column for each phase."""
+    for phase in phases:
+        times[rows, to] += times[rows, phase]
+        times[rows, phase] = 0
 
 
 def _row_totals(phase_ns: NDArray[np.float32]) -> Floats:

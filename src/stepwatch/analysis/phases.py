@@ -1,29 +1,40 @@
 """The loop's wall time, split into phases."""
 
 import math
-from statistics import fmean
 
 import numpy as np
 
 from stepwatch.analysis.device import DeviceTimes
 from stepwatch.analysis.loop import Floats
-from stepwatch.analysis.ranks import Ranks
+from stepwatch.analysis.ranks import Rank
 from stepwatch.analysis.report import Phase
 from stepwatch.store.rows import PHASES
 
 
-def summarise_phases(ranks: Ranks, devices: list[DeviceTimes | None]) -> dict[str, Phase]:
+def summarise_phases(ranks: list[Rank], devices: list[DeviceTimes | None]) -> dict[str, Phase]:
     def per_rank(columns: list[Floats]) -> Floats:
-        return sum(columns, np.zeros(len(PHASES))) / max(1, len(ranks.ranks))
+        return sum(columns, np.zeros(len(PHASES))) / max(1, len(ranks))
 
-    total_s = per_rank([each.loop.phase_s for each in ranks.loops])
+    total_s = per_rank([each.loop.phase_s for rank in ranks for each in rank])
     timed = [times for times in devices if times]
     if timed and len(timed) == len(devices):
         device_s = per_rank([times.total_s for times in timed])
         idle_s = per_rank([times.idle_s for times in timed])
     else:
         device_s = idle_s = np.full(len(PHASES), np.nan)
+    return _largest_first(total_s, device_s, idle_s)
 
+
+def mean_phases(ranks: list[dict[str, Phase]]) -> dict[str, Phase]:
+    def mean(key: str) -> Floats:
+        values = [[getattr(phases[name], key) for name in PHASES] for phases in ranks]
+        means: Floats = np.array(values, np.float64).mean(axis=0)  # None becomes NaN
+        return means
+
+    return _largest_first(mean("total_s"), mean("device_s"), mean("device_idle_s"))
+
+
+def _largest_first(total_s: Floats, device_s: Floats, idle_s: Floats) -> dict[str, Phase]:
     wall_s = float(total_s.sum())
     return {
         PHASES[index]: Phase(
@@ -38,21 +49,3 @@ def summarise_phases(ranks: Ranks, devices: list[DeviceTimes | None]) -> dict[st
 
 def _known(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
-
-
-def mean_phases(ranks: list[dict[str, Phase]]) -> dict[str, Phase]:
-    def mean(name: str, key: str) -> float | None:
-        values = [getattr(phases[name], key) for phases in ranks]
-        return None if None in values else fmean(values)
-
-    total_s = {name: mean(name, "total_s") or 0.0 for name in PHASES}
-    wall_s = sum(total_s.values()) or 1.0
-    return {
-        name: Phase(
-            total_s[name],
-            total_s[name] / wall_s,
-            mean(name, "device_s"),
-            mean(name, "device_idle_s"),
-        )
-        for name in sorted(PHASES, key=lambda name: -total_s[name])
-    }

@@ -30,7 +30,7 @@ def analyse(
     """`status` is given for a part of a run, as that of the whole."""
     run, everyone, ranks, steady = study.run, study.everyone, study.ranks, study.steady
     trainers, devices, subjects = study.trainers, study.devices, study.subjects
-    phases = summarise_phases(ranks, devices)
+    phases = summarise_phases(ranks.ranks, devices)
     status = status or run_status(run, trainers)
     steps = summarise_steps(ranks.ranks, steady.ranks)
     functions = hottest_functions(subjects, len(ranks.ranks))

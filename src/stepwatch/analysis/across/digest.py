@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from stepwatch.analysis.device import DeviceTimes, device_step_s
 from stepwatch.analysis.loop import Floats, Loop, has
 from stepwatch.analysis.phases import summarise_phases
-from stepwatch.analysis.ranks import ProcessLoop, Rank, Ranks
+from stepwatch.analysis.ranks import ProcessLoop, Rank
 from stepwatch.analysis.report import Phase, Steps
 from stepwatch.analysis.steps import summarise_steps, warmup_count
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, PHASES, SYNC, VALIDATION, Flag
@@ -56,7 +56,7 @@ def digest_of(rank: Rank, undisturbed: Rank, devices: list[DeviceTimes | None]) 
         world_size=info.world_size,
         schemes=[scheme.name for each in rank for scheme in each.process.schemes],
         steps=summarise_steps([rank], [undisturbed]),
-        phases=summarise_phases(Ranks([rank], []), devices),
+        phases=summarise_phases([rank], devices),
         loops=[
             _of_loop(whole, rest.loop, device is not None)
             for whole, rest, device in zip(rank, undisturbed, devices, strict=True)
