@@ -2,15 +2,13 @@
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from stepwatch.analysis.loop import Mask
 from stepwatch.analysis.report import Where
-from stepwatch.analysis.samples import Samples
+from stepwatch.analysis.samples import Samples, totals_of
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.records import Function
-
-_Key = TypeVar("_Key")
 
 _ENOUGH = 0.45  # of the time, for one function to be named and not its caller
 
@@ -52,10 +50,10 @@ def find_culprit(
     if not paths or own_s < 0.3 * total_s:
         return None
 
-    innermost = _totals([(path[-1].function, seconds) for path, seconds in paths])
+    innermost = totals_of([(path[-1].function, seconds) for path, seconds in paths])
     function = next(iter(innermost))
     if innermost[function] < _ENOUGH * own_s:
-        inclusive = _totals([(x, s) for path, s in paths for x in {y.function for y in path}])
+        inclusive = totals_of([(x, s) for path, s in paths for x in {y.function for y in path}])
         depths = {x.function: depth for path, _ in paths for depth, x in enumerate(path)}
         holding = [x for x, seconds in inclusive.items() if seconds >= _ENOUGH * own_s]
         function = max(holding, key=lambda each: depths[each], default=function)
@@ -65,7 +63,7 @@ def find_culprit(
         for path, seconds in paths
         if any(x.function == function for x in path)
     ]
-    by_line = _totals(frames)
+    by_line = totals_of(frames)
     return Culprit(next(iter(by_line)), sum(by_line.values()) / total_s)
 
 
@@ -84,10 +82,3 @@ def main_callee(samples: Samples, mask: Mask) -> str | None:
 
     name, seconds = next(iter(samples.seconds_by(callee, mask).items()), (None, 0.0))
     return name if seconds >= 0.5 * samples.seconds(mask) else None
-
-
-def _totals(items: list[tuple[_Key, float]]) -> dict[_Key, float]:
-    totals: dict[_Key, float] = {}
-    for key, seconds in items:
-        totals[key] = totals.get(key, 0.0) + seconds
-    return dict(sorted(totals.items(), key=lambda item: -item[1]))

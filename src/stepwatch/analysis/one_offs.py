@@ -47,8 +47,8 @@ def recompiles(subject: Subject) -> list[Compile]:
     return [each for each in again if counts[_frame_of(each)] > _SETTLING_RECOMPILES]
 
 
-def first_compiles_s(subject: Subject) -> float:
-    loop, repeated = subject.loop, {id(each) for each in recompiles(subject)}
+def first_compiles_s(subject: Subject, again: list[Compile]) -> float:
+    loop, repeated = subject.loop, {id(each) for each in again}
     return sum(
         (each.end_ns - each.start_ns) / 1e9
         for each in subject.process.compiles

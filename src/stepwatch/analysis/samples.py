@@ -1,6 +1,6 @@
 """A loop's stack samples as columns, each with its step and its final phase."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -64,6 +64,9 @@ class Samples:
     def seconds(self, mask: Mask) -> float:
         return float(self.weight_s[mask].sum())
 
+    def is_mostly(self, mask: Mask, part: Mask) -> bool:
+        return self.seconds(mask & part) > self.seconds(mask) / 2
+
     def blocked_share(self, mask: Mask) -> float | None:
         known_s = self.seconds(mask & self.in_state(State.RUNNING | State.BLOCKED))
         return self.seconds(mask & self.in_state(State.BLOCKED)) / known_s if known_s else None
@@ -71,11 +74,11 @@ class Samples:
     def seconds_by(self, key: Callable[[Stack], _Key | None], mask: Mask) -> dict[_Key, float]:
         """The largest first. Stacks whose key is None are left out."""
         by_stack = np.bincount(self.stack[mask], self.weight_s[mask], len(self.stacks))
-        totals: dict[_Key, float] = {}
-        for index in np.flatnonzero(by_stack > 0).tolist():
-            if (found := key(self.stacks[index])) is not None:
-                totals[found] = totals.get(found, 0.0) + float(by_stack[index])
-        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+        return totals_of(
+            (found, float(by_stack[index]))
+            for index in np.flatnonzero(by_stack > 0).tolist()
+            if (found := key(self.stacks[index])) is not None
+        )
 
     def by_span(self, mask: Mask) -> dict[str, Mask]:
         """The largest first."""
@@ -87,6 +90,14 @@ class Samples:
         """Phase totals are exact, so samples need only say how each is divided."""
         sampled_s = np.bincount(self.phase, self.weight_s, len(PHASES))
         self.weight_s = self.weight_s * (phase_s / np.maximum(sampled_s, 1e-12))[self.phase]
+
+
+def totals_of(items: Iterable[tuple[_Key, float]]) -> dict[_Key, float]:
+    """The largest first."""
+    totals: dict[_Key, float] = {}
+    for key, seconds in items:
+        totals[key] = totals.get(key, 0.0) + seconds
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
 
 def loop_samples(process: StoredProcess, thread: int, loop: Loop, tree: StackTree) -> Samples:

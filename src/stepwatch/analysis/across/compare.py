@@ -82,8 +82,7 @@ def _no_cause(report: RunReport) -> str:
 
 def _not_explained(findings: list[Finding], late: Lateness) -> list[Finding]:
     """What only some ranks have is the straggler's cause, or is hidden by waiting for it."""
-    phase = late.main_phase
-    causes = KINDS.get(phase, ()) if phase is not None else ()
+    causes = KINDS.get(late.main_phase, ())
     if late.rows:
         return [
             x

@@ -16,7 +16,7 @@ from stepwatch.store import rows
 from stepwatch.store.rows import BACKWARD, FORWARD, PHASES
 
 # The findings on one rank that explain time in each phase.
-KINDS = {
+KINDS: dict[int | None, tuple[str, ...]] = {
     rows.DATA: ("input", "loader_startup"),
     FORWARD: ("host_code", "spikes", "slowdown", "input"),
     BACKWARD: ("host_code", "spikes", "slowdown"),
@@ -49,8 +49,7 @@ def straggler(
 ) -> Finding:
     """`own` are the findings on the rank that shows the cause, judged alone."""
     phase = lateness.main_phase
-    kinds = KINDS.get(phase, ()) if phase is not None else ()
-    cause = next((each for each in own if each.kind in kinds), None)
+    cause = next((each for each in own if each.kind in KINDS.get(phase, ())), None)
     example, typical = (
         max(
             (x for x in subjects if x.process.info.rank == grid.digests[row].rank),

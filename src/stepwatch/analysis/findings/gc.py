@@ -16,7 +16,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         return
     collecting = samples.in_phases(GC)
     asked = collecting & samples.where(lambda x: x.frames and x.frames[-1].callee == "gc.collect")
-    is_asked_for = samples.seconds(asked) > samples.seconds(collecting) / 2
+    is_asked_for = samples.is_mostly(collecting, asked)
     site, site_s = next(iter(samples.seconds_by(activity.site, collecting).items()), (None, 0.0))
     if site and not is_asked_for and site_s > samples.seconds(collecting) / 2:
         own_s = ledger.cost_s(activity.host & activity.at_site(site))

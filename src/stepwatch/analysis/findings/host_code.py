@@ -37,10 +37,10 @@ def _finding(ledger: Ledger, own: Mask, whole: Mask) -> Finding:
     samples = ledger.samples
     culprit, callee = find_culprit(samples, own), main_callee(samples, own)
     is_blocked = (samples.blocked_share(own) or 0) > 0.5
-    in_model = samples.seconds(own & samples.where(lambda x: x.in_model)) > samples.seconds(own) / 2
-    in_backward = samples.seconds(own & samples.in_phases(BACKWARD)) > samples.seconds(own) / 2
-    in_steps = samples.seconds(own & (samples.step >= 0)) > samples.seconds(own) / 2
-    in_other = samples.seconds(own & samples.in_phases(OTHER)) > samples.seconds(own) / 2
+    in_model = samples.is_mostly(own, samples.where(lambda x: x.in_model))
+    in_backward = samples.is_mostly(own, samples.in_phases(BACKWARD))
+    in_steps = samples.is_mostly(own, samples.step >= 0)
+    in_other = samples.is_mostly(own, samples.in_phases(OTHER))
     phase = OTHER if in_other else BACKWARD if in_backward else FORWARD
     usual_s = float(np.median(ledger.step_s[:, phase])) * ledger.steps
     every_step = in_steps and usual_s > samples.seconds(own) / 3

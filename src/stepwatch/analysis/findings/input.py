@@ -39,6 +39,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     waited_s = ledger.phase_cost_s(DATA) + ledger.cost_s(feeding)
     uses_loader = ledger.phase_cost_s(DATA) >= ledger.cost_s(feeding)
     workers = loader.workers if loader and uses_loader else 0
+    stall_s = _stall_s(ledger)
     sampling = fetching & samples.where(_is_in_a_sampler)
     if ledger.has_enough(sampling) and ledger.cost_s(sampling) > max(waited_s / 3, ledger.floor_s):
         culprit, workers = find_culprit(samples, sampling), 0
@@ -46,7 +47,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
             ledger.cost_s(sampling), 0, samples.blocked_share(sampling), culprit, "sampler"
         )
     elif workers:
-        source = _in_workers(ledger, fetching, waited_s)
+        source = _in_workers(ledger, fetching, waited_s, stall_s)
     else:
         source = _in_this_process(ledger, fetching | feeding, waited_s)
     if source.saving_s < ledger.floor_s:
@@ -59,7 +60,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         step_s=_step_s(ledger),
         waiting_s=max(waited_s, source.saving_s) / ledger.steps,
         passes_per_step=_passes_per_step(ledger),
-        stall_s=_stall_s(ledger) if uses_loader else 0.0,
+        stall_s=stall_s if uses_loader else 0.0,
         cores=ledger.subject.cores,
         torch_threads=ledger.subject.torch_threads or 1,
         on_device=ledger.subject.device is not None,
@@ -67,7 +68,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     )
     name = source.culprit.frame.function.name if source.culprit else None
     advice, gain_s = advise(pipeline, name, source.part)
-    evidence = _evidence(ledger, source, waited_s, workers)
+    evidence = _evidence(ledger, source, waited_s, stall_s, workers)
     ledger.take(feeding)
     ledger.take_phase(DATA)
     yield ledger.finding(
@@ -85,8 +86,7 @@ def _in_this_process(ledger: Ledger, mask: Mask, waited_s: float) -> _Source:
     batch_s = (
         ledger.left_s[DATA] + samples.seconds(mask & ~samples.in_phases(DATA))
     ) / ledger.steps
-    on_a_queue = mask & samples.where(_waits_for_a_thread)
-    if samples.seconds(on_a_queue) > samples.seconds(mask) / 2:
+    if samples.is_mostly(mask, samples.where(_waits_for_a_thread)):
         others = ledger.subject.other_threads
         working = others.where(lambda stack: stack.own and not _waits_for_a_thread(stack))
         if culprit := find_culprit(others, working):
@@ -115,13 +115,13 @@ def _in_this_process(ledger: Ledger, mask: Mask, waited_s: float) -> _Source:
     )
 
 
-def _in_workers(ledger: Ledger, fetching: Mask, waited_s: float) -> _Source:
+def _in_workers(ledger: Ledger, fetching: Mask, waited_s: float, stall_s: float) -> _Source:
     subject, samples = ledger.subject, ledger.samples
     workers, count = subject.workers, subject.loader.workers if subject.loader else 1
     step_s = _step_s(ledger)
     batch_s = workers.batch_s or count * step_s
     loop_line = find_culprit(samples, fetching)
-    if batch_s < _WORKERS_KEEP_UP * count * step_s and not _stall_s(ledger):
+    if batch_s < _WORKERS_KEEP_UP * count * step_s and not stall_s:
         # Most of the wait is the hand-over, and the way round that is to do without workers.
         saving_s = waited_s - batch_s * ledger.steps
         return _Source(saving_s, batch_s, 0.0, None, "hand-over", loop_line)
@@ -195,7 +195,9 @@ def _part(samples: Samples, mask: Mask) -> str:
     return next(iter(samples.seconds_by(part, mask)), "source")
 
 
-def _evidence(ledger: Ledger, source: _Source, waited_s: float, workers: int) -> str:
+def _evidence(
+    ledger: Ledger, source: _Source, waited_s: float, stall_s: float, workers: int
+) -> str:
     waiter = "The device" if ledger.subject.device else "Training"
     text = f"{waiter} waits {ledger.per_step(waited_s)} for its batch"
     if source.part == "hand-over":
@@ -203,7 +205,7 @@ def _evidence(ledger: Ledger, source: _Source, waited_s: float, workers: int) ->
             f"{text}, though a worker makes one in {duration(source.batch_s)}. The time goes into "
             "handing batches over."
         )
-    if _stall_s(ledger) and ledger.left_s[DATA] > waited_s / 2:
+    if stall_s and ledger.left_s[DATA] > waited_s / 2:
         text += " on average, nearly all of it in a few steps"
     if workers:
         text += (

@@ -9,7 +9,7 @@ from stepwatch._units import duration
 from stepwatch.analysis.activity import Activity
 from stepwatch.analysis.judging import WORTH_A_FINDING
 from stepwatch.analysis.loop import Floats, Mask
-from stepwatch.analysis.one_offs import first_compiles_s, worker_starts
+from stepwatch.analysis.one_offs import first_compiles_s, recompiles, worker_starts
 from stepwatch.analysis.report import Finding, Where
 from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.steps import warmup_count
@@ -40,6 +40,7 @@ class Ledger:
         self.step_s: Floats = loop.step_phase_ns.astype(np.float64) / 1e9
         self.left_s: Floats = loop.phase_s.copy()
         self.worker_starts = worker_starts(subject, self.step_s[:, DATA])
+        self.recompiles = recompiles(subject)
 
         # What happens once is start-up, however large a part of a short run it is.
         for start in self.worker_starts[:1]:
@@ -57,7 +58,9 @@ class Ledger:
                 *[DATA] * bool(subject.process.trainer),
             ):
                 self.take_from_step(step, phase, self.step_s[step, phase] - typical_s[phase])
-        self.left_s[COMPILE] -= min(self.left_s[COMPILE], first_compiles_s(subject))
+        self.left_s[COMPILE] -= min(
+            self.left_s[COMPILE], first_compiles_s(subject, self.recompiles)
+        )
         self.steady_s = float(self.left_s.sum())
         self.floor_s = WORTH_A_FINDING * self.steady_s
 

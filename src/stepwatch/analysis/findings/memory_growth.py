@@ -7,7 +7,6 @@ import numpy as np
 from stepwatch._units import duration, size
 from stepwatch.analysis.findings.ledger import Ledger
 from stepwatch.analysis.loop import Floats
-from stepwatch.analysis.one_offs import recompiles
 from stepwatch.analysis.report import Finding
 
 _MIN_READINGS = 6
@@ -37,7 +36,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         return
     times_ns = np.array([each.time_ns for each in readings], np.float64)
     steps = np.interp(times_ns, loop.step_start_ns, np.arange(ledger.steps))
-    least_bytes = _MIN_GROWTH_BYTES + _BYTES_A_GRAPH * len(recompiles(ledger.subject))
+    least_bytes = _MIN_GROWTH_BYTES + _BYTES_A_GRAPH * len(ledger.recompiles)
     for field, name in _KINDS.items():
         used = np.array([getattr(each, field) or 0 for each in readings], np.float64)
         per_step = _steady_growth(steps, used, least_bytes)

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from stepwatch._units import counted, duration
 from stepwatch.analysis.culprit import find_culprit, where_of
 from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.one_offs import recompiles
 from stepwatch.analysis.report import Finding, Where
 from stepwatch.store.rows import COMPILE
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:
-    again = recompiles(ledger.subject)
+    again = ledger.recompiles
     total_s = min(sum(x.end_ns - x.start_ns for x in again) / 1e9, ledger.loop.phase_s[COMPILE])
     if not again or total_s < ledger.floor_s:
         return

@@ -88,5 +88,5 @@ def _what_grew(ledger: Ledger, phases: list[int]) -> tuple[Culprit | None, Mask]
     grown = max(late_s, key=lambda each: late_s[each] - early_s.get(each, 0.0))
     at_site = in_phases & ledger.activity.at_site(grown)
     plain = at_site & (ledger.activity.host | ledger.activity.feeding)
-    at_site = plain if samples.seconds(plain) > samples.seconds(at_site) / 2 else at_site
+    at_site = plain if samples.is_mostly(at_site, plain) else at_site
     return find_culprit(samples, at_site & late), at_site
