@@ -1,14 +1,13 @@
 """Finds the user's function that holds most of some samples, and says so in words."""
 
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 from stepwatch.analysis.loop import Mask
+from stepwatch.analysis.naming import named
 from stepwatch.analysis.report import Where
 from stepwatch.analysis.samples import Samples, totals_of
 from stepwatch.analysis.stacks import Frame, Stack
-from stepwatch.store.records import Function
 
 _ENOUGH = 0.45  # of the time, for one function to be named and not its caller
 
@@ -23,13 +22,6 @@ class Culprit(NamedTuple):
 
     def __str__(self) -> str:
         return named(self.frame.function, self.frame.line)
-
-
-def named(function: Function, line: int) -> str:
-    place = f"{os.path.basename(function.file)}:{line}"
-    if function.name == "<module>":
-        return f"the code at {place}"
-    return f"{function.qualified_name.rpartition('<locals>.')[2]} ({place})"
 
 
 def where_of(culprit: Culprit | None) -> Where | None:

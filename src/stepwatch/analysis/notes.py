@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepwatch._units import listed
+from stepwatch._units import counted, listed
 from stepwatch.analysis.device import DeviceTimes
 from stepwatch.analysis.loop import Loop, has
 from stepwatch.analysis.ranks import Ranks
@@ -36,10 +36,6 @@ def collect_notes(
         *(note for process in whole.processes for note in process.notes),
     ]
     return list(dict.fromkeys(notes))
-
-
-def _count(number: float, one: str, many: str) -> str:
-    return f"{number:,.0f} {one if number == 1 else many}"
 
 
 def _on_missing_steps(run: StoredRun, loops: list[Loop], status: Status) -> Iterator[str]:
@@ -125,7 +121,7 @@ def _on_steps(loop: Loop) -> Iterator[str]:
 def _on_batches(loops: list[Loop]) -> Iterator[str]:
     if batches := max((loop.unexplained_batches for loop in loops), default=0):
         yield (
-            f"Validation includes {_count(batches, 'batch', 'batches')} read with neither "
+            f"Validation includes {counted(batches, 'batch', 'es')} read with neither "
             "eval() nor no_grad(), because no backward pass followed."
         )
     batches = max((loop.setup_batches for loop in loops), default=0)
@@ -141,7 +137,7 @@ def _on_ranks(ranks: Ranks) -> Iterator[str]:
     elif any(len(rank) > 1 for rank in ranks.ranks):
         yield "Several loops ran one after another. Their steps are added up."
     if ranks.left_out:
-        loops = _count(len(ranks.left_out), "other loop", "other loops")
+        loops = counted(len(ranks.left_out), "other loop")
         yield f"Steps and phases leave out {loops} on threads or in processes that did not train."
 
 
@@ -192,7 +188,7 @@ def _on_files(run: StoredRun, status: Status) -> Iterator[str]:
         yield f"{listed([x.file_name for x in torn])} are cut short or damaged, and count in part."
     if unended := sum(not x.end and not (x.worker and not x.spans) for x in finished):
         yield (
-            f"{_count(unended, 'process', 'processes')} wrote no closing record, as happens to "
+            f"{counted(unended, 'process', 'es')} wrote no closing record, as happens to "
             "one that is killed or is a persistent loader worker. Its last records may be missing."
         )
     if any(process.info.core != "c" for process in run.processes):

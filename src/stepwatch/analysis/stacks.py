@@ -8,7 +8,7 @@ from stepwatch.analysis.report import Where
 from stepwatch.store.records import Function, Stacks
 from stepwatch.store.samples import NODE
 
-_COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
+COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
 _MODULE_CALLS = frozenset({"_wrapped_call_impl", "_call_impl", "compile_wrapper"})
 _TRAINER_LOOPS = {
     "lightning": ("_run_stage",),
@@ -103,7 +103,7 @@ class Stack:
 def _is_written_in(function: Function, caller: Function) -> bool:
     if function.name == "<lambda>":
         return function.qualified_name == f"{caller.qualified_name}.<locals>.<lambda>"
-    return function.name in _COMPREHENSIONS and function.file == caller.file
+    return function.name in COMPREHENSIONS and function.file == caller.file
 
 
 class StackTree:

@@ -1,11 +1,11 @@
 """The terminal report's verdict, and its hottest functions."""
 
-import os
 from collections.abc import Iterator
 
 from rich.cells import cell_len
 from rich.text import Text
 
+from stepwatch.analysis.naming import place_of
 from stepwatch.analysis.report import Finding, HotFunction, WorkerFunction
 from stepwatch.analysis.run_report import RunReport
 from stepwatch.render.layout import Layout
@@ -47,7 +47,7 @@ def verdict(text: str, findings: list[Finding], layout: Layout) -> Iterator[Text
 
 def hottest_functions(report: RunReport, layout: Layout) -> Iterator[Text]:
     def row(label: str, each: HotFunction | WorkerFunction) -> Text:
-        file = fitted(layout.safe(f"{os.path.basename(each.file)}:{each.line}"), 30)
+        file = fitted(layout.safe(place_of(each.file, each.line)), 30)
         name = fitted(layout.safe(each.function), 58 - cell_len(file))
         return Text(f"{label:<11}{padded(f'{name} ({file})', 61)}{each.share:>8.0%}")
 

@@ -1,12 +1,12 @@
 """The live view, in as many lines as the terminal has."""
 
-import os
 from collections.abc import Iterator
 
 from rich.text import Text
 
 from stepwatch._units import duration, figure
 from stepwatch.analysis.live import Live
+from stepwatch.analysis.naming import located
 from stepwatch.analysis.report import HotFunction, WorkerFunction
 from stepwatch.render.causes import advice_of, title_of
 from stepwatch.render.layout import WIDTH, Layout, spaced
@@ -58,10 +58,7 @@ def _findings(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
     if not findings:
         yield from layout.labelled("Verdict", live.report.verdict)
     for number, finding in enumerate(findings[: min(3, rows)], 1):
-        where = finding.where
-        place = (
-            f", in {where.function} ({os.path.basename(where.file)}:{where.line})" if where else ""
-        )
+        place = f", in {located(finding.where)}" if finding.where else ""
         yield Text(fitted(layout.safe(f"{number}. {title_of(finding)}{place}"), WIDTH), "bold")
         if rows > 2 * number + 1:
             yield from layout.wrapped(Text("   "), finding.evidence)
@@ -80,10 +77,7 @@ def _functions(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
     hot = [(x, x.phase) for x in report.functions[:rows] if x.share >= _WORTH_A_ROW]
     waits = any(each.kind == "input" for each in report.findings)
     hot += [(x, "in workers") for x in report.worker_functions[: 2 * waits]]
-    cells = [
-        [f"{x.function} ({os.path.basename(x.file)}:{x.line})", phase, f"{x.share:.0%}"]
-        for x, phase in hot
-    ]
+    cells = [[located(x), phase, f"{x.share:.0%}"] for x, phase in hot]
     return layout.table(["Hottest functions", "Phase", "Share"], cells, left=2)
 
 

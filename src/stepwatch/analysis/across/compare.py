@@ -15,6 +15,7 @@ from stepwatch.analysis.across.spread import spread_of
 from stepwatch.analysis.across.straggler import KINDS, straggler
 from stepwatch.analysis.diagnosis import THREATS, Diagnosis, in_order
 from stepwatch.analysis.judging import WORTH_A_FINDING, verdict_on
+from stepwatch.analysis.naming import named_ranks
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.run_report import RunReport
 from stepwatch.analysis.subject import Subject
@@ -102,14 +103,10 @@ def _notes(comparison: Comparison) -> Iterator[str]:
         )
     if missing := comparison.missing:
         yield (
-            f"There are no steps from {_ranks(missing)}. The report is on the rest. To add "
+            f"There are no steps from {named_ranks(missing)}. The report is on the rest. To add "
             "another node's, name its folder too, or give the job's URL."
         )
     if grid and (short := sorted({x.rank for x in digests} - {x.rank for x in grid.digests})):
-        yield f"There are too few steps from {_ranks(short)} to compare with the other ranks."
+        yield f"There are too few steps from {named_ranks(short)} to compare with the other ranks."
     if grid and not grid.wait_s.any():
         yield "No rank was seen to wait for another."
-
-
-def _ranks(numbers: list[int]) -> str:
-    return f"rank{'s' * (len(numbers) > 1)} {listed(numbers)}"

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from stepwatch._units import counted, duration, listed
+from stepwatch._units import counted, duration
 from stepwatch.analysis.across.collectives import collective_in
-from stepwatch.analysis.culprit import named
 from stepwatch.analysis.diagnosis import THREATS
 from stepwatch.analysis.loop import has
+from stepwatch.analysis.naming import named, named_ranks
 from stepwatch.analysis.report import Finding, Status, Where
 from stepwatch.analysis.run_report import RunReport, Stalled, Thread
 from stepwatch.analysis.stacks import Frame, Stack
@@ -202,9 +202,7 @@ def _place(each: Standing) -> str:
 
 def _who(group: list[Standing]) -> str:
     ranks = sorted(each.info.rank for each in group)
-    if len(ranks) > 3:
-        return counted(len(ranks), "rank")
-    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+    return counted(len(ranks), "rank") if len(ranks) > 3 else named_ranks(ranks)
 
 
 def _where(group: list[Standing]) -> Where | None:

@@ -9,6 +9,7 @@ from stepwatch._units import counted, duration, listed
 from stepwatch.analysis.across.grid import Grid
 from stepwatch.analysis.across.lateness import Lateness
 from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.naming import located
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.stacks import Stack
 from stepwatch.analysis.subject import Subject
@@ -69,7 +70,7 @@ def straggler(
     )
     if cause and cause.where and (phase == rows.DATA or not where):  # which may be in a worker
         where, culprit = cause.where, None
-        place += f", in {where.function} ({where.file.rpartition('/')[2]}:{where.line})"
+        place += f", in {located(where)}"
     place += f", in {culprit}" * bool(culprit)
 
     if not lateness.rows:

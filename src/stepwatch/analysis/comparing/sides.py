@@ -11,6 +11,7 @@ import numpy as np
 from stepwatch._units import count
 from stepwatch.analysis.functions import holder
 from stepwatch.analysis.loop import Floats, Mask
+from stepwatch.analysis.naming import local_name
 from stepwatch.analysis.report import Phase
 from stepwatch.analysis.run_report import RunReport
 from stepwatch.analysis.samples import Samples
@@ -159,11 +160,8 @@ def _in_workers(subject: Subject) -> Iterator[tuple[Key, float]]:
 
 def _divided(samples: Samples, mask: Mask, total_s: float) -> Iterator[tuple[Key, float]]:
     for frame, seconds in samples.seconds_by(holder, mask).items():
-        name = frame.function.qualified_name.rpartition("<locals>.")[2]
-        yield (
-            (name, os.path.basename(frame.function.file)),
-            seconds * total_s / samples.seconds(mask),
-        )
+        key = local_name(frame.function), os.path.basename(frame.function.file)
+        yield key, seconds * total_s / samples.seconds(mask)
 
 
 def _of_operators(source: RunReport | TraceSummary, steps: int) -> dict[str, Costs]:

@@ -1,6 +1,5 @@
 """`torch.compile` compiling the same function again and again."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from stepwatch._units import counted, duration
 from stepwatch.analysis.culprit import find_culprit, where_of
 from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.naming import place_of
 from stepwatch.analysis.report import Finding, Where
 from stepwatch.store.rows import COMPILE
 
@@ -23,7 +23,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     guard = re.sub(r"^\S+: |\s+# .*", "", guard)
 
     where: Where | None = Where(name, file, line)
-    subject = f"{name} ({os.path.basename(file)}:{line})"
+    subject = f"{name} ({place_of(file, line)})"
     if not name or re.search(r"(site|dist)-packages", file):
         caller = find_culprit(ledger.samples, ledger.samples.in_phases(COMPILE))
         where, subject = where_of(caller), f"what {caller} calls" if caller else "the same code"

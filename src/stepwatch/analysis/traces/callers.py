@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepwatch.analysis.report import Where
+from stepwatch.analysis.stacks import COMPREHENSIONS
 from stepwatch.analysis.traces.host import Host
 from stepwatch.analysis.traces.module_calls import ModuleCalls
 from stepwatch.analysis.traces.tree import Tree, blocks
@@ -127,5 +128,4 @@ def own_place(name: str) -> Where | None:
     path = file.replace("\\", "/")
     if path.partition("/")[0].removesuffix(".py") in _LIBRARIES or _INSTALLED.search(path):
         return None
-    is_inline = function in ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
-    return None if is_inline else Where(function, file, int(line))
+    return None if function in COMPREHENSIONS else Where(function, file, int(line))

@@ -1,6 +1,5 @@
 """Stacks with their time, from samples or from operators, and flame graphs of them."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from stepwatch.analysis.loop import Floats, Mask
+from stepwatch.analysis.naming import local_name, place_of
 from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.analysis.views.view import Flame
@@ -26,7 +26,7 @@ class Name(NamedTuple):
 
     @property
     def place(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}" if self.file else ""
+        return place_of(self.file, self.line) if self.file else ""
 
     def __str__(self) -> str:
         return f"{self.text} ({self.place})" if self.file else self.text
@@ -61,7 +61,7 @@ def brief(stack: Stack) -> Path:
 
 def _named(frame: Frame) -> Name:
     function = frame.function
-    text = function.qualified_name.rpartition("<locals>.")[2]
+    text = local_name(function)
     if frame.is_own:
         return Name(text, "own", function.file, frame.line)
     return Name(text, "library", function.file, function.line)

@@ -1,10 +1,10 @@
 """A page's tables, as cells of text with the values that they sort by."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stepwatch._units import counted
+from stepwatch.analysis.naming import located
 from stepwatch.analysis.run_report import RunReport
 from stepwatch.analysis.traces.report import Module, TraceReport, TraceSummary
 from stepwatch.render.columns import COLUMNS, cell
@@ -41,14 +41,11 @@ class Table(NamedTuple):
 
 
 def of_run(report: RunReport) -> Iterator[Table]:
-    def named(each: Any) -> str:
-        return f"{each.function} ({os.path.basename(each.file)}:{each.line})"
-
     yield from _table(
         "Functions",
         "The innermost function of your own, with the libraries that it calls. From stack samples.",
         report.functions,
-        {"Function": named, "Phase": lambda x: x.phase},
+        {"Function": located, "Phase": lambda x: x.phase},
         ("total_s", "share", "blocked_share"),
         "total_s",
     )
@@ -56,7 +53,7 @@ def of_run(report: RunReport) -> Iterator[Table]:
         "In workers",
         "The functions of the training loader's workers, as shares of their time at work.",
         report.worker_functions,
-        {"Function": named},
+        {"Function": located},
         ("share", "blocked_share"),
         "share",
     )

@@ -1,0 +1,31 @@
+"""How functions, places and ranks are named in text."""
+
+import os
+
+from stepwatch._units import listed
+from stepwatch.analysis.report import HotFunction, Where, WorkerFunction
+from stepwatch.store.records import Function
+
+
+def place_of(file: str, line: int) -> str:
+    return f"{os.path.basename(file)}:{line}"
+
+
+def located(each: Where | HotFunction | WorkerFunction) -> str:
+    return f"{each.function} ({place_of(each.file, each.line)})"
+
+
+def local_name(function: Function) -> str:
+    """With its class, but not the functions that it is written in."""
+    return function.qualified_name.rpartition("<locals>.")[2]
+
+
+def named(function: Function, line: int) -> str:
+    place = place_of(function.file, line)
+    if function.name == "<module>":
+        return f"the code at {place}"
+    return f"{local_name(function)} ({place})"
+
+
+def named_ranks(numbers: list[int]) -> str:
+    return f"rank{'s' * (len(numbers) > 1)} {listed(numbers)}"
