@@ -15,7 +15,7 @@ from stepwatch.analysis.ranks import ProcessLoop
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.run_report import Change, KeptWindow, RunReport, Slowdown, Windows
 from stepwatch.analysis.traces.combine import combine
-from stepwatch.analysis.traces.report import TraceSummary
+from stepwatch.analysis.traces.report import TraceSummary, name_of_self_time
 from stepwatch.analysis.traces.summary import Reduced
 from stepwatch.analysis.traces.totals import total_of
 from stepwatch.store import records
@@ -174,7 +174,7 @@ def _flops_per_step(total: TraceSummary | None) -> float | None:
 
 
 def _step_s(summary: TraceSummary) -> float:
-    return fmean(max(each.total_s, each.device_s or 0) for each in summary.step_phases)
+    return fmean(each.cost_s for each in summary.step_phases)
 
 
 def _slowdown(read: list[ReadWindow]) -> Slowdown | None:
@@ -213,5 +213,4 @@ def _operator_costs(summary: TraceSummary) -> Iterator[tuple[str, float]]:
     """The host's waits for the device would only repeat the kernels' growth."""
     for each in summary.operators:
         if each.category != "runtime":
-            name = "(outside any operator)" if each.name == "ProfilerStep*" else each.name
-            yield name, max(each.self_s, each.self_device_s or 0)
+            yield name_of_self_time(each), max(each.self_s, each.self_device_s or 0)

@@ -20,7 +20,7 @@ from stepwatch.analysis.steps import warmup_count
 from stepwatch.analysis.study import Study
 from stepwatch.analysis.subject import Subject
 from stepwatch.analysis.traces.phases import whole_steps
-from stepwatch.analysis.traces.report import TraceReport, TraceSummary
+from stepwatch.analysis.traces.report import TraceReport, TraceSummary, name_of_self_time
 from stepwatch.analysis.traces.totals import total_of
 from stepwatch.store.rows import PHASES, SYNC, VALIDATION
 
@@ -93,7 +93,7 @@ def of_traces(report: TraceReport, path: str) -> Measured:
     steps = len(report.traces) if is_stepless else sum(map(len, whole))
     by_rank: dict[int | None, list[float]] = {}
     for each, own in zip(report.traces, whole, strict=True):
-        times = [max(x.total_s, x.device_s or 0) for x in own]
+        times = [x.cost_s for x in own]
         by_rank.setdefault(each.rank, []).extend([each.loop_s] if is_stepless else times)
     step_s = _mean_over_ranks([np.array(times) for times in by_rank.values()])
     devices = sorted({x.name for each in report.traces for x in each.devices if x.name})
@@ -172,7 +172,7 @@ def _of_operators(source: RunReport | TraceSummary, steps: int) -> dict[str, Cos
     return {
         "operators": _summed(
             (
-                ("(outside any operator)" if x.name == "ProfilerStep*" else x.name, None),
+                (name_of_self_time(x), None),
                 ((x.self_device_s or 0) if on_device else x.self_s) / steps,
             )
             for x in source.operators

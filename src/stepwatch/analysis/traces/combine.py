@@ -126,7 +126,7 @@ def _shared_notes(traces: list[Reduced]) -> Iterator[str]:
 def _rank_notes(traces: list[Reduced], matching: Matching) -> Iterator[str]:
     for reason, calls in matching.unmatched.most_common():
         yield f"Not matched across ranks: {counted(calls, 'collective')}, since {reason}."
-    ranks = {rank for each in matching.matches for rank in each.ranks.tolist()}
+    ranks = matching.ranks
     world_size = max((x.world_size or 0 for x in traces if x.summary.rank in ranks), default=0)
     if len(ranks) < world_size:
         yield (

@@ -7,6 +7,7 @@ import numpy as np
 from stepwatch.analysis.traces.callers import Paths
 from stepwatch.analysis.traces.kernel_names import short_name
 from stepwatch.analysis.traces.operators import operator_table
+from stepwatch.analysis.traces.report import ANY_STEP
 from stepwatch.analysis.traces.subject import Subject
 from stepwatch.analysis.traces.tree import sum_by
 from stepwatch.store.rows import PHASES, SYNC
@@ -54,7 +55,7 @@ def ns_by_phase_and_stack(subject: Subject, on_device: bool) -> Counter[tuple[st
     distinct, which = np.unique(keys, axis=0, return_inverse=True)
     sums = sum_by(which.ravel(), times, len(distinct))
     for (phase, caller, path, leaf), ns in zip(distinct.tolist(), sums.tolist(), strict=True):
-        operators = [x for x in map(host.name_of_label, paths.labels(path)) if x != "ProfilerStep*"]
+        operators = [x for x in map(host.name_of_label, paths.labels(path)) if x != ANY_STEP]
         frames = python.text(caller).split(";") if python and caller >= 0 else []
         outer = [*filter(None, frames), *operators[-1:]] if any(frames) else operators
         kernel = [short_name(host.labels[leaf].name)] if on_device else []

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from stepwatch.analysis.traces.intervals import Intervals
+from stepwatch.analysis.traces.report import ANY_STEP
 from stepwatch.analysis.traces.tree import Mask, Rows, Tree
 from stepwatch.traces.columns import Ids, Kind, Ranges, TraceColumns
 from stepwatch.traces.labels import STEP
@@ -39,7 +40,7 @@ class Host:
 
     def name_of_label(self, label: int) -> str:
         name = self.labels[label].name
-        return "ProfilerStep*" if STEP.fullmatch(name) else name
+        return ANY_STEP if STEP.fullmatch(name) else name
 
     def short_name_of(self, row: int) -> str:
         return self.name_of(row).removeprefix(_ENGINE_PREFIX)

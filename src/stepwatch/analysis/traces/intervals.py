@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
@@ -41,6 +42,9 @@ class Intervals:
     @property
     def seconds(self) -> float:
         return self.ns / 1e9
+
+    def edges(self) -> Iterator[tuple[int, int]]:
+        return zip(self.start.tolist(), self.end.tolist(), strict=True)
 
     def __or__(self, other: Intervals) -> Intervals:
         return Intervals.of(np.append(self.start, other.start), np.append(self.end, other.end))

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepwatch.analysis.traces.report import Holder, Memory
+from stepwatch.analysis.traces.report import OUTSIDE, Holder, Memory
 from stepwatch.analysis.traces.subject import Subject
 from stepwatch.analysis.traces.tree import Rows
 from stepwatch.traces.columns import Ints
-
-_OUTSIDE = "(outside any operator)"
 
 
 def memory_peaks(subject: Subject) -> list[Memory]:
@@ -49,7 +47,7 @@ def _peak(subject: Subject, device: int, rows: Rows, level: Ints) -> Memory:
     sizes = Counter[str]()
     makers = host.called_operator(subject.allocator[live])
     for row, size in zip(makers.tolist(), allocations.change_bytes[live].tolist(), strict=True):
-        sizes[host.short_name_of(row) if row >= 0 else _OUTSIDE] += size
+        sizes[host.short_name_of(row) if row >= 0 else OUTSIDE] += size
     reserved_bytes = int(allocations.reserved_bytes[rows].max())
     return Memory(
         device=None if device < 0 else device,

@@ -33,7 +33,7 @@ def phase_figures(subject: Subject) -> tuple[dict[str, Phase], list[Step]]:
         )
 
     start, end = timeline.step_start, timeline.step_end
-    host_s = np.array([each.ns_within(start, end) for each in timeline.phases]).T / 1e9
+    host_s = timeline.step_phase_s()
     step = timeline.step_at(work.asked_ns[is_counted])
     device_s = sum_by(step, busy_ns[is_counted], len(start) + 1) / 1e9 / max(1, len(devices))
     counted, unknown = (

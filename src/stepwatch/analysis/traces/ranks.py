@@ -64,6 +64,10 @@ class Matching:
     matches: list[Match] = field(default_factory=list)
     unmatched: Counter[str] = field(default_factory=Counter)  # calls, by the reason
 
+    @property
+    def ranks(self) -> set[int]:
+        return {rank for each in self.matches for rank in each.ranks.tolist()}
+
 
 def match_up(traces: list[RankCalls]) -> Matching:
     found = defaultdict[tuple[int | None, Series], list[tuple[int, Calls]]](list)

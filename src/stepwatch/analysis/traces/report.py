@@ -1,10 +1,13 @@
 """The report on traces. Field names are the JSON keys; times are seconds and shares are 0 to 1."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec import Struct
 
 from stepwatch.analysis.report import Finding, Phase
+
+ANY_STEP: Final = "ProfilerStep*"  # the one row for all the marks of steps, as in torch
+OUTSIDE: Final = "(outside any operator)"
 
 
 class Operator(Struct, frozen=True):
@@ -25,6 +28,10 @@ class Operator(Struct, frozen=True):
     flops: int | None
     flops_per_s: float | None
     self_flops: int | None = None
+
+
+def name_of_self_time(operator: Operator) -> str:
+    return OUTSIDE if operator.name == ANY_STEP else operator.name
 
 
 class Module(Struct, frozen=True):
@@ -115,6 +122,11 @@ class Step(Struct, frozen=True):
     device_s: float | None
     flops: int | None
     phases: dict[str, float]
+
+    @property
+    def cost_s(self) -> float:
+        """On the host or the device, whichever took longer."""
+        return max(self.total_s, self.device_s or 0)
 
 
 class TraceSummary(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """A trace's steps, and the phase that the training thread was in at each moment."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepwatch.analysis.traces.exposure import on_the_host
 from stepwatch.analysis.traces.host import Host
@@ -34,7 +35,7 @@ _END_OF_DDP_PASS = r"torch\.distributed\.ddp\.reducer::"
 class Timeline:
     def __init__(self, host: Host) -> None:
         self._host = host
-        marks = np.flatnonzero(host.labelled(_whole(STEP.pattern))[host.rows.label])
+        marks = np.flatnonzero(host.named(rf"{STEP.pattern}\Z"))
         marks = marks[np.argsort(host.rows.start_ns[marks], kind="stable")]
         self.step_numbers = [
             int(host.labels[x].name.partition("#")[2]) for x in host.rows.label[marks]
@@ -61,6 +62,10 @@ class Timeline:
         at = np.searchsorted(self.step_start, times, "right") - 1
         is_inside = times < np.append(self.step_end, -FOREVER)[at]
         return np.where(is_inside, at, -1).astype(np.int32)
+
+    def step_phase_s(self) -> NDArray[np.float64]:
+        """A row for each step."""
+        return np.array([x.ns_within(self.step_start, self.step_end) for x in self.phases]).T / 1e9
 
     def _training_thread(self, marks: Rows) -> int:
         host = self._host
@@ -168,7 +173,3 @@ def _after_closures(updates: Intervals, backward: Intervals) -> Intervals:
 def _latest(moments: Ints, until: Ints) -> Ints:
     latest: Ints = np.append(-FOREVER, moments)[np.searchsorted(moments, until, "right")]
     return latest
-
-
-def _whole(pattern: str) -> str:
-    return rf"(?:{pattern})\Z"

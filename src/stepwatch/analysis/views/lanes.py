@@ -81,11 +81,10 @@ def loop_lanes(each: ProcessLoop, steps: Ints, first: int, during: Intervals) ->
             yield Slice(f"step {first + step}", start_ns, end_ns, "step", details)
 
     validating = Intervals.of(*loop.validation_ns, bridging_ns=CLOCK_SLACK_NS) & during
-    edges = zip(validating.start.tolist(), validating.end.tolist(), strict=True)
     yield Lane("steps", whole_steps())
     yield Lane("phases", phases(in_order=True))
     yield Lane("phases' totals, in their usual order", phases(in_order=False))
-    yield Lane("validation", (Slice("validation", *each, "phase") for each in edges))
+    yield Lane("validation", (Slice("validation", *each, "phase") for each in validating.edges()))
 
 
 def process_tracks(process: StoredProcess, during: Intervals) -> Iterator[Lane | Gauge]:

@@ -80,7 +80,7 @@ def phase_pieces(subject: Subject) -> list[Piece]:
     pieces = (
         Piece(name, *edges)
         for name, during in zip(PHASES, subject.timeline.phases, strict=True)
-        for edges in zip(during.start.tolist(), during.end.tolist(), strict=True)
+        for edges in during.edges()
     )
     return sorted(pieces, key=lambda each: each.start_ns)
 
@@ -90,7 +90,6 @@ def _steps(subject: Subject) -> Steps | None:
     start, end = timeline.step_start, timeline.step_end
     if not len(start):
         return None
-    phase_s = np.array([each.ns_within(start, end) for each in timeline.phases]).T / 1e9
     phases, own = phase_pieces(subject), timeline.own_rows(r"(?!ProfilerStep#)")
     own = np.union1d(own, np.flatnonzero(host.node[:-1] >= 0))  # with autograd's threads
     own_start, own_end = host.rows.start_ns[own], host.rows.end_ns[own]
@@ -116,23 +115,19 @@ def _steps(subject: Subject) -> Steps | None:
             None,
         )
 
-    return steps_view(
-        phase_s.astype(np.float32), {}, detail, 1 / _MAX_TRACKS, timeline.step_numbers
-    )
+    phase_s = timeline.step_phase_s().astype(np.float32)
+    return steps_view(phase_s, {}, detail, 1 / _MAX_TRACKS, timeline.step_numbers)
 
 
 def _on_the_device(subject: Subject, start_ns: int, end_ns: int) -> Iterator[list[Piece]]:
     """Gaps too brief to see are closed."""
     work, step = subject.work, Intervals.between(start_ns, end_ns)
     inside = (work.end > start_ns) & (work.start < end_ns)
+    brief_ns = int(_VISIBLE * (end_ns - start_ns))
     for name, mask in (("computes", work.is_compute), ("communicates", work.is_communication)):
-        brief_ns = int(_VISIBLE * (end_ns - start_ns))
-        if (
-            busy := Intervals.of(work.start[mask & inside], work.end[mask & inside], brief_ns)
-            & step
-        ):
-            edges = zip(busy.start.tolist(), busy.end.tolist(), strict=True)
-            yield [Piece(f"the device {name}", *each) for each in edges]
+        busy = Intervals.of(work.start[mask & inside], work.end[mask & inside], brief_ns) & step
+        if busy:
+            yield [Piece(f"the device {name}", *each) for each in busy.edges()]
 
 
 def _charts(subject: Subject) -> Iterator[Chart]:

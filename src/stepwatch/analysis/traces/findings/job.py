@@ -15,7 +15,7 @@ class Job:
     def __init__(self, traces: list[Reduced], matching: Matching) -> None:
         self.traces = [each for each in traces if not each.not_judged]
         self.matches = matching.matches
-        ranks = {rank for each in self.matches for rank in each.ranks.tolist()}
+        ranks = matching.ranks
         members = [each for each in self.traces if each.summary.rank in ranks]
         self.has_every_rank = bool(members) and all(
             len(ranks) >= (each.world_size or 0) for each in members
