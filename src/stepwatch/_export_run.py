@@ -24,6 +24,7 @@ from stepwatch.analysis.views.lanes import ALWAYS, Group, loop_lanes, process_tr
 from stepwatch.analysis.views.selection import Selection
 from stepwatch.analysis.views.stacks import Profile
 from stepwatch.analysis.views.trace_lanes import trace_groups
+from stepwatch.analysis.views.trace_stacks import operators_by_phase
 from stepwatch.store.folder import WINDOWS_FOLDER, by_rank
 from stepwatch.store.reader import StoredProcess, StoredRun, read_processes
 from stepwatch.store.records import Window
@@ -83,7 +84,7 @@ class RunExport:
                 continue
             for process in study.run.processes:
                 for record, trace in self._windows(process, ALWAYS):
-                    found = stacks.operators_by_phase(trace, on_device=kind == "kernels")
+                    found = operators_by_phase(trace, on_device=kind == "kernels")
                     yield f"rank {rank}, window at step {record.first_step}", list(found.items())
 
     def rows(self, table: str) -> Iterator[rows.Row]:

@@ -14,8 +14,9 @@ from stepwatch.analysis.traces.subject import Subject
 from stepwatch.analysis.views import rows
 from stepwatch.analysis.views.lanes import ALWAYS, Group
 from stepwatch.analysis.views.selection import Selection
-from stepwatch.analysis.views.stacks import Profile, operators_by_phase
+from stepwatch.analysis.views.stacks import Profile
 from stepwatch.analysis.views.trace_lanes import trace_groups
+from stepwatch.analysis.views.trace_stacks import operators_by_phase
 from stepwatch.traces.sources import Source
 
 _HEADROOM_NS = 3600 * 10**9  # for traces that begin sooner, since viewers drop negative times

@@ -153,7 +153,7 @@ def key_averages(
     if not (paths and (by_shape or stack_frames)):
         return KeyAverages(map(average_of, operators))
     from stepwatch._parallel import call_in_a_process
-    from stepwatch.windows.digest import Query, grouped_operators
+    from stepwatch.windows.queries import Query, grouped_operators
 
     rows = call_in_a_process(grouped_operators, Query(paths, bool(by_shape), stack_frames))
     return KeyAverages(average_of(*each) for each in rows)

@@ -32,8 +32,8 @@ def check_window_settings(
         )
     for name in _COUNTS:
         check_count(name, others[name])
-    for name, value in {x: others[x] for x in _AMOUNTS}.items():
-        _check_amount(name, value)
+    for name in _AMOUNTS:
+        _check_amount(name, others[name])
     if peak_flops is not None:
         _check_amount("peak_flops", peak_flops)
     return WindowSettings(

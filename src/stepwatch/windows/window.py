@@ -54,7 +54,7 @@ class Window:
     ) -> None:
         """As folded stacks, in microseconds: Python's under with_stack, and else the operators'."""
         from stepwatch._parallel import call_in_a_process
-        from stepwatch.windows.digest import folded_stacks
+        from stepwatch.windows.queries import folded_stacks
 
         on_device = check_metric(metric) != _METRICS[0]
         text = call_in_a_process(folded_stacks, (self._trace(), on_device))

@@ -1,8 +1,8 @@
-"""Stacks with their time, from samples or from operators, and flame graphs of them."""
+"""Stacks with their time, as samples give them, and flame graphs of them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.analysis.views.view import Flame
 from stepwatch.analysis.workers import Workers
 from stepwatch.store.rows import PHASES
-
-if TYPE_CHECKING:
-    from stepwatch.analysis.traces.subject import Subject as TraceSubject
 
 
 class Name(NamedTuple):
@@ -37,8 +34,7 @@ Stacks = dict[Path, float]  # seconds of self time
 Profile = tuple[str, list[tuple[Path, float]]]  # a title, and samples
 Cut = Callable[[Stack], Path]
 
-_PHASES = [Name(phase, "phase") for phase in PHASES]
-_NO_PHASE = Name("no one phase", "group")
+PHASE_NAMES = [Name(phase, "phase") for phase in PHASES]
 _SMALLEST_SHARE = 1e-4
 
 
@@ -73,7 +69,7 @@ def by_phase(samples: Samples, mask: Mask, phase_s: Floats, cut: Cut) -> Stacks:
     for phase in np.flatnonzero(phase_s > 0).tolist():
         found = samples.seconds_by(cut, mask & (samples.phase == phase)) or {(): 1.0}
         scale = float(phase_s[phase]) / sum(found.values())
-        stacks |= {(_PHASES[phase], *path): seconds * scale for path, seconds in found.items()}
+        stacks |= {(PHASE_NAMES[phase], *path): seconds * scale for path, seconds in found.items()}
     return stacks
 
 
@@ -84,9 +80,9 @@ def in_order(samples: Samples, mask: Mask, phase_s: Floats) -> Iterator[tuple[Pa
     weight_s = samples.weight_s[mask] * (phase_s / np.maximum(sampled_s, 1e-12))[phases]
     columns = (each.tolist() for each in (phases, samples.stack[mask], weight_s))
     for phase, stack, seconds in zip(*columns, strict=True):
-        yield (_PHASES[phase], *paths[stack]), seconds
+        yield (PHASE_NAMES[phase], *paths[stack]), seconds
     for phase in np.flatnonzero((phase_s > 0) & (sampled_s == 0)).tolist():
-        yield (_PHASES[phase],), float(phase_s[phase])
+        yield (PHASE_NAMES[phase],), float(phase_s[phase])
 
 
 def of_workers(workers: Workers, cut: Cut) -> Stacks:
@@ -97,33 +93,6 @@ def of_workers(workers: Workers, cut: Cut) -> Stacks:
 def of_threads(samples: Samples, cut: Cut) -> Stacks:
     """Those that run the user's code. The rest mostly wait."""
     return samples.seconds_by(cut, samples.where(lambda stack: stack.own))
-
-
-def operator_stacks(subject: "TraceSubject", on_device: bool) -> Stacks:
-    """As torch exports them."""
-    from stepwatch.analysis.traces.folded import self_ns_by_stack
-
-    return _of_trace(self_ns_by_stack(subject, on_device), has_phases=False)
-
-
-def operators_by_phase(subject: "TraceSubject", on_device: bool) -> Stacks:
-    from stepwatch.analysis.traces.folded import ns_by_phase_and_stack
-
-    return _of_trace(ns_by_phase_and_stack(subject, on_device), has_phases=True)
-
-
-def _of_trace(found: Mapping[tuple[str, ...], int], has_phases: bool) -> Stacks:
-    from stepwatch.analysis.traces.callers import own_place
-
-    innermost = {path[-1] for path in found}
-    names = {
-        text: Name(
-            text, "own" if own_place(text) else "operator" if text in innermost else "library"
-        )
-        for text in {text for path in found for text in path}
-    }
-    roots = {each.text: each for each in _PHASES} | {"": _NO_PHASE} if has_phases else names
-    return {(roots[x[0]], *map(names.__getitem__, x[1:])): ns / 1e9 for x, ns in found.items()}
 
 
 def added(parts: list[Stacks], scale: float = 1.0) -> Stacks:

@@ -13,9 +13,10 @@ from stepwatch.analysis.traces.report import TraceReport, TraceSummary
 from stepwatch.analysis.traces.subject import Subject
 from stepwatch.analysis.traces.summary import Reduced, reduce_trace
 from stepwatch.analysis.views.heat import heat_of
-from stepwatch.analysis.views.stacks import Stacks, added, flame_of, operators_by_phase
+from stepwatch.analysis.views.stacks import Stacks, added, flame_of
 from stepwatch.analysis.views.steps import steps_view
 from stepwatch.analysis.views.timeline import Piece, lanes_of, since
+from stepwatch.analysis.views.trace_stacks import operators_by_phase
 from stepwatch.analysis.views.view import Chart, FlameChoice, Heat, StepDetail, Steps, Track, View
 from stepwatch.store.rows import PHASES, SYNC
 from stepwatch.traces.columns import Ints
