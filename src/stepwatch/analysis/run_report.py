@@ -18,6 +18,7 @@ from stepwatch.analysis.report import (
     WorkerFunction,
 )
 from stepwatch.analysis.traces.report import Device, Kernel, Module, Operator
+from stepwatch.store.records import SANITY_CHECK
 
 
 class KeptWindow(Struct, frozen=True):
@@ -122,3 +123,8 @@ class RunReport(Struct, frozen=True, kw_only=True):
     other_stages: "list[RunReport]" = []
     notes: list[str]
     run: RunInfo
+
+
+def shown_stages(report: RunReport) -> list[RunReport]:
+    """The main one first. A sanity check is only mentioned, as part of start-up."""
+    return [report, *(each for each in report.other_stages if each.stage != SANITY_CHECK)]

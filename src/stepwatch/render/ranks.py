@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from stepwatch._units import duration
-from stepwatch.analysis.run_report import Quantiles, RunReport
+from stepwatch.analysis.run_report import Outlier, Quantiles, RunReport
 from stepwatch.render.layout import Layout
 
 _SHOWN = 5
@@ -20,9 +20,10 @@ def rank_spread(report: RunReport, layout: Layout) -> Iterator[Text]:
 
     titles = ["A step, across ranks", "Least", "Median", "p95", "Most"]
     yield from layout.table(titles, [row("work", spread.work_s), row("waiting", spread.sync_s)])
-    outliers = [
-        [f"{each.rank} on {each.host}", duration(each.work_s), duration(each.sync_s)]
-        for each in spread.outliers[:_SHOWN]
-    ]
-    yield from layout.table(["Ranks with the most work", "Work", "Waiting"], outliers)
+    yield from rank_table("Ranks with the most work", spread.outliers[:_SHOWN], layout)
     yield from layout.more(len(spread.outliers) - _SHOWN)
+
+
+def rank_table(title: str, ranks: list[Outlier], layout: Layout) -> Iterator[Text]:
+    cells = [[f"{x.rank} on {x.host}", duration(x.work_s), duration(x.sync_s)] for x in ranks]
+    return layout.table([title, "Work", "Waiting"], cells)

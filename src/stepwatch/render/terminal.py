@@ -1,20 +1,20 @@
 """A run's report in 80 columns. Colour adds emphasis and carries no meaning."""
 
 import os
-import shlex
 from collections.abc import Iterator
 from typing import TextIO
 
 from rich.text import Text
 
 from stepwatch._units import count, counted, duration, figure, size
-from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.run_report import RunReport, shown_stages
 from stepwatch.render.causes import hottest_functions, verdict
 from stepwatch.render.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
 from stepwatch.render.phases import phase_table
 from stepwatch.render.ranks import rank_spread
 from stepwatch.render.text import padded
 from stepwatch.render.windows import window_sections
+from stepwatch.render.wording import command_of, status_of
 from stepwatch.store.folder import PAGE_NAME
 from stepwatch.store.records import SANITY_CHECK
 
@@ -30,8 +30,7 @@ def as_text(
     has_page: bool = False,
 ) -> str:
     def sections(layout: Layout) -> Iterator[Iterator[Text]]:
-        others = [each for each in report.other_stages if each.stage != SANITY_CHECK]
-        for each in (report, *others):
+        for each in shown_stages(report):
             yield from _Page(each, layout).sections(sort_by, rows)
         yield _Page(report, layout).files(has_page)
 
@@ -145,24 +144,6 @@ def heading(report: RunReport, layout: Layout) -> Iterator[Text]:
         padded(layout.safe(command_of(report)), WIDTH - LABEL_WIDTH - 3 - len(status)) + "  ",
         (status, _STATUS_STYLES.get(report.status, "red")),
     )
-
-
-def status_of(report: RunReport) -> str:
-    status: str = report.status
-    if status == "failed" and report.run.exit_code:
-        status += f" (exit {report.run.exit_code})"
-    if report.ranks > 1:
-        status += f", {report.ranks:,} ranks"
-    return f"{report.stage}: {status}" if report.stage else status
-
-
-def command_of(report: RunReport) -> str:
-    program, *arguments = report.run.command or [""]
-    return " ".join([os.path.basename(program), *map(_quoted, arguments)])
-
-
-def _quoted(argument: str) -> str:
-    return shlex.quote(argument) if " " in argument or not argument else argument
 
 
 def _usage(cores: float | None, memory_bytes: int) -> str:

@@ -8,11 +8,13 @@ from stepwatch._units import duration, figure
 from stepwatch.analysis.live import Live
 from stepwatch.analysis.naming import located
 from stepwatch.analysis.report import HotFunction, WorkerFunction
-from stepwatch.render.causes import advice_of, title_of
+from stepwatch.render.causes import evidence_and_advice
 from stepwatch.render.layout import WIDTH, Layout, spaced
 from stepwatch.render.phases import phase_table
+from stepwatch.render.ranks import rank_table
 from stepwatch.render.terminal import heading
 from stepwatch.render.text import fitted
+from stepwatch.render.wording import title_of
 
 _MOST_ROWS, _WORTH_A_ROW = 8, 0.01
 _LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-=+*%#"
@@ -26,7 +28,9 @@ def top_lines(live: Live, layout: Layout, height: int | None, silent_s: float = 
             list(_findings(live, layout, rows)),
             list(_phases(live, layout, rows)),
             list(_functions(live, layout, rows)),
-            list(_ranks(live, layout, rows)),
+            list(
+                rank_table("Slowest ranks, a step", live.slowest_ranks[: max(2, rows - 2)], layout)
+            ),
         ]
         if len(lines := spaced(sections)) <= (height or len(lines)):
             return lines
@@ -61,8 +65,7 @@ def _findings(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
         place = f", in {located(finding.where)}" if finding.where else ""
         yield Text(fitted(layout.safe(f"{number}. {title_of(finding)}{place}"), WIDTH), "bold")
         if rows > 2 * number + 1:
-            yield from layout.wrapped(Text("   "), finding.evidence)
-            yield from layout.wrapped(Text.assemble("   ", ("Try: ", "bold")), advice_of(finding))
+            yield from evidence_and_advice(finding, layout)
 
 
 def _phases(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
@@ -79,11 +82,3 @@ def _functions(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
     hot += [(x, "in workers") for x in report.worker_functions[: 2 * waits]]
     cells = [[located(x), phase, f"{x.share:.0%}"] for x, phase in hot]
     return layout.table(["Hottest functions", "Phase", "Share"], cells, left=2)
-
-
-def _ranks(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
-    cells = [
-        [f"{each.rank} on {each.host}", duration(each.work_s), duration(each.sync_s)]
-        for each in live.slowest_ranks[: max(2, rows - 2)]
-    ]
-    return layout.table(["Slowest ranks, a step", "Work", "Waiting"], cells)

@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from stepwatch._units import count, duration
-from stepwatch.analysis.traces.choices import arranged
+from stepwatch.analysis.traces.choices import arranged, costliest
 from stepwatch.analysis.traces.report import Copy, Kernel, Module, Operator
 from stepwatch.render.columns import COLUMNS, cell
 from stepwatch.render.layout import Layout
@@ -44,21 +44,9 @@ def operator_table(
 
 def module_table(modules: list[Module], layout: Layout, limit: int | None) -> Iterator[Text]:
     """The costliest, each under those that it is in."""
-    kept = {each.path for each in sorted(modules, key=lambda each: -each.cost_s)[:limit]}
-    depth: dict[str | None, int] = {None: -1}
-    shown, names = [], []
-    for module in modules:
-        if module.path in kept and module.parent in depth:
-            depth[module.path] = depth[module.parent] + 1
-            # A path that is made of classes grows too long to show whole.
-            is_by_class = _BY_CLASS.search(module.path)
-            name = (
-                module.path.removeprefix(f"{module.parent}.")
-                if is_by_class
-                else module.path.partition(".")[2]
-            )
-            names.append(" " * min(depth[module.path], 12) + (name or module.path))
-            shown.append(module)
+    tree = costliest(modules, limit)
+    shown = [module for module, _ in tree]
+    names = [" " * min(depth, 12) + _module_name(module) for module, depth in tree]
     on_device = any(each.forward_device_s for each in modules)
     times = ["forward_device_s", "backward_device_s"] if on_device else ["forward_s", "backward_s"]
     extra = [key for key in ("flops", "memory_bytes") if any(getattr(x, key) for x in shown)]
@@ -69,6 +57,12 @@ def module_table(modules: list[Module], layout: Layout, limit: int | None) -> It
         share = slowest.self_s / sum(each.self_s for each in modules)
         text = f"{slowest.path}: {share:.0%} of the modules' time is its own"
         yield from layout.labelled("Costliest", text)
+
+
+def _module_name(module: Module) -> str:
+    if _BY_CLASS.search(module.path):  # which grows too long to show whole
+        return module.path.removeprefix(f"{module.parent}.") or module.path
+    return module.path.partition(".")[2] or module.path
 
 
 def kernel_table(kernels: list[Kernel], layout: Layout, limit: int | None) -> Iterator[Text]:

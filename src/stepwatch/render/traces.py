@@ -13,6 +13,7 @@ from stepwatch.render.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
 from stepwatch.render.phases import phase_table
 from stepwatch.render.text import fitted
 from stepwatch.render.trace_tables import copy_table, kernel_table, module_table, operator_table
+from stepwatch.render.wording import device_parts, peak_place, subject_of
 
 _HOLDERS = 3
 
@@ -45,14 +46,6 @@ def as_text(
         ]
 
     return page(sections, for_stream)
-
-
-def subject_of(report: TraceReport) -> str:
-    first, *others = report.traces
-    if not others:
-        return first.file + f", rank {first.rank}" * (first.rank is not None)
-    ranks = {each.rank for each in report.traces} - {None}
-    return f"{len(report.traces):,} traces" + f" of {counted(len(ranks), 'rank')}" * bool(ranks)
 
 
 def _heading(report: TraceReport, layout: Layout) -> Iterator[Text]:
@@ -140,25 +133,9 @@ def _device(device: Device, layout: Layout) -> Iterator[Text]:
         yield from layout.labelled("Queueing", f"{text}, from a launch to its kernel's start")
 
 
-def device_parts(device: Device) -> dict[str, float]:
-    idle = device.idle
-    parts = {
-        "computing": device.compute_s,
-        "communicating, with no computation beside it": device.exposed_communication_s,
-        "copying, with no kernel beside it": device.exposed_copy_s,
-        "idle: waiting for data": idle.data_s,
-        "idle: waiting for the host to launch": idle.launch_s,
-        "idle: after a synchronisation": idle.sync_s,
-        "idle: work was queued, or its launch is unknown": idle.other_s,
-        "not covered: kernels were not recorded": idle.unrecorded_s,
-    }
-    return {name: seconds for name, seconds in parts.items() if seconds}
-
-
 def _memory(total: TraceSummary, layout: Layout) -> Iterator[Text]:
     for memory in total.memory:
-        place = "the host" if memory.device is None else f"device {memory.device}"
-        text = f"{size(memory.peak_bytes)} on {place}"
+        text = f"{size(memory.peak_bytes)} on {peak_place(memory)}"
         if memory.reserved_bytes:
             text += f" ({size(memory.reserved_bytes)} reserved)"
         parts = [f"{size(x.size_bytes)} by {x.name}" for x in memory.operators[:_HOLDERS]]

@@ -1,4 +1,4 @@
-"""How the table of operators can be split, sorted and cut. It imports nothing heavy."""
+"""How tables of operators and modules are split, sorted and cut. It imports nothing heavy."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Final
 from stepwatch._errors import InputError
 
 if TYPE_CHECKING:
-    from stepwatch.analysis.traces.report import Operator
+    from stepwatch.analysis.traces.report import Module, Operator
 
 GROUPINGS: Final = ("name", "shape", "stack", "module")
 SORT_KEYS: Final = (
@@ -41,3 +41,13 @@ def arranged(operators: list[Operator], sort_by: str, row_limit: int | None) -> 
         return value is None, -(value or 0)
 
     return sorted(operators, key=key)[:row_limit]
+
+
+def costliest(modules: list[Module], limit: int | None) -> list[tuple[Module, int]]:
+    """Still in the tree's order, each with its depth. None is kept without those that it is in."""
+    kept = {each.path for each in sorted(modules, key=lambda each: -each.cost_s)[:limit]}
+    depths: dict[str | None, int] = {None: -1}
+    for each in modules:
+        if each.path in kept and each.parent in depths:
+            depths[each.path] = depths[each.parent] + 1
+    return [(each, depths[each.path]) for each in modules if each.path in depths]

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepwatch.analysis.loop import Floats
 from stepwatch.analysis.ranks import Rank
-from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.run_report import RunReport, shown_stages
 from stepwatch.analysis.samples import Samples, loop_samples
 from stepwatch.analysis.settings import settings_of
 from stepwatch.analysis.stacks import StackTree
@@ -22,7 +22,6 @@ from stepwatch.analysis.views.timeline import Piece, StepTimelines, lanes_of, si
 from stepwatch.analysis.views.usage import usage_of
 from stepwatch.analysis.views.view import Chart, FlameChoice, Heat, StepDetail, Steps, Track, View
 from stepwatch.store.reader import StoredProcess
-from stepwatch.store.records import SANITY_CHECK
 
 _MAX_TRACKS, _MAX_NODES, _MAX_NODES_IN_A_STEP = 8, 4000, 60
 _SHARE_OF_OTHER_STAGES = 0.25
@@ -30,11 +29,11 @@ _SHARE_OF_OTHER_STAGES = 0.25
 
 def views_of(studies: dict[str, Study], report: RunReport) -> dict[str, View]:
     """By stage."""
-    others = [each for each in report.other_stages if each.stage != SANITY_CHECK]
+    main, *others = shown_stages(report)
     shares = [1.0] + [_SHARE_OF_OTHER_STAGES / max(1, len(others))] * len(others)
     return {
         name: _view_of(studies[name], each, share)
-        for each, share in zip((report, *others), shares, strict=True)
+        for each, share in zip((main, *others), shares, strict=True)
         if (name := each.stage or "") in studies
     }
 

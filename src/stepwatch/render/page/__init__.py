@@ -3,15 +3,13 @@
 import os
 from typing import Any
 
-from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.run_report import RunReport, shown_stages
 from stepwatch.analysis.traces.report import TraceReport, TraceSummary
 from stepwatch.analysis.views.view import View
 from stepwatch.render.page import figures, tables
 from stepwatch.render.page.document import Part, document
 from stepwatch.render.page.source import source_at
-from stepwatch.render.terminal import command_of, status_of
-from stepwatch.render.traces import subject_of
-from stepwatch.store.records import SANITY_CHECK
+from stepwatch.render.wording import command_of, status_of, subject_of
 
 
 def run_page(report: RunReport, views: dict[str, View]) -> str:
@@ -29,9 +27,8 @@ def run_page(report: RunReport, views: dict[str, View]) -> str:
             view=views.get(each.stage or "", View()),
         )
 
-    others = [each for each in report.other_stages if each.stage != SANITY_CHECK]
     title = command_of(report) or os.path.basename(report.run.path)
-    return document(title, report.status, [part(each) for each in (report, *others)])
+    return document(title, report.status, [part(each) for each in shown_stages(report)])
 
 
 def trace_page(report: TraceReport, total: TraceSummary, view: View | None) -> str:

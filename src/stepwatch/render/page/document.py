@@ -15,12 +15,11 @@ from stepwatch._version import __version__
 from stepwatch.analysis.report import Phase
 from stepwatch.analysis.traces.report import Device
 from stepwatch.analysis.views.view import View
-from stepwatch.render.causes import advice_of, cause_of
 from stepwatch.render.colours import NO_PHASE, PHASE_COLOURS, ink_on
 from stepwatch.render.page.figures import Figure
 from stepwatch.render.page.tables import Table
 from stepwatch.render.text import fitted, plain
-from stepwatch.render.traces import device_parts
+from stepwatch.render.wording import advice_of, cause_of, device_parts
 
 _SCRIPTS = ("dom", "plot", "flame", "timeline", "steps", "heat", "usage", "tables", "main")
 _MAX_TEXT = 400  # in a chart

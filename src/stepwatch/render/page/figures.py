@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stepwatch._units import count, counted, duration, figure, flop_count, size
 from stepwatch.analysis.run_report import RunReport
 from stepwatch.analysis.traces.report import TraceSummary
+from stepwatch.render.wording import peak_place
 
 Figure = tuple[str, str, str]  # title, value and remark
 
@@ -41,5 +42,4 @@ def of_traces(total: TraceSummary, traces: int) -> Iterator[Figure]:
     if total.flops:
         yield "FLOPs", flop_count(total.flops), ""
     for memory in total.memory[:1]:
-        place = "the host" if memory.device is None else f"device {memory.device}"
-        yield "Peak memory", size(memory.peak_bytes), f"on {place}"
+        yield "Peak memory", size(memory.peak_bytes), f"on {peak_place(memory)}"

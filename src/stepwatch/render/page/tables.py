@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from stepwatch._units import counted
 from stepwatch.analysis.naming import located
 from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.traces.choices import costliest
 from stepwatch.analysis.traces.report import Module, TraceReport, TraceSummary
 from stepwatch.render.columns import COLUMNS, cell
 from stepwatch.render.text import fitted
@@ -117,12 +118,8 @@ def _of_operators(source: RunReport | TraceSummary, about: str) -> Iterator[Tabl
 
 
 def _modules(modules: list[Module], about: str) -> Iterator[Table]:
-    costly = {each.path for each in sorted(modules, key=lambda each: -each.cost_s)[:_MAX_ROWS]}
-    depths: dict[str | None, int] = {None: -1}
-    for each in modules:
-        if each.path in costly and each.parent in depths:
-            depths[each.path] = depths[each.parent] + 1
-    shown = [each for each in modules if each.path in depths]
+    tree = costliest(modules, _MAX_ROWS)
+    shown = [each for each, _ in tree]
 
     def name(each: Module) -> str:
         own = each.path.removeprefix(f"{each.parent}.") if each.parent else each.path
@@ -130,8 +127,8 @@ def _modules(modules: list[Module], about: str) -> Iterator[Table]:
 
     for table in _table("Modules", about, shown, {"Module": name}, _MODULE_KEYS, "self_s", False):
         rows = [
-            row._replace(depth=depths[each.path], whole_name=fitted(each.path, 4 * _MAX_NAME))
-            for row, each in zip(table.rows, shown, strict=True)
+            row._replace(depth=depth, whole_name=fitted(each.path, 4 * _MAX_NAME))
+            for row, (each, depth) in zip(table.rows, tree, strict=True)
         ]
         yield table._replace(rows=rows, left_out=len(modules) - len(shown), is_tree=True)
 

@@ -1,0 +1,90 @@
+"""The words that the terminal and the page have in common."""
+
+import os
+import shlex
+
+from stepwatch._units import counted
+from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.traces.report import Device, Memory, TraceReport
+
+_TITLES = {
+    "input": "Slow input",
+    "loader_startup": "Starting loader workers",
+    "checkpoint": "Checkpoints",
+    "validation": "Validation",
+    "gc": "Garbage collection",
+    "recompile": "Recompiling",
+    "host_code": "Python code in the loop",
+    "optimizer": "The optimizer",
+    "spikes": "A few slow steps",
+    "slowdown": "Steps are getting slower",
+    "memory_growth": "Memory keeps growing",
+    "oversubscription": "More threads than cores",
+    "device_idle": "An idle device",
+    "device_sync": "Waiting for the device",
+    "transfer": "Copies to and from the device",
+    "communication": "Communication",
+    "hang": "A hang",
+    "straggler": "A straggler",
+}
+
+
+def cause_of(finding: Finding) -> str:
+    title = _TITLES.get(finding.kind, finding.kind)
+    return title if finding.rank is None else f"{title} on rank {finding.rank}"
+
+
+def title_of(finding: Finding) -> str:
+    share = finding.saving_share
+    return cause_of(finding) + ("" if share is None else f": {share:.0%} of the loop")
+
+
+def advice_of(finding: Finding) -> str:
+    gain = finding.advice_saving_share
+    return finding.advice + (f" That would save about {gain:.0%}." if gain else "")
+
+
+def status_of(report: RunReport) -> str:
+    status: str = report.status
+    if status == "failed" and report.run.exit_code:
+        status += f" (exit {report.run.exit_code})"
+    if report.ranks > 1:
+        status += f", {report.ranks:,} ranks"
+    return f"{report.stage}: {status}" if report.stage else status
+
+
+def command_of(report: RunReport) -> str:
+    program, *arguments = report.run.command or [""]
+    return " ".join([os.path.basename(program), *map(_quoted, arguments)])
+
+
+def _quoted(argument: str) -> str:
+    return shlex.quote(argument) if " " in argument or not argument else argument
+
+
+def subject_of(report: TraceReport) -> str:
+    first, *others = report.traces
+    if not others:
+        return first.file + f", rank {first.rank}" * (first.rank is not None)
+    ranks = {each.rank for each in report.traces} - {None}
+    return f"{len(report.traces):,} traces" + f" of {counted(len(ranks), 'rank')}" * bool(ranks)
+
+
+def device_parts(device: Device) -> dict[str, float]:
+    idle = device.idle
+    parts = {
+        "computing": device.compute_s,
+        "communicating, with no computation beside it": device.exposed_communication_s,
+        "copying, with no kernel beside it": device.exposed_copy_s,
+        "idle: waiting for data": idle.data_s,
+        "idle: waiting for the host to launch": idle.launch_s,
+        "idle: after a synchronisation": idle.sync_s,
+        "idle: work was queued, or its launch is unknown": idle.other_s,
+        "not covered: kernels were not recorded": idle.unrecorded_s,
+    }
+    return {name: seconds for name, seconds in parts.items() if seconds}
+
+
+def peak_place(memory: Memory) -> str:
+    return "the host" if memory.device is None else f"device {memory.device}"
