@@ -10,7 +10,7 @@ from typing import IO
 
 from stepwatch._errors import InputError
 from stepwatch.store.folder import is_launch_name, is_rank_name
-from stepwatch.traces.sources import create, is_url, shown
+from stepwatch.traces.locations import create, is_url, shown
 
 STDOUT = "-"
 

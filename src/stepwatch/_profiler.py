@@ -226,7 +226,7 @@ class Profiler:
         from stepwatch.record.joining import belongs_with
         from stepwatch.record.launch import describe_launch
         from stepwatch.store.folder import claim
-        from stepwatch.traces.sources import is_url
+        from stepwatch.traces.locations import is_url
         from stepwatch.windows.plans import Scheduled
 
         launch = describe_launch(

@@ -13,7 +13,7 @@ from typing import Any
 from stepwatch._errors import InputError
 from stepwatch.record.threads import start_thread
 from stepwatch.store.folder import is_launch_name, is_rank_name
-from stepwatch.traces.sources import shown, writable_folder
+from stepwatch.traces.locations import shown, writable_folder
 
 _LEAST_INTERVAL_S, _MOST_INTERVAL_S, _SHARE_OF_AGE = 5.0, 300.0, 1 / 10
 _LAST_UPLOAD_S = 120.0

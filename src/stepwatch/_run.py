@@ -40,7 +40,7 @@ def load(path: _Location, *others: _Location) -> Run:
 def _local(location: _Location) -> Path:
     from stepwatch._errors import InputError
     from stepwatch.store.reader import check_run
-    from stepwatch.traces.sources import is_url, shown
+    from stepwatch.traces.locations import is_url, shown
 
     if isinstance(location, str) and is_url(location):
         from stepwatch._remote import download, holds_run_at

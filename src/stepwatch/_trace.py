@@ -25,7 +25,8 @@ class Trace:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         from stepwatch._trace_files import open_trace
         from stepwatch.traces.faults import Unreadable
-        from stepwatch.traces.sources import find_sources, shown
+        from stepwatch.traces.locations import shown
+        from stepwatch.traces.sources import find_sources
 
         source, *others = find_sources([os.fspath(path)])
         if others:

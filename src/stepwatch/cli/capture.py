@@ -19,7 +19,7 @@ from stepwatch.store import requests
 from stepwatch.store.folder import WINDOWS_FOLDER
 from stepwatch.store.reader import read_run
 from stepwatch.store.requests import Reply, Request
-from stepwatch.traces.sources import is_url
+from stepwatch.traces.locations import is_url
 
 _POLL_S, _FIRST_STATUS_S = 0.1, 1.0
 _OTHER_RANKS_S = 10.0  # to wait for, once one has answered

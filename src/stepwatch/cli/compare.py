@@ -8,7 +8,8 @@ import click
 
 from stepwatch._errors import InputError
 from stepwatch.cli.inputs import run_folders
-from stepwatch.traces.sources import find_sources, shown
+from stepwatch.traces.locations import shown
+from stepwatch.traces.sources import find_sources
 
 if TYPE_CHECKING:
     from stepwatch.analysis.comparing.sides import Measured

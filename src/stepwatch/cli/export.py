@@ -18,7 +18,8 @@ from stepwatch.render.exports.csv import as_csv
 from stepwatch.render.exports.folded import folded
 from stepwatch.render.exports.speedscope import speedscope
 from stepwatch.render.exports.svg import flame_svg
-from stepwatch.traces.sources import find_sources, shown
+from stepwatch.traces.locations import shown
+from stepwatch.traces.sources import find_sources
 
 if TYPE_CHECKING:
     from stepwatch._export_run import RunExport

@@ -8,7 +8,7 @@ from pathlib import Path
 from stepwatch._errors import InputError
 from stepwatch._run import load
 from stepwatch.store.folder import holds_run, runs_in
-from stepwatch.traces.sources import is_url
+from stepwatch.traces.locations import is_url
 
 
 def run_folders(paths: Sequence[str], stage: str | None) -> list[Path]:

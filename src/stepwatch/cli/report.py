@@ -11,7 +11,8 @@ from stepwatch._output import STDOUT, check_output, write_text
 from stepwatch.analysis.traces.choices import GROUPINGS, SORT_KEYS, arranged
 from stepwatch.cli.inputs import run_folders
 from stepwatch.cli.messages import say
-from stepwatch.traces.sources import find_sources, is_url, shown
+from stepwatch.traces.locations import is_url, shown
+from stepwatch.traces.sources import find_sources
 
 
 class _Options(NamedTuple):

@@ -26,7 +26,7 @@ from stepwatch.record.launch import describe_launch
 from stepwatch.record.settings import check_settings
 from stepwatch.store.folder import PAGE_NAME, claim, end_launch, wait_for_launches
 from stepwatch.store.records import Outcome
-from stepwatch.traces.sources import is_url
+from stepwatch.traces.locations import is_url
 
 if TYPE_CHECKING:
     from stepwatch.analysis.run_report import RunReport

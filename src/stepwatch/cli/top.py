@@ -19,7 +19,7 @@ from stepwatch._watch import Watch
 from stepwatch.analysis.live import Live
 from stepwatch.render.layout import Layout, page
 from stepwatch.render.top import top_lines
-from stepwatch.traces.sources import is_url
+from stepwatch.traces.locations import is_url
 
 _SECONDS = click.FloatRange(0.1, 1e7)
 _REST = 3  # times as long as a look took, so that a large run does not cost a whole core

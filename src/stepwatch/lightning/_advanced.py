@@ -17,6 +17,7 @@ from stepwatch.lightning._base import Profiler, never_started
 from stepwatch.record import faults
 from stepwatch.record.function_profiles import enable_on_this_thread
 from stepwatch.record.uncompiled import uncompiled_wrapper
+from stepwatch.traces.locations import create
 
 _UNSEEN = ("~", 0, "<time in no call that began in this action>")
 _NOTICEABLE_S = 0.001
@@ -124,8 +125,6 @@ class AdvancedProfiler(Profiler):
                     self._running, self._was_skipped = None, True
 
     def _dump(self, name: str, content: bytes, taken: set[str]) -> None:
-        from stepwatch.traces.sources import create
-
         if not self.dirpath:
             faults.warn("dump_stats needs a dirpath, so no .prof file was saved.")
             return

@@ -17,6 +17,7 @@ from stepwatch.attach.patches import Patches
 from stepwatch.lightning import _files, _packages
 from stepwatch.record import faults
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.traces.locations import append, writable_folder
 
 _Item = TypeVar("_Item")
 
@@ -94,8 +95,6 @@ class Profiler(ABC):
         if is_disabled():
             return
         if self.dirpath and self._writes_files():
-            from stepwatch.traces.sources import writable_folder
-
             writable_folder(os.fspath(self.dirpath))
         self._undo_patches()
         self._patches = Patches()
@@ -160,7 +159,7 @@ class Profiler(ABC):
             if self.output_fname and self._rank:
                 path = f"-{self._rank}".join(os.path.splitext(path))
             try:
-                _files.append(path, summary)
+                append(path, summary)
             except Exception as error:  # each remote file system has errors of its own
                 faults.warn(f"can't write {path} ({error}), so the report is logged.")
             else:

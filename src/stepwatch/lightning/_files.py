@@ -1,7 +1,6 @@
 """Lightning's file names, kept short and safe."""
 
 import hashlib
-import os
 import re
 
 from stepwatch.store.records import storable
@@ -22,15 +21,3 @@ def file_name(parts: list[str], ending: str) -> str:
 
 def fingerprint(name: str) -> str:
     return hashlib.sha256(storable(name).encode()).hexdigest()[:8]
-
-
-def append(location: str, text: str) -> None:
-    if "://" not in location:
-        os.makedirs(os.path.dirname(location) or ".", exist_ok=True)
-        with open(location, "a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-        return
-    import fsspec
-
-    with fsspec.open(location, "a", encoding="utf-8", errors="backslashreplace") as remote:
-        remote.write(text)

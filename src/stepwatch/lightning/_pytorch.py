@@ -22,6 +22,7 @@ from stepwatch.lightning._packages import misconfiguration
 from stepwatch.record import faults
 from stepwatch.record.spans import MAX_NAMES
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.traces.locations import remove
 
 if TYPE_CHECKING:
     from stepwatch.lightning._results import Results
@@ -295,8 +296,6 @@ class PyTorchProfiler(Profiler):
                 window.export_stacks(self._path(action, ".stack"), metric)
 
     def _export(self, window: Window, path: str) -> None:
-        from stepwatch.traces.sources import remove
-
         window.export_chrome_trace(path)
         if window._is_endless:
             self._exported.append(path)

@@ -17,6 +17,7 @@ from stepwatch.render.windows import window_sections
 from stepwatch.render.wording import command_of, status_of
 from stepwatch.store.folder import PAGE_NAME
 from stepwatch.store.records import SANITY_CHECK
+from stepwatch.traces.locations import is_url
 
 _LARGEST_SPANS = 10
 _STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
@@ -153,6 +154,6 @@ def _usage(cores: float | None, memory_bytes: int) -> str:
 
 def _short_path(path: str) -> str:
     try:
-        return path if "://" in path else min(path, os.path.relpath(path), key=len)
+        return path if is_url(path) else min(path, os.path.relpath(path), key=len)
     except (OSError, ValueError):
         return path

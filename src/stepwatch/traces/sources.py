@@ -10,10 +10,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 from stepwatch._errors import InputError
 from stepwatch.traces.faults import Unreadable
+from stepwatch.traces.locations import file_system, is_url, shown
 
-_URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
 _PATTERN = re.compile(r"[*?\[]")
-_SECRET = re.compile(r"(?<=://)[^/]*@|\?[^/]*=.*")
 _OWN_PROCESS_ONLY = ("memory://", "/dev/", "/proc/self/")
 
 
@@ -37,7 +36,7 @@ class Source(NamedTuple):
         """Raises Unreadable."""
         with _failures(self.location):
             if is_url(self.location):
-                system, path = _file_system(self.location)
+                system, path = file_system(self.location)
                 file = system.open(path, "rb")
             else:
                 file = open(self.location, "rb", buffering=0)  # noqa: SIM115
@@ -52,51 +51,6 @@ class _Guarded:
     def read(self, size: int) -> bytes:
         with _failures(self._location):
             return self._file.read(size)
-
-
-def is_url(location: str) -> bool:
-    return bool(_URL.match(location))
-
-
-def shown(location: str) -> str:
-    """Without a URL's password or signature, since reports get passed around."""
-    return _SECRET.sub("", location) if is_url(location) else location
-
-
-def create(location: str) -> BinaryIO:
-    """A new file, local or remote, with the folders that it needs."""
-    if not is_url(location):
-        os.makedirs(os.path.dirname(os.path.abspath(location)), exist_ok=True)
-        return open(location, "wb")
-    system, path = _file_system(location)
-    system.makedirs(path.rpartition("/")[0], exist_ok=True)
-    file: BinaryIO = system.open(path, "wb")
-    return file
-
-
-def remove(location: str) -> None:
-    if is_url(location):
-        system, path = _file_system(location)
-        system.rm_file(path)
-    else:
-        os.unlink(location)
-
-
-def writable_folder(location: str) -> str:
-    """Made, tried out, and in a form that a later chdir() does not change."""
-    folder = (
-        location.rstrip("/") if is_url(location) else os.path.abspath(os.path.expanduser(location))
-    )
-    trial = f"{folder}/.stepwatch-{os.urandom(4).hex()}"
-    try:
-        create(trial).close()
-        remove(trial)
-    except Exception as error:  # each remote file system has errors of its own
-        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
-        raise InputError(
-            f"can't write to {shown(location)}: {cause}. Choose another folder"
-        ) from None
-    return folder
 
 
 def find_sources(locations: Iterable[str]) -> list[Source]:
@@ -142,7 +96,7 @@ def _remote(url: str) -> list[Source]:
     first, link, rest = url.partition("::")  # a chain, such as a file in a remote archive
     if "://" not in first:  # a cache over another file system
         return [each._replace(location=f"{first}::{each.location}") for each in _remote(rest)]
-    system, path = _file_system(url)
+    system, path = file_system(url)
     is_web = url.startswith(("http://", "https://"))
     if "*" in path.partition("?")[0] or (
         _PATTERN.search(path) and not is_web and not system.exists(path)
@@ -166,13 +120,6 @@ def _url_of(system: Any, name: str, url: str, path: str) -> str:
     """Keeps the URL's host, which the file system's own names leave out."""
     url, path = url.rstrip("/"), path.rstrip("/")
     return url.removesuffix(path) + name if url.endswith(path) else system.unstrip_protocol(name)
-
-
-def _file_system(url: str) -> tuple[Any, str]:
-    from fsspec.core import url_to_fs
-
-    system, path = url_to_fs(url)
-    return system, path
 
 
 def _some(location: str, sources: list[Source], is_folder: bool = False) -> list[Source]:

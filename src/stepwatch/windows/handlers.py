@@ -58,7 +58,7 @@ def save_traces(
 
     Raises ValueError now if nothing can be written there.
     """
-    from stepwatch.traces.sources import writable_folder
+    from stepwatch.traces.locations import writable_folder
 
     return _SaveTraces(writable_folder(os.fspath(dir_name)), worker_name, bool(use_gzip))
 

@@ -90,7 +90,7 @@ def describe_steps(steps: list[int]) -> str:
 def _created(path: str | os.PathLike[str]) -> Iterator[Any]:
     import gzip
 
-    from stepwatch.traces.sources import create
+    from stepwatch.traces.locations import create
 
     with create(os.fspath(path)) as file:
         if os.fspath(path).endswith(".gz"):
