@@ -9,16 +9,16 @@ import time
 import warnings
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from stepwatch._profiler import pickles
 from stepwatch.attach import compiling
 from stepwatch.attach.environment import is_disabled
-from stepwatch.attach.lightning_actions import split_name
 from stepwatch.lightning._base import Profiler, Unrecorded
 from stepwatch.lightning._labels import ACTION_PREFIX
 from stepwatch.lightning._options import DEFAULT, check_options, check_table_options
 from stepwatch.lightning._packages import misconfiguration
+from stepwatch.lightning._roles import Role, role_of
 from stepwatch.record import faults
 from stepwatch.record.spans import MAX_NAMES
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
@@ -29,25 +29,10 @@ if TYPE_CHECKING:
     from stepwatch.lightning._stage_windows import StageWindows
     from stepwatch.windows.window import Window
 
-_FETCHES = {
-    "train_dataloader_next": "training",
-    "val_next": "validation",
-    "test_next": "test",
-    "predict_next": "predict",
-}
 _TOO_SHORT = (
     "The PyTorch Profiler default schedule will be overridden as there is not enough steps to "
     "properly record traces."
 )
-
-
-class _Role(NamedTuple):
-    label: str | None
-    kind: str = ""  # of step
-    opens: bool = False
-    completes: bool = False
-    names_traces: bool = False
-    updates: bool = False
 
 
 class PyTorchProfiler(Profiler):
@@ -90,7 +75,7 @@ class PyTorchProfiler(Profiler):
         vars(self).update(_nothing_recorded())
         self._windows: StageWindows | None
         self._results: Results | None
-        self._roles: dict[str, _Role]
+        self._roles: dict[str, Role]
         self._idle: dict[str, Unrecorded]
         self._exported: deque[str]
         self._open_actions: int
@@ -203,7 +188,7 @@ class PyTorchProfiler(Profiler):
             self._begin()
         if not (windows := self._windows):
             return
-        role = self._roles.get(name) or self._role_of(name)
+        role = self._roles.get(name) or self._learn_role(name)
         if role.opens:
             windows.attempt(windows.before_step, role.kind)
             if windows.was_too_short:
@@ -230,21 +215,9 @@ class PyTorchProfiler(Profiler):
             windows.after_step(role.kind, self._has_updated or name != "run_training_batch")
             self._has_updated = False
 
-    def _role_of(self, name: str) -> _Role:
-        hook = split_name(name)[2]
-        step = next((each for each in self.STEP_FUNCTIONS if name.endswith(each)), None)
-        label: str | None = ACTION_PREFIX + name
-        if (chosen := self._options.labelled) is not None:
-            label = name if name in chosen else hook if hook in chosen else step
-        role = _Role(label, updates=hook == "optimizer_step")
-        if name == "run_training_batch":
-            role = _Role(label, "training", opens=True, completes=True)
-        elif hook in _FETCHES:
-            role = _Role(label, _FETCHES[hook], opens=True)
-        elif step:
-            # A closure can run a batch's training_step many times.
-            is_batch = step != "training_step" or not self._running_trainer()
-            role = _Role(label, step.removesuffix("_step"), is_batch, is_batch, names_traces=True)
+    def _learn_role(self, name: str) -> Role:
+        is_in_trainer = bool(self._running_trainer())
+        role = role_of(name, self.STEP_FUNCTIONS, self._options.labelled, is_in_trainer)
         if len(self._roles) < MAX_NAMES:
             self._roles[name] = role
             is_stock = (type(self).start, type(self).stop) == (
