@@ -28,9 +28,7 @@ def top_lines(live: Live, layout: Layout, height: int | None, silent_s: float = 
             list(_findings(live, layout, rows)),
             list(_phases(live, layout, rows)),
             list(_functions(live, layout, rows)),
-            list(
-                rank_table("Slowest ranks, a step", live.slowest_ranks[: max(2, rows - 2)], layout)
-            ),
+            list(_ranks(live, layout, rows)),
         ]
         if len(lines := spaced(sections)) <= (height or len(lines)):
             return lines
@@ -82,3 +80,7 @@ def _functions(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
     hot += [(x, "in workers") for x in report.worker_functions[: 2 * waits]]
     cells = [[located(x), phase, f"{x.share:.0%}"] for x, phase in hot]
     return layout.table(["Hottest functions", "Phase", "Share"], cells, left=2)
+
+
+def _ranks(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
+    return rank_table("Slowest ranks, a step", live.slowest_ranks[: max(2, rows - 2)], layout)
