@@ -5,7 +5,14 @@ PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 VENDOR := src/stepwatch/render/page/vendor
 C_SOURCES := $(shell find src -name '*.[ch]')
 
+NO_TORCH_TESTS := tests/record tests/store tests/traces tests/analysis/test_status.py \
+	tests/ranks/test_simulated.py tests/test_function_profiles.py tests/test_stored.py \
+	tests/test_without_torch.py --ignore tests/traces/test_fresh.py
+C_TESTS := tests/record tests/test_sampling.py tests/test_endings.py tests/test_faults.py \
+	tests/windows/test_steps.py
+
 .PHONY: demo test lint bench diagnosis uplot clean
+.PHONY: faults fuzz sanitize soak installs pythons oldest newest
 
 demo: .venv/installed
 	$(BIN)/stepwatch run examples/digits.py
@@ -19,12 +26,52 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/run.py --peers $(PEERS) $(ONLY)
 
 diagnosis: .venv/installed
 	$(BIN)/python diagnosis/run.py $(ONLY)
+
+faults: .venv/installed
+	STALL_S=30 $(BIN)/pytest tests/test_faults.py tests/test_endings.py
+	$(BIN)/python checks/inject.py
+
+fuzz: .venv/installed
+	$(BIN)/python checks/fuzz.py run
+	$(BIN)/python checks/fuzz.py trace
+
+# Python never frees all of its own memory, so tests of reference counts look for leaks instead.
+sanitize: .venv/installed
+	rm -rf build
+	CFLAGS='-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all' \
+		$(BIN)/python -m pip install --quiet --no-deps --target build/sanitized .
+	PYTHONPATH=$(CURDIR)/build/sanitized PYTHONMALLOC=malloc \
+		ASAN_OPTIONS=detect_leaks=0:handle_segv=0 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest $(or $(ONLY),$(C_TESTS))
+
+soak: .venv/installed
+	$(BIN)/python benchmarks/soak.py
+
+installs: .venv/installed
+	$(BIN)/python checks/installs.py
+
+pythons:
+	for version in 3.10 3.11 3.12 3.13; do \
+		checks/venv.sh $$version python$$version . hypothesis pandas polars pytest && \
+		.venv-$$version/bin/pytest --quiet $(NO_TORCH_TESTS) || exit 1; \
+	done
+
+oldest:
+	checks/venv.sh oldest python3.10 '.[dev]' torch==2.6.0 'lightning==2.5.*' \
+		'pytorch-lightning==2.5.*'
+	.venv-oldest/bin/pytest --numprocesses 2 $(ONLY)
+
+newest:
+	checks/venv.sh newest python3.13 '.[dev]' torch==2.14.1
+	.venv-newest/bin/pytest --numprocesses 2 $(ONLY)
 
 uplot:
 	npm pack --silent uplot@1.6.32 | xargs -I{} sh -c 'tar -xzf {} && rm {}'
@@ -33,7 +80,7 @@ uplot:
 	rm -r package
 
 clean:
-	rm -rf .venv .venv-peers build src/*.egg-info src/stepwatch/record/*.so
+	rm -rf .venv .venv-* build src/*.egg-info src/stepwatch/record/*.so
 
 # torch comes first, so that nothing else can pull in another version.
 .venv/installed: pyproject.toml setup.py constraints.txt $(C_SOURCES)

@@ -21,12 +21,15 @@ PUBLIC_TRACES = Path(
 )
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 
-TINY_MODEL = """
+# Collecting garbage during imports and at exit is two fifths of a short process's time.
+BEFORE_IMPORTS, AFTER_IMPORTS = "import gc; gc.disable()", "gc.freeze(); gc.enable()"
+
+TINY_MODEL = f"""{BEFORE_IMPORTS}
 import os, signal, sys, time, torch
 torch.manual_seed(0)
 torch.set_num_threads(1)
 model = torch.nn.Linear(4, 1)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01); {AFTER_IMPORTS}
 def batches(count, **options):
     return torch.utils.data.DataLoader(torch.randn(count * 2, 4), batch_size=2, **options)
 def train_on(x):

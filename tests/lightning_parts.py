@@ -4,6 +4,7 @@ import re
 
 import lightning.pytorch
 import torch
+from harness import AFTER_IMPORTS, BEFORE_IMPORTS
 from torch.utils.data import DataLoader
 
 MS = {"data": 3, "forward": 5, "backward": 7, "optimizer": 2, "evaluation": 4}
@@ -116,11 +117,11 @@ def files_in(folder):
     return sorted(re.sub(r"\.\d{15,}\.", ".T.", path.name) for path in folder.iterdir())
 
 
-SCRIPT = f"""
+SCRIPT = f"""{BEFORE_IMPORTS}
 import os, signal, sys, time
 sys.path.insert(0, {__file__.removesuffix("lightning_parts.py")!r})
 import lightning, torch
 from lightning_parts import *
 from stepwatch.lightning import *
-torch.set_num_threads(1)
+torch.set_num_threads(1); {AFTER_IMPORTS}
 """

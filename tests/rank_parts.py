@@ -3,15 +3,17 @@
 import socket
 import sys
 
+from harness import AFTER_IMPORTS, BEFORE_IMPORTS
+
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 TORCHRUN = ("--", sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1")
 
-RANK = """
-import contextlib, os, signal, sys, time, torch
+RANK = f"""{BEFORE_IMPORTS}
+import contextlib, os, signal, sys, time, torch, torch._dynamo
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import all_reduce
-from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.parallel import DistributedDataParallel as DDP; {AFTER_IMPORTS}
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)

@@ -2,6 +2,8 @@
 
 import json
 
+from harness import AFTER_IMPORTS, BEFORE_IMPORTS
+
 SHAPES = """
 import contextlib, hashlib, io, json, sys, warnings, torch
 from torch.utils.data import DataLoader
@@ -101,6 +103,7 @@ for shape in sys.argv[2:]:
             results[shape] = run(shape)
     results[shape]["warnings"] = [str(w.message) for w in caught if w.category is UserWarning]
 print(json.dumps(results))
+gc.freeze()
 """
 NAMES = [
     "fullgraph",
@@ -117,7 +120,7 @@ NAMES = [
 
 def test_graphs_weights_and_warnings_are_those_of_a_script_without_stepwatch(workspace):
     def results(mode, **variables):
-        done = workspace.python(workspace.write(SHAPES), mode, *NAMES, **variables)
+        done = workspace.python(workspace.write(BEFORE_IMPORTS, SHAPES), mode, *NAMES, **variables)
         assert done.returncode == 0, done.stderr
         assert "stepwatch: warning" not in done.stderr
         return json.loads(done.stdout)
@@ -159,7 +162,7 @@ print(hashlib.sha256(state).hexdigest(), torch._dynamo.utils.counters["stats"]["
 
 
 def test_final_weights_are_bit_identical_under_stepwatch_run(workspace):
-    script = workspace.write(TRAINING)
+    script = workspace.write(BEFORE_IMPORTS, TRAINING, AFTER_IMPORTS)
     assert workspace.run(script).stdout == workspace.python(script).stdout != ""
     report = workspace.report()
     assert (report.steps.count, report.steps.updates) == (16, 16)

@@ -134,3 +134,10 @@ def test_any_name_gives_a_safe_file_and_a_missing_span_a_note(workspace):
 def test_bad_names_are_refused_at_the_call(functions):
     with pytest.raises(ValueError, match="span names"):
         stepwatch.profile(functions=functions)
+
+
+def test_a_profiled_span_may_outlast_its_profiler(tmp_path):
+    profiler = stepwatch.profile(tmp_path, quiet=True, functions="open").start()
+    with stepwatch.span("open"):
+        profiler.stop()
+    assert [(each.name, each.calls) for each in profiler.report().spans] == [("open", 1)]

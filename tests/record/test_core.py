@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import sys
 import threading
 import weakref
 from collections import UserDict
@@ -160,20 +159,6 @@ def test_a_span_that_was_used_can_be_freed(core):
     del span
     gc.collect()
     assert gone() is None
-
-
-def test_nothing_leaks(core):
-    span, batch = core.SpanBase("a"), [np.ones(3)]
-    probe = core.Probe(lambda value: value, Event.FETCH, fetches=True)
-    with span:  # which binds its methods, once
-        gc.collect()
-    core.drain_spans()
-    before = [sys.getrefcount(each) for each in (span, batch, batch[0], probe)]
-    for _ in range(100):
-        with span:
-            probe(batch)
-    core.drain_spans()
-    assert [sys.getrefcount(each) for each in (span, batch, batch[0], probe)] == before
 
 
 def test_a_probe_logs_its_outermost_call(core):

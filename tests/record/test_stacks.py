@@ -1,5 +1,6 @@
 """Reading stacks, numbering them, and what code says about itself."""
 
+import dis
 import gc
 import json
 import math
@@ -10,7 +11,6 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 
 from stepwatch.analysis.stacks import StackTree
 from stepwatch.record import _stacks, stack_table, stacks_twin
@@ -47,7 +47,7 @@ def test_a_stack_has_each_function_and_its_line(stacks):
 def test_reading_keeps_neither_locals_nor_code_alive(stacks):
     names, table = {"read": lambda: own_stack(stacks, table)}, StackTable()
     exec("def generated(tensor): return read()", names)
-    tensor = torch.ones(1)
+    tensor = np.ones(1)
     kept = [weakref.ref(tensor), weakref.ref(names["generated"].__code__)]
     gc.disable()
     try:
@@ -105,8 +105,7 @@ def test_the_switch_interval_is_as_the_script_set_it():
     ],
 )
 def test_the_last_call_on_a_line_is_named(source, callee):
-    import dis
-
+    torch = pytest.importorskip("torch")
     names = {"time": time, "torch": torch, "np": np, "math": math, "WEIGHTS": torch.ones(1)}
     names["print"] = print
     exec(f"def f(x, total): {source}", names)
@@ -116,6 +115,8 @@ def test_the_last_call_on_a_line_is_named(source, callee):
 
 
 def test_a_function_is_the_users_own_unless_it_is_installed():
+    torch = pytest.importorskip("torch")
+
     def describe(function):
         return describe_function(function.__code__, function.__globals__)
 
@@ -124,7 +125,8 @@ def test_a_function_is_the_users_own_unless_it_is_installed():
 
     functions = (sort_rows, json.dumps, torch.nn.Linear.forward, np.allclose.__wrapped__)
     assert [describe(each).package for each in functions] == ["", "json", "torch", "numpy"]
-    assert describe(sort_rows).traits == Trait.GENERATOR | Trait.SEES_TORCH | Trait.NUMPY_ONLY
+    seen = describe_function(sort_rows.__code__, {"np": np, "torch": torch})
+    assert seen.traits == Trait.GENERATOR | Trait.SEES_TORCH | Trait.NUMPY_ONLY
 
 
 def simulate_sampling(cost_ns, seconds, fixed_hz=None, one_off_ns=0):

@@ -57,13 +57,13 @@ class SyncSpan(Span):
 
 
 class ProfiledSpan(Span):
-    """Has cProfile run while it is open."""
+    """Has cProfile run while it is open. It may have become a plain Span again by its end."""
 
     __slots__ = ()
 
     @uncompiled
     def __enter__(self) -> "ProfiledSpan":
-        super().__enter__()
+        super(Span, self).__enter__()
         try:  # not `faults.contained`, whose own end would be profiled
             if _profiles and core.is_recording():
                 _profiles.enter(self.name)
@@ -79,7 +79,7 @@ class ProfiledSpan(Span):
         except Exception as error:
             _stop_profiling(error)
         finally:
-            super().__exit__(*exception)
+            super(Span, self).__exit__(*exception)
 
 
 _profiles: "FunctionProfiles | None" = None
