@@ -75,6 +75,31 @@ def test_a_fork_and_the_scripts_own_timer_are_left_alone(workspace):
     assert done.stderr.count("Timeout (0:00:01)") == 2 and not list(workspace.out.glob("stacks-*"))
 
 
+SUSPENDED = """
+import os, time
+from pathlib import Path
+from stepwatch.record.last_resort import LastResort
+resort, file = LastResort(), Path("stacks")
+resort.put_off(1), resort.prepare(file, b"header")
+{}
+print(file.read_text()[6:], end="")
+"""
+
+
+@pytest.mark.parametrize(
+    ("pause", "is_dumped"),
+    [
+        ("os.system(f'kill -STOP {os.getpid()}; sleep 2; kill -CONT {os.getpid()}')", False),
+        ("[time.sleep(0.01) for _ in range(200)]", False),
+        ("import ctypes; ctypes.PyDLL(None).sleep(3)", True),
+    ],
+    ids=["suspended", "only the ticks stop", "frozen"],
+)
+def test_frames_are_read_without_the_gil_only_while_none_can_change(workspace, pause, is_dumped):
+    done = workspace.python("-c", SUSPENDED.format(f"{pause}; time.sleep(0.3)"))
+    assert (done.returncode, "most recent call first" in done.stdout) == (0, is_dumped), done.stderr
+
+
 def looked_at_from(clock, profiler, work):
     """`work` is given a function that blocks until the report has been made."""
     blocked, release = threading.Event(), threading.Event()

@@ -1,6 +1,5 @@
 """All that is switched on while this process records: the hooks and the collector."""
 
-import faulthandler
 import os
 import sys
 import time
@@ -13,7 +12,6 @@ from stepwatch.attach.environment import ChildEnvironment, inherited_launch_file
 from stepwatch.attach.patches import Patches
 from stepwatch.record import faults
 from stepwatch.record.collector import Collector
-from stepwatch.record.last_resort import giving_way
 from stepwatch.record.live_totals import Meter
 from stepwatch.record.recording import Recording
 from stepwatch.record.sampler import hiding_our_interval
@@ -43,8 +41,6 @@ class _Session:
         settings_hooks.install(self._patches, lambda meter: self.collector.start_as_worker(meter))
         torch_hooks.install(self._patches)
         distributed_hooks.install(self._patches)
-        for name in ("dump_traceback_later", "cancel_dump_traceback_later"):
-            self._patches.wrap(faulthandler, name, giving_way(lambda: self.collector.last_resort))
         trainers.install(self._patches, lambda stage: self.collector.change_stage(stage))
         self._patches.wrap(sys, "getswitchinterval", hiding_our_interval)
         self._patches.after_import("torch", self._device_timing)
@@ -169,28 +165,17 @@ def _ensure_session() -> _Session:
     return _session
 
 
-@faults.guarded("preparing for forks")
+@faults.guarded("preparing windows for forks")
 def _before_fork() -> None:
     if _session:
-        with faults.contained("taking windows"):
-            _session.windows.before_fork()
-        _session.collector.last_resort.before_fork()
-
-
-@faults.guarded("going on after forks")
-def _after_fork_in_parent() -> None:
-    if _session:
-        _session.collector.last_resort.after_fork()
+        _session.windows.before_fork()
 
 
 def _after_fork() -> None:
     if _session:
         with faults.contained("recording in a forked process"):
-            _session.collector.last_resort.after_fork()
             _session.restart_after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork
-    )
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

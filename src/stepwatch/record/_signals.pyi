@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 def watch(number: int, was_replaced: bool, /) -> None:
     """Note the signal when it comes, then do what was to be done.
 
@@ -13,3 +15,11 @@ def take_seen() -> int:
 
 def is_dying() -> bool: ...
 def die_if_due() -> None: ...
+def borrow_dump(register: Callable[[int], None], /) -> int:
+    """`register` gives a signal to faulthandler. Return a new watch, which ends any earlier one."""
+
+def dump_when_frozen(watch: int, descriptor: int, /) -> None:
+    """Block without the GIL until `cancel_dump()`, and dump once each time the limit passes."""
+
+def put_off_dump(seconds: int, /) -> None: ...
+def cancel_dump() -> None: ...

@@ -39,7 +39,7 @@ class Collector:
         self._notes: list[str] = []
         self._training_thread_id: int | None = None
         self._profilers = Profilers(self._notes.append)
-        self._watchdog, self.last_resort = Watchdog(core.now_ns()), LastResort()
+        self._watchdog, self._last_resort = Watchdog(core.now_ns()), LastResort()
 
         facts.take()
         faults.listen(self._notes.append)
@@ -112,7 +112,7 @@ class Collector:
             for stop in (
                 timer.stop if timer else int,
                 self._profilers.stop,
-                self.last_resort.close,
+                self._last_resort.close,
             ):
                 with faults.contained("a part of recording"):
                     stop()
@@ -184,10 +184,10 @@ class Collector:
 
     def _put_off_last_resort(self, ident: int) -> None:
         if rank := identity.rank_and_world_size():
-            self.last_resort.put_off(self._watchdog.limit_ns / 1e9)
+            self._last_resort.put_off(self._watchdog.limit_ns / 1e9)
             for recording in self._open_recordings()[:1]:
                 path = frozen_file(recording.launch_file.parent, rank[0], os.getpid())
-                prepare = functools.partial(self.last_resort.prepare, path, header(ident))
+                prepare = functools.partial(self._last_resort.prepare, path, header(ident))
                 recording.in_folder("watching for hangs", prepare)
 
     @contextmanager

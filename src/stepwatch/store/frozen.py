@@ -7,7 +7,7 @@ from stepwatch.store.records import Function, Stall, ThreadStack
 
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x([0-9a-f]+)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_START = re.compile(r"Training thread: ([0-9a-f]+)\nTimeout \((\d+):(\d+):(\d+)")
+_START = re.compile(r"Training thread: ([0-9a-f]+)\nFrozen for (\d{1,9}) s")
 _LIBRARY = re.compile(
     r"[/\\](?:site|dist)-packages[/\\](\w+)|[/\\](stepwatch)[/\\]|lib[/\\]python\d|^<"
 )
@@ -31,9 +31,8 @@ def read_frozen(run: Path, rank: int, pid: int) -> Stall | None:
     threads = {int(x, 16): _frames(block) for x, block in zip(parts[::2], parts[1::2], strict=True)}
     if not (threads and (start := _START.match(text))):
         return None
-    hours, minutes, seconds = map(int, start.groups()[1:])
     ordered = [threads.pop(int(start[1], 16), []), *threads.values()]
-    idle_ns = (3600 * hours + 60 * minutes + max(1, seconds)) * 10**9
+    idle_ns = max(1, int(start[2])) * 10**9
     return Stall(0, idle_ns, threads=[ThreadStack("", each) for each in ordered])
 
 

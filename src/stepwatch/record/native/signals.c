@@ -9,6 +9,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "frozen.h"
+
 #define TICK_NS 500000000
 #define GRACE_TICKS 4
 
@@ -172,6 +174,10 @@ static PyMethodDef functions[] = {
     {"take_seen", take_seen, METH_NOARGS, NULL},
     {"is_dying", is_dying, METH_NOARGS, NULL},
     {"die_if_due", die_if_due, METH_NOARGS, NULL},
+    {"borrow_dump", borrow_dump, METH_O, NULL},
+    {"dump_when_frozen", dump_when_frozen, METH_VARARGS, NULL},
+    {"put_off_dump", put_off_dump, METH_VARARGS, NULL},
+    {"cancel_dump", cancel_dump, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
