@@ -6,6 +6,7 @@ which the first call of one function raises, on whichever thread that is.
 
 import _thread
 import argparse
+import contextlib
 import gc
 import json
 import logging
@@ -17,6 +18,7 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Callable
+from fnmatch import fnmatch
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -87,7 +89,21 @@ def lightning(model: torch.nn.Module) -> None:
         Trainer(max_epochs=1, **quiet).fit(Module(), _loader(3), _loader(1))
 
 
-SCENARIOS = {each.__name__: each for each in (plain, windows, lightning)}
+def transformers(model: torch.nn.Module) -> None:
+    from transformers import Trainer, TrainingArguments
+
+    class Module(torch.nn.Module):
+        def forward(self, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+            return {"loss": self.inner(input_ids).square().mean()}
+
+    (module := Module()).inner, rows = model, [{"input_ids": x} for x in torch.randn(24, 4)]
+    options = {"eval_strategy": "epoch", "logging_strategy": "no", "disable_tqdm": True}
+    arguments = TrainingArguments("saved", num_train_epochs=1, use_cpu=True, **options)
+    with stepwatch.profile("out", quiet=True), contextlib.redirect_stdout(None):
+        Trainer(module, arguments, train_dataset=rows, eval_dataset=rows).train()
+
+
+SCENARIOS = {each.__name__: each for each in (plain, windows, lightning, transformers)}
 
 
 def _name(code: CodeType) -> str:
@@ -184,15 +200,19 @@ def main() -> int:
     if "lightning" in (scenarios := options.scenarios or list(SCENARIOS)):
         __import__("lightning")
         logging.disable(logging.INFO)
+    if "transformers" in scenarios:
+        __import__("transformers.trainer")
+    gc.freeze()
     for module in ("attach.session", "_report", "_remote", "_metrics", "windows.controller"):
         __import__(f"stepwatch.{module}")
 
-    tried, failures = set(_ENTRY_POINTS), 0
+    tried, failures = set[str](), 0
     with tempfile.TemporaryDirectory() as scratch:
         for scenario in scenarios:
             (clean,) = _run(scenario, [None], Path(scratch))
             assert (clean / "result").exists(), (clean / "stderr").read_text()
             weights, called = json.loads((clean / "result").read_text())
+            called = [x for x in called if not any(fnmatch(x, y) for y in _ENTRY_POINTS)]
             # A report runs inside one guard, which a few of its functions stand for.
             targets = sorted(x for x in set(called) - tried if options.only in x)
             targets = [x for at, x in enumerate(targets) if at % 20 == 0 or not _reports(x)]

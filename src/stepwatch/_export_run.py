@@ -54,6 +54,8 @@ class RunExport:
             known = listed(list(groups)) or "none"
             raise InputError(f"{self.title} has none of the ranks {ranks.text}. It has {known}")
         self.notes: list[str] = []
+        if ranks.lacks(list(groups)):
+            self.notes.append(f"Of the ranks {ranks.text}, it has only {listed([*self._files])}.")
 
     def groups(self) -> Iterator[Group]:
         clocks = Clocks(self._run.launches)

@@ -98,6 +98,9 @@ class TraceExport:
             raise InputError(
                 f"none of the {what} {wanted.text} is in {self.title}. Those there: {known}"
             )
+        if wanted.lacks(list(found)):
+            there = listed([x for x in sorted(found) if wanted.holds(x)])
+            self.notes.append(f"Of the {what} {wanted.text}, it has only {there}.")
 
 
 def _title(trace: Subject) -> str:

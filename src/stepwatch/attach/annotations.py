@@ -70,6 +70,10 @@ class Annotations:
         elif ranges := self._own.get(key):
             self._end(ranges.pop())
 
+    @faults.guarded("naming ranges in windows")
+    def _encode_safely(self, name: str) -> str:
+        return self._encode(name)
+
     @uncompiled
     def _on_span(self, span: Any, begins: bool) -> None:
         self.change(span, span.name, begins)
@@ -85,7 +89,7 @@ class Annotations:
             name = record.name
             if threading.get_ident() != self._thread or not isinstance(name, str):
                 return original(record)
-            record.name = self._encode(name)
+            record.name = self._encode_safely(name) or name
             try:
                 result = original(record)
             finally:

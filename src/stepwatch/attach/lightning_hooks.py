@@ -48,14 +48,9 @@ def watch_stage(patches: Patches, trainer: Any) -> Timers:
         name = "tune"
     validation = Action("run_validation", rows.VALIDATION, Event.VALIDATE)
 
-    @contextlib.contextmanager
-    def sanity_check() -> Iterator[None]:
-        own = Patches()
-        try:
-            trainers.enter_stage(own, SANITY_CHECK, "lightning", False, model)
-            yield
-        finally:
-            own.undo()
+    def sanity_check() -> Any:
+        trainers.enter_stage(own := Patches(), SANITY_CHECK, "lightning", False, model)
+        return _ending_with(own.undo)
 
     def evaluation(loop: Any) -> Any:
         if loop.trainer is not trainer:
@@ -63,9 +58,7 @@ def watch_stage(patches: Patches, trainer: Any) -> Timers:
         return sanity_check() if trainer.sanity_checking else validation
 
     def loop_of(running: Any) -> Any:
-        ending = contextlib.ExitStack()
-        ending.callback(trainers.end_loop)
-        return ending if running is trainer else None
+        return _ending_with(trainers.end_loop) if running is trainer else None
 
     def writing(kind: type, method: str, logger: Any) -> Action | None:
         is_own = type(logger) is kind  # and not a subclass's, which has a wrapper too
@@ -84,17 +77,16 @@ def watch_stage(patches: Patches, trainer: Any) -> Timers:
 def watch_trainers(patches: Patches, trainer_type: type) -> None:
     """For Trainers that were not given a StepwatchProfiler."""
 
-    @contextlib.contextmanager
-    def watching(trainer: Any) -> Iterator[None]:
-        own, theirs = Patches(), trainer.profiler
-        try:
-            with faults.contained("watching Lightning"):
-                trainer.profiler = _Beside(theirs, watch_stage(own, trainer))
-            yield
-        finally:
+    def watching(trainer: Any) -> Any:
+        def put_back() -> None:
             if type(trainer.profiler) is _Beside:
                 trainer.profiler = theirs
-            own.undo()
+
+        own, theirs = Patches(), trainer.profiler
+        with faults.contained("watching Lightning"):
+            trainer.profiler = _Beside(theirs, watch_stage(own, trainer))
+        own.on_undo(put_back)
+        return _ending_with(own.undo)
 
     def run(trainer: Any) -> Any:
         profiler_type = type(trainer.profiler)
@@ -104,6 +96,12 @@ def watch_trainers(patches: Patches, trainer_type: type) -> None:
         return watching(trainer) if is_wanted else None
 
     patches.wrap(trainer_type, "_run", timed(run))
+
+
+def _ending_with(call: Callable[[], None]) -> contextlib.ExitStack:
+    ending = contextlib.ExitStack()
+    ending.callback(call)
+    return ending
 
 
 def package_of(trainer: Any) -> str | None:

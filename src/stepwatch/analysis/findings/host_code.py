@@ -66,7 +66,7 @@ def _finding(ledger: Ledger, own: Mask, whole: Mask) -> Finding:
         evidence += ". It runs inside the model, but is no tensor operation."
         advice = "Move it out of the forward pass, or write it with tensor operations."
     elif in_other and every_step:
-        evidence += ", after the backward pass."
+        evidence += ", after the backward pass." if ledger.loop.phase_s[BACKWARD] else "."
         advice, gain_s = "Run it every 10th step, if it only measures or logs.", total_s * 0.9
     else:
         evidence += "."

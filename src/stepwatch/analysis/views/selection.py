@@ -33,6 +33,10 @@ class Selection:
             raise InputError(f"{flag} can't be {text!r}. Give numbers and ranges, such as 0,4-7")
         return cls(text, ranges)
 
+    def lacks(self, numbers: list[int]) -> bool:
+        """Whether some number or range in it matches none of these."""
+        return bool(self.text) and not all(any(x in each for x in numbers) for each in self.ranges)
+
     def holds(self, numbers: ArrayLike) -> NDArray[np.bool_]:
         given = np.asarray(numbers, np.int64)
         found: NDArray[np.bool_] = np.any(
