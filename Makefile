@@ -60,7 +60,8 @@ installs: .venv/installed
 
 pythons:
 	for version in 3.10 3.11 3.12 3.13; do \
-		checks/venv.sh $$version python$$version . hypothesis pandas polars pytest && \
+		checks/venv.sh $$version python$$version . 'fsspec[http]' requests hypothesis pandas \
+			polars pytest && \
 		.venv-$$version/bin/pytest --quiet $(NO_TORCH_TESTS) || exit 1; \
 	done
 

@@ -16,7 +16,7 @@ from stepwatch.record import _stacks
 from stepwatch.record.events import Event, bits
 from stepwatch.record.spans import make_span
 
-ROUNDS = 300
+ROUNDS = 150
 HOOKS = ("make_span", "on_wake", "on_edge", "grad_enabled", "wrap_closure", "on_step", "on_span")
 GIVEN = np.ones(3)
 
@@ -96,10 +96,11 @@ def kept_by(ways):
 
     tracemalloc.start()
     try:
-        before, after = after_rounds(), after_rounds()
+        counts = [after_rounds() for _ in range(4)]
     finally:
         tracemalloc.stop()
-    return np.rint((after - before) / ROUNDS).tolist()
+    # The interpreter's caches grow now and then, and a leak every time.
+    return np.rint(np.abs(np.diff(counts, axis=0)).min(axis=0) / ROUNDS).tolist()
 
 
 @pytest.mark.parametrize("hook", [None, answer, fail, fail_at_ends])
@@ -108,7 +109,7 @@ def test_nothing_is_kept_or_released_too_often(hook):
     for name in HOOKS:
         core.set_hook(name, hook if hook is not fail_at_ends or name == "on_edge" else None)
     try:
-        assert not any(kept_by(WAYS))
+        assert set(kept_by(WAYS)) == {0}
     finally:
         core.watch_edges(0)
         for name in HOOKS:

@@ -240,9 +240,8 @@ def test_bad_input_leaves_an_earlier_file_alone(cli, exact_run, tmp_path, option
 
 @pytest.mark.parametrize("source", ["exact_run", "trace"])
 def test_a_rank_that_is_not_there_gets_a_note(workspace, request, source):
-    options = ("--format", "csv", "--table", "phases" if source == "trace" else "steps")
     path = request.getfixturevalue(source)
-    done = workspace.stepwatch("export", path, *options, "--ranks", "0,9", "--out", "-")
+    done = workspace.stepwatch("export", path, "--format", "chrome", "--ranks", "0,9", "--out", "-")
     assert (done.returncode, "Of the ranks 0,9, it has only 0." in done.stderr) == (0, True)
 
 
