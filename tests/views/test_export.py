@@ -238,11 +238,11 @@ def test_bad_input_leaves_an_earlier_file_alone(cli, exact_run, tmp_path, option
     assert (tmp_path / "out").read_text() == "earlier" and not list(tmp_path.glob(".*"))
 
 
-@pytest.mark.parametrize("source", ["exact_run", "trace"])
-def test_a_rank_that_is_not_there_gets_a_note(workspace, request, source):
+@pytest.mark.parametrize(("source", "rank"), [("exact_run", 0), ("trace", 3)])
+def test_a_rank_that_is_not_there_gets_a_note(workspace, request, source, rank):
     path = request.getfixturevalue(source)
-    done = workspace.stepwatch("export", path, "--format", "chrome", "--ranks", "0,9", "--out", "-")
-    assert (done.returncode, "Of the ranks 0,9, it has only 0." in done.stderr) == (0, True)
+    done = workspace.stepwatch("export", path, "--format=chrome", "--ranks=0,3", "--out=-")
+    assert done.returncode == 0 and f"Of the ranks 0,3, it has only {rank}." in done.stderr
 
 
 def test_destinations(cli, export, trace, tmp_path):

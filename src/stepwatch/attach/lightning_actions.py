@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Final
 
-from stepwatch.attach.trainers import Action
+from stepwatch.attach.trainers import Action, callback_action
 from stepwatch.record.events import Event
 from stepwatch.record.spans import span
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
@@ -84,7 +84,7 @@ def _hook(name: str, holder: Any, hook: str) -> Timer:
 def _of_callbacks(key: str, hook: str, trainer: Any) -> Timer:
     alike = [each for each in trainer.callbacks if each.state_key == key] or [None]
     timers = [
-        _hook(f"[Callback]{key}{f'#{number}' * (number > 1)}.{hook}", callback, hook)
+        _hook(callback_action(key, number, hook), callback, hook)
         for number, callback in enumerate(alike, 1)
     ]
     return timers[0] if len(timers) == 1 else _InTurn(timers)

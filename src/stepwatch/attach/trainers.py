@@ -39,6 +39,11 @@ class Action:
         _mark(self._code + 1, RAISED if kind else self._phase)
 
 
+def callback_action(key: str, number: int, hook: str) -> str:
+    """`number` counts callbacks that share a key, from 1."""
+    return f"[Callback]{key}{f'#{number}' * (number > 1)}.{hook}"
+
+
 def timed(action_of: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
     """To wrap a method in the context manager that `action_of` gives for its object, if any."""
 

@@ -102,15 +102,18 @@ def _watch_stage(patches: Patches, name: str, trainer: Any) -> None:
 def _watch_callbacks(patches: Patches, handler: Any) -> None:
     base = sys.modules["transformers.trainer_callback"].TrainerCallback
 
+    @faults.guarded("timing callbacks")
+    def action_for(callback: Any, event: str, seen: dict[str, int]) -> Action | None:
+        name = type(callback).__name__
+        number = seen[name] = seen.get(name, 0) + 1
+        if getattr(getattr(callback, event, None), "__func__", None) is getattr(base, event, base):
+            return None
+        return Action(trainers.callback_action(name, number, event), rows.HOOKS)
+
     def in_turn(event: str) -> Iterator[Any]:
         seen: dict[str, int] = {}
         for callback in handler.callbacks:
-            name = type(callback).__name__
-            number = seen[name] = seen.get(name, 0) + 1
-            if getattr(getattr(callback, event), "__func__", None) is getattr(base, event, base):
-                yield callback
-                continue
-            with Action(f"[Callback]{name}{f'#{number}' * (number > 1)}.{event}", rows.HOOKS):
+            with action_for(callback, event, seen) or contextlib.nullcontext():
                 yield callback
 
     def wrap(original: _Function) -> _Function:
@@ -152,15 +155,19 @@ def _count_tokens(patches: Patches, owner: type) -> None:
             facts.add(Tokens(core.now_ns(), batches, tokens))
         batches, tokens, written = 0, 0, written + batches
 
+    @faults.guarded("counting tokens")
+    def count(inputs: Any) -> None:
+        nonlocal batches, tokens
+        ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
+        if isinstance(ids, sys.modules["torch"].Tensor):
+            batches, tokens = batches + 1, tokens + ids.numel()
+            if batches > written / 4:
+                write()
+
     def wrap(original: _Function) -> _Function:
         @functools.wraps(original)
         def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal batches, tokens
-            ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
-            if isinstance(ids, sys.modules["torch"].Tensor):
-                batches, tokens = batches + 1, tokens + ids.numel()
-                if batches > written / 4:
-                    write()
+            count(inputs)
             return original(self, model, inputs, *args, **kwargs)
 
         return training_step
