@@ -66,7 +66,7 @@ pythons:
 	done
 
 oldest:
-	checks/venv.sh oldest python3.10 '.[dev]' torch==2.6.0 'lightning==2.5.*' \
+	checks/venv.sh oldest python3.10 '.[dev]' torch==2.9.1 'lightning==2.5.*' \
 		'pytorch-lightning==2.5.*'
 	.venv-oldest/bin/pytest --numprocesses 2 $(ONLY)
 

@@ -16,7 +16,9 @@ CHECKS = Path(__file__).parents[1] / "checks"
 
 # Importing torch is most of a process's time, so each case is a fork of one that has done so.
 CASES = """
-import asyncio, contextlib, cProfile, io, json, pdb, random, shutil, threading, traceback
+import asyncio, contextlib, cProfile, io, json, pdb, pickle, random, resource, shutil, threading
+import traceback
+from unittest import mock
 import stepwatch
 
 def train(steps=20, pause_s=0, each=int):
@@ -152,6 +154,28 @@ def deep_nesting():
             spans.enter_context(stepwatch.span(f"depth {depth % 5000}"))
         train(40)
 
+def no_descriptors_for_a_while():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    train(10), resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    train(20, 0.05), resource.setrlimit(resource.RLIMIT_NOFILE, limits), train(10)
+
+def mocked_clock():
+    names = ("monotonic", "monotonic_ns", "perf_counter", "thread_time_ns", "time", "sleep")
+    mocks, sleep = {name: mock.Mock(return_value=1) for name in names}, time.sleep
+    train(20)
+    with mock.patch.multiple(time, **mocks):
+        sleep(1)
+    assert not any(each.called for each in mocks.values())
+    train(20)
+
+def counting_lengths():
+    class Counted(list):
+        __len__ = mock.Mock(return_value=40)
+    sampler = torch.utils.data.BatchSampler(Counted(range(40)), 1, drop_last=False)
+    for x in torch.utils.data.DataLoader(torch.ones(40, 2, 4), batch_sampler=sampler):
+        train_on(x[0])
+    assert not Counted.__len__.called and pickle.loads(pickle.dumps(os._exit)) is os._exit
+
 def undisturbed():
     train(40)
 
@@ -183,7 +207,8 @@ AS_IT_WOULD_HAVE = {
     **dict.fromkeys(["stalling", "forking", "own_handlers", "moving_and_closing"], (40, "")),
     **dict.fromkeys(["threads", "in_asyncio", "under_pdb", "under_coverage"], (40, "")),
     **dict.fromkeys(["under_own_profilers", "jumping_clock", "many_names"], (40, "")),
-    **dict.fromkeys(["deep_nesting", "handlers_that_raise"], (40, "")),
+    **dict.fromkeys(["deep_nesting", "handlers_that_raise", "mocked_clock"], (40, "")),
+    **dict.fromkeys(["no_descriptors_for_a_while", "counting_lengths"], (40, "")),
 }
 
 

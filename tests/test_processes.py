@@ -160,7 +160,7 @@ def test_a_script_without_torch_sees_nothing_of_us(workspace, form):
     done = workspace.finish(workspace.start_run(*arguments), "typed")
     watched = json.loads(done.stdout)
     assert watched[:4] == bare[:4]
-    assert set(watched[4]) - set(bare[4]) <= {"sitecustomize"}
+    assert set(watched[4]) - set(bare[4]) <= {"sitecustomize", "atexit"}
     assert "no Python process imported torch" in notes_of(workspace.report())
 
 

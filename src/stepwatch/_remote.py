@@ -5,9 +5,9 @@ import contextlib
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from stepwatch._errors import InputError
@@ -75,10 +75,10 @@ class Upload:
         start_thread(self._run, "uploading", self._die)
 
     def _run(self) -> None:
-        started = time.monotonic()
+        started = monotonic()
         is_last = False
         while not is_last:
-            interval_s = (time.monotonic() - started) * _SHARE_OF_AGE
+            interval_s = (monotonic() - started) * _SHARE_OF_AGE
             is_last = self._is_over.wait(min(max(interval_s, _LEAST_INTERVAL_S), _MOST_INTERVAL_S))
             self._send()
         self._has_ended.set()

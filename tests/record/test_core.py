@@ -185,6 +185,8 @@ def test_a_probe_has_its_functions_attributes(core):
     probe = core.Probe(inspect.getdoc, Event.CLOSURE)
     assert probe.__name__ == "getdoc"
     assert inspect.signature(probe) == inspect.signature(inspect.getdoc)
+    core.Probe(closure := lambda: None, Event.CLOSURE).calls = 1
+    assert closure.calls == 1
 
 
 def test_a_span_may_end_on_another_thread(core, clock):

@@ -1,5 +1,6 @@
 """Traces that the installed torch writes, against its own tables and counters."""
 
+import inspect
 import time
 
 import pytest
@@ -210,6 +211,10 @@ def test_a_real_late_rank_is_named_with_its_phase(workspace):
     assert [(x.name, x.calls) for x in report.collectives] == [("all_reduce", 4)]
 
 
+@pytest.mark.skipif(
+    "use_python_export" not in inspect.signature(profile.export_chrome_trace).parameters,
+    reason="this torch has one exporter",
+)
 def test_torchs_python_exporter_gives_the_same_memory(tmp_path):
     peaks = []
     for use_python in (False, True):

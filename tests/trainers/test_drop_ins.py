@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch import profilers as theirs
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning_parts import Net, files_in
+from lightning_parts import Net, files_in, like_lightning_2_6
 from window_parts import is_kineto_off, names_in
 
 from stepwatch import lightning as ours
@@ -30,6 +30,7 @@ NAMES = st.text(
 )
 
 
+@like_lightning_2_6
 @given(
     st.dictionaries(NAMES, st.lists(st.floats(1e-7, 1e4), min_size=1, max_size=4), min_size=1),
     st.booleans(),
@@ -49,6 +50,7 @@ def test_the_simple_table_is_lightnings_to_the_letter(durations, extended, stage
     assert SimpleProfiler().summary() == theirs.SimpleProfiler().summary()
 
 
+@like_lightning_2_6
 @given(st.none() | NAMES, st.none() | NAMES, st.sampled_from([None, 0, 3]))
 def test_file_names_are_lightnings(filename, action, rank):
     def name(module):

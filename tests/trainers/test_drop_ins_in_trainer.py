@@ -12,7 +12,7 @@ import pytest
 import torch
 from lightning.pytorch import profilers as theirs
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
-from lightning_parts import Net, files_in, loader, run_stage, trainer_with
+from lightning_parts import Net, files_in, like_lightning_2_6, loader, run_stage, trainer_with
 from torch._dynamo.testing import CompileCounter
 from window_parts import is_kineto_off, names_in
 
@@ -83,6 +83,7 @@ def test_simple_against_lightnings(tmp_path, manual, extended):
     assert mine == other and mine[0]["run_training_batch"] == 6
 
 
+@like_lightning_2_6
 @pytest.mark.parametrize("manual", [False, True])
 def test_advanced_against_lightnings(tmp_path, manual):
     mine, other = (

@@ -54,7 +54,11 @@ def test_bad_arguments_are_named(wrong):
         ({"record_shape": True}, TypeError, "record_shape"),
         ({"schedule": "wait=1"}, ValueError, "schedule can't be"),
         ({"schedule": lambda step: 2}, ValueError, "can't return 2"),
-        ({"schedule": lambda step: ProfilerAction.DEVICE_STOPPED}, ValueError, "DEVICE_STOPPED"),
+        *(
+            ({"schedule": lambda step, action=action: action}, ValueError, action.name)
+            for action in ProfilerAction
+            if action.name not in stepwatch.Action.__members__
+        ),
         ({"on_trace_ready": "logs/"}, ValueError, "on_trace_ready can't be"),
         ({"activities": ["gpu"]}, ValueError, "activities can't be"),
         ({"keep_windows": 0}, ValueError, "keep_windows can't be"),

@@ -1,5 +1,6 @@
 """One thread's rows as a loop: where it starts and ends, its steps, and its phases."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwatch.store.reader import Table
+from stepwatch.store.records import Suspension
 from stepwatch.store.rows import (
     BACKWARD,
     CHECKPOINT,
@@ -96,7 +98,9 @@ def _lie_in(
     return is_inside
 
 
-def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
+def find_loop(
+    rows: Table, *, ended_normally: bool, suspensions: Sequence[Suspension] = ()
+) -> Loop | None:
     flags = np.array(rows["flags"])
     trains, is_marked = bool(has(flags, Flag.TRAINED).any()), bool(has(flags, Flag.MARKED).any())
     bounds = _bounds(flags, trains, is_marked)
@@ -104,6 +108,7 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
         return None
     before, rows, flags = rows[: bounds.start], rows[bounds], flags[bounds]
     phase_ns = np.array(rows["phase_ns"])
+    suspended_ns = sum(_take_out(each, rows["start_ns"], phase_ns) for each in suspensions)
     batches = rows["batches"].astype(np.int64)
     evaluation = has(flags, Flag.EVALUATION)
     if trains and evaluation[-1] and batches[-1] == 1 and not flags[-1] & _EVALUATED:
@@ -156,7 +161,7 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
     start_ns = int(rows["start_ns"].min() - unseen_ns)
     return Loop(
         start_ns=start_ns,
-        end_ns=start_ns + round(total_ns.sum()),
+        end_ns=start_ns + round(total_ns.sum()) + suspended_ns,
         phase_s=total_ns / 1e9,
         step_s=step_ns / 1e9,
         step_start_ns=np.maximum.accumulate(step_start_ns),
@@ -178,6 +183,18 @@ def find_loop(rows: Table, *, ended_normally: bool) -> Loop | None:
         trains=trains,
         is_marked=is_marked,
     )
+
+
+def _take_out(pause: Suspension, starts_ns: NDArray[np.int64], phase_ns: NDArray[Any]) -> int:
+    """From the one phase that is long enough to hold it. Return its length, if there is one."""
+    into_ns = pause.time_ns - pause.length_ns / 2 - starts_ns
+    holds = (into_ns > 0) & (into_ns < _row_totals(phase_ns))
+    for row in np.flatnonzero(holds)[:1]:
+        times = phase_ns[row]
+        if times.max() > 0.99 * pause.length_ns:
+            times[times.argmax()] = max(0, times.max() - pause.length_ns)
+            return pause.length_ns
+    return 0
 
 
 def has(flags: NDArray[np.uint32], any_of: int) -> Mask:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepwatch._units import counted, listed
+from stepwatch._units import counted, duration, listed
 from stepwatch.analysis.device import DeviceTimes
-from stepwatch.analysis.loop import Loop, has
+from stepwatch.analysis.loop import CLOCK_SLACK_NS, Loop, has
 from stepwatch.analysis.ranks import Ranks
 from stepwatch.analysis.report import Status
 from stepwatch.store.reader import StoredRun
@@ -29,6 +29,7 @@ def collect_notes(
         *(_on_missing_steps(run, loops, status) if not any(len(x.step_s) for x in loops) else ()),
         *(note for loop in loops if len(loop.step_s) for note in _on_steps(loop)),
         *_on_batches(loops),
+        *_on_suspensions(ranks),
         *_on_ranks(ranks),
         *_on_device(run, loops, devices),
         *_on_function_profiles(run, status),
@@ -53,9 +54,26 @@ def _on_missing_steps(run: StoredRun, loops: list[Loop], status: Status) -> Iter
     else:
         cause = (
             "no Python process imported torch (one is not seen if it is started with -I, -E or "
-            "-S, with PYTHONPATH replaced, or with STEPWATCH_DISABLE set)"
+            "-S, with PYTHONPATH replaced, or with STEPWATCH_DISABLE set; and one that the command "
+            "left running shows in a later report)"
         )
     yield f"No step was found: {cause}. To mark steps, {_MARK_STEPS}, or {_TIME_SOURCE}."
+
+
+def _on_suspensions(ranks: Ranks) -> Iterator[str]:
+    totals_ns = (
+        sum(x.length_ns for x in each.process.suspensions if _is_in(each.loop, x.time_ns))
+        for each in ranks.loops
+    )
+    if longest_ns := max(totals_ns, default=0):
+        yield (
+            f"The job was suspended for {duration(longest_ns / 1e9)}. That is left out of the loop "
+            "and its steps, but not out of spans or device time."
+        )
+
+
+def _is_in(loop: Loop, time_ns: int) -> bool:
+    return loop.start_ns < time_ns <= loop.end_ns + CLOCK_SLACK_NS
 
 
 def _on_steps(loop: Loop) -> Iterator[str]:

@@ -56,7 +56,7 @@ def find_ranks(processes: list[StoredProcess]) -> Ranks:
         ProcessLoop(process, thread, replace(loop, earlier_steps=thread.earlier_steps))
         for process in processes
         for thread in process.threads.values()
-        if (loop := find_loop(thread.rows, ended_normally=_ended_normally(process)))
+        if (loop := _loop_of(process, thread))
     ]
     best = max(map(_standing, found), default=None)
     chosen = [each for each in found if _standing(each) == best]
@@ -71,6 +71,11 @@ def find_ranks(processes: list[StoredProcess]) -> Ranks:
         else:  # it ran alongside, without a process group to give it a rank
             same_number.append([each])
     return Ranks([rank for number in sorted(by_number) for rank in by_number[number]], left_out)
+
+
+def _loop_of(process: StoredProcess, thread: ThreadRows) -> Loop | None:
+    ended = _ended_normally(process)
+    return find_loop(thread.rows, ended_normally=ended, suspensions=process.suspensions)
 
 
 def _ended_normally(process: StoredProcess) -> bool:

@@ -24,6 +24,17 @@ def outcome_of(error: BaseException | None) -> Outcome:
     return "complete" if succeeded else "failed"
 
 
+def _call_at_exit(handler: Callable[[], None]) -> Callable[[], None]:
+    """After the script's own handlers, where the shim has kept a place. Return how to cancel."""
+    for finder in sys.meta_path:
+        if type(finder).__name__ == "StepwatchShim":
+            handlers: list[Callable[[], None]] = vars(finder)["stepwatch_at_exit"]
+            handlers.append(handler)
+            return lambda: handlers.remove(handler)
+    atexit.register(handler)
+    return lambda: atexit.unregister(handler)
+
+
 def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable[[], None]) -> None:
     earlier_error = getattr(sys, "last_value", None)
     is_installed = True
@@ -70,16 +81,14 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
     def uninstall() -> None:
         nonlocal is_installed
         is_installed = False
-        atexit.unregister(at_exit)
         for number in _WATCHED_SIGNALS:
             signals.unwatch(number)
         signals.die_if_due()
 
-    atexit.register(at_exit)
+    patches.on_undo(_call_at_exit(at_exit))
     patches.on_undo(uninstall)
-    patches.wrap(os, "_exit", wrap_exit)
-    patches.wrap(os, "execv", wrap_exec)
-    patches.wrap(os, "execve", wrap_exec)
+    for name, wrap in {"_exit": wrap_exit, "execv": wrap_exec, "execve": wrap_exec}.items():
+        patches.wrap(os, name, wrap)[1].__module__ = "os"  # where pickle is to find it
     # What `signal.signal` calls, so that copies of that are covered and stay the same object.
     patches.wrap(sys.modules["_signal"], "signal", wrap_signal)
     for number in _WATCHED_SIGNALS:

@@ -75,6 +75,7 @@ def _install() -> None:
         finally:
             _end(ends)
 
+    @uncompiled
     def switch(old: _Function, new: _Function) -> None:
         if vars(module_type)["_call_impl"] is old:
             module_type._call_impl = new

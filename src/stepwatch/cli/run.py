@@ -24,7 +24,7 @@ from stepwatch.record.identity import rank_and_world_size
 from stepwatch.record.joining import belongs_with, has_other_nodes
 from stepwatch.record.launch import describe_launch
 from stepwatch.record.settings import check_settings
-from stepwatch.store.folder import PAGE_NAME, claim, end_launch, wait_for_launches
+from stepwatch.store.folder import PAGE_NAME, NoDefaultFolder, claim, end_launch, wait_for_launches
 from stepwatch.store.records import Outcome
 from stepwatch.traces.locations import is_url
 
@@ -102,13 +102,17 @@ def run(
     launch = describe_launch(target.command, target.script, settings, in_process=False, job=job)
     upload = Upload(out, lambda text: say(f"warning: {text}")) if out and is_url(out) else None
     joins = functools.partial(belongs_with, launch)
-    launch_file = claim(
-        upload.folder if upload else out,
-        launch,
-        target.label,
-        joins=joins,
-        shown=upload.shown if upload else None,
-    )
+    try:
+        launch_file = claim(
+            upload.folder if upload else out,
+            launch,
+            target.label,
+            joins=joins,
+            shown=upload.shown if upload else None,
+        )
+    except NoDefaultFolder as error:
+        say(f"warning: {error}, with --out. Training goes on, unrecorded.")
+        exit_like(_supervise(target, dict(os.environ)))
     if upload:
         upload.start()
     variables = environment.joining([str(launch_file)], os.environ)

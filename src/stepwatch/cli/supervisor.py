@@ -11,11 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
+_COMMON = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM")
 # All that would end us, other than for a fault of our own.
 _FORWARDED = [
     *(
         getattr(signal, f"SIG{name}")
-        for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU", "PWR", "ABRT")
+        for name in (*_COMMON, "XCPU", "PWR", "ABRT", "VTALRM", "PROF", "IO", "STKFLT")
         if hasattr(signal, f"SIG{name}")
     ),
     *range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1),
@@ -99,13 +100,14 @@ def supervise(command: list[str], variables: dict[str, str]) -> Ending:
         due.append(number)
         forward_due()
 
+    prepare = _preparing_child()
     witness = _Witness()
     # A signal that is ignored, as under nohup, stays ignored for the command too.
     for number in _FORWARDED:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, on_signal)
     try:
-        child = subprocess.Popen(command, env=variables, close_fds=False, preexec_fn=_die_with_us())
+        child = subprocess.Popen(command, env=variables, close_fds=False, preexec_fn=prepare)
         for number in due[:]:  # came before the command existed
             due.remove(number)
             child.send_signal(number if os.name == "posix" else signal.SIGTERM)
@@ -118,6 +120,20 @@ def supervise(command: list[str], variables: dict[str, str]) -> Ending:
 
 def _in_our_group(pid: int) -> bool:
     return os.getpgid(pid) == os.getpgrp()
+
+
+def _preparing_child() -> Callable[[], None] | None:
+    if os.name != "posix":
+        return None
+    # While SIGCHLD is ignored, a child's exit status is lost. The command inherits what we did.
+    inherited, die_with_us = signal.signal(signal.SIGCHLD, signal.SIG_DFL), _die_with_us()
+
+    def prepare() -> None:
+        signal.signal(signal.SIGCHLD, inherited)
+        if die_with_us:
+            die_with_us()
+
+    return prepare
 
 
 def _die_with_us() -> Callable[[], object] | None:

@@ -9,7 +9,10 @@ from typing import Any
 def device_type() -> str | None:
     """The kind of accelerator that the imported torch was built for, present or not."""
     accelerator = getattr(sys.modules.get("torch"), "accelerator", None)
-    device = accelerator.current_accelerator() if accelerator else None
+    try:
+        device = accelerator.current_accelerator() if accelerator else None
+    except RuntimeError:  # how torch 2.6 says that there is none
+        return None
     return device.type if device is not None else None
 
 

@@ -6,8 +6,8 @@ The script's signal handlers never run there, so nothing that they raise can cut
 import _thread
 import queue
 import threading
-import time
 from collections.abc import Callable
+from time import monotonic
 
 from stepwatch.record import faults
 from stepwatch.record.signals import signals
@@ -51,11 +51,11 @@ class Background:
         if not self._has_thread or self.is_current:
             self._do_now(job)
             return True
-        done, deadline, interruption = threading.Event(), time.monotonic() + timeout_s, None
+        done, deadline, interruption = threading.Event(), monotonic() + timeout_s, None
         self._jobs.put((job, done))
-        while not done.is_set() and time.monotonic() < deadline:
+        while not done.is_set() and monotonic() < deadline:
             try:
-                done.wait(deadline - time.monotonic())
+                done.wait(deadline - monotonic())
             except BaseException as error:
                 interruption = error
         if interruption:
@@ -73,10 +73,10 @@ class Background:
             if signals.is_dying():
                 self._do_now(self._before_dying)
                 signals.die_if_due()
-            if time.monotonic() >= ticked + self._tick_s:
-                ticked, self._tick_s = time.monotonic(), min(_TICK_S, self._tick_s * 1.1)
+            if monotonic() >= ticked + self._tick_s:
+                ticked, self._tick_s = monotonic(), min(_TICK_S, self._tick_s * 1.1)
                 self._do_now(self._tick)
-            until_tick_s = max(0, ticked + self._tick_s - time.monotonic())
+            until_tick_s = max(0, ticked + self._tick_s - monotonic())
             try:
                 item = self._jobs.get(timeout=min(_SIGNAL_POLL_S, until_tick_s))
             except queue.Empty:

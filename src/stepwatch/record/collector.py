@@ -11,6 +11,7 @@ from stepwatch.record.background import Background
 from stepwatch.record.core import core
 from stepwatch.record.device_timer import DeviceTimer
 from stepwatch.record.last_resort import LastResort
+from stepwatch.record.outbox import PASSING_ERRORS
 from stepwatch.record.profilers import Profilers
 from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
@@ -243,8 +244,13 @@ class Collector:
         self._sampled_ns, self._samples_resources = now_ns, False
         with faults.contained("resource sampling"):
             timer = self._device_timer
-            self._resources = self._resources or ResourceSampler(self._training_thread_id)
-            sample = self._resources.sample(now_ns, timer.accelerator if timer else None)
-            for recording in self.recordings:
-                recording.add_resources(sample)
+            try:
+                self._resources = self._resources or ResourceSampler(self._training_thread_id)
+                sample = self._resources.sample(now_ns, timer.accelerator if timer else None)
+            except OSError as error:
+                if error.errno not in PASSING_ERRORS:
+                    raise
+            else:
+                for recording in self.recordings:
+                    recording.add_resources(sample)
             self._samples_resources = True

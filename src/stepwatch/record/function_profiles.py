@@ -8,9 +8,9 @@ import _thread
 import cProfile
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from stepwatch.record import faults
@@ -45,10 +45,10 @@ class FunctionProfiles:
         if thread := self._threads.get(ident):
             is_outermost = name not in [each[0] for each in thread.open]
             before = thread.profile.getstats() if is_outermost else None
-            thread.open.append((name, before, time.perf_counter()))
+            thread.open.append((name, before, perf_counter()))
             return
         thread = _ThreadProfile()
-        thread.open.append((name, [], time.perf_counter()))
+        thread.open.append((name, [], perf_counter()))
         try:  # not `faults.contained`, whose own end would be profiled
             is_enabled = enable_on_this_thread(thread.profile, clear=True)
         except Exception:
@@ -78,7 +78,7 @@ class FunctionProfiles:
             thread.profile.disable()
             del self._threads[ident]
         if before is not None:
-            elapsed_s = time.perf_counter() - started_s
+            elapsed_s = perf_counter() - started_s
             self._ended.append((name, before, thread.profile.getstats(), elapsed_s))
         if not thread.open and len(self._ended) > _MAX_UNFOLDED:
             with faults.contained("function profiling"):

@@ -1,10 +1,12 @@
 """Touches the run folder from a thread of its own, so that a slow disk delays nothing else."""
 
 import contextlib
+import errno
 import queue
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from time import sleep
 
 from stepwatch.record import faults
 from stepwatch.record.threads import start_thread
@@ -16,7 +18,9 @@ from stepwatch.store.writer import RankFile
 _Item = tuple[bytes, int] | str | threading.Event | None
 
 _MAX_BACKLOG_BYTES = 16 << 20
-_TIMEOUT_S = 5.0
+_TIMEOUT_S, _RETRY_S = 5.0, 0.5
+PASSING_ERRORS = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO}
+PASSING_ERRORS |= {errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT}  # of network file systems
 
 
 class Outbox:
@@ -86,7 +90,7 @@ class Outbox:
             if not self._is_wanted():
                 self.is_open = False
             if self.is_open:
-                self._file.append(encoded, rank)
+                self._append(encoded, rank)
         except FileNotFoundError:
             self._give_up("it has been deleted")
         except Exception as error:
@@ -94,6 +98,18 @@ class Outbox:
             with contextlib.suppress(OSError):
                 self._file.mark_stopped()
         self._written_bytes += len(encoded)
+
+    def _append(self, encoded: bytes, rank: int) -> None:
+        """Tries again until the backlog or the process's end makes us give up."""
+        while self.is_open:
+            try:
+                self._file.append(encoded, rank)
+                return
+            except OSError as error:
+                if error.errno not in PASSING_ERRORS or not self._has_thread:
+                    raise
+            encoded = b""
+            sleep(_RETRY_S)
 
     def _give_up(self, cause: str) -> None:
         was_open, self.is_open = self.is_open, False

@@ -5,15 +5,17 @@ import os
 import random
 import sys
 import threading
-import time
 from collections.abc import Callable
+from time import monotonic_ns, thread_time_ns
 from typing import TYPE_CHECKING, Final, NamedTuple
 
+from stepwatch.record import facts
 from stepwatch.record.core import CORE_NAME, core
 from stepwatch.record.sample import Sample
 from stepwatch.record.sample_rate import SampleRate
 from stepwatch.record.stack_table import Codes, StackTable
 from stepwatch.record.threads import own_threads, start_thread
+from stepwatch.store.records import Suspension
 from stepwatch.store.samples import NO_THREAD, State
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ else:
         from stepwatch.record import stacks_twin as stacks
 
 _MAX_WATCHED: Final = 64
+_SUSPENDED_NS: Final = 3_000_000_000
 _MAX_BACKLOG: Final = 8192
 _GIL_WAS_HELD_NS: Final = 20_000
 _IN_ONE_CALL_NS: Final = 1_000_000
@@ -88,7 +91,7 @@ class StackSampler:
         stacks.wake_promptly()
         # Our own generator, since the script's has been seeded.
         jitter, thread_ids, thread_count = random.Random().random, self._watch(), 0
-        due_ns, cpu_before_ns = time.monotonic_ns(), time.thread_time_ns() - self._spent[1]
+        due_ns, cpu_before_ns = monotonic_ns(), thread_time_ns() - self._spent[1]
         while self._turn is turn:
             # Moments are drawn whatever the script does, and so can't fall in with its steps.
             period_ns = self._rate.period_ns
@@ -100,10 +103,14 @@ class StackSampler:
                 found = stacks.read_stacks(self._codes, own_threads)
                 now_ns, tags = core.now_ns(), core.thread_tags()
                 # A call that kept the GIL also stands for the moments that passed meanwhile.
-                late_ns, missed = time.monotonic_ns() - due_ns, 0.0
+                late_ns, missed = monotonic_ns() - due_ns, 0.0
                 if late_ns > period_ns / 2:
                     missed = int(late_ns / period_ns + jitter() - 0.5) * period_ns
                     due_ns += int(missed)
+                # This thread overslept, and not for want of the GIL: so did all the others.
+                if (stopped_ns := late_ns - waited_ns) > _SUSPENDED_NS:
+                    facts.add(Suspension(now_ns, stopped_ns))
+                    missed = 0
                 if len(self._raw) < _MAX_BACKLOG:
                     timing = now_ns, period_ns + missed, waited_ns
                     threads = self._watched, self._names
@@ -112,7 +119,7 @@ class StackSampler:
             self._late += late_ns - waited_ns > _LATE_NS
             if len(found) != thread_count or not self._taken % 16:
                 thread_ids, thread_count = self._watch(), len(found)
-                self._spent = self._taken, time.thread_time_ns() - cpu_before_ns
+                self._spent = self._taken, thread_time_ns() - cpu_before_ns
 
     def _watch(self) -> tuple[int, ...]:
         # Not `enumerate()`, whose lock a fork could take along.
@@ -129,7 +136,7 @@ class StackSampler:
     # The rest runs on the collector's thread.
 
     def take(self) -> list[Sample]:
-        started_ns = time.thread_time_ns()
+        started_ns = thread_time_ns()
         with self._lock:
             raw, self._raw = self._raw, []
             codes, self._codes = self._codes, {}
@@ -143,7 +150,7 @@ class StackSampler:
                 "The sampler often had to wait for a core, which favours functions that block "
                 "over those that compute."
             )
-        self._rate.adjust(*self._spent, time.thread_time_ns() - started_ns)
+        self._rate.adjust(*self._spent, thread_time_ns() - started_ns)
         return samples
 
     def _samples_of(self, raw: _Raw) -> list[Sample]:

@@ -58,12 +58,8 @@ def _describe_sampler(sampler: Any) -> int:
     is_torchs_own = type(sampler).__module__.startswith("torch.")
     all_full = is_torchs_own and settings.get("drop_last") is True
     core.mark(Event.BATCH_SIZE, size << 1 | all_full)
-    if all_full or not is_torchs_own:
-        return sys.maxsize if all_full else 0
-    try:
-        return len(sampler) - 1
-    except Exception:  # it has no length, as with an IterableDataset
-        return 0
+    # Its length would spare measuring all but the last, but asking for it runs the script's code.
+    return sys.maxsize if all_full else 0
 
 
 class _TimedIterator(Generic[_Batch]):

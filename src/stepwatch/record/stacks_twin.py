@@ -2,8 +2,8 @@
 
 import gc
 import sys
-import time
 from array import array
+from time import monotonic_ns, sleep
 from types import CodeType, FrameType
 from typing import Any
 
@@ -23,8 +23,8 @@ def wake_promptly() -> None:
 
 
 def wait_until(due_ns: int, thread_ids: tuple[int, ...], /) -> tuple[int, int]:
-    time.sleep(max(0, due_ns - time.monotonic_ns()) / 1e9)
-    return -1, max(0, time.monotonic_ns() - due_ns)
+    sleep(max(0, due_ns - monotonic_ns()) / 1e9)
+    return -1, max(0, monotonic_ns() - due_ns)
 
 
 def read_stacks(

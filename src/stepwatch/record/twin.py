@@ -296,8 +296,10 @@ class Probe:
         keyword: str = "",
         code_if_false: int = 0,
     ) -> None:
-        self.__wrapped__ = function
-        self._settings = code, fetches, keyword, code_if_false
+        vars(self).update(__wrapped__=function, _settings=(code, fetches, keyword, code_if_false))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
 
     @uncompiled
     def __getattr__(self, name: str) -> Any:

@@ -24,6 +24,10 @@ _LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+of\d+)?(\.[0-9a-f]+)?\.json")
 _RANK_NAME = re.compile(r"rank-\d+-\w+(\.stopped)?\.frames")
 
 
+class NoDefaultFolder(Exception):
+    """No bad input, and so no reason to keep the job from running."""
+
+
 def window_file(run: Path, rank: int, token: str, number: int) -> Path:
     return run / WINDOWS_FOLDER / f"rank-{rank}-{token}.{number}.pt.trace.json"
 
@@ -116,7 +120,7 @@ def claim(
             return next(each for each in paths if _create(each, launch))
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(
+        raise (NoDefaultFolder if out is None else InputError)(
             f"can't record into {folder}: {cause}. Choose a folder that can be written to"
         ) from None
     raise InputError(

@@ -37,6 +37,7 @@ _LISTS = {
     records.Parallelism: "schemes",
     records.Excerpt: "excerpts",
     records.SpanCalls: "span_calls",
+    records.Suspension: "suspensions",
 }
 
 
@@ -91,6 +92,7 @@ class StoredProcess:
     schemes: list[records.Parallelism] = field(default_factory=list)
     excerpts: list[records.Excerpt] = field(default_factory=list)
     span_calls: list[records.SpanCalls] = field(default_factory=list)
+    suspensions: list[records.Suspension] = field(default_factory=list)
     stall: records.Stall | None = None  # in which it was when it last wrote
     folder: Path = Path()
     trainer: str = ""  # set once it is cut down to one stage

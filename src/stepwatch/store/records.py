@@ -292,6 +292,13 @@ class Stall(Struct, frozen=True, array_like=True):
     threads: list[ThreadStack] = []  # the training thread first
 
 
+class Suspension(Struct, frozen=True, array_like=True):
+    """The whole process did not run for at least `length_ns`, until `time_ns`."""
+
+    time_ns: Whole
+    length_ns: Whole
+
+
 class Excerpt(Struct, frozen=True, array_like=True):
     """One of the first or the slowest rows, with its phases in the order that they came."""
 
@@ -331,6 +338,7 @@ Record = (
     | Stall
     | Excerpt
     | SpanCalls
+    | Suspension
 )
 
 # A frame's kind is its type's index here.

@@ -20,21 +20,19 @@ class RankFile:
         self._folder = folder
         self._token = os.urandom(4).hex()
         self._path: Path | None = None
+        self._unwritten = bytearray(FILE_HEADER)
 
     def append(self, frames: bytes, rank: int) -> None:
+        """After an error, the next call goes on from where this one got to."""
+        self._unwritten += frames
         path = self._folder / rank_file_name(rank, self._token)
-        flags = _APPEND
-        if self._path is None:
-            flags |= os.O_CREAT | os.O_EXCL
-            frames = FILE_HEADER + frames
-        elif path != self._path:
-            self._path.rename(path)
+        if self._path and path != self._path:
+            self._path = self._path.rename(path)
+        descriptor = os.open(path, _APPEND | (0 if self._path else os.O_CREAT | os.O_EXCL), 0o666)
         self._path = path
-        descriptor = os.open(path, flags, 0o666)
         try:
-            unwritten = memoryview(frames)
-            while unwritten:
-                unwritten = unwritten[os.write(descriptor, unwritten) :]
+            while self._unwritten:
+                del self._unwritten[: os.write(descriptor, self._unwritten)]
         finally:
             os.close(descriptor)
 

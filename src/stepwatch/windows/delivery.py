@@ -7,12 +7,12 @@ import os
 import queue
 import shutil
 import threading
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
 from stepwatch.record import identity
@@ -100,9 +100,9 @@ class Delivery:
                 item.set()
                 return
             # The helper would take a core from the next window, and skew it.
-            deadline = time.monotonic() + _GIVE_WAY_S
-            while self.is_recording and self._queue.empty() and time.monotonic() < deadline:
-                time.sleep(_POLL_S)
+            deadline = monotonic() + _GIVE_WAY_S
+            while self.is_recording and self._queue.empty() and monotonic() < deadline:
+                sleep(_POLL_S)
             self._deliver(item)
 
     def _end_worker(self) -> None:

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import time
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
+from time import monotonic, time
 
 from msgspec.structs import replace
 
@@ -23,13 +23,11 @@ class Inbox:
         self._seen: dict[str, bool] = {}  # whether each has been taken on
 
     def poll(self, step: int) -> None:
-        self._progress.append((time.monotonic(), step))
+        self._progress.append((monotonic(), step))
         found = requests.read_requests(self._folder)
         self._seen = {name: is_taken for name, is_taken in self._seen.items() if name in found}
         for name, request in found.items():
-            if self._seen.get(name) or (
-                name not in self._seen and time.time() > request.expires_at
-            ):
+            if self._seen.get(name) or (name not in self._seen and time() > request.expires_at):
                 continue
             reply = self._position(step)
             if name not in self._seen or request.at_step is None:

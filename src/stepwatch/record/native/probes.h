@@ -158,6 +158,11 @@ static PyObject *probe_getattr(PyObject *self, PyObject *name)
     return PyObject_GetAttr(((Probe *)self)->function, name);
 }
 
+static int probe_setattr(PyObject *self, PyObject *name, PyObject *value)
+{
+    return PyObject_SetAttr(((Probe *)self)->function, name, value);
+}
+
 static int probe_traverse(PyObject *self, visitproc visit, void *arg)
 {
     Py_VISIT(((Probe *)self)->function);
@@ -186,6 +191,7 @@ static PyType_Slot probe_slots[] = {
     {Py_tp_call, probe_call},
     {Py_tp_getset, probe_fields},
     {Py_tp_getattro, probe_getattr},
+    {Py_tp_setattro, probe_setattr},
     {0, NULL},
 };
 static PyType_Spec probe_spec = {
