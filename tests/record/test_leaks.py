@@ -69,7 +69,7 @@ WAYS = [
     lambda: [core.on_gc(stage, {"generation": 2}) for stage in ("start", "stop")],
     lambda: core.mark(Event.STEP, 10**6),
     lambda: core.mark_for(1, Event.STEP, 10**6),
-    lambda: core.skip_measuring(10**6, 10**6),
+    lambda: core.skip_measuring(10**6),
     lambda: (core.now_ns(), core.get_counts(), core.thread_number(), core.is_recording()),
     core.thread_tags,
     lambda: _stacks.read_stacks({}, set()),

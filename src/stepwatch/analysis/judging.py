@@ -12,7 +12,8 @@ USUAL: Final = 0.15  # an optimizer's cost, as a share of the forward and backwa
 
 def verdict_on(findings: list[Finding]) -> str:
     text = f"{counted(len(findings), 'thing')} to change"
-    total = min(0.99, sum(each.saving_share or 0 for each in findings))
+    shares = [each.saving_share or 0 for each in findings]
+    total = min(max([0.99, *shares]), sum(shares))  # savings may overlap
     if total and len({each.rank for each in findings}) == 1:
         text += f", {'together ' * (len(findings) > 1)}worth about {total:.0%} of the loop's time"
     return text + "."

@@ -99,8 +99,8 @@ def set_alarm(at: int | None, /) -> None: ...
 def call_soon() -> bool:
     """Have the main thread call `soon` between two instructions. The twin can't, and says so."""
 
-def skip_measuring(iterator_id: int, until: int, /) -> None:
-    """Log size 0 for this iterator's batches after its first and before index `until`.
+def skip_measuring(iterator_id: int, /) -> None:
+    """Log size 0 for this iterator's batches after its first. 0 stands for no iterator.
 
     Reading a shape costs a microsecond or more. Only the latest call counts.
     """

@@ -1,6 +1,5 @@
 """Logs passes over a source of batches, and the end of a step."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -35,8 +34,8 @@ _watched: dict[int, weakref.ref[Any]] = {}
 @faults.guarded("measuring batches")
 def _describe(source: object, iterator: object) -> None:
     iterator_id, settings = id(iterator), getattr(source, "__dict__", {})
-    unmeasured = _describe_sampler(settings["batch_sampler"]) if "batch_sampler" in settings else 0
-    core.skip_measuring(iterator_id, unmeasured)
+    can_skip = "batch_sampler" in settings and _describe_sampler(settings["batch_sampler"])
+    core.skip_measuring(iterator_id if can_skip else 0)
 
     @uncompiled
     def dropped(_: object, watched: dict[int, Any] = _watched, mark: Any = core.mark) -> None:
@@ -48,18 +47,18 @@ def _describe(source: object, iterator: object) -> None:
         _watched[iterator_id] = weakref.ref(iterator, dropped)
 
 
-def _describe_sampler(sampler: Any) -> int:
-    """Return how many batches need no measuring, being full or of no stated size."""
+def _describe_sampler(sampler: Any) -> bool:
+    """Return whether its batches need no measuring, being full or of no stated size."""
     settings = getattr(sampler, "__dict__", {})
     size: Any = settings.get("batch_size")
     if not (type(size) is int and 0 < size < _MAX_BATCH_SIZE):
         core.mark(Event.BATCH_SIZE, UNKNOWN_SIZE)
-        return sys.maxsize
+        return True
     is_torchs_own = type(sampler).__module__.startswith("torch.")
     all_full = is_torchs_own and settings.get("drop_last") is True
     core.mark(Event.BATCH_SIZE, size << 1 | all_full)
     # Its length would spare measuring all but the last, but asking for it runs the script's code.
-    return sys.maxsize if all_full else 0
+    return all_full
 
 
 class _TimedIterator(Generic[_Batch]):

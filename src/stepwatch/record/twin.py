@@ -28,7 +28,7 @@ _hooks: dict[str, Any] = dict.fromkeys(
 _now: Callable[[], int] = time.perf_counter_ns
 _recording = _awake = False
 _edge_codes = _optimizer_code = _gc_code = _lost_events = _shortest_call_ns = 0
-_unmeasured = 0, 0, itertools.count()
+_unmeasured = 0, itertools.count()
 _rules = [0] * (_STATES * _COLUMNS)
 _counts = [0, 0, 0, 0]
 _alarm: int | None = None
@@ -273,15 +273,15 @@ def _describe_batch(batch: Any, depth: int) -> int:
     return 0
 
 
-def skip_measuring(iterator_id: int, until: int, /) -> None:
+def skip_measuring(iterator_id: int, /) -> None:
     global _unmeasured
-    _unmeasured = iterator_id, until, itertools.count()
+    _unmeasured = iterator_id, itertools.count()
 
 
 @uncompiled
 def _describe_fetch(iterator_id: int, batch: object) -> int:
-    skipped_id, until, fetched = _unmeasured
-    measures = iterator_id != skipped_id or not 0 < next(fetched) < until
+    skipped_id, fetched = _unmeasured
+    measures = iterator_id != skipped_id or next(fetched) == 0
     no_grad = BATCH_NO_GRAD if _call_hook("grad_enabled") is False else 0
     return (_describe_batch(batch, _BATCH_DEPTH) if measures or _edge_codes else 0) << 1 | no_grad
 

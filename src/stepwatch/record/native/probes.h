@@ -60,23 +60,24 @@ static int64_t describe_batch(PyObject *batch, int depth)
 
 static struct {
     intptr_t iterator;
-    long long fetched, until;
+    int has_fetched;
 } unmeasured;
 
 static PyObject *skip_measuring(PyObject *Py_UNUSED(module), PyObject *args)
 {
     long long iterator;
-    if (!PyArg_ParseTuple(args, "LL", &iterator, &unmeasured.until))
+    if (!PyArg_ParseTuple(args, "L", &iterator))
         return NULL;
     unmeasured.iterator = (intptr_t)iterator;
-    unmeasured.fetched = 0;
+    unmeasured.has_fetched = 0;
     Py_RETURN_NONE;
 }
 
 static int64_t describe_fetch(PyObject *iterator, PyObject *batch)
 {
-    long long index = (intptr_t)iterator == unmeasured.iterator ? unmeasured.fetched++ : 0;
-    int measures = edge_codes || index == 0 || index >= unmeasured.until;
+    int is_skipped = (intptr_t)iterator == unmeasured.iterator;
+    int measures = edge_codes || !is_skipped || !unmeasured.has_fetched;
+    unmeasured.has_fetched |= is_skipped;
     int64_t detail = measures ? describe_batch(batch, BATCH_DEPTH) << 1 : 0;
     if (hooks[GRAD_ENABLED] && !PyErr_Occurred()) {
         PyObject *enabled = PyObject_CallNoArgs(hooks[GRAD_ENABLED]);
