@@ -13,7 +13,7 @@ from stepwatch.record.events import BATCH_NO_GRAD, EVENT, RAISED, Event
 from stepwatch.record.repeats import FastRules, Rules
 from stepwatch.record.sample import Sample
 from stepwatch.record.timeline import Timeline
-from stepwatch.store.rows import FORWARD, OTHER, PHASES, ROW, ROW_COLUMNS
+from stepwatch.store.rows import FORWARD, OTHER, PHASES, ROW, ROW_COLUMNS, Flag
 
 
 def call(code, detail=0, result=0, inside=()):
@@ -84,6 +84,13 @@ def test_any_log_gives_a_consistent_loop(program, ended_normally):
         assert loop.start_ns >= 0 and loop.wall_s * 1e9 <= end + 1
         assert loop.step_s.sum() <= loop.wall_s + 1e-9
         assert loop.updates <= len(loop.step_s)
+
+
+@pytest.mark.parametrize(("flag", "steps"), [(Flag.EVALUATION, 1), (Flag.LEAD, 2)])
+def test_a_mark_on_a_damaged_last_row(flag, steps):
+    rows = all_rows(Rules(0), timed([*FETCH, *BACKWARD, *UPDATE] * 3)[0]).copy()
+    rows["flags"][-1], rows["batches"][-1] = flag | Flag.MARKED, 1
+    assert len(find_loop(rows, ended_normally=True).step_s) == steps
 
 
 @settings(max_examples=300)

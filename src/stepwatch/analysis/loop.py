@@ -111,7 +111,8 @@ def find_loop(
     suspended_ns = sum(_take_out(each, rows["start_ns"], phase_ns) for each in suspensions)
     batches = rows["batches"].astype(np.int64)
     evaluation = has(flags, Flag.EVALUATION)
-    if trains and evaluation[-1] and batches[-1] == 1 and not flags[-1] & _EVALUATED:
+    is_unexplained = evaluation[-1] and not flags[-1] & (_EVALUATED | Flag.MARKED)
+    if trains and is_unexplained and batches[-1] == 1:
         # An epoch's first batch, on which the run stopped.
         evaluation[-1], flags[-1], phase_ns[-1, FORWARD] = False, 0, 0
     _bound_last_batches(phase_ns, batches, flags, evaluation)
@@ -129,7 +130,7 @@ def find_loop(
     samples = np.where(validating, 0, rows["samples"]).astype(np.int64)
     compiled = phase_ns[:, COMPILE] > 0
 
-    if is_marked:
+    if is_marked and has(flags, Flag.MARKED).any():  # a damaged mark may lie outside the loop
         stepless_ns = 0.0
         ends = np.flatnonzero(has(flags, Flag.MARKED)) + 1
         starts = np.concatenate(([0], ends[:-1]))

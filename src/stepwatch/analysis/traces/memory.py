@@ -36,7 +36,7 @@ def _by_device(subject: Subject) -> Iterator[tuple[int, Rows, Ints]]:
 def _peak(subject: Subject, device: int, rows: Rows, level: Ints) -> Memory:
     host, allocations = subject.host, subject.columns.allocations
     change = allocations.change_bytes[rows]
-    at_start = int(level[0] - change[0])
+    at_start = int(level[0]) - int(change[0])
     peak_bytes = max(int(level.max()), at_start, 0)
     so_far = rows[: level.argmax() + 1 if peak_bytes > at_start else 0]
 
