@@ -8,8 +8,10 @@ SHAPES = """
 import contextlib, hashlib, io, json, sys, warnings, torch
 from torch.utils.data import DataLoader
 
+IS_OLD = torch.__version__ < "2.13"  # which can't test a span's truth
 if sys.argv[1] == "bare":
-    span, iterate, timer = (lambda *a, **k: contextlib.nullcontext()), (lambda x: x), None
+    span, iterate = (lambda *a, **k: contextlib.nullcontext()), (lambda x: x)
+    timer = contextlib.nullcontext() if IS_OLD else None
     decorate = lambda name: lambda function: function
 else:
     from stepwatch import iterate, span
@@ -39,7 +41,7 @@ class Net(torch.nn.Module):
             if self.breaks:
                 torch._dynamo.graph_break()
             x = x.cos()
-        with timer or contextlib.nullcontext(), span("second", sync=True):
+        with timer if IS_OLD else timer or contextlib.nullcontext(), span("second", sync=True):
             for scale in iterate([1, 2]):
                 x = x * scale
             return self.second(decorated(x)).square().mean()

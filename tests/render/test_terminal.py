@@ -37,7 +37,8 @@ data          700 ms   41.2%  ████████████████�
 backward      500 ms   29.4%  ███████████████
 forward       300 ms   17.6%  █████████
 optimizer     200 ms   11.8%  ██████
-
+""" in str(report)
+    assert """
 Span                               Calls     Total      Self    Median       Max
 train                                100    1.00 s    1.00 s   10.0 ms   10.0 ms
 """ in str(report)

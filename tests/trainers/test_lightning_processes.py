@@ -152,7 +152,8 @@ def test_weights_are_bit_identical_under_stepwatch_run_with_two_ranks(workspace)
     trainer.is_global_zero and print([x.tolist() for x in model.parameters()], torch.rand(1).item())
     """
     script = workspace.write(SCRIPT, script, LEAVE)
-    assert workspace.run(script, **LOOPBACK).stdout == workspace.python(script, **LOOPBACK).stdout
+    ours, bare = (run(script, **LOOPBACK).stdout for run in (workspace.run, workspace.python))
+    assert ours[ours.index("[[") :] == bare[bare.index("[[") :]  # gloo may print first
     report = workspace.json_report()
     assert (report["stage"], report["ranks"], report["steps"]["count"]) == ("fit", 2, 6)
     assert report["other_stages"][0]["stage"] == "sanity_check"

@@ -102,7 +102,7 @@ def test_the_first_and_slowest_steps_keep_their_order_and_spans(clock, recorded,
     steps = set(np.searchsorted(each.loop.step_start_ns, [x.start_ns for x in calls]) - 1)
     assert {*range(1024), 2000} <= steps and len(steps) < 1080
     others = [timelines.phases_of(step) for step in range(1030, 1999)]
-    assert all(in_ms(pieces) == usual for pieces, _ in others)
+    assert [in_ms(pieces) for pieces, _ in others if in_ms(pieces) != usual] == []
     assert sum(is_in_order for _, is_in_order in others) <= 16
 
 

@@ -62,16 +62,29 @@ class Kineto:
 
     def watch(self, patches: Patches, torch: ModuleType) -> None:
         module = torch.autograd.profiler
-        prepare = module._prepare_profiler
+        prepare, enable = module._prepare_profiler, module._enable_profiler
+
+        def prepare_over_another(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return prepare(*args, **kwargs)
+            except RuntimeError as error:
+                if "Can't disable Kineto" not in str(error):
+                    raise
+            # Older versions cancel the other session by stopping this thread's, so give them one.
+            enable(*args[:2])
+            return prepare(*args, **kwargs)
 
         def wrap_start(original: _Function) -> _Function:
             @uncompiled
             def start(*args: Any, **kwargs: Any) -> Any:
                 with self._lock:
-                    if not self._is_own_call and self._make_way() and original is not prepare:
+                    was_in_the_way = not self._is_own_call and self._make_way()
+                    if original is prepare and (was_in_the_way or self._is_own_call):
+                        return prepare_over_another(*args, **kwargs)
+                    if was_in_the_way:
                         module._run_on_profiler_start()  # which our stop has undone
                         if args[1]:  # it was prepared before our window, which cancelled that
-                            prepare(*args[:2])
+                            prepare_over_another(*args[:2])
                     return original(*args, **kwargs)
 
             return functools.update_wrapper(start, original)

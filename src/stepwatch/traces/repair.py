@@ -19,7 +19,8 @@ _EVENT_KEYS = rb"ph|cat|pid|tid|ts|dur|args|id|id2|s|bp|tts|tdur|cname|sf|scope"
 _END_OF_NAME = re.compile(rb'"(?=\s*(?:,\s*"(?:%b)"\s*:|\}\s*(?:,\s*(?:\{|$)|\]|$)))' % _EVENT_KEYS)
 _END_OF_MEMBER = re.compile(rb'"(?=\s*(?:,\s*(?:"[^"\n]{0,200}"\s*:|\}|$)|\}\s*(?:[,\]}]|$)))')
 _END_OF_ITEM = re.compile(rb'"(?=\s*(?:,\s*(?:["\[{\]\d-]|true|false|null)|\]\s*[,\]}]))')
-_NAME_ON_ITS_LINE = re.compile(rb'[^\n]*"(?=,\r?\n\s*"pid"\s*:)')  # as torch lays it out
+# As torch lays it out, and as its older versions do.
+_NAME_ON_ITS_LINE = re.compile(rb'[^\n]*"(?=,(?:\r?\n\s*"pid"\s*:| "pid": \d+, "tid": \d+,\r?\n))')
 _LOOKAHEAD = 256
 
 
