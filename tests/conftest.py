@@ -37,7 +37,9 @@ def clock():
     """Time passes only when a test says so, which makes every figure exact."""
     fake = FakeClock()
     core.set_hook("clock", fake.read)
+    gc.disable()  # or a collection on one of our threads could span a tick, and be given its time
     yield fake
+    gc.enable()
     core.set_hook("clock", None)
 
 
