@@ -47,7 +47,7 @@ def _check(name: str, requirement: str | Path, core: str, **build_variables: str
 
     said = _run(
         *(stepwatch, "run", "--out", out, "--operators", "train.py"),
-        PYTHONPATH=os.path.abspath("torch"),
+        PYTHONPATH=os.path.abspath("libraries"),
     ).stderr
     assert "slow_collate" in said and "warning" not in said, said
     assert ("compiler" in said) == (core == "python"), said
@@ -67,7 +67,7 @@ def main() -> None:
     Path("train.py").write_text(_TRAINING)
     tools = _venv("tools")
     _run(tools / "pip", "install", "build", "cibuildwheel")
-    _run(tools / "pip", "install", "-c", "clone/constraints.txt", "--target", "torch", "torch")
+    _run(tools / "pip", "install", "-c", "clone/constraints.txt", "--target", "libraries", "torch")
     for platform in ("linux", "macos", "windows"):
         options = ("--print-build-identifiers", "--platform", platform, "--archs", "all")
         assert "cp310" in _run(tools / "cibuildwheel", *options, "clone").stdout

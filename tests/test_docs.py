@@ -114,6 +114,7 @@ def test_a_snippet_runs(named_files, page, source):
     exec(source, names)
     if isinstance(profiler := names.get("profiler"), stepwatch.Profiler):
         assert profiler.report().steps.count == 20
+    names.clear()  # or a callback, and with it its patches, would outlive the test
 
 
 def test_the_yaml_builds_a_profiler(named_files):

@@ -101,7 +101,9 @@ def test_the_switch_interval_is_as_the_script_set_it():
         ("total += x.mean().item()", ".item"),
         ("print(x, float(x))", "builtins.print"),
         ("WEIGHTS.sum()", "torch.sum"),
-        ("np.array([a for a in x]).tolist()", "numpy.tolist"),
+        ("np.array(sorted(x, key=lambda a: -a)).tolist()", "numpy.tolist"),
+        # From Python 3.12 a comprehension is a loop in the caller, which hides the package.
+        ("np.array([a for a in x]).tolist()", "numpy" * (sys.version_info < (3, 12)) + ".tolist"),
     ],
 )
 def test_the_last_call_on_a_line_is_named(source, callee):

@@ -179,6 +179,8 @@ def test_names_that_this_torch_writes_unescaped(tmp_path):
             with record_function(name):
                 pass
     profiler.export_chrome_trace(str(tmp_path / "trace.json.gz"))
+    if torch.__version__ >= "2.14":
+        names = [name.replace('"', "'") for name in names]  # as it writes them
     assert set(stepwatch.load_trace(tmp_path / "trace.json.gz").operators()["name"]) == set(names)
 
 

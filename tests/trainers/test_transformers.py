@@ -153,6 +153,15 @@ def test_an_exception_leaves_a_report_and_a_dropped_callback_no_patch():
     assert not any(hasattr(x, "__wrapped__") for x in (Trainer.train, Trainer.training_step))
 
 
+def test_callbacks_that_replace_one_another_add_no_more_patches():
+    callback, patched = StepwatchCallback("out", quiet=True), Trainer.train
+    for _ in range(3):
+        callback = StepwatchCallback("out", quiet=True)
+    assert Trainer.train is patched
+    trainer_with([callback], batches=5).train()
+    assert callback.report().steps.count == 5
+
+
 def test_a_window_holds_whole_updates():
     callback = StepwatchCallback("out", quiet=True, operators=True)
     trainer_with([callback], batches=20, gradient_accumulation_steps=4).train()

@@ -163,7 +163,8 @@ def test_compiled_code_keeps_its_one_graph(recorded, capfd, recwarn, how, wait):
     paths = {each.path for each in profiler.report().modules}
     assert counter.frame_count == 1
     assert paths == {"Outer", "Outer.head", *["Outer.run"] * (how == "module")}
-    assert "stepwatch" not in capfd.readouterr().err and not recwarn.list
+    assert "stepwatch" not in capfd.readouterr().err
+    assert not [each for each in recwarn if "on Python 3.13.0" not in str(each.message)]
 
 
 class Checkpointed(Encoder):
