@@ -33,10 +33,11 @@ def pytest_collection():
 
 
 @pytest.fixture
-def clock():
+def clock(monkeypatch):
     """Time passes only when a test says so, which makes every figure exact."""
     fake = FakeClock()
     core.set_hook("clock", fake.read)
+    monkeypatch.setattr("stepwatch.record.resources.scheduler_times_s", lambda thread: None)
     gc.disable()  # or a collection on one of our threads could span a tick, and be given its time
     yield fake
     gc.enable()

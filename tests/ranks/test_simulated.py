@@ -1,5 +1,6 @@
 """Ranks side by side, on simulated rank files whose clocks disagree."""
 
+import re
 import shutil
 
 import numpy as np
@@ -50,6 +51,25 @@ def test_a_straggler_is_named_with_what_it_costs(tmp_path_factory, ranks, rank, 
     assert finding.saving_share == pytest.approx(1 - fixed.loop_s / report.loop_s, abs=0.02)
     assert report.rank_spread.outliers[0].rank == rank and fixed.findings == []
     assert sum(phase.share for phase in report.phases.values()) == pytest.approx(1)
+
+
+def test_a_stragglers_excess_does_not_count_again_in_what_all_ranks_have(tmp_path):
+    def fault(rank, ms):
+        ms[:, DATA] += 145 if rank == 1 else 45
+
+    straggler, shared = report_on(tmp_path, 3, fault).findings
+    assert (straggler.rank, shared.kind, shared.rank) == (1, "input", None)
+    assert shared.saving_share == pytest.approx(50 / 244, abs=0.02)
+    assert re.search(r"waits (49|50)\.\d ms", shared.evidence)
+
+
+def test_a_shared_finding_says_whose_figures_it_gives(tmp_path):
+    def fault(rank, ms):
+        ms[:, DATA] += 145 if rank == 1 else 45
+        ms[:, FORWARD] += 0 if rank == 1 else 100
+
+    (shared,) = [x for x in report_on(tmp_path, 3, fault).findings if x.kind == "input"]
+    assert shared.evidence.endswith("That is on rank 1, which has the most.")
 
 
 def test_since_when(tmp_path):

@@ -113,14 +113,17 @@ def _merged(found: list[tuple[Ledger, list[Finding]]]) -> Iterator[Finding]:
     for group in alike.values():
         ranks = {ledger.subject.process.info.rank for ledger, _ in group}
         wall_s = sum(rank_s[rank] for rank in ranks)
-        largest = max((each for _, each in group), key=lambda each: each.saving_share or 0)
+        worst, largest = max(group, key=lambda each: each[1].saving_share or 0)
         shares = {
             name: sum((getattr(x, name) or 0) * ledger.loop.wall_s for ledger, x in group) / wall_s
             for name in ("saving_share", "advice_saving_share")
             if getattr(largest, name) is not None
         }
         only_rank = min(ranks) if len(ranks) == 1 < len(rank_s) else None
-        yield msgspec.structs.replace(largest, rank=only_rank, **shares)
+        evidence = largest.evidence
+        if len(ranks) > 1 and (largest.saving_share or 0) > 1.25 * shares.get("saving_share", 0):
+            evidence += f" That is on rank {worst.subject.process.info.rank}, which has the most."
+        yield msgspec.structs.replace(largest, rank=only_rank, evidence=evidence, **shares)
 
 
 def _all_is_well(ledgers: list[Ledger]) -> str:

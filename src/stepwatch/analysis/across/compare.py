@@ -68,7 +68,10 @@ def with_ranks(
     findings = [*findings, *filter(None, [communication(grid, subjects) if is_whole else None])]
     if late := comparison.lateness:
         own = diagnosis.by_rank.get(grid.digests[late.example].rank, [])
-        findings = [straggler(grid, late, subjects, own), *_not_explained(findings, late)]
+        slow = {grid.digests[row].rank for row in late.rows}
+        others = [x for rank, found in diagnosis.by_rank.items() if rank not in slow for x in found]
+        rest = [_as_on(others, each) if slow else each for each in _not_explained(findings, late)]
+        findings = [straggler(grid, late, subjects, own), *rest]
     findings = in_order(findings)
     return replace(
         report, findings=findings, verdict=verdict_on(findings) if findings else _no_cause(report)
@@ -92,6 +95,14 @@ def _not_explained(findings: list[Finding], late: Lateness) -> list[Finding]:
             or (x.rank is None and (len(late.rows) == 1 or x.kind not in causes))
         ]
     return [each for each in findings if each.kind not in (*causes, "spikes")]
+
+
+def _as_on(other_ranks: list[Finding], shared: Finding) -> Finding:
+    """A straggler's excess is its own finding, and must not count in one that all ranks have."""
+    alike = [x for x in other_ranks if (x.kind, x.where) == (shared.kind, shared.where)]
+    if not alike or shared.kind in THREATS:
+        return shared
+    return replace(in_order(alike)[len(alike) // 2], rank=None)
 
 
 def _notes(comparison: Comparison) -> Iterator[str]:
