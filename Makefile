@@ -43,14 +43,15 @@ fuzz: .venv/installed
 	$(BIN)/python checks/fuzz.py trace
 
 # Python never frees all of its own memory, so tests of reference counts look for leaks instead.
+# The tests that are left out cap or measure the heap, which the sanitizer replaces.
 sanitize: .venv/installed
 	rm -rf build
 	CFLAGS='-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all' \
 		$(BIN)/python -m pip install --quiet --no-deps --target build/sanitized .
 	PYTHONPATH=$(CURDIR)/build/sanitized PYTHONMALLOC=malloc \
-		ASAN_OPTIONS=detect_leaks=0:handle_segv=0 \
+		ASAN_OPTIONS=detect_leaks=0:handle_segv=0:use_sigaltstack=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest $(or $(ONLY),$(C_TESTS))
+		$(BIN)/pytest -k 'not fuzzing and not used_heap' $(or $(ONLY),$(C_TESTS))
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py
