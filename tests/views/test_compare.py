@@ -93,6 +93,62 @@ def test_an_uneven_cost_fails_if_it_is_in_one_place_and_comes_again(extra, is_ev
     assert found.gate.failed == fails and "No change" not in found.verdict
 
 
+def paced(pace, noise, factors=(1, 1, 1), logging_s=0.0):
+    """A run on a machine whose pace multiplies all of its work."""
+    work = dict(
+        zip(
+            ("forward", "backward", "optimizer"), np.multiply(factors, (0.3, 0.5, 0.2)), strict=True
+        )
+    )
+    slowness = pace * NOISE[noise]
+    parts = {("train", "a.py"): sum(work.values()), ("log", "a.py"): logging_s}
+    phases = {(name, None): x for name, x in (work | {"other": logging_s}).items()}
+    return side(
+        slowness * sum(parts.values()),
+        phases={key: x * slowness.mean() for key, x in phases.items() if x},
+        functions={key: x * slowness.mean() for key, x in parts.items() if x},
+    )
+
+
+BURSTS = 1 + 0.6 * (STEPS // 20 % 5 == 0)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "changes", "fails", "verdict"),
+    [
+        (BURSTS, 1.3 * BURSTS, {}, False, "All phases changed alike"),
+        (1.3 * BURSTS, BURSTS, {}, False, "All phases changed alike"),
+        (1, 1.3, {}, True, "A step is 30."),  # nothing says that this machine's pace can change
+        (BURSTS, 2.2 * BURSTS, {}, True, "slower"),
+        (BURSTS, BURSTS, {"factors": (1.3, 1.3, 1)}, True, "slower"),
+        (BURSTS, 1.3 * BURSTS, {"logging_s": 0.25}, True, "The largest part is log"),
+        (
+            1.3 * BURSTS,
+            BURSTS,
+            {"logging_s": 0.25},
+            True,
+            "it is 25.0% slower. The largest part is log",
+        ),
+        (1.3 * BURSTS, BURSTS, {"logging_s": 0.07}, False, "faster"),
+        (BURSTS, BURSTS, {"factors": (0.6, 0.6, 1)}, False, "faster"),
+        (BURSTS, BURSTS, {"factors": (1, 0.5, 1), "logging_s": 0.25}, False, "No change"),
+        (1.3, 1, {"logging_s": 0.25}, False, "faster"),
+    ],
+)
+def test_what_all_phases_share_is_the_machines_if_its_pace_swings(
+    before, after, changes, fails, verdict
+):
+    found = compare(paced(before, 0), paced(after, 1, **changes), 0.1)
+    assert found.gate.failed == fails and verdict in found.verdict
+    assert found.step.low_share <= found.step.change_share <= found.step.high_share
+
+
+@given(st.floats(0.65, 1.55), st.sampled_from([0, 0.02, 0.1]))
+def test_the_machines_pace_alone_is_never_a_change(pace, threshold):
+    found = compare(paced(BURSTS, 0), paced(pace * BURSTS, 1), threshold)
+    assert not found.gate.failed and found.step.low_share < 0 < found.step.high_share
+
+
 def test_a_busy_machine_does_not_shift_the_blame_to_the_largest_function():
     before = side(NOISE[0], functions={("model", "a.py"): 1.0})
     after = side(1.25 * BUSY * NOISE[1], functions={("model", "a.py"): 1.3, ("log", "a.py"): 0.29})

@@ -1,14 +1,12 @@
 """What changed between two sides, what explains it, and whether it fails a gate."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, cast
-
-import numpy as np
 
 from stepwatch._errors import InputError
 from stepwatch._units import counted, duration
 from stepwatch.analysis.comparing.estimates import Estimate, interval, mean_step, quiet_step
+from stepwatch.analysis.comparing.machine import FEW_STEPS, Machine
 from stepwatch.analysis.comparing.report import (
     Change,
     Comparison,
@@ -27,7 +25,8 @@ _UNMEASURED = {
 }
 _CHANGES_A_STEP = ("samples a step", "steps an update", "ranks")
 _EXPLAINS, _MERELY_MOVED = 0.4, 2  # as shares of the change
-_NOTICEABLE, _SUBSTANTIAL, _FEW_STEPS = 0.1, 0.05, 10
+_NOTICEABLE = 0.1
+_CHANCE = 0.05  # what the mix of parts can add to a step between two runs of one script
 
 
 def compare(before: Measured, after: Measured, threshold: float | None) -> Comparison:
@@ -39,22 +38,25 @@ def compare(before: Measured, after: Measured, threshold: float | None) -> Compa
                 f"{each.path} has one step to compare, so its noise is unknown. Record more, or "
                 "leave out --fail-above"
             )
-    step = _step_change(mean_step(before.step_s), mean_step(after.step_s))
+    machine = Machine(before, after)
+    step = _step_change(mean_step(before.step_s), mean_step(after.step_s), machine)
     first, second = quiet_step(before.step_s), quiet_step(after.step_s)
-    quiet = _step_change(first, second) if first and second else None
+    quiet = _step_change(first, second, machine) if first and second else None
     tables = {name: _changes(name, before, after) for name in _TABLES}
     settings = [
         Difference(name, before.settings.get(name), after.settings.get(name))
         for name in before.settings | after.settings
         if before.settings.get(name) != after.settings.get(name)
     ]
-    own_share = min(step.change_share, _own_share(before, after))
+    own_share = max(min(step.change_share, machine.own_slowdown()), machine.hidden_slowdown())
+    own_share *= own_share > _CHANCE
     is_failed = threshold is not None and (own_share > threshold or _fails(step, quiet, threshold))
+    is_own = own_share > (_NOTICEABLE if threshold is None else min(_NOTICEABLE, threshold))
     return Comparison(
         of=before.kind,
         before=Side(before.path, len(before.step_s), before.ranks),
         after=Side(after.path, len(after.step_s), after.ranks),
-        verdict=_verdict(step, quiet, own_share, tables),
+        verdict=_verdict(step, quiet, is_own, machine, tables),
         step=step,
         quiet_step=quiet,
         gate=None if threshold is None else Gate(threshold, is_failed),
@@ -64,9 +66,13 @@ def compare(before: Measured, after: Measured, threshold: float | None) -> Compa
     )
 
 
-def _step_change(before: Estimate, after: Estimate) -> StepChange:
-    low, high = interval(before, after) or (None, None)
-    return StepChange(before.seconds, after.seconds, after.seconds / before.seconds - 1, low, high)
+def _step_change(before: Estimate, after: Estimate, machine: Machine) -> StepChange:
+    ratio = after.seconds / before.seconds
+    if not (ends := interval(before, after)):
+        return StepChange(before.seconds, after.seconds, ratio - 1, None, None)
+    shared = machine.part_of(ratio)
+    low, high = ends[0] / max(shared, 1), ends[1] / min(shared, 1)
+    return StepChange(before.seconds, after.seconds, ratio - 1, low - 1, high - 1)
 
 
 def _changes(table: str, before: Measured, after: Measured) -> list[Change]:
@@ -88,25 +94,6 @@ def _direction(change: StepChange | None) -> int:
     return (change.low_share > 0) - (change.high_share < 0)
 
 
-def _own_share(before: Measured, after: Measured) -> float:
-    """The slowdown that a busy machine can't explain, however unevenly it comes.
-
-    That would slow every part that computes, so the second most slowed one bounds it. It could
-    also stop a single step for any time.
-    """
-    old, new = (
-        x.parts if before.parts and after.parts else x.tables.get("phases", {})
-        for x in (before, after)
-    )
-    old_s = sum(old.values())
-    if not old_s or len(after.step_s) < _FEW_STEPS:
-        return 0.0
-    ratios = sorted(new.get(key, 0) / x for key, x in old.items() if x >= _SUBSTANTIAL * old_s)
-    machine = max(1.0, ratios[-2:][0]) if ratios else math.inf
-    one_off_s = float(after.step_s.max() - np.median(after.step_s)) / len(after.step_s)
-    return (sum(new.values()) - one_off_s) / (machine * old_s) - 1
-
-
 def _fails(step: StepChange, quiet: StepChange | None, threshold: float) -> bool:
     deciding = quiet or step
     if deciding.change_share > threshold and _direction(deciding) > 0 and _direction(step) >= 0:
@@ -117,7 +104,11 @@ def _fails(step: StepChange, quiet: StepChange | None, threshold: float) -> bool
 
 
 def _verdict(
-    step: StepChange, quiet: StepChange | None, own_share: float, tables: dict[str, list[Change]]
+    step: StepChange,
+    quiet: StepChange | None,
+    is_own: bool,
+    machine: Machine,
+    tables: dict[str, list[Change]],
 ) -> str:
     def said(change: StepChange) -> str:
         return f"{abs(change.change_share):.1%} {'faster' if change.change_share < 0 else 'slower'}"
@@ -125,10 +116,21 @@ def _verdict(
     if step.low_share is None:
         return f"The change is {step.change_share:+.1%}, but one step says nothing about the noise."
     overall, at_best = _direction(step), _direction(quiet)
-    if own_share > _NOTICEABLE and at_best <= 0:
-        return f"On average a step is {said(step)}, in part of the run.{_cause(step, step, tables)}"
+    level_s = step.after_s / machine.pace
+    level = StepChange(step.before_s, level_s, level_s / step.before_s - 1, None, None)
+    if is_own and at_best <= 0:
+        text = f"On average a step is {said(step)}"
+        if machine.pace < 1 - _CHANCE:
+            text += ". Most phases ran faster alike, as on a less busy machine, and against "
+            text += f"those it is {said(level)}."
+        else:
+            is_in_part = quiet and quiet.change_share < step.change_share / 2
+            text += ", in part of the run." if is_in_part else "."
+        return text + _cause(step, level if level.change_share > 0 else step, tables)
     if not overall and not at_best and abs(step.change_share) > _NOTICEABLE:
-        return f"Inconclusive: steps are {said(step)}, but vary so much that this may be noise."
+        is_even = abs(machine.part_of(1 + step.change_share) - 1) > abs(step.change_share) / 2
+        text = f"Inconclusive: steps are {said(step)}, but vary so much that this may be noise."
+        return text + " All phases changed alike, as they do on a busy machine." * is_even
     if not overall and not at_best:
         return "No change beyond the noise."
     if quiet and overall != at_best:
@@ -137,7 +139,9 @@ def _verdict(
         text += f"{said(step)}{noise[0]}."
     else:
         text = f"A step is {said(step)}."
-    return text + _cause(step, quiet if quiet and at_best else step, tables)
+    telling = quiet if quiet and at_best else step
+    is_uneven = machine.pace != 1 and telling.change_share > 0 and level.change_share > _NOTICEABLE
+    return text + _cause(step, level if is_uneven else telling, tables)
 
 
 def _cause(step: StepChange, telling: StepChange, tables: dict[str, list[Change]]) -> str:
@@ -173,7 +177,7 @@ def _notes(before: Measured, after: Measured, settings: list[Difference]) -> Ite
                 f"A step is not the same work on both sides: {each.name} went from {each.before} "
                 f"to {each.after}. Compare samples a second too."
             )
-    if (steps := min(len(before.step_s), len(after.step_s))) < _FEW_STEPS:
+    if (steps := min(len(before.step_s), len(after.step_s))) < FEW_STEPS:
         yield f"One side has only {counted(steps, 'step')} to compare, so the noise is a guess."
     for table, what in _UNMEASURED.items():
         lacking = [each.path for each in (before, after) if not each.tables.get(table)]

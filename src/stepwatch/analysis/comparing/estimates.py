@@ -34,20 +34,33 @@ def quiet_step(step_s: Floats) -> Estimate | None:
     """The mean, had the whole run gone at the pace of its fastest tenth.
 
     Other programs only ever slow a run down, so this differs far less between runs than the mean.
-    A block's pace leaves out its slowest step, so that pauses stay in the figure.
     """
+    if not (blocks := _blocks(step_s)):
+        return None
+    mean_s, pace_s = blocks
+    quiet_s, next_s = np.percentile(pace_s, [10, 25]).tolist()
+    paced = mean_step(mean_s * np.minimum(1, quiet_s / pace_s))
+    # A quiet pace that the run seldom reached says little about another run's.
+    return paced._replace(error=math.hypot(paced.error or 0, min(next_s / quiet_s - 1, _MAX_DOUBT)))
+
+
+def swing(step_s: Floats) -> float:
+    """How many times slower than its fastest stretches a run's slowest were."""
+    if not (blocks := _blocks(step_s)):
+        return 1.0
+    fast_s, slow_s = np.percentile(blocks[1], [5, 95]).tolist()
+    return float(slow_s / fast_s)
+
+
+def _blocks(step_s: Floats) -> tuple[Floats, Floats] | None:
+    """Each one's mean, and the pace of its stretch, which leaves out pauses."""
     if len(step_s) < _LEAST_BLOCKS * _IN_A_BLOCK:
         return None
     blocks = step_s[len(step_s) % _IN_A_BLOCK :].reshape(-1, _IN_A_BLOCK)
     pace_s = blocks.sum(axis=1) - blocks.max(axis=1)
     stretches = np.arange(len(blocks)) * min(len(blocks), _MAX_STRETCHES) // len(blocks)
     pace_s = np.bincount(stretches, pace_s) / np.bincount(stretches)
-    if pace_s.min() <= 0:
-        return None
-    quiet_s, next_s = np.percentile(pace_s, [10, 25]).tolist()
-    paced = mean_step(blocks.mean(axis=1) * np.minimum(1, quiet_s / pace_s)[stretches])
-    # A quiet pace that the run seldom reached says little about another run's.
-    return paced._replace(error=math.hypot(paced.error or 0, min(next_s / quiet_s - 1, _MAX_DOUBT)))
+    return (blocks.mean(axis=1), pace_s[stretches]) if pace_s.min() > 0 else None
 
 
 def _error_of(means: list[float]) -> float:
@@ -61,7 +74,7 @@ def _error_of(means: list[float]) -> float:
 
 
 def interval(before: Estimate, after: Estimate) -> tuple[float, float] | None:
-    """Of the relative change, at 95%."""
+    """Of the ratio of after to before, at 95%."""
     if before.error is None or after.error is None:
         return None
     variance = before.error**2 + after.error**2
@@ -69,4 +82,4 @@ def interval(before: Estimate, after: Estimate) -> tuple[float, float] | None:
     freedom = variance**2 / spread if spread else 1  # Welch's
     factor = math.exp(_T_95[max(x for x in _T_95 if x <= freedom + 1e-9)] * math.sqrt(variance))
     ratio = after.seconds / before.seconds
-    return ratio / factor - 1, ratio * factor - 1
+    return ratio / factor, ratio * factor
