@@ -32,6 +32,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on the ids, and compressed bytes hold the time."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Time passes only when a test says so, which makes every figure exact."""
