@@ -20,7 +20,7 @@ demo: .venv/installed
 # Tests start hundreds of processes, which would each compile the source where that is not kept.
 test: .venv/installed .venv/speedscope
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

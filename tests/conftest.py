@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import itertools
+import os
 import sys
 
 import pytest
@@ -10,6 +11,9 @@ from hypothesis import HealthCheck, settings
 import stepwatch
 from stepwatch.cli.main import main
 from stepwatch.record.core import core
+
+# Tests run side by side, where torch's threads would spin for each other and dwarf any fault.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile(
     "seeded",

@@ -21,7 +21,11 @@ PUBLIC_TRACES = Path(
 )
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 
-# Collecting garbage during imports and at exit is two fifths of a short process's time.
+STARTUP = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")])
+)
+
+# Or a collection of the imports' objects would be a spike in some step.
 BEFORE_IMPORTS, AFTER_IMPORTS = "import gc; gc.disable()", "gc.freeze(); gc.enable()"
 
 TINY_MODEL = f"""{BEFORE_IMPORTS}
@@ -72,11 +76,11 @@ def public_trace(name):
     return PUBLIC_TRACES / name
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause_s=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause_s)
     return result
 
 
@@ -107,7 +111,7 @@ class Workspace:
         process = subprocess.Popen(
             command,
             cwd=self.folder,
-            env=os.environ | variables,
+            env=os.environ | {"PYTHONPATH": STARTUP} | variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

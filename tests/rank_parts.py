@@ -5,7 +5,7 @@ import sys
 
 from harness import AFTER_IMPORTS, BEFORE_IMPORTS
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 TORCHRUN = ("--", sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1")
 
 RANK = f"""{BEFORE_IMPORTS}

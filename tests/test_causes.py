@@ -19,12 +19,9 @@ STEPS = 60
 
 
 @pytest.fixture(autouse=True)
-def one_thread():
-    """On a busy machine, torch's threads spin for each other and the model dwarfs any fault."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
+def back_to_one_thread():
     yield
-    torch.set_num_threads(before)
+    torch.set_num_threads(1)
 
 
 class Model(torch.nn.Linear):

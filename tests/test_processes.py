@@ -156,9 +156,9 @@ print(json.dumps([__name__, sys.argv, sys.path, sys.stdin.read(), sorted(sys.mod
 def test_a_script_without_torch_sees_nothing_of_us(workspace, form):
     workspace.write(DESCRIBE_SELF, name="pack/train.py")
     arguments = [*form, "--out", "x", "--", "-m", "--help"]
-    bare = json.loads(workspace.finish(workspace.start(sys.executable, *arguments), "typed").stdout)
-    done = workspace.finish(workspace.start_run(*arguments), "typed")
-    watched = json.loads(done.stdout)
+    bare = workspace.finish(workspace.start(sys.executable, *arguments, PYTHONPATH=""), "typed")
+    done = workspace.finish(workspace.start_run(*arguments, PYTHONPATH=""), "typed")
+    bare, watched = json.loads(bare.stdout), json.loads(done.stdout)
     assert watched[:4] == bare[:4]
     assert set(watched[4]) - set(bare[4]) <= {"sitecustomize", "atexit"}
     assert "no Python process imported torch" in notes_of(workspace.report())

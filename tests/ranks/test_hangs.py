@@ -20,7 +20,7 @@ def hang_in(workspace):
         report = workspace.out.exists() and any(workspace.out.glob("rank-*")) and workspace.report()
         return report and report.findings and report.findings[0].kind == "hang" and report
 
-    return wait_until(look, 120)
+    return wait_until(look, 120, pause_s=0.25)
 
 
 @pytest.mark.parametrize(("function", "ranks"), [("read_shard", 3), ("hold_the_gil", 2)])

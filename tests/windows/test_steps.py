@@ -290,6 +290,6 @@ def test_the_first_window_keeps_near_its_size_in_a_used_heap(workspace):
             model(x).sum().backward()
             optimizer.step()
     """
-    assert workspace.python(workspace.write(script), OMP_NUM_THREADS="1").returncode == 0
+    assert workspace.python(workspace.write(script)).returncode == 0
     (window,) = workspace.report().windows.kept
     assert 15e6 < os.path.getsize(window.path) < 80e6
