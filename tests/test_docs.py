@@ -41,7 +41,8 @@ LOCALLY = {
     "s3://bucket": "file://$PWD/bucket",
     "/shared/job": "$(mktemp -d -p .)",
     "--nnodes 4 ...": "--standalone",
-    "--nproc-per-node": "--standalone --nproc-per-node",
+    "--nproc-per-node 2": "--standalone --nproc-per-node=2",
+    "--nproc-per-node 8": "--standalone --nproc-per-node=2",
     "srun ": "",
 }
 

@@ -36,10 +36,16 @@ def the_run(workspace):
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_two_ranks_with_every_class(workspace, strategy):
+    # A fork server is sent the same pickles as a spawned rank, and imports Lightning only once.
     script = f"""
+    def strategy_for(profiler):
+        if {strategy!r} == "ddp" or isinstance(profiler, StepwatchProfiler):
+            return {strategy!r}
+        torch.multiprocessing.set_forkserver_preload(["lightning.pytorch"])
+        return lightning.pytorch.strategies.DDPStrategy(start_method="forkserver")
     if __name__ == "__main__":
         for profiler in profilers():
-            trainer = trainer_with(profiler, strategy={strategy!r}, devices=2)
+            trainer = trainer_with(profiler, strategy=strategy_for(profiler), devices=2)
             run_stage(trainer, "fit", Net(), batches=12)
         run_stage(trainer, "test", Net(), batches=8)
         assert not trainer.is_global_zero or profiler.report().steps.count == 6
