@@ -154,6 +154,14 @@ def test_operators_alone_records_the_whole_block(recorded):
     with recorded(operators=True) as profiler:
         Trainer().fit(5)
     assert [(x.first_step, x.steps) for x in profiler.report().windows.kept] == [(0, 5)]
+
+
+def test_steps_that_are_all_in_a_window_are_not_called_healthy(recorded):
+    # With a loader or an optimizer, one slow moment would be a finding of the window's own.
+    with recorded(operators=True) as profiler:
+        for _ in range(30):
+            torch.ones(8, 8).tanh()
+            stepwatch.step()
     assert "Too few steps ran outside" in profiler.report().verdict
 
 
