@@ -25,6 +25,11 @@ class WorkerDied(Exception):
     pass
 
 
+def _environment() -> dict[str, str]:
+    """A plain copy raises KeyError if the script removes a variable meanwhile."""
+    return {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
+
+
 class Worker(Generic[_Item, _Result]):
     """A process that is started at the first call, and again if it died."""
 
@@ -37,7 +42,7 @@ class Worker(Generic[_Item, _Result]):
             [sys.executable, "-c", _START, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"STEPWATCH_DISABLE": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=_environment() | {"STEPWATCH_DISABLE": "1", "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
         assert process.stdin and process.stdout

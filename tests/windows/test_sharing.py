@@ -1,5 +1,7 @@
 """Kineto has room for one profiler. These run in processes of their own, as a fault is a crash."""
 
+import os
+
 import pytest
 import torch
 from harness import TINY_MODEL, notes_of
@@ -79,6 +81,20 @@ def test_ours_steps_aside_for_the_scripts_own_profiler(workspace, case):
     report = workspace.report()
     assert (report.windows.requested, report.windows.captured) == (3, captured)
     assert "its own profiler" in notes_of(report) and report.steps.count == 15
+
+
+def test_windows_and_the_scripts_threads_do_not_race_for_the_environment(recorded, monkeypatch):
+    variables, removed = type(os.environ), []
+    names = variables.__iter__
+    # As when another thread removes a name between its listing and its reading.
+    monkeypatch.setattr(variables, "__iter__", lambda self: iter([*names(self), "JUST_REMOVED"]))
+    with (
+        recorded(schedule=stepwatch.schedule(wait=1, warmup=1, active=1, repeat=1)) as profiler,
+        monkeypatch.context() as while_training,
+    ):
+        while_training.setattr(variables, "__delitem__", lambda self, name: removed.append(name))
+        Trainer().fit(4)
+    assert (profiler.report().windows.captured, removed) == (1, [])
 
 
 def test_a_range_that_spans_two_windows(workspace):

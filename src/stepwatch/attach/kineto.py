@@ -296,11 +296,15 @@ def _activities(torch: ModuleType, settings: WindowSettings) -> list[Any]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Kineto reads its log level once, at its first use."""
+    """Kineto reads its log level once, at its first use.
+
+    os.environ is left alone: a thread that is copying it raises KeyError when a name goes.
+    """
     is_ours = "KINETO_LOG_LEVEL" not in os.environ
-    os.environ.setdefault("KINETO_LOG_LEVEL", _QUIET)
+    if is_ours:
+        os.putenv("KINETO_LOG_LEVEL", _QUIET)
     try:
         yield
     finally:
         if is_ours:
-            del os.environ["KINETO_LOG_LEVEL"]
+            os.unsetenv("KINETO_LOG_LEVEL")

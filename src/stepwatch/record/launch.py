@@ -42,7 +42,9 @@ def describe_launch(
         versions={"stepwatch": __version__, **library_versions()},
         git_commit=_git_commit(script),
         environment={
-            name: storable(os.environ[name]) for name in HARMLESS_VARIABLES if name in os.environ
+            name: storable(value)
+            for name in HARMLESS_VARIABLES
+            if (value := os.environ.get(name)) is not None
         },
         in_process=in_process,
         settings=settings,
