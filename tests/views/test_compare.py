@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from harness import HOSTILE
 from hypothesis import given
 from hypothesis import strategies as st
@@ -93,14 +94,14 @@ def test_an_uneven_cost_fails_if_it_is_in_one_place_and_comes_again(extra, is_ev
     assert found.gate.failed == fails and "No change" not in found.verdict
 
 
-def paced(pace, noise, factors=(1, 1, 1), logging_s=0.0):
-    """A run on a machine whose pace multiplies all of its work."""
+def paced(pace, noise, factors=(1, 1, 1), logging_s=0.0, shift=40):
+    """A run on a machine whose pace multiplies all of its work, at other steps in each run."""
     work = dict(
         zip(
             ("forward", "backward", "optimizer"), np.multiply(factors, (0.3, 0.5, 0.2)), strict=True
         )
     )
-    slowness = pace * NOISE[noise]
+    slowness = np.roll(pace * np.ones(len(STEPS)), shift * noise) * NOISE[noise]
     parts = {("train", "a.py"): sum(work.values()), ("log", "a.py"): logging_s}
     phases = {(name, None): x for name, x in (work | {"other": logging_s}).items()}
     return side(
@@ -116,8 +117,8 @@ BURSTS = 1 + 0.6 * (STEPS // 20 % 5 == 0)
 @pytest.mark.parametrize(
     ("before", "after", "changes", "fails", "verdict"),
     [
-        (BURSTS, 1.3 * BURSTS, {}, False, "All phases changed alike"),
-        (1.3 * BURSTS, BURSTS, {}, False, "All phases changed alike"),
+        (BURSTS, 1.3 * BURSTS, {}, False, "The main phases changed alike"),
+        (1.3 * BURSTS, BURSTS, {}, False, "The main phases changed alike"),
         (1, 1.3, {}, True, "A step is 30."),  # nothing says that this machine's pace can change
         (BURSTS, 2.2 * BURSTS, {}, True, "slower"),
         (BURSTS, BURSTS, {"factors": (1.3, 1.3, 1)}, True, "slower"),
@@ -147,6 +148,88 @@ def test_what_all_phases_share_is_the_machines_if_its_pace_swings(
 def test_the_machines_pace_alone_is_never_a_change(pace, threshold):
     found = compare(paced(BURSTS, 0), paced(pace * BURSTS, 1), threshold)
     assert not found.gate.failed and found.step.low_share < 0 < found.step.high_share
+
+
+def phased(seed, pace=1, noise=0.02, **phase_ms):
+    slowness = np.random.default_rng(seed).normal(1, noise, len(STEPS)) * pace
+    phase_s = {name: slowness * ms / 1e3 for name, ms in phase_ms.items()}
+    phases = {(name, None): float(each.mean()) for name, each in phase_s.items()}
+    return side(sum(phase_s.values()), phases=phases)
+
+
+USUAL = {"data": 10, "forward": 30, "backward": 50, "optimizer": 10}
+MODEL = {"data": 2, "forward": 33, "backward": 61, "optimizer": 4}
+OTHER_BURSTS, SORTED = np.roll(BURSTS, 40), 0.5 + STEPS % 100 / 100
+SCRIPTS = {
+    "sorted batches": (USUAL | {"pace": SORTED}, USUAL | {"pace": 1.3 * SORTED}, "FAILED. The"),
+    "ever slower": (USUAL, USUAL | {"pace": 1 + STEPS / 300}, "FAILED. The"),
+    "a slower model": (
+        MODEL | {"pace": BURSTS},
+        MODEL | {"pace": OTHER_BURSTS, "forward": 49, "backward": 91},
+        "FAILED. The",
+    ),
+    "mixed precision": (
+        USUAL | {"pace": BURSTS},
+        USUAL | {"pace": OTHER_BURSTS, "data": 6, "forward": 18, "backward": 30, "optimizer": 18},
+        "Passed. No",
+    ),
+    "a wait that moved": (
+        USUAL | {"pace": BURSTS},
+        {"pace": OTHER_BURSTS, "data": 2, "forward": 6, "backward": 10, "optimizer": 82},
+        "Passed. No",
+    ),
+    "a cost that a faster machine hides": (
+        USUAL | {"pace": 1.3 * BURSTS},
+        USUAL | {"pace": OTHER_BURSTS, "other": 25},
+        "FAILED. One phase",
+    ),
+    "one phase, and a slower machine": (
+        {"pace": BURSTS, "forward": 96, "data": 4},
+        {"pace": 1.2 * OTHER_BURSTS, "forward": 96, "data": 4},
+        "Passed. The mean",
+    ),
+    "one phase, slower from halfway": (
+        {"forward": 96, "data": 4},
+        {"forward": 96 + 40 * (STEPS >= 300), "data": 4},
+        "FAILED. The",
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "after", "line"), SCRIPTS.values(), ids=SCRIPTS)
+def test_what_the_script_does_is_not_taken_for_the_machine(before, after, line):
+    found = compare(phased(0, **before), phased(1, **after), 0.05)
+    assert found.gate.failed == ("FAILED" in line) and line in as_text(found, None, 5)
+
+
+def test_steps_that_differ_by_chance_excuse_nothing():
+    pairs = [(phased(x, 1, 0.1, **USUAL), phased(x + 50, 1.1, 0.1, **USUAL)) for x in range(50)]
+    assert sum(compare(*pair, 0.05).gate.failed for pair in pairs) >= 48
+
+
+def test_a_busy_host_does_not_excuse_slower_kernels():
+    before, after = phased(0, BURSTS, **USUAL), phased(1, 1.4 * OTHER_BURSTS, **USUAL)
+    for kernel_s, fails in ((0.09, False), (0.13, True)):
+        before.tables["kernels"] = {("gemm", None): 0.09}
+        after.tables["kernels"] = {("gemm", None): kernel_s}
+        found = compare(before, after, 0.05)
+        assert found.gate.failed == fails and (fails or "pace swung by 62%" in found.notes[-1])
+
+
+def test_a_stall_of_the_input_is_no_swing_of_the_machine(clock, recorded, cli):
+    def record(slowness, stall_at):
+        parts = Parts(clock, lambda *_: clock.tick(10 * slowness))
+        with recorded(sample_rate=0) as profiler:
+            for x in stepwatch.iterate(stalling(stall_at)):
+                parts.train_on(x)
+        return profiler.out
+
+    def stalling(at):
+        for step in range(200):
+            clock.tick(20 * (at <= step < at + 30))
+            yield torch.ones(2, 4)
+
+    cli("compare", record(1, 50), record(1.25, 120), "--fail-above", "5%", exit_code=1)
 
 
 def test_a_busy_machine_does_not_shift_the_blame_to_the_largest_function():

@@ -84,12 +84,13 @@ def _extent(side: Side) -> str:
 def _gate(comparison: Comparison) -> str:
     assert comparison.gate
     limit = f"{comparison.gate.threshold_share * 100:g}%"
-    if comparison.gate.failed:
+    changes = [each.change_share for each in (comparison.step, comparison.quiet_step) if each]
+    if comparison.gate.failed and max(changes) > comparison.gate.threshold_share:
         return f"FAILED. The slowdown is beyond both {limit} and the noise."
-    if (comparison.step.low_share or 0) > 0 and (
-        comparison.step.change_share > comparison.gate.threshold_share
-    ):
-        return f"Passed. The mean is beyond {limit}, but a busy machine would look the same."
+    if comparison.gate.failed:
+        return f"FAILED. One phase grew by more than {limit} of a step, which faster ones hide."
+    if comparison.step.change_share > comparison.gate.threshold_share:
+        return f"Passed. The mean is beyond {limit}, but a busy machine could explain that."
     return f"Passed. No slowdown is beyond both {limit} and the noise."
 
 

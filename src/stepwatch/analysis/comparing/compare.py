@@ -61,7 +61,7 @@ def compare(before: Measured, after: Measured, threshold: float | None) -> Compa
         quiet_step=quiet,
         gate=None if threshold is None else Gate(threshold, is_failed),
         settings=settings,
-        notes=list(_notes(before, after, settings)),
+        notes=[*_notes(before, after, settings), *_on_the_machine(machine, step)],
         **cast(dict[str, Any], tables),
     )
 
@@ -130,7 +130,7 @@ def _verdict(
     if not overall and not at_best and abs(step.change_share) > _NOTICEABLE:
         is_even = abs(machine.part_of(1 + step.change_share) - 1) > abs(step.change_share) / 2
         text = f"Inconclusive: steps are {said(step)}, but vary so much that this may be noise."
-        return text + " All phases changed alike, as they do on a busy machine." * is_even
+        return text + " The main phases changed alike, as they do on a busy machine." * is_even
     if not overall and not at_best:
         return "No change beyond the noise."
     if quiet and overall != at_best:
@@ -167,6 +167,17 @@ def _cause(step: StepChange, telling: StepChange, tables: dict[str, list[Change]
     if cause := next(largest(*first, *in_workers, "functions", "kernels", "operators"), None):
         return f" The largest part is {with_times(cause)}."
     return f" The largest part is {with_times(phase)}." if phase else ""
+
+
+def _on_the_machine(machine: Machine, step: StepChange) -> Iterator[str]:
+    if min(machine.swing - 1, abs(step.change_share)) <= _CHANCE:
+        return
+    swung = f"The pace swung by {machine.swing - 1:.0%} within a run"
+    again = "Record both again on a quiet machine."
+    if abs(machine.part_of(1 + step.change_share) - 1) > _CHANCE:
+        yield f"{swung}, so the change that all phases share may be the machine's. {again}"
+    elif not machine.can_be_told:
+        yield f"{swung}, and with one phase the machine's change looks like the code's. {again}"
 
 
 def _notes(before: Measured, after: Measured, settings: list[Difference]) -> Iterator[str]:

@@ -14,6 +14,8 @@ from stepwatch.analysis.loop import Floats
 _BATCHES, _MAX_CORRELATION = 10, 0.6
 _IN_A_BLOCK, _LEAST_BLOCKS, _MAX_STRETCHES = 10, 5, 100
 _MAX_DOUBT = 0.05
+# Normal noise spreads by 3.45 times its median difference. The rest allows for a short sample.
+_CHANCE_SPREAD = 5
 _T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 6: 2.45, 9: 2.26, 14: 2.14, 20: 2.09}
 
 
@@ -44,12 +46,35 @@ def quiet_step(step_s: Floats) -> Estimate | None:
     return paced._replace(error=math.hypot(paced.error or 0, min(next_s / quiet_s - 1, _MAX_DOUBT)))
 
 
-def swing(step_s: Floats) -> float:
-    """How many times slower than its fastest stretches a run's slowest were."""
+def swing(before_s: Floats, after_s: Floats) -> float:
+    """How many times slower than its fastest stretches a run's slowest were, for no cause in it.
+
+    What both runs do at the same steps, as with batches sorted by length, is the script's.
+    """
+    own = max(_swing(before_s), _swing(after_s))
+    shared = min(len(before_s), len(after_s))
+    first, second = _blocks(before_s[:shared]), _blocks(after_s[:shared])
+    if not (first and second) or 2 * shared < max(len(before_s), len(after_s)):
+        return own
+    return min(own, _spread(second[1] / first[1]))
+
+
+def _swing(step_s: Floats) -> float:
+    """A steady rise or fall is the script's too."""
     if not (blocks := _blocks(step_s)):
         return 1.0
-    fast_s, slow_s = np.percentile(blocks[1], [5, 95]).tolist()
-    return float(slow_s / fast_s)
+    pace_s, at = blocks[1], np.arange(len(blocks[1]))
+    trend_s = np.polyval(np.polyfit(at, pace_s, 1), at)
+    return min(_spread(pace_s), _spread(pace_s / trend_s) if trend_s.min() > 0 else math.inf)
+
+
+def _spread(paces: Floats) -> float:
+    """Less what single steps' chance gives, which shows between neighbouring stretches."""
+    logs = np.log(paces)
+    fast, slow = np.percentile(logs, [5, 95]).tolist()
+    stretches = logs[np.linspace(0, len(logs) - 1, min(len(logs), _MAX_STRETCHES)).astype(int)]
+    by_chance = _CHANCE_SPREAD * float(np.median(np.abs(np.diff(stretches))))
+    return math.exp(math.sqrt(max(0, (slow - fast) ** 2 - by_chance**2)))
 
 
 def _blocks(step_s: Floats) -> tuple[Floats, Floats] | None:

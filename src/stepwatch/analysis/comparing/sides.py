@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from stepwatch._units import count
 from stepwatch.analysis.functions import holder
-from stepwatch.analysis.loop import Floats, Mask
+from stepwatch.analysis.loop import Floats, Loop, Mask
 from stepwatch.analysis.naming import local_name
 from stepwatch.analysis.report import Phase
 from stepwatch.analysis.run_report import RunReport
@@ -22,7 +22,7 @@ from stepwatch.analysis.subject import Subject
 from stepwatch.analysis.traces.phases import whole_steps
 from stepwatch.analysis.traces.report import TraceReport, TraceSummary, name_of_self_time
 from stepwatch.analysis.traces.totals import total_of
-from stepwatch.store.rows import PHASES, SYNC, VALIDATION
+from stepwatch.store.rows import DATA, PHASES, SYNC, VALIDATION
 
 Key = tuple[str, str | None]  # a name, and its file's. Folders and lines differ between checkouts
 Costs = dict[Key, float]
@@ -39,6 +39,7 @@ class Measured:
     tables: dict[str, Costs]  # a table that was not measured is empty
     settings: dict[str, str]
     parts: Costs = field(default_factory=dict)  # each phase, by function where samples allow
+    work_s: Floats | None = None  # each step without its waits for batches and other ranks
     validation_s: float | None = None  # a batch
     notes: list[str] = field(default_factory=list)
 
@@ -46,9 +47,16 @@ class Measured:
 def of_run(study: Study, report: RunReport, path: str) -> Measured:
     """Without warm-up, validation and the steps that windows slowed."""
     subjects = [each for each in study.subjects if each.has_steps]
-    by_rank = [[x.loop.step_s[warmup_count(x.loop) :] for x in rank] for rank in study.steady.ranks]
+
+    def by_step(seconds: Callable[[Loop], Floats]) -> list[Floats]:
+        return [
+            np.concatenate([seconds(x.loop)[warmup_count(x.loop) :] for x in rank])
+            for rank in study.steady.ranks
+        ]
+
+    by_rank = by_step(lambda loop: loop.step_s)
     phase_s = [_phase_s(each) for each in subjects]
-    steps = sum(len(x) for rank in by_rank for x in rank) or 1
+    steps = sum(map(len, by_rank)) or 1
     cells = [
         (phase, key, seconds / steps)
         for subject, own in zip(subjects, phase_s, strict=True)
@@ -76,7 +84,8 @@ def of_run(study: Study, report: RunReport, path: str) -> Measured:
         kind="runs",
         path=path,
         ranks=report.ranks,
-        step_s=_mean_over_ranks([np.concatenate(rank) for rank in by_rank]),
+        step_s=_mean_over_ranks(by_rank),
+        work_s=_mean_over_ranks(by_step(_work_s)),
         tables=tables,
         settings=settings_of(study, report),
         parts=parts,
@@ -128,6 +137,11 @@ def _summed(costs: Iterable[tuple[Key, float]]) -> Costs:
     for key, seconds in costs:
         total.update({key: float(seconds)})
     return dict(+total)
+
+
+def _work_s(loop: Loop) -> Floats:
+    waits_s: Floats = loop.step_phase_ns[:, [DATA, SYNC]].sum(axis=1, dtype=np.float64) / 1e9
+    return loop.step_s - waits_s
 
 
 def _phase_s(subject: Subject) -> Floats:
