@@ -155,11 +155,13 @@ def test_scoring_without_a_loader_or_eval_is_validation(recorded):
             model(torch.ones(500_000, 4))
 
     with recorded(sample_rate=300) as profiler:
-        model = Model()
-        for step, x in enumerate(loader(400)):
+        model, until = Model(), time.monotonic() + 1
+        for step, x in enumerate(loader(100_000)):
             model.update(x)
             if step % 10 == 5:
                 score(model)
+            if step >= 400 and time.monotonic() > until:  # a shorter loop is not judged
+                break
     assert top(profiler) == ("validation", "score")
 
 
