@@ -146,17 +146,17 @@ def simulate_sampling(cost_ns, seconds, fixed_hz=None, one_off_ns=0):
 
 def test_the_rate_falls_with_age():
     rates, _ = simulate_sampling(10_000, 20_000)
-    assert [rates[at] for at in (0, 3, 400, -1)] == pytest.approx([100, 100, 10, 2])
+    assert [rates[at] for at in (0, 2, 200, -1)] == pytest.approx([100, 100, 10, 2])
 
 
-@pytest.mark.parametrize("cost_ns", [100_000, 500_000, 2_000_000])
+@pytest.mark.parametrize("cost_ns", [200_000, 500_000, 2_000_000])
 def test_dear_samples_lower_the_rate_to_the_budget(cost_ns):
     assert 0.002 < simulate_sampling(cost_ns, 200)[1] < 0.0065
 
 
 @pytest.mark.parametrize(("one_off_ms", "least_hz"), [(10, 99), (300, 35)])
 def test_a_slow_start_or_a_collection_is_not_taken_for_the_cost_of_a_sample(one_off_ms, least_hz):
-    assert min(simulate_sampling(100_000, 4, one_off_ns=one_off_ms * 10**6)[0]) > least_hz
+    assert min(simulate_sampling(100_000, 3, one_off_ns=one_off_ms * 10**6)[0]) > least_hz
 
 
 def test_a_rate_that_was_asked_for_stays():

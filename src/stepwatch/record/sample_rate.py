@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 _FIRST_HZ, _LAST_HZ = 100.0, 2.0
-_YOUNG_S = 4.0  # after which the rate falls as the root of the age, and so samples grow as it
+_YOUNG_S = 2.0  # after which the rate falls as the root of the age, and so samples grow as it
 _BUDGET = 0.005  # of the wall time
 _CREDIT_NS = 80_000_000  # so that a short run has enough samples, even dear ones
 _HANDOVER_NS = 30_000  # what passing the GIL to us and back costs the other thread
