@@ -154,10 +154,34 @@ def deep_nesting():
             spans.enter_context(stepwatch.span(f"depth {depth % 5000}"))
         train(40)
 
-def no_descriptors_for_a_while():
+@contextlib.contextmanager
+def no_descriptors():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    train(10), resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-    train(20, 0.05), resource.setrlimit(resource.RLIMIT_NOFILE, limits), train(10)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+def no_descriptors_at_first():
+    with torch.profiler.record_function("has torch import what it does at a first step"):
+        pass
+    with no_descriptors():
+        train(20, 0.05)
+    train(20)
+
+def no_descriptors_later():
+    train(10), flush()
+    with no_descriptors():
+        train(20, 0.05)
+    train(10)
+
+def no_descriptors_in_a_child():
+    if not (pid := os.fork()):
+        with no_descriptors():
+            for _ in range(10):
+                with stepwatch.span("child"):
+                    time.sleep(0.05)
+        os._exit(0)
+    os.waitpid(pid, 0), train(40)
 
 def mocked_clock():
     names = ("monotonic", "monotonic_ns", "perf_counter", "thread_time_ns", "time", "sleep")
@@ -208,7 +232,8 @@ AS_IT_WOULD_HAVE = {
     **dict.fromkeys(["threads", "in_asyncio", "under_pdb", "under_coverage"], (40, "")),
     **dict.fromkeys(["under_own_profilers", "jumping_clock", "many_names"], (40, "")),
     **dict.fromkeys(["deep_nesting", "handlers_that_raise", "mocked_clock"], (40, "")),
-    **dict.fromkeys(["no_descriptors_for_a_while", "counting_lengths"], (40, "")),
+    **dict.fromkeys(["no_descriptors_at_first", "no_descriptors_later"], (40, "")),
+    **dict.fromkeys(["no_descriptors_in_a_child", "counting_lengths"], (40, "")),
 }
 
 

@@ -11,7 +11,6 @@ from stepwatch.record.background import Background
 from stepwatch.record.core import core
 from stepwatch.record.device_timer import DeviceTimer
 from stepwatch.record.last_resort import LastResort
-from stepwatch.record.outbox import PASSING_ERRORS
 from stepwatch.record.profilers import Profilers
 from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
@@ -248,7 +247,7 @@ class Collector:
                 self._resources = self._resources or ResourceSampler(self._training_thread_id)
                 sample = self._resources.sample(now_ns, timer.accelerator if timer else None)
             except OSError as error:
-                if error.errno not in PASSING_ERRORS:
+                if not faults.may_pass(error):
                     raise
             else:
                 for recording in self.recordings:

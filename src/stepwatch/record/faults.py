@@ -1,6 +1,7 @@
 """A fault of ours warns once and switches that part off. Training goes on."""
 
 import contextlib
+import errno
 import functools
 import signal
 from collections.abc import Callable, Iterator
@@ -11,6 +12,9 @@ from stepwatch.record.uncompiled import uncompiled
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+_PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO}
+_PASSING |= {errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT}  # of network file systems
 
 _listener: Callable[[str], None] | None = None
 _warned: set[str] = set()
@@ -30,6 +34,11 @@ def warn(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         write_stderr(f"stepwatch: warning: {message}\n")
+
+
+def may_pass(error: OSError) -> bool:
+    """Whether the same call may well work a little later."""
+    return error.errno in _PASSING
 
 
 def report(part: str, error: Exception) -> None:

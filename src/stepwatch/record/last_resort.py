@@ -8,6 +8,7 @@ import faulthandler
 import os
 from pathlib import Path
 
+from stepwatch.record import faults
 from stepwatch.record.signals import signals
 from stepwatch.record.threads import start_thread
 
@@ -29,8 +30,9 @@ class LastResort:
         try:
             if not self._is_off:
                 self._empty(self._file or self._open(path), header)
-        except OSError:
-            self._is_off = True
+        except OSError as error:
+            if not faults.may_pass(error):
+                self._is_off = True
         if self._is_off:  # perhaps meanwhile
             self.close()
 

@@ -1,11 +1,12 @@
 """The cores and memory that this process may use, under its affinity and its cgroups."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from stepwatch.record import faults
 
 _NO_LIMIT = 1 << 60
 
@@ -55,8 +56,13 @@ class Limits:
 
 
 def _text(path: Path) -> str:
-    with contextlib.suppress(OSError, UnicodeError):
+    try:
         return path.read_text()
+    except OSError as error:
+        if faults.may_pass(error):  # which must not be taken for "no limit"
+            raise
+    except UnicodeError:
+        pass
     return ""
 
 

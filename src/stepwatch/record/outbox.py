@@ -1,7 +1,6 @@
 """Touches the run folder from a thread of its own, so that a slow disk delays nothing else."""
 
 import contextlib
-import errno
 import queue
 import threading
 from collections.abc import Callable
@@ -19,8 +18,6 @@ _Item = tuple[bytes, int] | str | threading.Event | None
 
 _MAX_BACKLOG_BYTES = 16 << 20
 _TIMEOUT_S, _RETRY_S = 5.0, 0.5
-PASSING_ERRORS = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO}
-PASSING_ERRORS |= {errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT}  # of network file systems
 
 
 class Outbox:
@@ -106,7 +103,7 @@ class Outbox:
                 self._file.append(encoded, rank)
                 return
             except OSError as error:
-                if error.errno not in PASSING_ERRORS or not self._has_thread:
+                if not faults.may_pass(error) or not self._has_thread:
                     raise
             encoded = b""
             sleep(_RETRY_S)

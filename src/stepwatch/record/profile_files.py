@@ -34,12 +34,16 @@ class ProfileFiles:
             self._unsaved[self._names[span]] = self._counts[span].as_prof()
         return [FunctionProfile(span, self._names[span]) for span in new]
 
-    def save(self) -> None:
+    def save(self, *, final: bool) -> None:
         """From any thread."""
         for name in list(self._unsaved):
             draft = (self._folder / name).with_suffix(".draft")
+            content = self._unsaved.pop(name)
             try:
-                draft.write_bytes(self._unsaved.pop(name))
+                draft.write_bytes(content)
                 draft.replace(self._folder / name)
             except OSError as error:
+                if faults.may_pass(error) and not final:
+                    self._unsaved.setdefault(name, content)
+                    continue
                 faults.warn(f"can't save function profiles in {self._folder}: {error.strerror}.")

@@ -139,7 +139,7 @@ class Recording:
             self.samples.add_single(self._timeline.take_samples(final=True))
             self._add_samples(now_ns, merged_too=True)
             self._pending.append(records.End(now_ns, outcome))
-            self._send()
+            self._send(final=True)
         if self._outbox:
             self._outbox.close()
         if self._own_launch:
@@ -180,7 +180,7 @@ class Recording:
         self._spans, self._resources = {}, None
         self._pending += self._profiles.prepare(self._describe().rank)
 
-    def _send(self) -> None:
+    def _send(self, *, final: bool = False) -> None:
         pending, self._pending = self._pending, []
         info = self._describe()
         if info != self._info:
@@ -191,8 +191,8 @@ class Recording:
             warns = not identity.is_loader_worker()
             self._outbox = Outbox(self.launch_file.parent, self._is_wanted, warns)
         self._outbox.send(pending, info.rank)
-        if self._profiles.is_unsaved:
-            self._outbox.do("saving function profiles", self._profiles.save)
+        if final or self._profiles.is_unsaved:  # a save that is under way may yet fail
+            self._outbox.do("saving function profiles", lambda: self._profiles.save(final=final))
 
     def _describe(self) -> records.Process:
         rank, versions = identity.rank_and_world_size(), identity.library_versions()
@@ -202,7 +202,7 @@ class Recording:
                 self._info, rank=number, world_size=size, versions=versions
             )
         return records.Process(
-            id=this_process(),
+            id=self._own_launch.owner if self._own_launch else this_process(self._started_at),
             parent_pid=os.getppid(),
             rank=rank[0] if rank else 0,
             started_at=self._started_at,

@@ -50,8 +50,8 @@ class ResourceSampler:
         self._worker_cpu_s = max(self._worker_cpu_s, worker_cpu_s)
         own_bytes = self._process.memory_info().rss
         if not self._cores or now_ns - self._limits_read_ns > _LIMITS_INTERVAL_NS:
-            self._cores, self._limits_read_ns = self._limits.cores(), now_ns
             self._room_bytes = self._limits.free_memory_bytes() + own_bytes + worker_memory_bytes
+            self._cores, self._limits_read_ns = self._limits.cores(), now_ns
         thread_s = scheduler_times_s(self._thread_id) if self._thread_id else None
         sample = Resources(
             time_ns=now_ns,

@@ -19,8 +19,14 @@ def _place() -> tuple[str, int]:
     return storable(socket.gethostname()), namespace
 
 
-def this_process() -> ProcessId:
-    return ProcessId(*_place(), os.getpid(), psutil.Process().create_time())
+def this_process(started_at: float | None = None) -> ProcessId:
+    """`started_at` stands in where the system cannot be asked, as when no descriptor is free."""
+    try:
+        started_at = psutil.Process().create_time()
+    except OSError:
+        if started_at is None:
+            raise
+    return ProcessId(*_place(), os.getpid(), started_at)
 
 
 def is_alive(process: ProcessId) -> bool | None:

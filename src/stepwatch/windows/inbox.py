@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
@@ -25,7 +26,10 @@ class Inbox:
     def poll(self, step: int) -> None:
         self._progress.append((monotonic(), step))
         found = requests.read_requests(self._folder)
-        self._seen = {name: is_taken for name, is_taken in self._seen.items() if name in found}
+        for name in self._seen.keys() - found.keys():
+            # One that cannot be read just now must not be taken on again later.
+            if not os.path.exists(requests.request_file(self._folder, name)):
+                del self._seen[name]
         for name, request in found.items():
             if self._seen.get(name) or (name not in self._seen and time() > request.expires_at):
                 continue
