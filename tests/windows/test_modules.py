@@ -1,7 +1,9 @@
 """Time for each module, from hooks that leave the model as it was."""
 
 import copy
+import gc
 import io
+import sys
 import time
 
 import pytest
@@ -102,6 +104,27 @@ def test_parts_of_a_model_and_several_models(recorded):
         nn.ReLU()(second(first(MODEL.encoder.layers[2].mlp(torch.ones(4)))))
     paths = {each.path for each in profiler.report().modules}
     assert paths == {"Transformer.encoder.layers.2.mlp", "Linear", "Linear#2", "ReLU"}
+
+
+def test_a_step_makes_the_same_calls_after_a_window_as_before(recorded):
+    model, batch = Transformer(), torch.ones(2, 4)
+
+    def calls_of_a_step():
+        called = []
+        gc.collect()  # so that no finalizer runs meanwhile
+        sys.setprofile(lambda frame, event, _: called.append((frame.f_code.co_name, event)))
+        try:
+            model(batch)
+            profiler.step()
+        finally:
+            sys.setprofile(None)
+        return called
+
+    with recorded() as profiler:
+        before = [calls_of_a_step() for _ in range(3)][-1]
+        profiler.capture(steps=2)
+        later = [calls_of_a_step() for _ in range(8)]
+    assert later[-1] == before and max(map(len, later)) > len(before)
 
 
 def test_the_model_holds_nothing_of_ours_and_the_patch_ends_with_the_window(recorded):
