@@ -38,8 +38,8 @@ def report_on(folder, ranks, fault, steps=200, **options):
 )
 def test_a_straggler_is_named_with_what_it_costs(tmp_path_factory, ranks, rank, phase, extra_ms):
     rank %= ranks
-    report = report_on(tmp_path_factory.mktemp("slow"), ranks, slow([rank], phase, extra_ms))
-    fixed = report_on(tmp_path_factory.mktemp("fixed"), ranks, healthy)
+    report = report_on(tmp_path_factory.mktemp("slow"), ranks, slow([rank], phase, extra_ms), 300)
+    fixed = report_on(tmp_path_factory.mktemp("fixed"), ranks, healthy, 300)
     finding = report.findings[0]
     assert (finding.kind, finding.rank, report.ranks) == ("straggler", rank, ranks)
     assert f"on node-{rank // 8} " in finding.evidence and "from the start" in finding.evidence
@@ -70,6 +70,29 @@ def test_a_shared_finding_says_whose_figures_it_gives(tmp_path):
 
     (shared,) = [x for x in report_on(tmp_path, 3, fault).findings if x.kind == "input"]
     assert shared.evidence.endswith("That is on rank 1, which has the most.")
+
+
+@pytest.mark.parametrize("phases", [[FORWARD], [BACKWARD], [FORWARD, BACKWARD]])
+@pytest.mark.parametrize(
+    ("steps", "extra_ms", "is_named"), [(40, 30, False), (40, 60, True), (300, 30, True)]
+)
+def test_what_uneven_cores_could_do_to_a_short_run_is_only_noted(
+    tmp_path, phases, steps, extra_ms, is_named
+):
+    def fault(rank, ms):
+        ms[:, phases] += rank * extra_ms / len(phases)
+
+    report = report_on(tmp_path, 2, fault, steps)
+    assert [(x.kind, x.rank) for x in report.findings] == [("straggler", 1)] * is_named
+    assert ("The model ran slower on rank 1" in notes_of(report)) != is_named
+
+
+def test_cores_that_take_turns_at_being_slow_are_no_moving_straggler(tmp_path):
+    def fault(rank, ms):
+        ms[np.arange(len(ms)) // 10 % 2 == rank, FORWARD : BACKWARD + 1] *= 1.45
+
+    report = report_on(tmp_path, 2, fault, steps=80)
+    assert not report.findings and "slower on some ranks" in notes_of(report)
 
 
 def test_since_when(tmp_path):

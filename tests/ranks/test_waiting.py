@@ -40,6 +40,25 @@ def test_the_rank_phase_and_function_are_named(workspace, model, place, rank, wo
     )
 
 
+@pytest.mark.parametrize("function", ["on_one", "on_all"])
+def test_a_little_lateness_in_a_short_run_takes_a_function_of_its_own(workspace, function):
+    script = f"""
+    def on_all(seconds):
+        time.sleep(seconds)
+    def on_one(seconds):
+        time.sleep(seconds)
+    def dawdle(place, step):
+        if place == "backward":
+            on_all(0.12), {function}(0.035 * rank)
+    train(model, 20, dawdle)
+    """
+    workspace.run(*torchrun(), workspace.write(RANK, MODELS["ddp"], script, LEAVE), **LOOPBACK)
+    report = workspace.report()
+    named = [(x.rank, x.where.function) for x in report.findings if x.kind == "straggler"]
+    assert named == [(1, "on_one")] * (function == "on_one")
+    assert ("The model ran slower on rank 1" in notes_of(report)) == (function == "on_all")
+
+
 def test_a_collective_of_the_scripts_own_is_named(workspace):
     script = """
     def average_metrics(place, step):

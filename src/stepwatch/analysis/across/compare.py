@@ -10,9 +10,9 @@ from stepwatch._units import listed
 from stepwatch.analysis.across.communication import communication
 from stepwatch.analysis.across.digest import Digest
 from stepwatch.analysis.across.grid import Grid, grid_of
-from stepwatch.analysis.across.lateness import Lateness, find_lateness
+from stepwatch.analysis.across.lateness import DRIFT_S, Lateness, find_lateness
 from stepwatch.analysis.across.spread import spread_of
-from stepwatch.analysis.across.straggler import KINDS, straggler
+from stepwatch.analysis.across.straggler import KINDS, has_work_of_its_own, straggler
 from stepwatch.analysis.diagnosis import THREATS, Diagnosis, in_order
 from stepwatch.analysis.judging import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.naming import named_ranks
@@ -66,7 +66,10 @@ def with_ranks(
     # With a rank left out, the wait for it would pass for transfer.
     is_whole = not comparison.missing and len(grid.digests) == len(comparison.digests)
     findings = [*findings, *filter(None, [communication(grid, subjects) if is_whole else None])]
-    if late := comparison.lateness:
+    late = comparison.lateness
+    if late and late.may_be_drift and not has_work_of_its_own(grid, late, subjects):
+        report = replace(report, notes=[_on_drift(grid, late), *report.notes])
+    elif late:
         own = diagnosis.by_rank.get(grid.digests[late.example].rank, [])
         slow = {grid.digests[row].rank for row in late.rows}
         others = [x for rank, found in diagnosis.by_rank.items() if rank not in slow for x in found]
@@ -82,6 +85,14 @@ def _no_cause(report: RunReport) -> str:
     if (share := report.phases["sync"].share) < 2 * WORTH_A_FINDING:
         return report.verdict
     return f"Ranks wait for {share:.0%} of the loop, but no one rank or transfer explains that."
+
+
+def _on_drift(grid: Grid, late: Lateness) -> str:
+    who = f"rank {grid.digests[late.example].rank}" if len(late.rows) == 1 else "some ranks"
+    return (
+        f"The model ran slower on {who}, which cost {late.saving_share:.0%} of the loop. Over so "
+        f"short a time, uneven cores do that too. Record {DRIFT_S:.0f} s of steps to tell."
+    )
 
 
 def _not_explained(findings: list[Finding], late: Lateness) -> list[Finding]:

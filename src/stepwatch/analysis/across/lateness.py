@@ -14,8 +14,9 @@ from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, SYNC
 _MOST_OF_THE_LOSS = 0.6
 # Among many ranks, one that is always a little late stands out before it costs much.
 _MANY, _FAR_OUT, _NOTICEABLE = 8, 8.0, 0.04
-# On a shared machine, one core can be slower than another for seconds at a time.
-_DRIFT_S, _BEYOND_DRIFT = 30.0, 0.2
+# On a shared machine, one core can take half as long again as another, for seconds at a time.
+DRIFT_S, _MOST_DRIFT = 30.0, 0.5
+_SELDOM = 0.35  # of steps have another last rank. By chance it would be a half or more
 _MODEL = [FORWARD, BACKWARD, OPTIMIZER]
 
 
@@ -27,6 +28,7 @@ class Lateness(NamedTuple):
     late_s: Floats  # in each step from there on, against the median of the other ranks
     phase_s: Floats  # what each phase adds to `late_s`
     saving_share: float
+    may_be_drift: bool = False  # cores of uneven speed would give the same times
 
     @property
     def main_phase(self) -> int | None:
@@ -41,7 +43,11 @@ def find_lateness(grid: Grid) -> Lateness | None:
     is_pair = len(wait_s) == 2
     usual_s = wait_s[::-1] if is_pair else np.median(wait_s, axis=0)  # a pair's is the other's
     late_s = usual_s - wait_s
-    return _steady(grid, late_s) or _moving(grid, late_s)
+    steady = _steady(grid, late_s)
+    if steady and not (steady.may_be_drift and steady.main_phase is None):
+        return steady
+    moving = _moving(grid, late_s)
+    return moving if moving and not moving.may_be_drift else steady or moving
 
 
 def _steady(grid: Grid, late_s: NDArray[np.float32]) -> Lateness | None:
@@ -77,8 +83,14 @@ def _steady(grid: Grid, late_s: NDArray[np.float32]) -> Lateness | None:
     late = (np.median(np.delete(wait_s, rows, axis=0), axis=0) - wait_s[order[0]])[since:]
     share = saving_s / grid.total_s
     found = Lateness(rows, order[0], typical, since, late, phase_s, share)
-    may_be_drift = found.main_phase is None and grid.total_s < _DRIFT_S and share < _BEYOND_DRIFT
-    return None if may_be_drift and not is_far_out else found
+    return found._replace(may_be_drift=not is_far_out and _is_within_drift(grid, found))
+
+
+def _is_within_drift(grid: Grid, late: Lateness) -> bool:
+    if grid.total_s >= DRIFT_S or late.main_phase not in (None, FORWARD, BACKWARD):
+        return False
+    passes_s = grid.block_s[late.typical][grid.block][:, [FORWARD, BACKWARD]].sum(axis=1)
+    return bool(late.late_s.mean() <= _MOST_DRIFT * passes_s.mean())
 
 
 def _onset(late_s: Floats) -> int:
@@ -108,4 +120,6 @@ def _moving(grid: Grid, late_s: NDArray[np.float32]) -> Lateness | None:
     example, least = int(by_rank_s.argmax()), int(by_rank_s.argmin())
     typical = least if by_rank_s[least] < by_rank_s[example] / 4 else example
     share = float(saving_s) / grid.total_s
-    return Lateness([], example, typical, 0, loss_s, phase_s / len(columns), share)
+    found = Lateness([], example, typical, 0, loss_s, phase_s / len(columns), share)
+    lasts = (np.diff(last) != 0).mean() < _SELDOM
+    return found._replace(may_be_drift=bool(lasts) and _is_within_drift(grid, found))

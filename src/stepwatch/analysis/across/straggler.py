@@ -16,6 +16,8 @@ from stepwatch.analysis.subject import Subject
 from stepwatch.store import rows
 from stepwatch.store.rows import BACKWARD, FORWARD, PHASES
 
+_FAR_MORE = 3  # times, which no difference between cores comes to
+
 # The findings on one rank that explain time in each phase.
 KINDS: dict[int | None, tuple[str, ...]] = {
     rows.DATA: ("input", "loader_startup"),
@@ -51,14 +53,7 @@ def straggler(
     """`own` are the findings on the rank that shows the cause, judged alone."""
     phase = lateness.main_phase
     cause = next((each for each in own if each.kind in KINDS.get(phase, ())), None)
-    example, typical = (
-        max(
-            (x for x in subjects if x.process.info.rank == grid.digests[row].rank),
-            key=lambda each: each.loop.wall_s,
-            default=None,
-        )
-        for row in (lateness.example, lateness.typical)
-    )
+    example, typical = _example_and_typical(grid, lateness, subjects)
     culprit = None
     if example and phase is not None:
         culprit = _culprit(example, None if typical is example else typical, phase)
@@ -104,6 +99,33 @@ def straggler(
     return Finding("straggler", rank, where, lateness.saving_share, None, evidence, advice)
 
 
+def has_work_of_its_own(grid: Grid, lateness: Lateness, subjects: list[Subject]) -> bool:
+    """Whether its extra time is in functions that a typical rank hardly runs."""
+    example, typical = _example_and_typical(grid, lateness, subjects)
+    if not (example and typical) or lateness.main_phase is None:
+        return False
+    late_s, usual_s = (_by_function(each, lateness.main_phase) for each in (example, typical))
+    own_s = sum(x for key, x in late_s.items() if x > _FAR_MORE * usual_s.get(key, 0))
+    return own_s > 0.5 * lateness.saving_share * example.loop.wall_s
+
+
+def _example_and_typical(
+    grid: Grid, lateness: Lateness, subjects: list[Subject]
+) -> list[Subject | None]:
+    return [
+        max(
+            (x for x in subjects if x.process.info.rank == grid.digests[row].rank),
+            key=lambda each: each.loop.wall_s,
+            default=None,
+        )
+        for row in (lateness.example, lateness.typical)
+    ]
+
+
+def _by_function(subject: Subject, phase: int) -> dict[Hashable, float]:
+    return subject.samples.seconds_by(_innermost, subject.samples.in_phases(phase))
+
+
 def _when(grid: Grid, lateness: Lateness) -> str:
     late_s, numbers = lateness.late_s, grid.numbers[lateness.since :]
     is_late = late_s > np.average(late_s, weights=np.maximum(late_s, 0) ** 2 + 1e-30) / 4
@@ -123,7 +145,7 @@ def _culprit(late: Subject, typical: Subject | None, phase: int) -> Culprit | No
     extra_s = Counter[Hashable]()
     for subject, sign in ((late, 1), (typical, -1)):
         if subject:
-            by_function = subject.samples.seconds_by(_innermost, subject.samples.in_phases(phase))
+            by_function = _by_function(subject, phase)
             extra_s.update({key: sign * seconds for key, seconds in by_function.items()})
     samples, in_phase = late.samples, late.samples.in_phases(phase)
     key, seconds = next(iter(extra_s.most_common(1)), (None, 0))
