@@ -74,7 +74,7 @@ def test_a_shared_finding_says_whose_figures_it_gives(tmp_path):
 
 @pytest.mark.parametrize("phases", [[FORWARD], [BACKWARD], [FORWARD, BACKWARD]])
 @pytest.mark.parametrize(
-    ("steps", "extra_ms", "is_named"), [(40, 30, False), (40, 60, True), (300, 30, True)]
+    ("steps", "extra_ms", "is_named"), [(40, 60, False), (40, 120, True), (300, 30, True)]
 )
 def test_what_uneven_cores_could_do_to_a_short_run_is_only_noted(
     tmp_path, phases, steps, extra_ms, is_named
@@ -96,7 +96,7 @@ def test_cores_that_take_turns_at_being_slow_are_no_moving_straggler(tmp_path):
 
 
 def test_since_when(tmp_path):
-    (finding,) = report_on(tmp_path, 4, slow([2], BACKWARD, since=120)).findings
+    (finding,) = report_on(tmp_path, 4, slow([2], BACKWARD, since=120), steps=300).findings
     assert finding.rank == 2 and "since step 120." in finding.evidence
 
 

@@ -14,8 +14,8 @@ from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, SYNC
 _MOST_OF_THE_LOSS = 0.6
 # Among many ranks, one that is always a little late stands out before it costs much.
 _MANY, _FAR_OUT, _NOTICEABLE = 8, 8.0, 0.04
-# On a shared machine, one core can take half as long again as another, for seconds at a time.
-DRIFT_S, _MOST_DRIFT = 30.0, 0.5
+# A core that is shared with another job takes up to twice as long, for seconds at a time.
+DRIFT_S = 30.0
 _SELDOM = 0.35  # of steps have another last rank. By chance it would be a half or more
 _MODEL = [FORWARD, BACKWARD, OPTIMIZER]
 
@@ -90,7 +90,7 @@ def _is_within_drift(grid: Grid, late: Lateness) -> bool:
     if grid.total_s >= DRIFT_S or late.main_phase not in (None, FORWARD, BACKWARD):
         return False
     passes_s = grid.block_s[late.typical][grid.block][:, [FORWARD, BACKWARD]].sum(axis=1)
-    return bool(late.late_s.mean() <= _MOST_DRIFT * passes_s.mean())
+    return bool(late.late_s.mean() <= passes_s.mean())
 
 
 def _onset(late_s: Floats) -> int:
