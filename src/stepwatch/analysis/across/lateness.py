@@ -15,7 +15,7 @@ _MOST_OF_THE_LOSS = 0.6
 # Among many ranks, one that is always a little late stands out before it costs much.
 _MANY, _FAR_OUT, _NOTICEABLE = 8, 8.0, 0.04
 # A core that is shared with another job takes up to twice as long, for seconds at a time.
-DRIFT_S = 30.0
+DRIFT_S = 25.0  # less than the steps of the 30 s that `top` looks at
 _SELDOM = 0.35  # of steps have another last rank. By chance it would be a half or more
 _MODEL = [FORWARD, BACKWARD, OPTIMIZER]
 
