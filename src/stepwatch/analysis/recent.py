@@ -68,8 +68,9 @@ def _drop(process: StoredProcess, thread: ThreadRows, steps: NDArray[np.intp]) -
     thread.packed = bytearray(rows[stop:].tobytes())
 
     timed, samples = thread.device_rows, process.samples
-    thread.earlier_device_steps += round(timed["weight"][timed["start_ns"] < since_ns].sum())
     thread.device_packed = bytearray(timed[timed["start_ns"] >= since_ns].tobytes())
+    slices = thread.device_slices
+    thread.slices_packed = bytearray(slices[slices["start_ns"] >= since_ns].tobytes())
     process.packed_samples = bytearray(samples[samples["time_ns"] >= since_ns].tobytes())
     earlier = sum(each.time_ns < since_ns for each in process.resources)
     process.resources = process.resources[max(0, earlier - 1) :]
@@ -79,7 +80,12 @@ def _drop(process: StoredProcess, thread: ThreadRows, steps: NDArray[np.intp]) -
 def snapshot(process: StoredProcess) -> StoredProcess:
     """Columns lock the bytes that they show, and the process's own must go on growing."""
     threads = {
-        number: replace(each, packed=each.packed[:], device_packed=each.device_packed[:])
+        number: replace(
+            each,
+            packed=each.packed[:],
+            device_packed=each.device_packed[:],
+            slices_packed=each.slices_packed[:],
+        )
         for number, each in process.threads.items()
     }
     samples, stall = process.packed_samples[:], latest_stall(process)

@@ -19,7 +19,7 @@ from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
 from stepwatch.record.watchdog import Watchdog
 from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.frozen import frozen_file, header
-from stepwatch.store.records import DeviceRows, Outcome, SpanTotals, Stage, storable
+from stepwatch.store.records import DeviceSlices, Outcome, SpanTotals, Stage, storable
 
 _RESOURCE_INTERVAL_NS = 190_000_000  # at every tick, unless a full log makes them come faster
 _JOB_TIMEOUT_S = 15.0
@@ -213,7 +213,7 @@ class Collector:
             calls = core.drain_calls(min((x.calls.shortest_ns for x in self.recordings), default=0))
             if any(span.name == OVERFLOW_NAME for span in spans):
                 self._notes.append(f"Span names after the first {MAX_NAMES:,} are {OVERFLOW_NAME}.")
-            others = [*facts.take(), *filter(None, [self._take_device_rows()])]
+            others = [*facts.take(), *filter(None, [self._take_device_slices()])]
             profiles = self._profilers.take_call_counts()
             for recording in self._open_recordings():
                 if not self._has_failed:
@@ -230,12 +230,12 @@ class Collector:
             for note in notes:
                 recording.add_note(note)
 
-    def _take_device_rows(self) -> DeviceRows | None:
+    def _take_device_slices(self) -> DeviceSlices | None:
         timer = self._device_timer
         if not (timer and timer.timed):
             return None
         packed = b"".join([timer.timed.popleft().pack() for _ in range(len(timer.timed))])
-        return DeviceRows(timer.thread, timer.steps_seen, packed)
+        return DeviceSlices(timer.thread, packed)
 
     def _sample_resources(self, now_ns: int) -> None:
         if not self._samples_resources:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +21,8 @@ from stepwatch.store.folder import (
     runs_in,
 )
 from stepwatch.store.frozen import read_frozen
-from stepwatch.store.rows import DEVICE_ROW, DEVICE_ROW_COLUMNS, ROW, ROW_COLUMNS
-from stepwatch.store.samples import SAMPLE, SAMPLE_COLUMNS
+from stepwatch.store.rows import DEVICE_ROW_COLUMNS, DEVICE_SLICE_COLUMNS, ROW, ROW_COLUMNS
+from stepwatch.store.samples import SAMPLE_COLUMNS
 
 Table = NDArray[np.void]
 
@@ -41,14 +42,18 @@ _LISTS = {
 }
 
 
+def _as_table(packed: bytearray, columns: list[Any]) -> Table:
+    row = np.dtype(columns)
+    return np.frombuffer(packed, row, len(packed) // row.itemsize)
+
+
 @dataclass
 class ThreadRows:
     packed: bytearray = field(default_factory=bytearray)
     device_packed: bytearray = field(default_factory=bytearray)
-    device_steps_seen: int = 0
+    slices_packed: bytearray = field(default_factory=bytearray)
     # Where only the latest rows are kept:
     earlier_rows: int = 0
-    earlier_device_steps: int = 0
     earlier_steps: int = 0  # of the stage that the first row is in
 
     def put(self, first: int, packed: bytes) -> None:
@@ -57,12 +62,15 @@ class ThreadRows:
 
     @property
     def rows(self) -> Table:
-        return np.frombuffer(self.packed, np.dtype(ROW_COLUMNS), len(self.packed) // ROW.size)
+        return _as_table(self.packed, ROW_COLUMNS)
 
     @property
     def device_rows(self) -> Table:
-        count = len(self.device_packed) // DEVICE_ROW.size
-        return np.frombuffer(self.device_packed, np.dtype(DEVICE_ROW_COLUMNS), count)
+        return _as_table(self.device_packed, DEVICE_ROW_COLUMNS)
+
+    @property
+    def device_slices(self) -> Table:
+        return _as_table(self.slices_packed, DEVICE_SLICE_COLUMNS)
 
 
 @dataclass
@@ -99,8 +107,7 @@ class StoredProcess:
 
     @property
     def samples(self) -> Table:
-        count = len(self.packed_samples) // SAMPLE.size
-        return np.frombuffer(self.packed_samples, np.dtype(SAMPLE_COLUMNS), count)
+        return _as_table(self.packed_samples, SAMPLE_COLUMNS)
 
     @property
     def stopped_writing(self) -> bool:
@@ -211,6 +218,7 @@ def _drop_impossible(process: StoredProcess) -> int:
     tables = [(process.packed_samples, process.samples)]
     for thread in process.threads.values():
         tables += [(thread.packed, thread.rows), (thread.device_packed, thread.device_rows)]
+        tables.append((thread.slices_packed, thread.device_slices))
     cuts = [(packed, _first_impossible(table) * table.itemsize) for packed, table in tables]
     del tables  # whose columns lock the bytes
     dropped = sum(len(packed) - at for packed, at in cuts)
@@ -240,9 +248,9 @@ def _add(process: StoredProcess, record: records.Record) -> None:
     elif isinstance(record, records.Resources):
         process.resources.append(record)
     elif isinstance(record, records.DeviceRows):
-        thread = _thread(process, record.thread)
-        thread.device_packed += record.packed
-        thread.device_steps_seen = record.steps_seen
+        _thread(process, record.thread).device_packed += record.packed
+    elif isinstance(record, records.DeviceSlices):
+        _thread(process, record.thread).slices_packed += record.packed
     elif isinstance(record, records.Spans):
         records.add_spans(process.stages[-1][1] if process.stages else process.spans, record.totals)
     elif isinstance(record, records.Stage):

@@ -115,6 +115,8 @@ class Spans(Struct, frozen=True, array_like=True):
 
 
 class DeviceRows(Struct, frozen=True, array_like=True):
+    """Timed steps as totals by phase. They are still read, but `DeviceSlices` are written."""
+
     thread: Whole
     steps_seen: Whole  # so far, timed or not
     packed: bytes
@@ -139,6 +141,7 @@ class Resources(Struct, frozen=True, array_like=True):
     free_memory_bytes: Whole | None = None
     thread_cpu_s: Real | None = None  # of the training thread
     thread_queued_s: Real | None = None  # its time waiting for a core
+    device_is_shared: bool = False  # another process was working on it
 
 
 class Note(Struct, frozen=True, array_like=True):
@@ -314,6 +317,13 @@ class SpanCalls(Struct, frozen=True, array_like=True):
     packed: bytes
 
 
+class DeviceSlices(Struct, frozen=True, array_like=True):
+    """More of the device's timeline, for the steps that were timed."""
+
+    thread: Whole
+    packed: bytes
+
+
 Record = (
     Process
     | Rows
@@ -339,6 +349,7 @@ Record = (
     | Excerpt
     | SpanCalls
     | Suspension
+    | DeviceSlices
 )
 
 # A frame's kind is its type's index here.

@@ -54,6 +54,27 @@ ROW_COLUMNS: Final = [
     ("flags", "<u4"),
 ]
 
+
+class SliceFlag:
+    """What was seen in a slice of the device's timeline."""
+
+    QUEUES_NOTHING: Final = 1 << 0  # a collection, or a fetch that left the device no work
+    QUEUE_WAS_FULL: Final = 1 << 1  # the host had to wait for room to mark its end
+    IN_BACKWARD: Final = 1 << 2  # a wait for other ranks that ends a backward pass
+
+
+# The time between two edges of phases, on the host and on the device.
+DEVICE_SLICE: Final = struct.Struct("<q3fBB")
+DEVICE_SLICE_COLUMNS: Final = [
+    ("start_ns", "<i8"),  # on the host
+    ("host_ns", "<f4"),
+    ("backlog_ns", "<f4"),  # how much later the device reached the start
+    ("device_ns", "<f4"),
+    ("phase", "u1"),
+    ("flags", "u1"),
+]
+
+# Early releases stored these in place of slices.
 DEVICE_ROW: Final = struct.Struct(f"<qf{len(PHASES)}f2f2f")
 DEVICE_ROW_COLUMNS: Final = [
     ("start_ns", "<i8"),
