@@ -30,17 +30,28 @@ class Case:
     # For a case that shares another's script: that case's name, and the arguments that differ.
     script_name: str | None = None
     arguments: tuple[str, ...] = ()
+    # The rest is for the CUDA cases. The emulator's settings for the run, and for its twin.
+    environment: tuple[tuple[str, str], ...] = ()
+    fixed_environment: tuple[tuple[str, str], ...] = ()
+    # The report's `bound` for the run, not for its twin. None leaves it unjudged.
+    bound: str | None = None
+    # Its fault or its truth is a setting of the emulator.
+    emulated_only: bool = False
+    # It needs what the emulator lacks, such as CUDA graphs, Triton or cuDNN.
+    real_only: bool = False
 
-    @property
-    def script(self) -> Path:
-        return (
-            HERE / ("faults" if self.fault else "healthy") / f"{self.script_name or self.name}.py"
-        )
+    def script(self, suite_folder: Path) -> Path:
+        kind = "faults" if self.fault else "healthy"
+        return suite_folder / kind / f"{self.script_name or self.name}.py"
 
     @property
     def saves_time(self) -> bool:
         """Whether the twin is expected to be faster: a leak costs memory, not time."""
-        return self.fault is not None and self.fault.kind != "memory_growth"
+        return self.fault is not None and self.fault.kind not in ("memory_growth", "hang")
+
+    @property
+    def hangs(self) -> bool:
+        return self.fault is not None and self.fault.kind == "hang"
 
 
 CASES: tuple[Case, ...] = (

@@ -11,7 +11,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from cases import CASES, Case
+from cases import CASES, HERE, Case
 from scoring import Report, Result, describe, summarise
 
 import stepwatch
@@ -54,7 +54,7 @@ def execute(run: Run) -> None:
         command += ["--", sys.executable, "-m", "torch.distributed.run", "--standalone"]
         command += ["--local-addr", "127.0.0.1", "--nproc-per-node", str(run.case.ranks)]
         env["GLOO_SOCKET_IFNAME"] = "lo"
-    command += [str(run.case.script), *run.case.arguments, *(["--fixed"] if run.twin else [])]
+    command += [str(run.case.script(HERE)), *run.case.arguments, *(["--fixed"] if run.twin else [])]
     done = subprocess.run(
         command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     )
