@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stepwatch._parallel import OnProgress, WorkerDied, map_in_processes
 from stepwatch.analysis.across.compare import Comparison
 from stepwatch.analysis.across.digest import Digest
-from stepwatch.analysis.across.hang import Standing
+from stepwatch.analysis.across.standing import Standing
 from stepwatch.analysis.stages import split_by_stage
 from stepwatch.analysis.status import training_processes
 from stepwatch.analysis.study import Everyone, Study

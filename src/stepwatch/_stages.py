@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 from msgspec.structs import replace
 
 from stepwatch._errors import InputError
-from stepwatch.analysis.across.hang import Standing, with_hang
+from stepwatch.analysis.across.hang import with_hang
+from stepwatch.analysis.across.standing import Standing
 from stepwatch.analysis.report import Status
 from stepwatch.analysis.run import analyse
 from stepwatch.analysis.run_report import RunReport

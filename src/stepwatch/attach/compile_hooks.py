@@ -8,7 +8,7 @@ from typing import Any
 from stepwatch.attach.patches import Patches
 from stepwatch.record import facts, faults
 from stepwatch.record.core import core
-from stepwatch.record.events import Event
+from stepwatch.record.events import IN_BACKWARD, Event
 from stepwatch.record.uncompiled import uncompiled
 from stepwatch.store.records import Compile, storable
 
@@ -46,13 +46,14 @@ class _Compiles:
 
 
 def compiling(patches: Patches, dynamo: ModuleType) -> None:
-    compiles = _Compiles()
+    compiles, graph_task = _Compiles(), sys.modules["torch"]._C._current_graph_task_id
 
     def logging_first(code: int, note: _Function) -> Callable[[_Function], _Function]:
         def wrap(original: _Function) -> _Function:
             @uncompiled
             def run_callbacks(*args: Any) -> Any:
-                core.mark(code)
+                # On a device, a backward graph is compiled on autograd's thread.
+                core.mark(code, IN_BACKWARD * (graph_task() != -1))
                 with faults.contained("reading failed guards"):
                     note(*args[:1])
                 return original(*args)

@@ -1,4 +1,4 @@
-"""Logs where a rank waits for others. It issues no collective, and sets no communication hook."""
+"""Logs a rank's collectives and its waiting. It issues none, and sets no communication hook."""
 
 import functools
 import sys
@@ -9,6 +9,7 @@ from typing import Any
 from stepwatch.attach import compiling
 from stepwatch.attach.patches import Patches, Wrap
 from stepwatch.record import facts, faults, identity
+from stepwatch.record.collectives import collectives
 from stepwatch.record.core import core
 from stepwatch.record.events import IN_BACKWARD, Event
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
@@ -17,7 +18,8 @@ from stepwatch.store.records import Parallelism
 _Function = Callable[..., Any]
 
 _COLLECTIVES = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter")
-_MESSAGES, _MESSAGES_OF_A_PIPELINE = ("send", "recv"), 20
+_MESSAGES, _MESSAGES_OF_A_PIPELINE = ("send", "recv", "recv_anysource"), 20
+_BARRIER_OF_MESSAGES = "monitored_barrier"
 # Calls that set up a scheme whose ranks differ by design, or whose waiting can't be seen.
 _SCHEMES = {
     "torch.distributed.fsdp.fully_sharded_data_parallel": (
@@ -33,6 +35,7 @@ _SCHEMES = {
 
 def install(patches: Patches) -> None:
     patches.on_undo(lambda: identity.remember(None))
+    patches.on_undo(collectives.forget)
     patches.after_import("torch", _waiting_for_a_group)
     for name in _SCHEMES:
         patches.after_import(name, _schemes)
@@ -44,6 +47,8 @@ def _waiting_for_a_group(patches: Patches, torch: ModuleType) -> None:
 
     def on_group(group: Any) -> None:
         nonlocal is_watching
+        with faults.contained("counting collectives"):
+            collectives.watch(group)
         with faults.contained("timing the wait for other ranks"):
             if group is not None and group.size() > 1:
                 identity.remember((group.rank(), group.size()))
@@ -56,9 +61,9 @@ def _waiting_for_a_group(patches: Patches, torch: ModuleType) -> None:
     def wrap(original: _Function) -> _Function:
         @functools.wraps(original)
         def _update_default_pg(group: Any) -> None:
-            original(group)
             if core.is_recording():
-                on_group(group)
+                on_group(group)  # first, while torch still holds the one before
+            original(group)
 
         return _update_default_pg
 
@@ -67,12 +72,20 @@ def _waiting_for_a_group(patches: Patches, torch: ModuleType) -> None:
         on_group(c10d.GroupMember.WORLD)
 
 
-def _waiting(name: str) -> Wrap:
+def _waiting(name: str, *, is_collective: bool = False) -> Wrap:
+    """A collective's first argument is its group."""
+
     def wrap(original: _Function) -> _Function:
         logged = core.Probe(original, Event.SYNC)
 
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return (original if compiling.is_on() else logged)(self, *args, **kwargs)
+            if compiling.is_on():
+                return original(self, *args, **kwargs)
+            if name == _BARRIER_OF_MESSAGES:
+                collectives.note_message(self)
+            elif is_collective:
+                collectives.note_call(self, name)
+            return logged(self, *args, **kwargs)
 
         # pybind11 takes it for a subclass's override, and by its name knows not to call it twice.
         call.__code__ = call.__code__.replace(co_name=name)
@@ -88,11 +101,12 @@ def _collectives(patches: Patches, torch: ModuleType) -> None:
 
     def counting(original: _Function) -> _Function:
         @functools.wraps(original)
-        def message(*args: Any, **kwargs: Any) -> Any:
+        def message(group: Any, /, *args: Any, **kwargs: Any) -> Any:
             nonlocal messages
+            collectives.note_message(group)
             if (messages := messages + 1) == _MESSAGES_OF_A_PIPELINE:
                 facts.add(Parallelism("messages between single ranks, as in a pipeline"))
-            return original(*args, **kwargs)
+            return original(group, *args, **kwargs)
 
         return message
 
@@ -110,13 +124,12 @@ def _collectives(patches: Patches, torch: ModuleType) -> None:
     )  # as DDP starts
     for name in list(vars(distributed.ProcessGroup)):
         if name.startswith(_COLLECTIVES) or name.endswith("barrier"):
-            patches.wrap(distributed.ProcessGroup, name, _waiting(name))
+            patches.wrap(distributed.ProcessGroup, name, _waiting(name, is_collective=True))
         elif name in _MESSAGES:
             patches.wrap(distributed.ProcessGroup, name, counting)
     patches.wrap(distributed.Work, "wait", _waiting("wait"))
-    patches.wrap(
-        distributed, "_broadcast_coalesced", _waiting("_broadcast_coalesced")
-    )  # of buffers
+    of_buffers = "_broadcast_coalesced"
+    patches.wrap(distributed, of_buffers, _waiting(of_buffers, is_collective=True))
 
 
 def _fsdp(patches: Patches, module: ModuleType) -> None:
@@ -127,36 +140,48 @@ def _fsdp(patches: Patches, module: ModuleType) -> None:
 def _wrap_backward(run: _Function) -> _Function:
     @uncompiled_wrapper
     def _engine_run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        handle = None if compiling.is_on() else _mark_end_of_work(outputs, kwargs)
+        handles = [] if compiling.is_on() else _mark_end_of_work(outputs, kwargs)
         try:
             return run(outputs, *args, **kwargs)
         finally:
-            if handle:
+            for handle in handles:
                 handle.remove()
 
     return _engine_run_backward
 
 
 @uncompiled
-def _mark_end_of_work(outputs: Any, options: dict[str, Any]) -> Any:
+def _mark_end_of_work(outputs: Any, options: dict[str, Any]) -> list[Any]:
     """DDP and FSDP2 wait in a callback at the pass's end. One queued earlier runs before it."""
     torch, thread = sys.modules["torch"], core.thread_number()
-    node = next(filter(None, (getattr(each, "grad_fn", None) for each in outputs)), None)
+    roots = [each for each in outputs if getattr(each, "grad_fn", None)]
     is_compiled = getattr(
         sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False
     )
     is_nested = torch._C._current_graph_task_id() != -1
-    if not node or is_compiled or is_nested or not options.get("accumulate_grad", True):
-        return None
+    if is_compiled or is_nested or not options.get("accumulate_grad", True):
+        return []
 
     # On a device, this runs on autograd's thread. The end of the pass ends the wait.
-    wait = functools.partial(core.mark_for, thread, Event.SYNC, IN_BACKWARD)
+    unqueued = [functools.partial(core.mark_for, thread, Event.SYNC, IN_BACKWARD)]
 
     @uncompiled
     def queue(gradients: object) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(wait)
+        if unqueued:
+            torch.autograd.Variable._execution_engine.queue_callback(unqueued.pop())
 
-    return node.register_prehook(queue)
+    return [_hook_first(each, queue) for each in roots]
+
+
+def _hook_first(tensor: Any, hook: _Function) -> Any:
+    """A tensor's hooks run before its node's, and FSDP2 queues its callback from one of them."""
+    if not (hooks := tensor._backward_hooks):
+        return tensor.grad_fn.register_prehook(hook)
+    handle = sys.modules["torch"].utils.hooks.RemovableHandle(hooks)
+    ordered = {handle.id: hook, **hooks}
+    hooks.clear()  # torch goes by the order of insertion, which `move_to_end` leaves as it is
+    hooks.update(ordered)
+    return handle
 
 
 def _schemes(patches: Patches, module: ModuleType) -> None:

@@ -51,6 +51,7 @@ class Guide:
 
 FIRST_INSTANT: Final = Event.STEP
 CODE_COUNT: Final = Event.STAGE + 1
+ENDS_OF_BACKWARD: Final = (Event.BACKWARD + 1, Event.GRAD + 1)
 TRAINERS_CALLS: Final = frozenset(range(Event.LOAD, Event.PART + 1, 2))
 
 PHASE_OF: Final = {
@@ -72,7 +73,8 @@ PHASE_OF: Final = {
 ALL_THREADS: Final = -1  # the thread of a collection, which stops them all
 RAISED: Final = -1  # the detail of a call that ended in an exception
 
-IN_BACKWARD: Final = 1  # the detail of a SYNC that lasts until its backward pass ends
+# The detail of a SYNC that lasts until its backward pass ends, and of a COMPILE within one.
+IN_BACKWARD: Final = 1
 UNKNOWN_SIZE: Final = -2  # the detail of BATCH_SIZE for a loader that does not state one
 
 # The detail of a fetch that gave a batch.

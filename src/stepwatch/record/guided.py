@@ -10,6 +10,7 @@ from typing import Final
 from stepwatch.record.events import (
     BATCH_SIZE_SHIFT,
     CODE_COUNT,
+    ENDS_OF_BACKWARD,
     EVENT,
     FIRST_INSTANT,
     PHASE_OF,
@@ -88,10 +89,11 @@ class GuidedRules:
         self._batches_open = self._validations_open = 0
         self._passes: dict[int, tuple[Pass, deque[int]]] = {}  # with the sizes of unused batches
         self._subject = self._batch_size = 0
+        self.ended_passes = 0  # of those that were trained on
 
     @property
     def in_backward(self) -> bool:
-        return self._phase == rows.BACKWARD
+        return any(end in ENDS_OF_BACKWARD for end, _ in self._calls)
 
     @property
     def state(self) -> tuple[int, bool]:
@@ -190,8 +192,10 @@ class GuidedRules:
             if not self._validations_open:
                 row.flags |= self._batch_flags
                 row.samples = self._use_batch()
-        elif detail == RAISED or outer in (HOOKS, VALIDATION, rows.CHECKPOINT):
+        elif outer in (HOOKS, VALIDATION, rows.CHECKPOINT):
             return
+        elif detail == RAISED:
+            self.ended_passes += code == Event.FETCH and self._batch_flags == _TRAINED
         elif code == Event.OPTIMIZER:
             row.flags |= Flag.UPDATED if self._batch_flags == _TRAINED else 0
         elif code == Event.ITERATE:

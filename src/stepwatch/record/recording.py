@@ -11,6 +11,7 @@ import msgspec
 from stepwatch.record import identity
 from stepwatch.record.call_counts import CallCounts
 from stepwatch.record.call_log import Call, CallLog
+from stepwatch.record.collectives import collectives
 from stepwatch.record.core import CORE_NAME, core
 from stepwatch.record.outbox import Outbox
 from stepwatch.record.profile_files import ProfileFiles
@@ -58,6 +59,7 @@ class Recording:
         self._notes: set[str] = set()
         self._spans: dict[str, SpanTotals] = {}
         self._resources: Resources | None = None
+        self._progress: tuple[int | None, int] | None = None
         self._profiles = ProfileFiles(launch_file.parent)
         self._summarised_ns = self._merged_ns = 0
         self._has_content = False
@@ -122,6 +124,7 @@ class Recording:
                 self._summarise(now_ns)
             is_due = everything or self._is_due(self._merged_ns, _MERGING_SHARE_OF_AGE, now_ns)
             self._add_samples(now_ns, merged_too=is_due)
+            self._add_progress(with_calls=any(isinstance(x, records.Stall) for x in self._pending))
             self._send()
         if self.on_tick:
             self.on_tick()
@@ -138,6 +141,7 @@ class Recording:
             self._summarise(now_ns)
             self.samples.add_single(self._timeline.take_samples(final=True))
             self._add_samples(now_ns, merged_too=True)
+            self._add_progress(with_calls=True)
             self._pending.append(records.End(now_ns, outcome))
             self._send(final=True)
         if self._outbox:
@@ -150,6 +154,12 @@ class Recording:
         for excerpt in excerpts:
             self.calls.choose(excerpt)
         self._pending += [*rows, *excerpts, *self.calls.take()]
+
+    def _add_progress(self, *, with_calls: bool) -> None:
+        progress = collectives.progress(self._timeline.passes, with_calls=with_calls)
+        if progress and (with_calls or self._progress != (progress.collectives, progress.passes)):
+            self._progress = progress.collectives, progress.passes
+            self._pending.append(progress)
 
     def _empty_inbox(self) -> None:
         self._has_content |= bool(self.inbox)

@@ -60,6 +60,10 @@ class Rules:
         return self.segmenter.in_backward
 
     @property
+    def ended_passes(self) -> int:
+        return self.segmenter.ended_passes
+
+    @property
     def state(self) -> tuple[int, bool]:
         """The phase after the last event, and whether that is in an evaluation."""
         return self.segmenter.phase, self.segmenter.is_evaluating

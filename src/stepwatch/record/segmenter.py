@@ -12,6 +12,7 @@ from stepwatch.record.events import (
     BATCH_NO_GRAD,
     BATCH_SIZE_SHIFT,
     CODE_COUNT,
+    ENDS_OF_BACKWARD,
     FIRST_INSTANT,
     PHASE_OF,
     RAISED,
@@ -47,6 +48,7 @@ class Segmenter:
         self._calls: list[tuple[int, int]] = []  # the code that ends each, and the phase before
         self._subject = 0  # the detail with which the outermost call began
         self._passes: dict[int, Pass] = {}
+        self.ended_passes = 0  # of those that were trained on
         self._batch_size = 0
         self._holding = self._has_emitted = False
         self._has_trained = not lead
@@ -111,7 +113,7 @@ class Segmenter:
 
     @property
     def in_backward(self) -> bool:
-        return self._phase == rows.BACKWARD
+        return any(end in ENDS_OF_BACKWARD for end, _ in self._calls)
 
     @property
     def phase(self) -> int:
@@ -313,6 +315,7 @@ class Segmenter:
         source = self._passes.pop(iterator, None)
         if source:
             source.is_open = False
+            self.ended_passes += source.trained
         return source
 
     def _drop_pass(self, iterator: int) -> None:

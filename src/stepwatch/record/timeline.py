@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stepwatch.record.events import ALL_THREADS, EVENT, Event, Guide
+from stepwatch.record.events import ALL_THREADS, EVENT, IN_BACKWARD, Event, Guide
 from stepwatch.record.excerpts import Excerpts
 from stepwatch.record.guided import GuidedRules
 from stepwatch.record.live_totals import LiveTotals
@@ -16,6 +16,7 @@ from stepwatch.store.rows import ROW
 _MAX_THREADS = 256
 _CODE_AT = EVENT.pack(0, 0, 1, 0).index(1)  # the byte of an event that holds its code
 _COLLECTIONS = bytes([Event.GC, Event.GC + 1])  # which other threads set off too
+_COMPILING = (Event.COMPILE, Event.COMPILE + 1)
 _NO_SIGN_OF_A_LOOP = frozenset(
     {
         Event.CHECKPOINT,
@@ -132,6 +133,11 @@ class Timeline:
         _, active_ns, number = max(ranked)
         return Position(number, active_ns, *self._threads[number].rules.state)
 
+    @property
+    def passes(self) -> int:
+        """Over a training loader, that have ended in this stage."""
+        return max((x.rules.ended_passes for x in self._threads.values()), default=0)
+
     def take_samples(self, *, final: bool = False) -> list[Sample]:
         """Those whose phase is now known."""
         return [x for thread in self._threads.values() for x in thread.take_placed(final=final)]
@@ -153,8 +159,10 @@ class Timeline:
             thread.feed(events)
             thread.has_changed = True
             return
-        for index, (_, _, code, number) in enumerate(EVENT.iter_unpack(events)):
+        for index, (_, detail, code, number) in enumerate(EVENT.iter_unpack(events)):
             event = events[index * EVENT.size : (index + 1) * EVENT.size]
+            if code in _COMPILING and detail == IN_BACKWARD and number not in self._threads:
+                number = next(self._in_backward(), number)
             if number == ALL_THREADS:
                 for thread in self._threads.values():
                     thread.queued += event
@@ -171,10 +179,13 @@ class Timeline:
                 thread.feed(bytes(thread.queued))
                 thread.queued.clear()
 
-    def _admit(self, number: int) -> bool:
+    def _in_backward(self) -> Iterator[int]:
+        """Those for which autograd's own threads run hooks and nested passes, and compile."""
         self._deliver()
-        # Autograd's own threads run hooks and nested passes for a thread that waits for them.
-        if any(thread.rules.in_backward for thread in self._threads.values()):
+        return (number for number, thread in self._threads.items() if thread.rules.in_backward)
+
+    def _admit(self, number: int) -> bool:
+        if next(self._in_backward(), None) is not None:
             return False
         if len(self._threads) >= _MAX_THREADS:
             self.left_out_threads = True

@@ -5,13 +5,14 @@ import threading
 from types import FrameType
 
 from stepwatch.record.code_facts import describe_function
-from stepwatch.record.counting import counts
+from stepwatch.record.counting import Counts, counts
 from stepwatch.record.threads import own_threads
 from stepwatch.record.timeline import Position
 from stepwatch.store.records import Function, Stall, ThreadStack, storable
 
 _LEAST_NS = 10_000_000_000
 _BEFORE_ANY_STEP_NS = 300_000_000_000
+_UNWINDING_NS = 3_000_000_000  # a timeout or Ctrl-C logs events too, on its way out
 _STEPS, _EARLIER_PAUSES = 30, 2  # times each of these is far longer than usual
 _MAX_THREADS, _MAX_FRAMES = 32, 96
 
@@ -26,6 +27,8 @@ class Watchdog:
         self._reported_ns = 0  # the length of the standstill, when it was last written
         self._place: list[tuple[object, int]] | None = None
         self._has_moved, self._seen = False, (0, 0)
+        self._stood_at: Counts | None = None  # while a standstill is on record
+        self._stirred_ns = 0
 
     @property
     def limit_ns(self) -> int:
@@ -43,7 +46,10 @@ class Watchdog:
         thread, seen_ns = self._seen
         active_ns = max(position.active_ns, seen_ns * (thread == ident)) if position else 0
         if active_ns > self._active_ns:
-            return self._on_progress(now_ns, active_ns, steps)
+            self._on_progress(active_ns, steps)
+        if self._stood_at and not self._reported_ns and self._has_gone_on(now_ns):
+            self._stood_at = None
+            return Stall(now_ns, 0)
         idle_ns = now_ns - self._active_ns
         if not position or idle_ns < self.limit_ns / 2:
             return None
@@ -54,10 +60,13 @@ class Watchdog:
         if idle_ns < max(self.limit_ns, 2 * self._reported_ns):
             return None
         self._reported_ns, has_moved, self._has_moved = idle_ns, self._has_moved, False
-        threads = _stacks(frames, ident)
+        self._stood_at, threads = counts(), _stacks(frames, ident)
         return Stall(now_ns, idle_ns, position.phase, position.is_evaluating, has_moved, threads)
 
-    def _on_progress(self, now_ns: int, active_ns: int, steps: int) -> Stall | None:
+    def _has_gone_on(self, now_ns: int) -> bool:
+        return counts() != self._stood_at or now_ns - self._stirred_ns >= _UNWINDING_NS
+
+    def _on_progress(self, active_ns: int, steps: int) -> None:
         if self._first_step:
             since_ns, earlier = self._first_step
             if steps > earlier:
@@ -67,9 +76,10 @@ class Watchdog:
             self._first_step = active_ns, steps
             # All that is known so far, though it includes some set-up.
             self._step_ns = min((active_ns - self.start_ns) / steps, _BEFORE_ANY_STEP_NS / _STEPS)
-        was_reported, self._active_ns = self._reported_ns, active_ns
+        if self._reported_ns:
+            self._stirred_ns = active_ns
+        self._active_ns = active_ns
         self._reported_ns, self._place, self._has_moved = 0, None, False
-        return Stall(now_ns, 0) if was_reported else None
 
 
 def _walk(frame: FrameType | None) -> list[FrameType]:

@@ -102,6 +102,7 @@ class StoredProcess:
     span_calls: list[records.SpanCalls] = field(default_factory=list)
     suspensions: list[records.Suspension] = field(default_factory=list)
     stall: records.Stall | None = None  # in which it was when it last wrote
+    progress: records.Progress | None = None
     folder: Path = Path()
     trainer: str = ""  # set once it is cut down to one stage
 
@@ -257,6 +258,8 @@ def _add(process: StoredProcess, record: records.Record) -> None:
         process.stages.append((record, {}))
     elif isinstance(record, records.Stall):
         process.stall = record if record.idle_ns else None
+    elif isinstance(record, records.Progress):
+        process.progress = record
     elif isinstance(record, records.Note):
         process.notes.append(record.text)
     elif isinstance(record, records.Signal):

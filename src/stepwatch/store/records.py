@@ -324,6 +324,22 @@ class DeviceSlices(Struct, frozen=True, array_like=True):
     packed: bytes
 
 
+class CollectiveCall(Struct, frozen=True, array_like=True):
+    number: Whole  # how many collectives came before it
+    name: str  # of the process group's method
+    function: Function | None  # the innermost of the user's own
+    line: Whole
+
+
+class Progress(Struct, frozen=True, array_like=True):
+    """How far one of several ranks has got. A stall and the end come with its latest calls."""
+
+    collectives: Whole | None  # on the default group. None where they can't be compared
+    passes: Whole  # over a training loader, that have ended
+    calls_from: Whole | None = None  # the number from which `calls` has all those made in Python
+    calls: list[CollectiveCall] = []
+
+
 Record = (
     Process
     | Rows
@@ -350,6 +366,7 @@ Record = (
     | SpanCalls
     | Suspension
     | DeviceSlices
+    | Progress
 )
 
 # A frame's kind is its type's index here.

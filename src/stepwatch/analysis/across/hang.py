@@ -1,164 +1,158 @@
 """A job that stands still, and ranks that went silent."""
 
-import re
-from dataclasses import dataclass
-
 from msgspec.structs import replace
 
 from stepwatch._units import counted, duration
-from stepwatch.analysis.across.collectives import collective_in
+from stepwatch.analysis.across.collectives import collective_called, collective_in
+from stepwatch.analysis.across.divergence import (
+    Cause,
+    after_steps,
+    called_from,
+    find_divergence,
+    who,
+)
+from stepwatch.analysis.across.standing import Standing, side_by_side
 from stepwatch.analysis.diagnosis import THREATS
-from stepwatch.analysis.loop import has
-from stepwatch.analysis.naming import named, named_ranks
-from stepwatch.analysis.report import Finding, Status, Where
+from stepwatch.analysis.naming import named
+from stepwatch.analysis.report import Finding, Status, Steps, Where
 from stepwatch.analysis.run_report import RunReport, Stalled, Thread
-from stepwatch.analysis.stacks import Frame, Stack
+from stepwatch.analysis.stacks import Frame
 from stepwatch.store.liveness import is_alive
-from stepwatch.store.reader import StoredProcess
-from stepwatch.store.records import Process, Stall
-from stepwatch.store.rows import CHECKPOINT, COMPILE, DATA, OTHER, SYNC, Flag
+from stepwatch.store.rows import DATA
 
-_TAKES_LONG = re.compile(r"(?i)(?!.*(train|fit|main))(.*_)?(save|checkpoint|ckpt|eval|valid)")
-_EXCUSED_S = 3600
 _MAX_GROUPS = 4
 
 
-@dataclass(frozen=True)
-class Standing:
-    """Where one process was when it last wrote."""
-
-    info: Process
-    steps: int
-    stall: Stall | None
-    has_ended: bool
-    was_signalled: bool
-    active_s: float  # for how long it gave signs of life after its last step
-    has_schemes: bool
-
-    @classmethod
-    def of(cls, process: StoredProcess) -> "Standing":
-        steps, stepped_ns, seen_ns = 0, 0, process.resources[-1].time_ns if process.resources else 0
-        for thread in (each for each in process.threads.values() if len(each.rows)):
-            rows = thread.rows
-            is_step = has(rows["flags"], Flag.STEP | Flag.MARKED)
-            steps = max(steps, thread.earlier_steps + int(is_step.sum()))
-            stepped_ns = max(stepped_ns, int(rows["start_ns"][is_step].max(initial=0)))
-            seen_ns = max(seen_ns, int(rows["start_ns"][-1]) + int(rows["phase_ns"][-1].sum()))
-        has_ended = bool(process.end or process.stopped_writing or process.unread_bytes)
-        active_s, stall = (seen_ns - stepped_ns) / 1e9, process.stall
-        if stall and stall.phase != SYNC and process.end and process.end.outcome != "interrupted":
-            stall = None  # it got to its end by itself. A collective only timed out
-        return cls(
-            process.info,
-            steps,
-            stall,
-            has_ended,
-            bool(process.signal),
-            active_s,
-            bool(process.schemes),
-        )
-
-    @property
-    def stack(self) -> Stack:
-        frames = self.stall.threads[0].frames if self.stall and self.stall.threads else []
-        return Stack(tuple(Frame(function, line, "") for function, line in frames))
-
-    @property
-    def waits(self) -> bool:
-        return bool(self.stall and self.stall.phase == SYNC)
-
-    @property
-    def idle_s(self) -> float:
-        return self.stall.idle_ns / 1e9 if self.stall else 0.0
-
-    @property
-    def is_excused(self) -> bool:
-        """A validation, a checkpoint or a compilation may take long."""
-        stall, own = self.stall, self.stack.own
-        if not stall or self.waits or self.idle_s >= _EXCUSED_S:
-            return False
-        is_named_so = stall.phase == OTHER and any(_TAKES_LONG.match(x.function.name) for x in own)
-        is_expected = stall.phase in (CHECKPOINT, COMPILE) or stall.is_evaluating or is_named_so
-        return is_expected and stall.phase != DATA
-
-
-def find_hang(standings: list[Standing], status: Status) -> Finding | None:
-    """`standings` has each rank's latest process."""
-    stalled = [each for each in standings if each.stall]
-    waiting = [each for each in stalled if each.waits]
-    idle_s = min((each.idle_s for each in waiting), default=0.0)
-    is_over = status != "running"
-
-    def is_silent(each: Standing) -> bool:
-        if each.stall or each.has_ended or each.was_signalled:
-            return False
-        return is_over or is_alive(each.info.id) is False or each.active_s < idle_s / 3
-
-    silent = list(filter(is_silent, standings))
-    if status == "complete" or len(silent) == len(standings):
-        return None
-    if not silent and not _stands_still(standings):
-        return None
-
-    ordered = sorted(_by_place(stalled).items(), key=lambda item: (item[1][0].waits, len(item[1])))
-    suspects = silent or _suspects([group for _, group in ordered], standings)
-    parts = (
-        [f"{_who(silent)} went silent after {counted(min(x.steps for x in silent), 'step')}"]
-        if silent
-        else []
-    )
-    for place, group in ordered[:_MAX_GROUPS]:
-        verb = ("waits", "wait") if group[0].waits else ("is", "are")
-        parts.append(f"{_who(group)} {verb[len(group) > 1]} {place}")
-    if len(ordered) > _MAX_GROUPS:
-        parts.append(f"{sum(len(x) for _, x in ordered[_MAX_GROUPS:]):,} more are elsewhere")
-    if left := [x for x in standings if x.has_ended and not x.stall and waiting and not is_over]:
-        parts.append(f"{_who(left)} ended after {counted(min(x.steps for x in left), 'step')}")
-        suspects = suspects or left
-    evidence = "; ".join(parts).replace(
-        "rank 0 is", "the loop is" if len(standings) == 1 else "rank 0 is"
-    )
-    evidence = f"{evidence[0].upper()}{evidence[1:]}."
-    if stalled:
-        evidence += f" Nothing has moved for over {duration(max(x.idle_s for x in stalled))}."
-    is_named = len(suspects) == 1 < len(standings) and not any(x.has_schemes for x in standings)
-    if is_named:
-        evidence += f" Rank {suspects[0].info.rank} is on {suspects[0].info.id.host}."
-    rank = suspects[0].info.rank if is_named else None
-    return Finding(
-        "hang", rank, _where(suspects or stalled), None, None, evidence, _advice(silent, suspects)
-    )
-
-
 def with_hang(report: RunReport, standings: list[Standing]) -> RunReport:
-    hang = find_hang(standings, report.status)
-    is_held_up = report.status != "complete" and any(each.waits for each in standings)
-    if not (hang or is_held_up):
+    """`standings` has each rank's latest process."""
+    if report.status == "complete":
+        return report
+    standings = side_by_side(standings)
+    hang = _find_hang(standings, report.status)
+    if not (hang or any(each.waits for each in standings)):
         return report
     if any(each.stall for each in standings):
         # The standstill is in some ranks' last step and not in others', and dwarfs the rest.
         note = "Phases may include the standstill, so no other cause is judged."
         threats = [each for each in report.findings if each.kind in THREATS]
         report = replace(report, findings=threats, rank_spread=None, notes=[note, *report.notes])
-    stalled = [
-        Stalled(
-            sorted(each.info.rank for each in group),
-            [
-                Thread(
-                    thread.name,
-                    [Frame(function, line, "").where for function, line in thread.frames],
-                )
-                for thread in (group[0].stall.threads if group[0].stall else ())
-            ],
-        )
-        for group in _by_place(standings).values()
-    ]
+    groups = _by_place(standings)
+    stalled = list(map(_stalled, groups.values()))
+    report = replace(report, stalled=stalled, steps=_finished_by_all(report, standings))
     if not hang:
-        places = [f"{_who(group)} {place}" for place, group in _by_place(standings).items()]
-        verdict = f"Ranks wait for work that may well take long: {'; '.join(places[:_MAX_GROUPS])}."
-        return replace(report, verdict=verdict, stalled=stalled)
+        places = "; ".join(
+            [f"{who(group)} {place}" for place, group in groups.items()][:_MAX_GROUPS]
+        )
+        return replace(report, verdict=f"Ranks wait for work that may well take long: {places}.")
     verdict = "The job stands still." if report.status == "running" else "The job did not finish."
-    return replace(report, verdict=verdict, findings=[hang, *report.findings], stalled=stalled)
+    return replace(report, verdict=verdict, findings=[hang, *report.findings])
+
+
+def _find_hang(standings: list[Standing], status: Status) -> Finding | None:
+    if silent := [each for each in standings if _is_silent(each, standings, status)]:
+        cause = _silence(silent, standings) if len(silent) < len(standings) else None
+    elif _stands_still(standings):
+        cause = _failure(standings) or _divergence(standings) or _standstill(standings)
+    else:
+        cause = None
+    if not cause:
+        return None
+    evidence = f"{_capitalised(cause.evidence)}."
+    if idle_s := max(each.idle_s for each in standings):
+        evidence += f" Nothing has moved for over {duration(idle_s)}."
+    rank = None
+    if len(cause.suspects) == 1 < len(standings) and not any(x.has_schemes for x in standings):
+        info = cause.suspects[0].info
+        rank, evidence = info.rank, f"{evidence} Rank {info.rank} is on {info.id.host}."
+    return Finding("hang", rank, cause.where, None, None, evidence, cause.advice)
+
+
+def _capitalised(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _is_silent(each: Standing, standings: list[Standing], status: Status) -> bool:
+    if each.stall or each.has_ended or each.was_signalled:
+        return False
+    if status != "running" or is_alive(each.info.id) is False:
+        return True
+    return each.active_s < min((x.idle_s for x in standings if x.waits), default=0.0) / 3
+
+
+def _stands_still(standings: list[Standing]) -> bool:
+    """No rank is at work, or was until it was stopped."""
+    return any(each.stall for each in standings) and all(
+        each.stall or (each.has_ended and each.outcome != "interrupted") for each in standings
+    )
+
+
+def _silence(silent: list[Standing], standings: list[Standing]) -> Cause:
+    parts = [f"{who(silent)} went silent {after_steps(silent)}", *_places(standings)]
+    advice = "Look on its host for a SIGKILL, as from lack of memory, a crash, or a SIGSTOP."
+    return Cause(silent, "; ".join(parts), None, advice)
+
+
+def _failure(standings: list[Standing]) -> Cause | None:
+    """Not once the waiting has timed out, which makes the other ranks fail too."""
+    failed = [each for each in standings if each.outcome == "failed" and not each.stall]
+    if not (failed and any(each.waits and each.outcome != "failed" for each in standings)):
+        return None
+    parts = [f"{who(failed)} failed {after_steps(failed)}", *_places(standings)]
+    return Cause(failed, "; ".join(parts), None, "Fix the error in that rank's output.")
+
+
+def _divergence(standings: list[Standing]) -> Cause | None:
+    """It excuses nothing: a validation that is stuck in a collective will never end."""
+    if any(each.has_schemes for each in standings) or not (cause := find_divergence(standings)):
+        return None
+    counts = [each.progress.collectives or 0 for each in standings]
+    behind = [x for x in standings if x.progress.collectives == min(counts) < max(counts)]
+    if not behind:
+        return cause
+    tally = (
+        f"{who(behind)} made {counted(min(counts), 'collective')}, and the furthest {max(counts):,}"
+    )
+    return cause._replace(evidence=f"{cause.evidence}. {_capitalised(tally)}")
+
+
+def _standstill(standings: list[Standing]) -> Cause | None:
+    stalled = [each for each in standings if each.stall]
+    is_stuck = (x.waits or (x.stall and x.stack.own and not x.stall.has_moved) for x in stalled)
+    if any(each.is_excused for each in stalled) or not any(is_stuck):
+        return None
+    if any(each.outcome == "failed" and not each.stall for each in standings):
+        return None  # it was at work when the others timed out
+    suspects, parts = _suspects(stalled), _places(standings)
+    if ended := [each for each in standings if not each.stall and any(x.waits for x in stalled)]:
+        parts.append(f"{who(ended)} ended {after_steps(ended)}")
+    evidence = "; ".join(parts)
+    if len(standings) == 1:
+        evidence = evidence.replace("rank 0 is", "the loop is")
+    blamed = suspects or [each for each in stalled if not each.waits]
+    return Cause(suspects or ended, evidence, _where(blamed or stalled), _advice(blamed))
+
+
+def _suspects(stalled: list[Standing]) -> list[Standing]:
+    outside = [each for each in stalled if not each.waits]
+    if 0 < len(outside) < len(stalled):
+        return outside
+    # Where counts don't tell, the few that stand elsewhere than the rest.
+    most = max(_by_place(stalled).values(), key=len)
+    return [each for each in stalled if each not in most] if len(most) > len(stalled) / 2 else []
+
+
+def _advice(blamed: list[Standing]) -> str:
+    if all(each.waits for each in blamed):
+        return "Check that every rank makes the same collective calls, and has as many batches."
+    if _waits_for_a_batch(blamed[0]):
+        return (
+            "Fix what blocks the loader's worker. The table of workers' functions shows where it "
+            "is, as does a run with num_workers=0."
+        )
+    return (
+        "Fix what that line waits for, such as a file, a lock or a loop that never ends. --json "
+        "has each thread's stack."
+    )
 
 
 def _by_place(standings: list[Standing]) -> dict[str, list[Standing]]:
@@ -169,50 +163,64 @@ def _by_place(standings: list[Standing]) -> dict[str, list[Standing]]:
     return groups
 
 
-def _stands_still(standings: list[Standing]) -> bool:
-    """No rank is at work, and none is in something that may well take this long."""
-    stalled = [each for each in standings if each.stall]
-    if not stalled or any(not (x.stall or x.has_ended) for x in standings):
-        return False
-    if any(each.is_excused for each in stalled):
-        return False
-    return any(x.waits or (x.stall and x.stack.own and not x.stall.has_moved) for x in stalled)
-
-
-def _suspects(groups: list[list[Standing]], standings: list[Standing]) -> list[Standing]:
-    outside = [each for group in groups for each in group if not each.waits]
-    if any(each.waits for each in standings) and outside:
-        return outside
-    # On a device, ranks wait in whichever call needs its result.
-    most = max(groups, key=len)
-    has_majority = len(most) > sum(map(len, groups)) / 2
-    return [each for group in groups if group is not most and has_majority for each in group]
+def _places(standings: list[Standing]) -> list[str]:
+    """Those that don't wait first, and then the smallest groups."""
+    ordered = sorted(_by_place(standings).items(), key=lambda x: (x[1][0].waits, len(x[1])))
+    parts = [
+        f"{who(group)} {(('is', 'are'), ('waits', 'wait'))[group[0].waits][len(group) > 1]} {place}"
+        for place, group in ordered[:_MAX_GROUPS]
+    ]
+    elsewhere = sum(len(group) for _, group in ordered[_MAX_GROUPS:])
+    return parts + [f"{elsewhere:,} more are elsewhere"] * bool(elsewhere)
 
 
 def _place(each: Standing) -> str:
     stack = each.stack.under_trainer
     frame = stack.innermost
     own = f"in {named(frame.function, frame.line)}" if frame else "in a thread that has ended"
-    if each.waits:
+    if each.is_leaving:
+        return "in destroy_process_group"
+    if each.is_in_collective:
         return f"in {collective_in(stack.frames) or 'a collective'}" + f", {own}" * bool(stack.own)
-    if each.stall and each.stall.phase == DATA and not stack.in_fetch:
+    if each.unanswered_from is not None:  # its own line is only where the host caught up
+        for call in each.calls.get(each.unanswered_from, ()):
+            return f"for an answer to {collective_called(call.name)}{called_from(call)}"
+        return "for an answer to a collective"
+    if _waits_for_a_batch(each):
         return f"waiting for a batch, {own}"
     return own + ", which holds the GIL" * bool(each.stall and each.stall.phase is None)
 
 
-def _who(group: list[Standing]) -> str:
-    ranks = sorted(each.info.rank for each in group)
-    return counted(len(ranks), "rank") if len(ranks) > 3 else named_ranks(ranks)
+def _waits_for_a_batch(each: Standing) -> bool:
+    return bool(each.stall and each.stall.phase == DATA and not each.stack.in_fetch)
 
 
 def _where(group: list[Standing]) -> Where | None:
-    own = group[0].stack.under_trainer.own if group else ()
+    first = group[0]
+    if first.waits and not first.is_in_collective:
+        return None
+    own = first.stack.under_trainer.own
     return own[-1].where if own else None
 
 
-def _advice(silent: list[Standing], suspects: list[Standing]) -> str:
-    if silent:
-        return "Look on its host for a SIGKILL, as from lack of memory, a crash, or a SIGSTOP."
-    if suspects and all(each.waits or not each.stall for each in suspects):
-        return "Check that every rank makes the same collective calls, and has as many batches."
-    return "See what that call waits for, and give it a timeout. --json has each thread's stack."
+def _stalled(group: list[Standing]) -> Stalled:
+    threads = [
+        Thread(thread.name, [Frame(function, line, "").where for function, line in thread.frames])
+        for thread in (group[0].stall.threads if group[0].stall else ())
+    ]
+    return Stalled(sorted(each.info.rank for each in group), threads)
+
+
+def _finished_by_all(report: RunReport, standings: list[Standing]) -> Steps:
+    """In place of means over ranks, some of which ran ahead."""
+    steps, count = report.steps, int(report.steps.count)
+    if report.attempts == 1:  # standings know only the last
+        count = min(count, *(each.steps for each in standings))
+    return replace(
+        steps,
+        count=count,
+        updates=min(count, int(steps.updates)),
+        warmup_count=int(steps.warmup_count),
+        window_count=int(steps.window_count),
+        validation_batches=int(steps.validation_batches),
+    )
