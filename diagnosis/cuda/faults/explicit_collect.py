@@ -1,4 +1,4 @@
-"""The GPU idles through a full garbage collection every other step. Fixed: none is asked for."""
+"""The GPU idles through a full garbage collection every fourth step. Fixed: none is asked for."""
 
 import gc
 import sys
@@ -19,12 +19,12 @@ model = ClipClassifier()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 losses = []
 
-for step, (frames, labels) in enumerate(device_batches(44, 16)):
+for step, (frames, labels) in enumerate(device_batches(48, 16)):
     loss = F.cross_entropy(model(frames), labels)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
     losses.append(loss.item())
-    if "--fixed" not in sys.argv and step % 2 == 0:
+    if "--fixed" not in sys.argv and step % 4 == 0:
         free_memory()
 print(f"mean loss {sum(losses) / len(losses):.3f}")

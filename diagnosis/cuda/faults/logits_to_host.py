@@ -19,11 +19,11 @@ def last_predictions(logits, on_host):
 
 
 torch.set_num_threads(1)
-model = MaskedLanguageModel(VOCABULARY, width=1024, depth=4)
+model = MaskedLanguageModel(VOCABULARY, width=1024, depth=3)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 predictions = []
 
-for tokens in torch.randint(VOCABULARY, (45, 4, 512), device="cuda"):
+for tokens in torch.randint(VOCABULARY, (40, 4, 512), device="cuda"):
     masked = tokens.masked_fill(torch.rand(tokens.shape, device="cuda") < 0.15, 0)
     logits = model(masked)
     loss = F.cross_entropy(logits.flatten(0, 1), tokens.flatten())

@@ -27,7 +27,7 @@ def update_priorities(priorities):
 
 model = ClipClassifier()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-priorities = [random.random() for _ in range(200_000)]
+priorities = [random.random() for _ in range(170_000)]
 nans = 0
 
 for frames, labels in device_batches(50, 32):

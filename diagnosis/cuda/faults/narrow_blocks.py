@@ -9,8 +9,8 @@ import torch.nn.functional as F
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from models import ResidualClassifier, device_batches
 
-SAMPLES = 3200
-batch_size = 160 if "--fixed" in sys.argv else 10
+SAMPLES = 3840
+batch_size = 192 if "--fixed" in sys.argv else 16
 
 model = ResidualClassifier(width=128, depth=24)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)

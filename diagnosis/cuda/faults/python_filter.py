@@ -43,7 +43,7 @@ torch.set_num_threads(1)
 model = ClipClassifier()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
-for frames, labels in DataLoader(SmoothedClips(55 * 14, "--fixed" in sys.argv), batch_size=14):
+for frames, labels in DataLoader(SmoothedClips(48 * 14, "--fixed" in sys.argv), batch_size=14):
     frames, labels = frames.cuda(), labels.cuda()
     loss = F.cross_entropy(model(frames), labels)
     optimizer.zero_grad()

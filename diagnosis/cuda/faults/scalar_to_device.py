@@ -21,7 +21,7 @@ def temperature_at(step):
 
 def choose_batch(visits):
     """One of the batches that were seen least."""
-    draws = [(visits[index % len(visits)] + random.random(), index) for index in range(100_000)]
+    draws = [(visits[index % len(visits)] + random.random(), index) for index in range(58_000)]
     return min(draws)[1] % len(visits)
 
 

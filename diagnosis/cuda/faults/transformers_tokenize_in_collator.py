@@ -11,7 +11,7 @@ from transformers import Trainer, TrainingArguments
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from models import wide_bert
 
-LEXICON = [f"word{index:05}" for index in range(20_000)]
+LEXICON = [f"word{index:05}" for index in range(15_000)]
 INDEX = {word: index for index, word in enumerate(LEXICON)}
 look_up = INDEX.get if "--fixed" in sys.argv else LEXICON.index
 
