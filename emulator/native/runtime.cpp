@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "timeline.h"
+#include "values.h"
 
 namespace {
 constexpr Ns kRecordNs = 2'000, kQueryNs = 1'000;
@@ -15,8 +16,9 @@ constexpr double kThreadNs = 0.03;
 struct Launch { dim3 grid, block; size_t shared; void* stream; };
 thread_local std::vector<Launch> configured;
 
-cudaError_t launch(dim3 grid, dim3 block, void* stream) {
+cudaError_t launch(const void* kernel, dim3 grid, dim3 block, void** arguments, void* stream) {
     run_kernel(stream, kThreadNs * grid.x * grid.y * grid.z * block.x * block.y * block.z);
+    if (Effect effect = effect_of(kernel, arguments, grid.y)) device.in_order(stream, std::move(effect));
     return cudaSuccess;
 }
 
@@ -90,9 +92,15 @@ int __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, void** s
 }
 
 int __cudaGetKernel(const void** kernel, const void* function) { *kernel = function; return 0; }
-int __cudaLaunchKernel(void*, dim3 grid, dim3 block, void**, size_t, void* stream) { return launch(grid, block, stream); }
-cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t, cudaStream_t stream) { return launch(grid, block, stream); }
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* c, const void*, void**) { return launch(c->gridDim, c->blockDim, c->stream); }
+int __cudaLaunchKernel(void* kernel, dim3 grid, dim3 block, void** arguments, size_t, void* stream) { return launch(kernel, grid, block, arguments, stream); }
+
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t, cudaStream_t stream) {
+    return launch(kernel, grid, block, arguments, stream);
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* c, const void* kernel, void** arguments) {
+    return launch(kernel, c->gridDim, c->blockDim, arguments, c->stream);
+}
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* out, unsigned, int) { *out = (cudaStream_t) new long; return cudaSuccess; }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* out, unsigned) { return cudaStreamCreateWithPriority(out, 0, 0); }
