@@ -7,16 +7,51 @@ from statistics import median
 from typing import Any
 
 from cases import Case
+from suites import Suite
 
 Report = dict[str, Any]
 Finding = dict[str, Any]
 
-ALARM_SHARE = 0.15
 KIND_TARGET = 0.95
 FUNCTION_TARGET = 0.90
 RANK_TARGET = 0.95
 MEDIAN_ERROR_POINTS = 5.0
 NINE_IN_TEN_ERROR_POINTS = 10.0
+BUSY_ERROR_POINTS = 5.0
+PHASES_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One run's report, and what is known of the run from elsewhere."""
+
+    report: Report
+    true_busy_share: float | None = None
+    # Without NVML, or with another process on the card, stepwatch may say that it can't tell.
+    may_lack_busy_share: bool = False
+
+    @property
+    def busy_error(self) -> float | None:
+        """In points."""
+        said = self.report.get("device_busy_share")
+        if said is None or self.true_busy_share is None:
+            return None
+        return float(100 * abs(said - self.true_busy_share))
+
+    @property
+    def has_right_busy_share(self) -> bool:
+        error = self.busy_error
+        return self.may_lack_busy_share if error is None else error <= BUSY_ERROR_POINTS
+
+    @property
+    def device_phases_share(self) -> float:
+        """Their sum, as a share of the loop."""
+        total_s = sum(phase["device_s"] or 0.0 for phase in self.report["phases"].values())
+        return float(total_s / self.report["loop_s"])
+
+    @property
+    def phases_add_up(self) -> bool:
+        return abs(self.device_phases_share - 1) <= PHASES_TOLERANCE
 
 
 def top_finding(report: Report) -> Finding:
@@ -28,18 +63,18 @@ def function_of(finding: Finding) -> str | None:
     return (finding.get("where") or {}).get("function")
 
 
-def alarms(report: Report) -> list[Finding]:
+def alarms(report: Report, least_share: float) -> list[Finding]:
     """Findings that claim a large saving, or that put no figure on it."""
     return [
         f
         for f in report["findings"]
-        if f["saving_share"] is None or f["saving_share"] >= ALARM_SHARE
+        if f["saving_share"] is None or f["saving_share"] >= least_share
     ]
 
 
-def healthy_alarms(report: Report) -> list[Finding]:
+def healthy_alarms(report: Report, least_share: float) -> list[Finding]:
     """The alarms, and any straggler however small: in a healthy run no rank is to blame."""
-    large = alarms(report)
+    large = alarms(report, least_share)
     return [f for f in report["findings"] if f in large or f["kind"] == "straggler"]
 
 
@@ -47,9 +82,27 @@ def healthy_alarms(report: Report) -> list[Finding]:
 class Result:
     """A case's reports. Each score has an entry per run, and is empty where it does not apply."""
 
+    suite: Suite
     case: Case
-    runs: Sequence[Report]
-    twins: Sequence[Report] = ()
+    seen: Sequence[Observation]
+    seen_twins: Sequence[Observation] = ()
+
+    @property
+    def runs(self) -> list[Report]:
+        return [each.report for each in self.seen]
+
+    @property
+    def twins(self) -> list[Report]:
+        return [each.report for each in self.seen_twins]
+
+    @property
+    def on_device(self) -> list[Observation]:
+        """The device's figures must be right in twins too."""
+        return [*self.seen, *self.seen_twins] if self.suite.on_device else []
+
+    @property
+    def with_truth(self) -> list[Observation]:
+        return [each for each in self.on_device if each.true_busy_share is not None]
 
     @property
     def measured_saving(self) -> float | None:
@@ -81,6 +134,16 @@ class Result:
         return [bool(top) and top["rank"] == expected for top in map(top_finding, self.runs)]
 
     @property
+    def right_kind_and_rank(self) -> list[bool]:
+        ranks = self.right_rank or [True] * len(self.right_kind)
+        return [kind and rank for kind, rank in zip(self.right_kind, ranks, strict=True)]
+
+    @property
+    def right_bound(self) -> list[bool]:
+        bound = self.case.bound
+        return [run.get("bound") == bound for run in self.runs] if bound else []
+
+    @property
     def second_found(self) -> list[bool]:
         second = self.case.second
         if second is None:
@@ -104,14 +167,17 @@ class Result:
 
     @property
     def false_alarms(self) -> list[bool]:
-        return [] if self.case.fault else [bool(healthy_alarms(run)) for run in self.runs]
+        if self.case.fault:
+            return []
+        return [bool(healthy_alarms(run, self.suite.alarm_share)) for run in self.runs]
 
     @property
     def twin_alarms(self) -> list[bool]:
         fault = self.case.fault
         if fault is None:
             return []
-        return [any(f["kind"] == fault.kind for f in alarms(twin)) for twin in self.twins]
+        raised = (alarms(twin, self.suite.alarm_share) for twin in self.twins)
+        return [any(f["kind"] == fault.kind for f in findings) for findings in raised]
 
 
 @dataclass(frozen=True)
@@ -120,65 +186,118 @@ class Figure:
     # None for a figure that has no target.
     met: bool | None = None
 
+    def __str__(self) -> str:
+        mark = {True: "ok", False: "MISS", None: ""}[self.met]
+        return f"{mark:4}  {self.text}"
 
-def summarise(results: Sequence[Result]) -> list[Figure]:
+
+def summarise(suite: Suite, results: Sequence[Result]) -> list[Figure]:
     """The suite's figures, leaving out those that the chosen cases give no data for."""
-    figures = []
-    for label, hits, target in (
-        ("top finding's kind", [hit for r in results for hit in r.right_kind], KIND_TARGET),
-        ("right function", [hit for r in results for hit in r.right_function], FUNCTION_TARGET),
-        ("right rank", [hit for r in results for hit in r.right_rank], RANK_TARGET),
-    ):
-        if hits:
-            share = sum(hits) / len(hits)
-            figures.append(
-                Figure(
-                    f"{label}: {_count(hits)}, {share:.1%} (target >= {target:.0%})",
-                    share >= target,
-                )
-            )
+    figures = _hit_figures(suite, results)
     if healthy := [alarm for r in results for alarm in r.false_alarms]:
-        figures.append(Figure(f"false alarms: {_count(healthy)} (target 0)", not any(healthy)))
+        text = f"false alarms of {suite.alarm_share:.0%}: {_count(healthy)} (target 0)"
+        figures.append(Figure(text, not any(healthy)))
     if errors := sorted(error for r in results for error in r.errors):
+        tail_limit = None if suite.on_device else NINE_IN_TEN_ERROR_POINTS
         for label, error, limit in (
             ("median", median(errors), MEDIAN_ERROR_POINTS),
-            ("nine in ten", errors[math.ceil(len(errors) * 9 / 10) - 1], NINE_IN_TEN_ERROR_POINTS),
+            ("nine in ten", errors[math.ceil(len(errors) * 9 / 10) - 1], tail_limit),
         ):
+            text = f"saving error, {label}: {error:.1f} points"
             figures.append(
-                Figure(
-                    f"saving error, {label}: {error:.1f} points (target <= {limit:g})",
-                    error <= limit,
-                )
+                Figure(f"{text} (target <= {limit:g})", error <= limit) if limit else Figure(text)
             )
+    if judged := [each for r in results for each in r.with_truth]:
+        busy = [each.busy_error for each in judged if each.busy_error is not None]
+        text = f"busy share's error: null in {len(judged) - len(busy)} of {len(judged)} runs"
+        if busy:
+            text += f", median {median(busy):.1f} points, largest {max(busy):.1f}"
+        figures.append(Figure(text))
     if seconds := [found for r in results for found in r.second_found]:
         figures.append(Figure(f"second fault found, kind and function: {_count(seconds)}"))
     if twins := [alarm for r in results for alarm in r.twin_alarms]:
         figures.append(Figure(f"twins that still get the planted kind: {_count(twins)}"))
-    return figures
+    label = "emulated: " if suite.emulated else ""
+    return [Figure(label + figure.text, figure.met) for figure in figures]
+
+
+def _hit_figures(suite: Suite, results: Sequence[Result]) -> list[Figure]:
+    functions = [hit for r in results for hit in r.right_function]
+    rows: list[tuple[str, list[bool], float | None]]
+    if suite.on_device:
+        verdicts = [hit for r in results for hit in r.right_kind_and_rank]
+        busy = [each.has_right_busy_share for r in results for each in r.with_truth]
+        sums = [each.phases_add_up for r in results for each in r.on_device]
+        rows = [
+            ("top finding's kind and rank", verdicts, KIND_TARGET),
+            ("right function", functions, None),
+            ("right bound", [hit for r in results for hit in r.right_bound], 1),
+            (f"busy share within {BUSY_ERROR_POINTS:g} points, or null where allowed", busy, 1),
+            (f"device phases within {PHASES_TOLERANCE:.0%} of the loop", sums, 1),
+        ]
+    else:
+        rows = [
+            ("top finding's kind", [hit for r in results for hit in r.right_kind], KIND_TARGET),
+            ("right function", functions, FUNCTION_TARGET),
+            ("right rank", [hit for r in results for hit in r.right_rank], RANK_TARGET),
+        ]
+    return [_hit_figure(label, hits, target) for label, hits, target in rows if hits]
+
+
+def _hit_figure(label: str, hits: Sequence[bool], target: float | None) -> Figure:
+    share = sum(hits) / len(hits)
+    text = f"{label}: {_count(hits)}, {share:.1%}"
+    if target is None:
+        return Figure(text)
+    return Figure(f"{text} (target >= {target:.0%})", share >= target)
 
 
 def describe(result: Result) -> str:
-    """One line for a case: what was expected, and what each run said."""
+    """What was expected of a case and what each run said, with a second line for the device."""
     case = result.case
     if case.fault is None:
-        raised = [_finding(f) for run in result.runs for f in healthy_alarms(run)]
-        detail = f"healthy, alarms in {_count(result.false_alarms)}  {'; '.join(raised)}"
-        return f"{'MISS' if raised else 'ok':4}  {case.name:34}  {detail}".rstrip()
-
-    if not all(result.right_kind + result.right_function + result.right_rank + result.second_found):
-        mark = "MISS"
-    elif any(error > NINE_IN_TEN_ERROR_POINTS for error in result.errors):
-        mark = "off"
+        least = result.suite.alarm_share
+        raised = [_finding(f) for run in result.runs for f in healthy_alarms(run, least)]
+        detail = f"healthy, alarms in {_count(result.false_alarms)}  {'; '.join(raised)}".rstrip()
     else:
-        mark = "ok"
-    expected = _cause(case.fault.kind, case.fault.function, case.fault.rank, result.measured_saving)
-    got = "; ".join(_finding(top_finding(run)) for run in result.runs)
-    line = f"{mark:4}  {case.name:34}  {expected:34}  got {got}"
+        fault = case.fault
+        expected = _cause(fault.kind, fault.function, fault.rank, result.measured_saving)
+        detail = f"{expected:34}  got {'; '.join(_finding(top_finding(x)) for x in result.runs)}"
     if case.second:
-        line += f"; second fault in {_count(result.second_found)}"
+        detail += f"; second fault in {_count(result.second_found)}"
     if any(result.twin_alarms):
-        line += f"; twin flagged in {_count(result.twin_alarms)}"
-    return line
+        detail += f"; twin flagged in {_count(result.twin_alarms)}"
+    line = f"{_mark(result):4}  {case.name:34}  {detail}"
+    return f"{line}\n{'':42}{_device(result)}" if result.suite.on_device else line
+
+
+def _mark(result: Result) -> str:
+    """MISS counts against a target, and off is worth a look."""
+    needed = result.right_kind_and_rank + result.second_found + result.right_bound
+    needed += [each.has_right_busy_share for each in result.with_truth]
+    needed += [each.phases_add_up for each in result.on_device]
+    needed += [] if result.suite.on_device else result.right_function
+    if any(result.false_alarms) or not all(needed):
+        return "MISS"
+    is_close = all(error <= NINE_IN_TEN_ERROR_POINTS for error in result.errors)
+    return "ok" if is_close and all(result.right_function) else "off"
+
+
+def _device(result: Result) -> str:
+    bounds = ", ".join(str(run.get("bound")) for run in result.runs)
+    wanted = "" if all(result.right_bound) else f" (MISS: {result.case.bound})"
+    twins = [f"twin {_device_figures(each)}" for each in result.seen_twins]
+    return "; ".join([f"bound {bounds}{wanted}", *map(_device_figures, result.seen), *twins])
+
+
+def _device_figures(seen: Observation) -> str:
+    said = seen.report.get("device_busy_share")
+    text = "busy null" if said is None else f"busy {said:.0%}"
+    if seen.true_busy_share is not None:
+        text += f" ({'' if seen.has_right_busy_share else 'MISS: '}true {seen.true_busy_share:.0%})"
+    if not seen.phases_add_up:
+        text += f", phases (MISS: {seen.device_phases_share:.1%} of the loop)"
+    return text
 
 
 def _count(flags: Sequence[bool]) -> str:

@@ -1,0 +1,54 @@
+"""The three suites: which cases each has, where they run, and how strictly they are judged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cases import CASES, HERE, Case
+from cuda_cases import CUDA_CASES
+
+NO_NVML = ("EMULATED_NVML", "0")
+# NVML tells idle time from short kernels, so these are the verdicts that its absence can change.
+_QUICK_WITHOUT_NVML = ("launch_bound", "transfer", None)
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: tuple[Case, ...]
+    folder: Path
+    # The least saving that counts as an alarm in a healthy run.
+    alarm_share: float
+    on_device: bool = False
+    emulated: bool = False
+    repeats: int = 1
+    healthy_repeats: int = 1
+
+
+CPU = Suite(CASES, HERE, alarm_share=0.15, repeats=3, healthy_repeats=5)
+EMULATED = Suite(
+    tuple(case for case in CUDA_CASES if not case.real_only),
+    HERE / "cuda",
+    alarm_share=0.10,
+    on_device=True,
+    emulated=True,
+)
+REAL_GPU = replace(
+    EMULATED, cases=tuple(case for case in CUDA_CASES if not case.emulated_only), emulated=False
+)
+
+
+def without_nvml(case: Case) -> Case:
+    """It has a name of its own, so that both can be kept in one folder."""
+    return replace(
+        case,
+        name=f"{case.name}-no-nvml",
+        script_name=case.script_name or case.name,
+        environment=(*case.environment, NO_NVML),
+        fixed_environment=(*case.fixed_environment, NO_NVML),
+    )
+
+
+def quick_without_nvml(cases: Sequence[Case]) -> list[Case]:
+    """The first case of each kind that the quick run repeats with NVML off."""
+    first = {case.fault and case.fault.kind: case for case in reversed(cases)}
+    return [without_nvml(first[kind]) for kind in _QUICK_WITHOUT_NVML if kind in first]
