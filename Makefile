@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CUDA := .venv-cuda/bin
+EMULATE := $(CUDA)/python emulator/emulate.py
 PEERS := .venv-peers/bin
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
+ONE_BUILD := $(if $(shell command -v flock),flock setup.py)
 VENDOR := src/stepwatch/render/page/vendor
 C_SOURCES := $(shell find src -name '*.[ch]')
 
@@ -12,6 +15,7 @@ C_TESTS := tests/record tests/test_sampling.py tests/test_endings.py tests/test_
 	tests/windows/test_steps.py
 
 .PHONY: demo test lint bench diagnosis uplot clean
+.PHONY: emulated test-emulated gpu gpu-rehearsal
 .PHONY: faults fuzz sanitize soak installs pythons oldest newest
 
 demo: .venv/installed
@@ -33,6 +37,20 @@ bench: .venv/installed .venv-peers/installed
 
 diagnosis: .venv/installed
 	$(BIN)/python diagnosis/run.py $(ONLY)
+
+emulated: .venv-cuda/installed
+	$(CUDA)/python diagnosis/run.py --emulated $(ONLY)
+
+# tests/conftest.py needs packages that only .venv has.
+test-emulated: .venv-cuda/installed
+	$(EMULATE) pytest --noconftest tests/emulated tests/test_gpu.py $(ONLY)
+
+# For a machine with a GPU and no network, so it installs nothing.
+gpu:
+	$(PYTHON) checks/gpu.py $(ONLY)
+
+gpu-rehearsal: .venv-cuda/installed
+	$(CUDA)/python checks/gpu.py --rehearse $(ONLY)
 
 faults: .venv/installed
 	STALL_S=30 $(BIN)/pytest tests/test_faults.py tests/test_endings.py
@@ -88,7 +106,19 @@ clean:
 .venv/installed: pyproject.toml setup.py constraints.txt $(C_SOURCES)
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP_INSTALL) torch
-	$(BIN)/python $(PIP_INSTALL) --editable '.[dev]'
+	$(ONE_BUILD) $(BIN)/python $(PIP_INSTALL) --editable '.[dev]'
+	touch $@
+
+# The long download touches nothing in src/, so it may run beside anything else.
+.venv-cuda/libraries: emulator/requirements.txt
+	test -d .venv-cuda || $(PYTHON) -m venv .venv-cuda
+	$(CUDA)/python -m pip install --quiet --constraint emulator/requirements.txt torch
+	$(CUDA)/python -m pip install --quiet --requirement emulator/requirements.txt
+	touch $@
+
+# Both environments build the C modules into src/, so the builds take turns.
+.venv-cuda/installed: .venv-cuda/libraries pyproject.toml setup.py $(C_SOURCES)
+	$(ONE_BUILD) $(CUDA)/python -m pip install --quiet --editable .
 	touch $@
 
 # An independent reader of the exports. Without npm, the tests that need it are skipped.
