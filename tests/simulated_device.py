@@ -1,14 +1,13 @@
-"""A simulated asynchronous device, standing in for the absent GPU behind torch's own API.
+"""A simulated asynchronous device on the fake clock, standing in for `torch.cuda`.
 
-Work is queued by the host and runs in order on the fake clock, with gaps between kernels. The
-simulation keeps the true figures, and records each thing that a profiler must never do.
+It serves what the emulator can't: exact figures, long runs, graph capture, a second device and a
+drifting clock. It keeps the true figures, and records each thing that a profiler must never do.
 """
 
 import contextlib
 import threading
 from collections import Counter
-
-import torch
+from types import SimpleNamespace
 
 _LAUNCH_MS = 0.01
 
@@ -19,6 +18,8 @@ class SimulatedDevice:
         self.initialised, self.capturing = True, False
         self.index = self.current = 0
         self.free_at = 0
+        self.drift = 0.0  # of its clock
+        self.uuid = None
         self.kernels = []  # phase, start, end
         self.calls = Counter()
         self.offences = []
@@ -36,9 +37,8 @@ class SimulatedDevice:
     def wait(self):
         self.clock.ns = max(self.clock.ns, self.free_at)
 
-    def true_idle_s(self):
-        busy = sum(end - start for _, start, end in self.kernels)
-        return (self.kernels[-1][2] - self.first_event_ns - busy) / 1e9
+    def true_busy_s(self):
+        return sum(end - start for _, start, end in self.kernels) / 1e9
 
     def _use(self, name, allowed_in_capture=False):
         self.calls[name] += 1
@@ -55,22 +55,17 @@ class SimulatedDevice:
         device = self
 
         class Stream:
-            def is_capturing(self):
-                device._use("is_capturing", allowed_in_capture=True)
-                return device.capturing
-
             def query(self):
                 device._use("query")
                 return device.free_at <= device.clock.ns
 
         class Event:
-            def __init__(self, kind, *, enable_timing):
+            def __init__(self, *, enable_timing):
                 device._use("create")
 
             def record(self, stream):
                 device._use("record")
                 self.at = max(device.free_at, device.clock.ns)
-                vars(device).setdefault("first_event_ns", self.at)
 
             def query(self):
                 device._use("query")
@@ -80,15 +75,15 @@ class SimulatedDevice:
                 device._use("elapsed_time")
                 if max(self.at, later.at) > device.clock.ns:
                     raise RuntimeError("both events must be completed")
-                return (later.at - self.at) / 1e6
+                return (later.at - self.at) * (1 + device.drift) / 1e6
 
         def synchronize(index=None):
             device._use("synchronize")
             device.wait()
 
-        def current_device_index():
+        def current_device():
             if not device.initialised:
-                device.offences.append("current_device_index initialised a device")
+                device.offences.append("current_device initialised a device")
             return device.current
 
         @contextlib.contextmanager
@@ -105,20 +100,22 @@ class SimulatedDevice:
                 "num_alloc_retries": 2,
             }
 
-        for name, fake in {
-            "current_accelerator": lambda check_available=False: (
-                None if check_available else torch.device("cuda")
-            ),
-            "is_available": lambda: False,  # keeps torch's own code on the CPU
-            "device_count": lambda: 2,
-            "current_device_index": current_device_index,
-            "device_index": device_index,
-            "current_stream": lambda index: Stream(),
-            "synchronize": synchronize,
-            "memory_stats": memory_stats,
-        }.items():
-            monkeypatch.setattr(torch.accelerator, name, fake)
-        monkeypatch.setattr(torch, "Event", Event)
-        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: device.initialised)
-        properties = type("Properties", (), {"uuid": "0-1"})
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+        def is_capturing():
+            device._use("is_capturing", allowed_in_capture=True)
+            return device.capturing
+
+        module = SimpleNamespace(
+            __name__="torch.cuda",
+            Event=Event,
+            is_initialized=lambda: device.initialised,
+            device_count=lambda: 2,
+            current_device=current_device,
+            device=device_index,
+            current_stream=lambda index: Stream(),
+            is_current_stream_capturing=is_capturing,
+            synchronize=synchronize,
+            memory_stats=memory_stats,
+            get_device_properties=lambda index: SimpleNamespace(uuid=device.uuid),
+        )
+        self.module = module
+        monkeypatch.setattr("stepwatch.record.accelerator._device_module", lambda: module)

@@ -1,7 +1,6 @@
 """Findings that name a function, on the real clock. Faults are too large for noise to hide."""
 
 import contextlib
-import functools
 import gzip
 import io
 import pickle
@@ -12,7 +11,6 @@ import time
 import pytest
 import torch
 from harness import TINY_MODEL, notes_of
-from simulated_device import SimulatedDevice
 from torch.utils.data import DataLoader
 
 STEPS = 60
@@ -227,39 +225,6 @@ def test_a_leak_comes_first_with_its_rate(workspace):
     assert (first.kind, first.saving_share, second.kind) == ("memory_growth", None, "host_code")
     assert "MB a step" in first.evidence or "kB a step" in first.evidence
     assert "run out in" in first.evidence
-
-
-class RealClock:
-    ns = property(lambda _: time.monotonic_ns())
-
-    def tick(self, ms):
-        if ms >= 1:
-            time.sleep(ms / 1e3)
-
-
-@pytest.mark.parametrize(
-    ("syncs", "host_ms", "expected"),
-    [(True, 10, ("device_sync", "train")), (False, 10, None), (False, 60, ("host_code", "upload"))],
-)
-def test_only_time_that_leaves_a_simulated_device_idle_counts(
-    recorded, monkeypatch, syncs, host_ms, expected
-):
-    device = SimulatedDevice(RealClock(), monkeypatch)
-
-    def train(model):
-        for x in loader(40):
-            device.launch("forward", 30)
-            model.update(x)
-            loss = type("Loss", (), {})()
-            # With no Python frame of its own, like the real one. A full queue blocks the host too.
-            ahead_s = (device.free_at - time.monotonic_ns()) / 1e9
-            loss.item = functools.partial(time.sleep, max(0, ahead_s - 0.06 * (not syncs)))
-            loss.item()
-            upload(host_ms / 1e3)
-
-    with recorded() as profiler:
-        train(Model())
-    assert (top(profiler) if profiler.report().findings else None) == expected
 
 
 def test_workers_started_for_each_epoch_name_their_slow_start(workspace):

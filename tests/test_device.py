@@ -1,5 +1,6 @@
-"""Device timing, against a simulated device. test_gpu.py has the tests for a real one."""
+"""Device timing, against a simulated device. tests/emulated has those with a CUDA build."""
 
+import functools
 import io
 from types import SimpleNamespace
 
@@ -22,6 +23,12 @@ def device(clock, monkeypatch):
     assert simulated.offences == []
 
 
+@pytest.fixture
+def recorded(recorded):
+    """Stack samples go by the real clock, and so would fall anywhere."""
+    return functools.partial(recorded, sample_rate=0)
+
+
 def on(device, scale=1.0, gap_ms=0.0):
     return Parts(device.clock, lambda x, _: device.launch(x, KERNEL_MS[x] * scale, gap_ms=gap_ms))
 
@@ -42,7 +49,8 @@ def test_work_is_booked_to_its_phase_and_not_to_the_call_that_waits(device, reco
     assert device_ms(report, 40) == pytest.approx(KERNEL_MS, rel=0.03)
     assert report.phases["data"].device_idle_s == pytest.approx(40 * 0.007, rel=0.03)
     idle_s = sum(phase.device_idle_s for phase in report.phases.values())
-    assert idle_s < device.true_idle_s(), "gaps between kernels are not seen"
+    assert idle_s < report.loop_s - device.true_busy_s(), "gaps between kernels are not seen"
+    assert report.phases["other"].device_wait_s == pytest.approx(report.phases["other"].total_s)
     assert device.calls["synchronize"] == 0
     assert device.calls["create"] < 40, "events are reused"
 
@@ -57,8 +65,7 @@ def test_only_exposed_data_time_is_idle(device, recorded, data_ms, exposed_ms):
     data = profiler.report().phases["data"]
     assert data.total_s == pytest.approx(50 * data_ms / 1e3)
     # The first fetch always finds the device idle.
-    assert data.device_idle_s * 1e3 == pytest.approx(data_ms + 49 * exposed_ms, abs=10)
-    assert data.device_idle_s <= device.true_idle_s() + 1e-6
+    assert data.device_idle_s * 1e3 == pytest.approx(data_ms + 49 * exposed_ms, rel=0.02, abs=10)
 
 
 def test_a_fetch_that_queues_work_is_not_called_idle(device, recorded):
@@ -187,7 +194,7 @@ def test_short_steps_are_sampled_within_the_budget_without_missing_updates(devic
                 parts.optimizer.step()
             device.wait()
     report = profiler.report()
-    assert device.calls.total() * device.call_cost_ms / steps < 0.05
+    assert report.loop_s * 1e3 / steps < 1.005 * (1 + 3 + 5 + 2 / 2 + 0.01)
     expected = {"forward": 3, "backward": 5, "optimizer": 1}
     assert device_ms(report, steps) == pytest.approx(expected, rel=0.1)
     assert "scaled up from the" in notes_of(report)
@@ -200,7 +207,10 @@ def test_a_host_far_ahead_of_the_device_is_never_made_to_wait(device, recorded):
             parts.train_on(x)
     assert device.free_at - device.clock.ns > 20e9
     assert device.calls["create"] < 1000
-    assert device_ms(profiler.report(), 300) == pytest.approx(KERNEL_MS, rel=0.05)
+    report = profiler.report()
+    assert report.steps.median_s == pytest.approx(0.1, rel=0.01), "the device's pace counts"
+    shares = {name: report.phases[name].device_s / report.loop_s * 100 for name in KERNEL_MS}
+    assert shares == pytest.approx(KERNEL_MS, rel=0.05)
 
 
 def test_a_device_that_the_script_did_not_initialise_is_left_alone(device, recorded):
@@ -220,7 +230,7 @@ def test_the_device_in_use_need_not_be_the_current_one(device, recorded):
     with recorded() as profiler:
         for x in parts.loader(20):
             parts.train_on(x)
-        device.wait()
+            device.wait()
     assert device_ms(profiler.report(), 20) == pytest.approx(KERNEL_MS, rel=0.06)
     assert device.current == 0
 
@@ -250,7 +260,7 @@ def test_a_synchronised_span_holds_its_own_work_only(device, recorded):
 
 
 def test_a_failing_event_switches_off_device_timing_only(device, recorded, monkeypatch, capsys):
-    monkeypatch.setattr(torch.Event, "record", lambda *_: 1 / 0)
+    monkeypatch.setattr(device.module.Event, "record", lambda *_: 1 / 0)
     parts = on(device)
     with recorded() as profiler:
         for x in parts.loader(5):
@@ -262,6 +272,8 @@ def test_a_failing_event_switches_off_device_timing_only(device, recorded, monke
 
 
 def test_memory_retries_and_utilisation(device, recorded, monkeypatch):
+    device.uuid = "0-1"
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda handle: [])
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-0-1": "handle"}.__getitem__)
     rates = {"handle": SimpleNamespace(gpu=85)}

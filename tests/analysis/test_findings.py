@@ -12,10 +12,8 @@ from harness import notes_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loop_parts import Parts
-from simulated_device import SimulatedDevice
 
 from stepwatch.analysis.findings.input_advice import Pipeline, advise
-from stepwatch.record.accelerator import Accelerator
 from stepwatch.render.json import as_json
 from stepwatch.store.records import LoaderSettings
 
@@ -156,34 +154,6 @@ def test_an_optimizer_is_judged_against_the_model(diagnosed, clock):
 def test_a_slow_first_step_is_no_finding(diagnosed):
     report = diagnosed(lambda parts, step: step == 0 and parts.tick(3000))
     assert report.findings == [] and "60% of the loop is paid once" in notes_of(report)
-
-
-@pytest.mark.parametrize(
-    ("data_ms", "utilization", "expected"),
-    [
-        (20, None, []),
-        (60, None, [("input", 1 / 3)]),
-        (0, 0.95, []),
-        (0, 0.4, [("device_idle", 0.6)]),
-    ],
-)
-def test_on_a_simulated_device_only_idle_time_is_a_saving(
-    clock, monkeypatch, recorded, data_ms, utilization, expected
-):
-    device = SimulatedDevice(clock, monkeypatch)
-    monkeypatch.setattr(Accelerator, "utilization", lambda _: utilization)
-
-    def work(phase, ms):
-        device.launch(phase, {"forward": 12, "backward": 26, "optimizer": 2}[phase])
-        clock.ns = max(clock.ns, device.free_at - 60_000_000)  # the queue is full
-
-    with recorded(sample_rate=0) as profiler:
-        parts = Parts(clock, work)
-        for step, x in enumerate(parts.loader(200, data_ms=data_ms)):
-            parts.train_on(x)
-            if step % 20 == 0:
-                profiler.report()  # which takes a reading
-    assert summary(profiler.report()) == expected
 
 
 @settings(max_examples=25)

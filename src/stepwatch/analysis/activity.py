@@ -4,41 +4,30 @@ The *spine* is the user's functions that lead to the model, the backward pass or
 A *site* is a function that the spine calls, or else one of the spine's own.
 """
 
-import sys
 from collections.abc import Callable
 from itertools import pairwise
 
-import numpy as np
-
 from stepwatch.analysis.loop import Loop, Mask, has
+from stepwatch.analysis.plain_code import LOGGING, is_logging, plain_code
 from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.records import Function
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, Flag
-from stepwatch.store.samples import State, Trait
+from stepwatch.store.samples import Trait
 
-_NOT_TENSOR_CODE = (
-    sys.stdlib_module_names - {"builtins", "math", "operator", "_operator", "functools", "__main__"}
-) | {"numpy", "scipy", "pandas", "sklearn", "cv2", "PIL"}
-_LOGGING = ("torchmetrics", "tensorboard", "tensorboardX", "wandb", "mlflow", "tqdm")
 # Part of every update, though they run outside the optimizer's step.
 _UPDATE_WORK = ("optim/optimizer.py", "optim/lr_scheduler.py", "clip_grad.py", "grad_scaler.py")
 _AUTOGRAD = ("autograd/__init__.py", "autograd/graph.py")
-_SYNCING = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "float", "int", "bool"})
 _STEP_METHODS = (
     *("training_step", "validation_step", "test_step", "predict_step"),
     *("compute_loss", "prediction_step"),
 )
 
-_CONVERSIONS = ("torch.tensor", "torch.as_tensor", "torch.Tensor", "torch.tolist")
-
-_NEARLY_ALL = 0.85
 _MOST = 0.6
-_MIN_SAMPLES = 2.5
 
 
 class Activity:
-    def __init__(self, samples: Samples, loop: Loop, *, on_device: bool) -> None:
+    def __init__(self, samples: Samples, loop: Loop) -> None:
         self._samples = samples
         self._training = samples.in_phases(BACKWARD, OPTIMIZER)
         modelling = samples.in_phases(FORWARD) & samples.where(_is_in_a_model)
@@ -53,8 +42,7 @@ class Activity:
         self.model_callers = {function for function, _ in self._model_calls}
         self._step_calls = self._training_calls | fetch_calls | self._model_calls
 
-        self.syncing = samples.where(_is_syncing) & on_device
-        self.plain = self._plain_code() & ~self.syncing
+        self.plain = plain_code(samples)
         before, after = self._around_the_model(loop)
         self.between_steps: Mask = samples.in_phases(OTHER) | after
         after &= ~samples.where(lambda stack: stack.in_model)
@@ -62,9 +50,9 @@ class Activity:
         # With no optimizer to see, what follows the backward pass is an update written by hand.
         between = (samples.in_phases(OTHER) | after) & outside & bool(loop.updates)
         in_gaps = samples.in_phases(FORWARD, OTHER)
-        self.host: Mask = ((self.plain & in_gaps) | between) & ~self.syncing
-        self.host |= self._rest_of_host_sites(in_gaps & ~self.syncing)
-        self.host |= self._helpers_with_no_gradient(modelling) & ~self.syncing
+        self.host: Mask = (self.plain & in_gaps) | between
+        self.host |= self._rest_of_host_sites(in_gaps)
+        self.host |= self._helpers_with_no_gradient(modelling)
         self.host |= self.plain & samples.in_phases(BACKWARD) & samples.where(self.is_in_helper)
 
         self.host &= ~samples.where(lambda stack: stack.is_trainers_own)
@@ -102,7 +90,7 @@ class Activity:
         return any(
             called.function.traits & Trait.GENERATOR
             and called.function not in self.spine
-            and (called.is_own or called.function.package not in (*_LOGGING, "torch"))
+            and (called.is_own or called.function.package not in (*LOGGING, "torch"))
             and (self._may_be_spine(caller) or caller.function.package == "tqdm")
             for caller, called in pairwise(frames)
         )
@@ -110,35 +98,6 @@ class Activity:
     def _may_be_spine(self, frame: Frame) -> bool:
         """Where training is a sliver of the loop, no sample need have shown the spine."""
         return frame.function in self.spine or (frame.is_own and not self._training_calls)
-
-    def _plain_code(self) -> Mask:
-        """Where no tensor operation was running."""
-        samples = self._samples
-        known = [_is_plain(stack) for stack in samples.stacks]
-        plain: Mask = np.array([bool(each) for each in known], bool)[samples.stack]
-        unknown: Mask = np.array([each is None for each in known], bool)[samples.stack]
-        unknown &= samples.in_phases(FORWARD, BACKWARD, OPTIMIZER, OTHER)
-
-        # A tensor operation releases the GIL and runs. Python code keeps it, and a sleep stops.
-        in_python = samples.in_state(State.GIL_HELD) & samples.in_state(State.RUNNING)
-        found = self._nearly_always(_leaf_function, in_python, ~plain)
-        found |= self._nearly_always(_leaf_line, in_python, unknown)
-        found |= self._nearly_always(_leaf_line, samples.in_state(State.BLOCKED), unknown)
-        return plain | (unknown & found)
-
-    def _nearly_always(self, place: Callable[[Stack], object], sign: Mask, within: Mask) -> Mask:
-        """The samples of those places where `sign` is the rule, and no chance."""
-        samples = self._samples
-        if not len(samples):
-            return within
-        totals = samples.seconds_by(place, within)
-        least_s = _MIN_SAMPLES * float(np.median(samples.weight_s))
-        chosen = {
-            key
-            for key, seconds in samples.seconds_by(place, within & sign).items()
-            if seconds >= max(_NEARLY_ALL * totals[key], least_s)
-        }
-        return samples.where(lambda stack: place(stack) in chosen)
 
     def _rest_of_host_sites(self, in_gaps: Mask) -> Mask:
         """A helper that is mostly host code is all so, tensor operations included."""
@@ -230,57 +189,8 @@ def _above_loader(stack: Stack) -> Stack:
 
 
 def _is_in_a_model(stack: Stack) -> bool:
-    return stack.in_model and not _is_logging(stack)
-
-
-def _is_logging(stack: Stack) -> bool:
-    return any(
-        frame.function.package in _LOGGING or "tensorboard" in frame.function.file
-        for frame in stack.below_own
-    )
-
-
-def _is_syncing(stack: Stack) -> bool:
-    if not stack.frames:
-        return False
-    leaf = stack.frames[-1]
-    if leaf.is_own:
-        return leaf.callee.partition(".")[2] in _SYNCING
-    waits = ("synchronize", "__format__", "__array__")
-    return leaf.function.package == "torch" and leaf.function.name in waits
+    return stack.in_model and not is_logging(stack)
 
 
 def _reads_a_value(stack: Stack) -> bool:
     return bool(stack.frames) and stack.frames[-1].callee.endswith((".item", ".tolist", ".numpy"))
-
-
-def _is_plain(stack: Stack) -> bool | None:
-    """None where the code alone doesn't say."""
-    if not stack.frames:
-        return False
-    if _is_logging(stack):
-        return True
-    leaf = stack.frames[-1]
-    if any(frame.function.package == "torch" for frame in stack.below_own[-1:]):
-        return False
-    if not leaf.is_own:
-        in_torch = any(frame.function.package == "torch" for frame in stack.below_own[-3:])
-        return None if leaf.function.traits & Trait.SEES_TORCH else not in_torch
-    package = leaf.callee.partition(".")[0]
-    if package == "torch":
-        return None if leaf.callee in _CONVERSIONS else False
-    if package in _NOT_TENSOR_CODE or (
-        leaf.function.traits & Trait.NUMPY_ONLY and not stack.in_model
-    ):
-        return True
-    return None
-
-
-def _leaf_function(stack: Stack) -> Function | None:
-    if not stack.frames:
-        return None
-    return (stack.own if stack.frames[-1].is_own else stack.frames)[-1].function
-
-
-def _leaf_line(stack: Stack) -> Frame | None:
-    return stack.frames[-1]._replace(callee="") if stack.frames else None

@@ -7,12 +7,13 @@ from typing import Final, NamedTuple
 import msgspec
 
 from stepwatch._units import counted, duration
+from stepwatch.analysis.device.times import DeviceTimes
 from stepwatch.analysis.findings import FINDERS
 from stepwatch.analysis.findings.ledger import Ledger
 from stepwatch.analysis.judging import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.subject import Subject
-from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
+from stepwatch.store.rows import BACKWARD, DATA, FORWARD, HOOKS, OPTIMIZER, OTHER
 
 _MIN_STEPS, _MIN_LOOP_S = 10, 0.5
 _LONG_ENOUGH_S, _MIN_LONG_STEPS = 5.0, 3  # a few long steps say as much as many short ones
@@ -132,16 +133,16 @@ def _all_is_well(ledgers: list[Ledger]) -> str:
     model = [FORWARD, BACKWARD, OPTIMIZER]
     if len({each.subject.process.info.rank for each in ledgers}) > 1:
         return "Nothing to change was found on any rank."
+    if device:
+        return _all_is_well_on(device, ledger)
     if ledger.queued_s > 0.25 * ledger.steady_s:
         return "Nothing to change was found in the script, but it often had to wait for a core."
-    if len(samples) < _MIN_SAMPLES and not device:
+    if len(samples) < _MIN_SAMPLES:
         share = ledger.left_s[model].sum() / ledger.steady_s
         return (
             f"No phase stands out: forward, backward and optimizer are {share:.0%} of the loop. "
             "There are too few stack samples to say whether all of that is the model's own work."
         )
-    if device:
-        return "The run is bound by the model's own computation, as far as device times show."
     trainers = samples.in_phases(OTHER) & samples.where(lambda stack: stack.is_trainers_own)
     not_model = activity.host | activity.feeding | trainers
     share = samples.seconds(samples.in_phases(*model, OTHER) & ~not_model) / ledger.steady_s
@@ -154,6 +155,23 @@ def _all_is_well(ledgers: list[Ledger]) -> str:
     if ledger.left_s[DATA] > ledger.floor_s:
         data = ledger.left_s[DATA] / ledger.steady_s
         return f"{text} Data is {data:.0%}, mostly what any loader spends on such batches."
+    return f"{text} Nothing else is worth 10% of it."
+
+
+def _all_is_well_on(device: DeviceTimes, ledger: Ledger) -> str:
+    """It claims only what the driver's readings or the device's backlog bear out."""
+    if not device.is_measured:
+        queued = f"The GPU had work queued for at least {device.queued_share:.0%} of the time"
+        if device.queued_share < 1 - 2 * WORTH_A_FINDING:
+            return f"No cause was found. {queued}, and what it did in the rest is not known."
+        return f"{queued}, so the run is bound by that work."
+    share = device.kernel_s[[FORWARD, BACKWARD, OPTIMIZER]].sum() / ledger.steady_s
+    if share < 0.5:
+        return f"No one cause stands out. The model's kernels are {share:.0%} of the loop."
+    text = f"The run is bound by the model's own computation, which is {share:.0%} of the loop."
+    beside = device.kernel_s[[DATA, HOOKS, OTHER]].sum() / ledger.steady_s
+    if beside >= WORTH_A_FINDING:
+        return f"{text} Kernels between the passes, as for clipping or metrics, are {beside:.0%}."
     return f"{text} Nothing else is worth 10% of it."
 
 

@@ -15,5 +15,6 @@ def verdict_on(findings: list[Finding]) -> str:
     shares = [each.saving_share or 0 for each in findings]
     total = min(max([0.99, *shares]), sum(shares))  # savings may overlap
     if total and len({each.rank for each in findings}) == 1:
-        text += f", {'together ' * (len(findings) > 1)}worth about {total:.0%} of the loop's time"
+        about = "up to" if any(each.is_upper_bound for each in findings) else "about"
+        text += f", {'together ' * (len(findings) > 1)}worth {about} {total:.0%} of the loop's time"
     return text + "."

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stepwatch.analysis.across.spread import each_rank
+from stepwatch.analysis.device.times import on_devices
 from stepwatch.analysis.loop import Loop
 from stepwatch.analysis.run_report import Outlier, RunReport
 from stepwatch.analysis.steps import mean_step_s
@@ -23,11 +24,13 @@ class Live(NamedTuple):
 
 
 def live_of(study: Study, report: RunReport) -> Live:
-    loops = [each.loop for rank in study.ranks.ranks[:1] for each in rank]
+    loops = [
+        each.loop for rank in on_devices(study.ranks, study.devices).ranks[:1] for each in rank
+    ]
     step_s = np.concatenate([np.zeros(0), *(loop.step_s for loop in loops)])
     parts = np.array_split(step_s, min(len(step_s), _COLUMNS)) if len(step_s) else []
     grid = study.comparison.grid if study.comparison else None
-    mean_s = mean_step_s([each.loop for each in study.steady.loops])
+    mean_s = mean_step_s([each.loop for each in study.paced.loops])
     return Live(
         report=_without_part_cycles(report, loops),
         steps=sum(loop.earlier_steps for loop in loops) + len(step_s),

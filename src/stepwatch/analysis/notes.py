@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from stepwatch._units import counted, duration, listed
-from stepwatch.analysis.device import DeviceTimes
+from stepwatch.analysis.device.times import DeviceTimes
 from stepwatch.analysis.loop import CLOCK_SLACK_NS, Loop, has
 from stepwatch.analysis.ranks import Ranks
 from stepwatch.analysis.report import Status
 from stepwatch.store.reader import StoredRun
 from stepwatch.store.rows import DATA, Flag
 
+_MOST_STEPS = 0.9
 _MARK_STEPS = "call stepwatch.step() at the end of each step"
 _TIME_SOURCE = "wrap the source of batches in stepwatch.iterate()"
 
@@ -31,7 +30,7 @@ def collect_notes(
         *_on_batches(loops),
         *_on_suspensions(ranks),
         *_on_ranks(ranks),
-        *_on_device(run, loops, devices),
+        *_on_device(run, devices),
         *_on_function_profiles(run, status),
         *_on_files(whole, status),
         *(note for process in whole.processes for note in process.notes),
@@ -159,18 +158,24 @@ def _on_ranks(ranks: Ranks) -> Iterator[str]:
         yield f"Steps and phases leave out {loops} on threads or in processes that did not train."
 
 
-def _on_device(
-    run: StoredRun, loops: list[Loop], devices: list[DeviceTimes | None]
-) -> Iterator[str]:
-    shares = [times.timed_share for times in devices if times]
-    if shares and len(shares) < len(devices):
+def _on_device(run: StoredRun, devices: list[DeviceTimes | None]) -> Iterator[str]:
+    timed = [times for times in devices if times]
+    if timed and len(timed) < len(devices):
         yield "Device time is not shown, since only some ranks have it."
-    elif shares and min(shares) < 0.995:
-        yield f"Device times are scaled up from the {min(shares):.0%} of steps that were timed."
-        covered = sum(np.nansum(x.total_s) for x in devices if x) / sum(x.wall_s for x in loops)
-        if abs(covered - 1) > 0.1:
-            yield f"They add up to {covered:.0%} of the loop: rare pauses are missed or magnified."
-    elif not shares and any(
+    elif timed:
+        if (share := min(each.timeline.is_timed.mean() for each in timed)) < _MOST_STEPS:
+            yield f"Device times are scaled up from the {share:.0%} of steps that were timed."
+        if any(each.is_shared for each in timed):
+            yield (
+                "Another process was using the GPU, so its busy share is not given. Time in which "
+                "work waited for its turn there counts as the GPU's."
+            )
+        elif not all(each.is_measured for each in timed):
+            yield (
+                "NVML gave no readings that fit this loop, so the GPU's busy share is not known. "
+                "Gaps between kernels, and copies that the host does not wait for, may be missed."
+            )
+    elif any(
         sample.device_reserved_bytes for process in run.processes for sample in process.resources
     ):
         yield (

@@ -1,10 +1,13 @@
 """Parts of a report. Field names are the JSON keys; times are seconds and shares are 0 to 1."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec import Struct
 
 Status = Literal["running", "complete", "interrupted", "failed", "killed"]
+Bound = Literal["device", "host", "data", "communication"]
+
+WAITING: Final = "waiting for the GPU"  # the row that stands beside the host's phases
 
 
 class Steps(Struct, frozen=True):
@@ -27,6 +30,8 @@ class Phase(Struct, frozen=True):
     share: float
     device_s: float | None
     device_idle_s: float | None  # a lower bound
+    device_busy_s: float | None = None  # with a kernel running
+    device_wait_s: float | None = None  # of `total_s`: the host's waiting for the device
 
 
 class Span(Struct, frozen=True):
@@ -40,6 +45,11 @@ class Span(Struct, frozen=True):
     median_s: float
     p95_s: float
     p99_s: float
+    device_wait_s: float | None = None  # of `self_s`
+
+    @property
+    def host_s(self) -> float:
+        return self.self_s - (self.device_wait_s or 0)
 
 
 class Resources(Struct, frozen=True):
@@ -83,6 +93,7 @@ class Finding(Struct, frozen=True):
     advice_saving_share: float | None
     evidence: str
     advice: str
+    is_upper_bound: bool = False  # said of `saving_share`
 
 
 class HotFunction(Struct, frozen=True):

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from stepwatch.analysis.bound import bound_of, critical_s
+from stepwatch.analysis.device.times import DeviceTimes
 from stepwatch.analysis.diagnosis import diagnose
 from stepwatch.analysis.functions import hottest_functions, hottest_in_workers
 from stepwatch.analysis.notes import collect_notes
-from stepwatch.analysis.phases import mean_phases, summarise_phases
+from stepwatch.analysis.phases import busy_share, mean_phases, summarise_phases
 from stepwatch.analysis.ranks import Ranks
 from stepwatch.analysis.report import FunctionProfile, RunInfo, Status
 from stepwatch.analysis.resources import summarise_resources
@@ -28,7 +30,7 @@ def analyse(
     study: Study, windows: "Sequence[ReadWindow]" = (), status: Status | None = None
 ) -> RunReport:
     """`status` is given for a part of a run, as that of the whole."""
-    run, everyone, ranks, steady = study.run, study.everyone, study.ranks, study.steady
+    run, everyone, ranks, steady = study.run, study.everyone, study.ranks, study.paced
     trainers, devices, subjects = study.trainers, study.devices, study.subjects
     phases = summarise_phases(ranks.ranks, devices)
     status = status or run_status(run, trainers)
@@ -42,9 +44,10 @@ def analyse(
         attempts=1 + max((each.info.attempt for each in trainers), default=0),
         startup_s=_startup_s(run, ranks),
         loop_s=sum(phase.total_s for phase in phases.values()),
+        device_busy_share=busy_share(phases),
         steps=steps,
         phases=phases,
-        spans=summarise_spans([each.spans for each in run.processes]),
+        spans=summarise_spans([each.spans for each in run.processes], devices),
         resources=summarise_resources(trainers),
         verdict=diagnosis.verdict,
         findings=diagnosis.findings,
@@ -59,8 +62,12 @@ def analyse(
         + diagnosis.notes,
         run=_describe(run, trainers[0] if trainers else None),
     )
+    parts_s = [critical_s(each.loop, each.device) for each in subjects]
     if everyone and everyone.comparison.digests:
-        report = _for_everyone(report, everyone)
+        report = _for_everyone(report, everyone, devices)
+        parts_s = [each.critical_s for each in everyone.comparison.digests]
+    if diagnosis.is_judged:
+        report = replace(report, bound=bound_of(parts_s, diagnosis.findings))
     if study.comparison:
         from stepwatch.analysis.across.compare import with_ranks
 
@@ -73,7 +80,9 @@ def analyse(
     return with_windows(report, run, list(windows), ranks.loops, step_s, diagnosis.is_judged)
 
 
-def _for_everyone(report: RunReport, everyone: Everyone) -> RunReport:
+def _for_everyone(
+    report: RunReport, everyone: Everyone, devices: list[DeviceTimes | None]
+) -> RunReport:
     digests = everyone.comparison.digests
     phases = mean_phases([each.phases for each in digests])
     note = (
@@ -84,9 +93,10 @@ def _for_everyone(report: RunReport, everyone: Everyone) -> RunReport:
         report,
         ranks=len(digests),
         loop_s=sum(phase.total_s for phase in phases.values()),
+        device_busy_share=busy_share(phases),
         steps=mean_steps([each.steps for each in digests]),
         phases=phases,
-        spans=summarise_spans([everyone.spans]),
+        spans=summarise_spans([everyone.spans], devices),
         resources=summarise_resources(everyone.trainers),
         notes=[*report.notes, note],
     )

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from stepwatch.analysis.report import (
+    Bound,
     Finding,
     FunctionProfile,
     HotFunction,
@@ -104,6 +105,8 @@ class RunReport(Struct, frozen=True, kw_only=True):
     attempts: int = 1
     startup_s: float
     loop_s: float
+    bound: Bound | None = None
+    device_busy_share: float | None = None
     steps: Steps
     phases: dict[str, Phase]
     spans: list[Span]
@@ -123,6 +126,10 @@ class RunReport(Struct, frozen=True, kw_only=True):
     other_stages: "list[RunReport]" = []
     notes: list[str]
     run: RunInfo
+
+
+def is_on_device(report: RunReport) -> bool:
+    return any(each.device_s is not None for each in report.phases.values())
 
 
 def shown_stages(report: RunReport) -> list[RunReport]:

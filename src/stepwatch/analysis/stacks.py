@@ -20,7 +20,7 @@ _TRAINER_LOOPS = {
 class Frame(NamedTuple):
     function: Function
     line: int
-    callee: str  # of the user's innermost frame: the native call that it is in
+    callee: str  # of the innermost frame: the native call that it is in, if that is known
 
     @property
     def is_own(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from stepwatch.analysis.device import DeviceTimes, device_times
+from stepwatch.analysis.device.times import DeviceTimes, device_times, on_devices
 from stepwatch.analysis.ranks import Ranks, find_ranks
 from stepwatch.analysis.subject import Subject, describe_subjects
 from stepwatch.store.reader import StoredProcess, StoredRun
@@ -46,11 +46,20 @@ class Study:
         return [device_times(each) for each in self.ranks.loops]
 
     @cached_property
+    def steady_devices(self) -> list[DeviceTimes | None]:
+        if not any(len(each.loop.left_out_ns[0]) for each in self.steady.loops):
+            return self.devices
+        return list(map(device_times, self.steady.loops))
+
+    @cached_property
+    def paced(self) -> Ranks:
+        """The steady loops, with their steps on the device's timeline where there is one."""
+        return on_devices(self.steady, self.steady_devices)
+
+    @cached_property
     def subjects(self) -> list[Subject]:
         """Without the steps that windows slowed."""
-        if not any(len(each.loop.left_out_ns[0]) for each in self.steady.loops):
-            return describe_subjects(self.run, self.steady, self.devices)
-        return describe_subjects(self.run, self.steady, list(map(device_times, self.steady.loops)))
+        return describe_subjects(self.run, self.steady, self.steady_devices)
 
     @cached_property
     def digests(self) -> "list[Digest]":
@@ -59,7 +68,7 @@ class Study:
         devices = iter(self.devices)
         return [
             digest_of(rank, rest, [next(devices) for _ in rank])
-            for rank, rest in zip(self.ranks.ranks, self.steady.ranks, strict=True)
+            for rank, rest in zip(self.ranks.ranks, self.paced.ranks, strict=True)
         ]
 
     @cached_property

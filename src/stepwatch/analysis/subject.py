@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from stepwatch.analysis.device import DeviceTimes
-from stepwatch.analysis.loop import Loop
+from stepwatch.analysis.device.times import DeviceTimes
+from stepwatch.analysis.loop import Floats, Loop
 from stepwatch.analysis.ranks import ProcessLoop, Ranks
 from stepwatch.analysis.samples import Samples, loop_samples, samples_of_other_threads
 from stepwatch.analysis.stacks import StackTree
@@ -25,10 +25,20 @@ class Subject:
     has_steps: bool
     device: DeviceTimes | None
     tree: StackTree
-    samples: Samples
+    samples: Samples  # without the waiting for a device
     passes: list[LoaderPass]
     workers: Workers
     ranks_on_host: int
+
+    @property
+    def host_s(self) -> Floats:
+        """By phase, without the waiting for a device."""
+        return self.device.host_s if self.device else self.loop.phase_s
+
+    @property
+    def paced_s(self) -> Floats:
+        """By phase, on the device's timeline if there is one."""
+        return self.device.total_s if self.device else self.loop.phase_s
 
     @property
     def loader(self) -> LoaderSettings | None:
@@ -91,7 +101,7 @@ def describe_subjects(
             has_steps=has_steps,
             device=device,
             tree=tree,
-            samples=loop_samples(process, thread, loop, tree),
+            samples=device.host_samples() if device else loop_samples(process, thread, loop, tree),
             passes=passes,
             workers=Workers([workers[key] for key in dict.fromkeys(keys) if key in workers]),
             ranks_on_host=max(1, on_host[host]),

@@ -232,10 +232,11 @@ class Collector:
 
     def _take_device_slices(self) -> DeviceSlices | None:
         timer = self._device_timer
-        if not (timer and timer.timed):
-            return None
-        packed = b"".join([timer.timed.popleft().pack() for _ in range(len(timer.timed))])
-        return DeviceSlices(timer.thread, packed)
+        return (
+            DeviceSlices(timer.thread, packed)
+            if timer and (packed := timer.take_slices())
+            else None
+        )
 
     def _sample_resources(self, now_ns: int) -> None:
         if not self._samples_resources:

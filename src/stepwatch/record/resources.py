@@ -8,6 +8,7 @@ import psutil
 
 from stepwatch.record.accelerator import Accelerator
 from stepwatch.record.limits import Limits, scheduler_times_s
+from stepwatch.record.nvml import Utilization
 from stepwatch.store.records import Resources
 
 _LIMITS_INTERVAL_NS = 30_000_000_000
@@ -28,8 +29,7 @@ class ResourceSampler:
         self._room_bytes = 0  # free memory plus our own
         self._process = psutil.Process()
         self._worker_cpu_s = 0.0
-        self._utilization_total = 0.0
-        self._utilization_samples = 0
+        self._utilization: Utilization | None = None
 
     def sample(self, now_ns: int, accelerator: Accelerator | None) -> Resources:
         cpu = self._process.cpu_times()
@@ -70,17 +70,16 @@ class ResourceSampler:
 
     def _with_device(self, sample: Resources, accelerator: Accelerator) -> Resources:
         statistics = accelerator.memory_statistics()
-        utilization = accelerator.utilization()
-        if utilization is not None:
-            self._utilization_total += utilization
-            self._utilization_samples += 1
+        used = self._utilization = self._utilization or Utilization(accelerator.uuid)
+        used.read(sample.time_ns)
         return msgspec.structs.replace(
             sample,
             device_memory_bytes=statistics.get("allocated_bytes.all.peak"),
             device_reserved_bytes=statistics.get("reserved_bytes.all.current"),
             allocator_retries=statistics.get("num_alloc_retries"),
-            device_utilization_total=self._utilization_total,
-            device_utilization_samples=self._utilization_samples,
+            device_utilization_total=used.total,
+            device_utilization_samples=used.readings,
+            device_is_shared=used.is_shared,
         )
 
 

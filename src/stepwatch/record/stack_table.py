@@ -5,9 +5,10 @@ import weakref
 from types import CodeType
 from typing import Any
 
+from stepwatch.record.accelerator import initialised_check
 from stepwatch.record.code_facts import callee_at, describe_function, forget_code, line_at
 from stepwatch.store.records import Function, Stacks, storable
-from stepwatch.store.samples import NODE
+from stepwatch.store.samples import COPYING_CALLS, NODE, READING_CALLS
 
 Codes = dict[int, tuple[CodeType, dict[str, Any]]]
 
@@ -17,6 +18,13 @@ _LIBRARY_FRAMES_WHEN_SHORT = 3
 _MAX_NODES = 30_000
 _MAX_NAMES = 30_000
 _MAX_REMEMBERED = 4096
+
+
+def _may_use_a_device(code: CodeType) -> bool:
+    if (COPYING_CALLS | READING_CALLS).isdisjoint(code.co_names):
+        return False
+    is_initialised = initialised_check()
+    return bool(is_initialised and is_initialised())
 
 
 class StackTable:
@@ -103,7 +111,8 @@ class StackTable:
         place = key, offset, is_innermost
         if place not in self._places:
             code, names = self._codes[key]
-            # Taking code apart is slow, and only the user's calls need telling apart.
-            callee = callee_at(code, offset, names) if is_innermost and not function.package else ""
+            # Taking code apart is slow. Of libraries' calls, only those on a device are told apart.
+            is_telling = not function.package or _may_use_a_device(code)
+            callee = callee_at(code, offset, names) if is_innermost and is_telling else ""
             self._places[place] = line_at(code, offset), self.name(callee)
         return self._places[place]

@@ -7,13 +7,18 @@ from rich.text import Text
 
 from stepwatch.analysis.naming import place_of
 from stepwatch.analysis.report import Finding, HotFunction, WorkerFunction
-from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.run_report import RunReport, is_on_device
 from stepwatch.render.layout import Layout
 from stepwatch.render.text import fitted, padded
-from stepwatch.render.wording import advice_of, title_of
+from stepwatch.render.wording import advice_of, bound_in_words, title_of
 
 _SHOWN = 3
 _HOT_SHARE = 0.02
+
+
+def bound(report: RunReport, layout: Layout) -> Iterator[Text]:
+    if text := bound_in_words(report):
+        yield from layout.labelled("Bound by", text)
 
 
 def verdict(text: str, findings: list[Finding], layout: Layout) -> Iterator[Text]:
@@ -38,9 +43,8 @@ def hottest_functions(report: RunReport, layout: Layout) -> Iterator[Text]:
 
     hot = [each for each in report.functions if each.share >= _HOT_SHARE]
     if hot:
-        yield Text(
-            f"{'Phase':<11}{'Hottest functions, from stack samples':<61}{'Share':>8}", "bold"
-        )
+        title = f"Hottest functions{' on the host' * is_on_device(report)}, from stack samples"
+        yield Text(f"{'Phase':<11}{title:<61}{'Share':>8}", "bold")
     for phase in report.phases:
         for index, function in enumerate([x for x in hot if x.phase == phase][:_SHOWN]):
             yield row("" if index else phase, function)

@@ -14,6 +14,7 @@ COLUMNS: Final[dict[str, tuple[str, Callable[[Any], str]]]] = {
     "calls": ("Calls", count),
     "total_s": ("Total", duration),
     "self_s": ("Self", duration),
+    "host_s": ("Host", duration),
     "device_s": ("Device", duration),
     "self_device_s": ("Self dev.", duration),
     "memory_bytes": ("Memory", _signed_size),

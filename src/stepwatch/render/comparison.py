@@ -12,8 +12,8 @@ from stepwatch.render.layout import Layout, page
 from stepwatch.render.text import fitted, plain
 
 _TITLES = {
-    "phases": "Phase, a step",
     "device_phases": "Phase on the device, a step",
+    "phases": "Phase, a step",
     "functions": "Function, a step",
     "worker_functions": "Function in workers, a batch",
     "operators": "Operator's self time, a step",
@@ -100,6 +100,8 @@ def _tables(comparison: Comparison, limit: int) -> Iterator[_Table]:
     yield ["Time per step", "Before", "After", "Change", "95% interval"], rows, 0
     for key, title in _TITLES.items():
         changes: list[Change] = getattr(comparison, key)
+        if key == "phases" and comparison.device_phases:
+            title = "Phase on the host, a step"
         least_s = _WORTH_A_ROW * sum(max(each.before_s, each.after_s) for each in changes)
         notable = [each for each in changes if abs(each.change_s) > least_s]
         if shown := notable[:limit]:

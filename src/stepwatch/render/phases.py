@@ -1,35 +1,89 @@
-"""The terminal's table of phases."""
+"""The table of phases, for the terminal and the page."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from rich.text import Text
 
 from stepwatch._units import duration, percent
-from stepwatch.analysis.report import Phase
+from stepwatch.analysis.report import WAITING, Phase
 from stepwatch.render.colours import PHASE_COLOURS
 from stepwatch.render.layout import Layout
 
+_NAME_WIDTH, _CELL_WIDTH, _BAR_WIDTH = 11, 11, 50
 
-def phase_table(all_phases: dict[str, Phase], layout: Layout, idle_title: str) -> Iterator[Text]:
+
+class PhaseRow(NamedTuple):
+    name: str
+    seconds: float
+    share: float
+    cells: list[str]
+
+
+class PhaseTable(NamedTuple):
+    clock: str
+    titles: list[str]  # of the cells
+    rows: list[PhaseRow]  # the largest first
+    waited_s: float | None = None  # by the host, for a device
+
+
+def table_of(all_phases: dict[str, Phase]) -> PhaseTable:
     phases = {name: x for name, x in all_phases.items() if x.total_s or x.device_s}
-    if not phases:
-        return
-    on_device = any(phase.device_s is not None for phase in phases.values())
-    bar_width = 28 if on_device else 50
-    heading = f"{'Phase':<11}{'Host' if on_device else 'Time':>9}{'Share':>8}"
-    if on_device:
-        heading += f"{'':<{bar_width + 2}}{'Device':>11}{idle_title:>11}"
-    yield Text(heading, "bold")
-    for name, phase in phases.items():
-        bar = layout.block * round(phase.share * bar_width)
-        yield Text.assemble(
-            f"{name:<11}{duration(phase.total_s):>9}{percent(phase.share):>8}  ",
-            (bar.ljust(bar_width), PHASE_COLOURS[name]),
-            _device_columns(phase) if on_device else "",
+    if any(each.device_wait_s is not None for each in phases.values()):
+        return _on_the_device(phases)
+    on_device = any(each.device_s is not None for each in phases.values())  # in a trace
+    rows = [
+        PhaseRow(
+            name,
+            x.total_s,
+            x.share,
+            [_time(x.device_s), _time(x.device_idle_s or None)] * on_device,
         )
+        for name, x in phases.items()
+    ]
+    rows.sort(key=lambda row: -row.seconds)
+    return PhaseTable("Host" if on_device else "Time", ["Device", "Idle"] * on_device, rows)
 
 
-def _device_columns(phase: Phase) -> str:
-    device = "-" if phase.device_s is None else duration(phase.device_s)
-    idle = duration(phase.device_idle_s) if phase.device_idle_s else "-"
-    return f"{device:>11}{idle:>11}"
+def _on_the_device(phases: dict[str, Phase]) -> PhaseTable:
+    wall_s = sum(each.total_s for each in phases.values())
+    is_measured = any(each.device_busy_s is not None for each in phases.values())
+
+    def row(name: str, phase: Phase) -> PhaseRow:
+        seconds = phase.device_s or 0.0
+        use = _time(phase.device_idle_s or None)
+        if is_measured:
+            use = f"{(phase.device_busy_s or 0) / seconds:.0%}" if seconds else "-"
+        own_s = max(0.0, phase.total_s - (phase.device_wait_s or 0))
+        return PhaseRow(name, seconds, seconds / wall_s, [use, duration(own_s)])
+
+    rows = sorted((row(*each) for each in phases.items()), key=lambda each: -each.seconds)
+    waited_s = sum(each.device_wait_s or 0 for each in phases.values())
+    return PhaseTable("GPU", ["Busy" if is_measured else "Min. idle", "Host"], rows, waited_s)
+
+
+def _time(seconds: float | None) -> str:
+    return "-" if seconds is None else duration(seconds)
+
+
+def phase_lines(table: PhaseTable, layout: Layout) -> Iterator[Text]:
+    if not table.rows:
+        return
+    bar_width = _BAR_WIDTH - _CELL_WIDTH * len(table.titles)
+
+    def cells(texts: list[str]) -> str:
+        return "".join(text.rjust(_CELL_WIDTH) for text in texts)
+
+    left = f"{'Phase':<{_NAME_WIDTH}}{table.clock:>9}{'Share':>8}  "
+    yield Text(left + " " * bar_width + cells(table.titles), "bold")
+    for row in table.rows:
+        yield Text.assemble(
+            f"{row.name:<{_NAME_WIDTH}}{duration(row.seconds):>9}{percent(row.share):>8}  ",
+            (
+                (layout.block * round(row.share * bar_width)).ljust(bar_width),
+                PHASE_COLOURS[row.name],
+            ),
+            cells(row.cells),
+        )
+    if table.waited_s is not None:
+        yield Text(WAITING.ljust(len(left) + bar_width) + cells(["", duration(table.waited_s)]))

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from typing import TextIO
 
 from rich.text import Text
 
 from stepwatch._units import count, counted, duration, figure, size
-from stepwatch.analysis.run_report import RunReport, shown_stages
-from stepwatch.render.causes import hottest_functions, verdict
+from stepwatch.analysis.run_report import RunReport, is_on_device, shown_stages
+from stepwatch.render.causes import bound, hottest_functions, verdict
 from stepwatch.render.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
-from stepwatch.render.phases import phase_table
+from stepwatch.render.phases import phase_lines, table_of
 from stepwatch.render.ranks import rank_spread
 from stepwatch.render.text import padded
 from stepwatch.render.windows import window_sections
@@ -46,9 +47,9 @@ class _Page:
         report, layout = self._report, self._layout
         return [
             heading(report, layout),
-            verdict(report.verdict, report.findings, layout),
+            chain(bound(report, layout), verdict(report.verdict, report.findings, layout)),
             self._steps(),
-            phase_table(report.phases, layout, "Min. idle"),
+            phase_lines(table_of(report.phases), layout),
             rank_spread(report, layout),
             hottest_functions(report, layout),
             self._spans(),
@@ -103,7 +104,9 @@ class _Page:
         if not spans:
             return
         titles = {"Total": "total_s", "Self": "self_s", "Median": "median_s", "Max": "max_s"}
-        if self._report.stage:  # a trainer's nest deeply, and have long names
+        if is_on_device(self._report):  # the other figures hold its waiting too
+            spans, titles = sorted(spans, key=lambda x: -x.host_s), {"Host": "host_s"}
+        elif self._report.stage:  # a trainer's nest deeply, and have long names
             spans, titles = sorted(spans, key=lambda x: -x.self_s), dict(list(titles.items())[:2])
         shown = spans[:_LARGEST_SPANS]
         calls_width = max(7, *(len(count(span.calls)) + 2 for span in shown))
@@ -131,7 +134,7 @@ class _Page:
             yield from self._layout.labelled("Workers", f"{used.workers}, together {workers}")
         if used.device_memory_bytes is not None:
             parts = [f"peak memory {size(used.device_memory_bytes)}"]
-            if used.device_utilization is not None:
+            if used.device_utilization is not None and self._report.device_busy_share is None:
                 parts.insert(0, f"{used.device_utilization:.0%} utilisation")
             if used.allocator_retries:
                 parts.append(f"allocator retries {used.allocator_retries:,}")

@@ -8,9 +8,9 @@ from stepwatch._units import duration, figure
 from stepwatch.analysis.live import Live
 from stepwatch.analysis.naming import located
 from stepwatch.analysis.report import HotFunction, WorkerFunction
-from stepwatch.render.causes import evidence_and_advice
+from stepwatch.render.causes import bound, evidence_and_advice
 from stepwatch.render.layout import WIDTH, Layout, spaced
-from stepwatch.render.phases import phase_table
+from stepwatch.render.phases import phase_lines, table_of
 from stepwatch.render.ranks import rank_table
 from stepwatch.render.terminal import heading
 from stepwatch.render.text import fitted
@@ -24,7 +24,11 @@ def top_lines(live: Live, layout: Layout, height: int | None, silent_s: float = 
     """`silent_s` is for how long no step has been added."""
     for rows in range(_MOST_ROWS, 0, -1):
         sections = [
-            [*heading(live.report, layout), *_pace(live, layout, silent_s)],
+            [
+                *heading(live.report, layout),
+                *bound(live.report, layout),
+                *_pace(live, layout, silent_s),
+            ],
             list(_findings(live, layout, rows)),
             list(_phases(live, layout, rows)),
             list(_functions(live, layout, rows)),
@@ -67,9 +71,9 @@ def _findings(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
 
 
 def _phases(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
-    phases = live.report.phases
-    largest = [name for name, each in phases.items() if each.share >= _WORTH_A_ROW][: rows + 2]
-    return phase_table({name: phases[name] for name in largest}, layout, "Min. idle")
+    table = table_of(live.report.phases)
+    largest = [row for row in table.rows if row.share >= _WORTH_A_ROW][: rows + 2]
+    return phase_lines(table._replace(rows=largest), layout)
 
 
 def _functions(live: Live, layout: Layout, rows: int) -> Iterator[Text]:

@@ -10,7 +10,7 @@ from stepwatch._units import count, counted, duration, flop_count, percent, size
 from stepwatch.analysis.traces.report import Device, TraceReport, TraceSummary
 from stepwatch.render.causes import verdict
 from stepwatch.render.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
-from stepwatch.render.phases import phase_table
+from stepwatch.render.phases import phase_lines, table_of
 from stepwatch.render.text import fitted
 from stepwatch.render.trace_tables import copy_table, kernel_table, module_table, operator_table
 from stepwatch.render.wording import device_parts, peak_place, subject_of
@@ -35,7 +35,7 @@ def as_text(
             _traces(report, layout, rows),
             _ranks(report, layout, rows),
             _collectives(report, layout, rows),
-            phase_table(total.phases, layout, "Idle"),
+            phase_lines(table_of(total.phases), layout),
             *(_device(each, layout) for each in total.devices or filter(None, [total.device])),
             operator_table(total.operators, layout, sort_by, rows),
             module_table(total.modules, layout, rows),

@@ -5,7 +5,7 @@ import shlex
 
 from stepwatch._units import counted
 from stepwatch.analysis.report import Finding
-from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.run_report import RunReport, is_on_device
 from stepwatch.analysis.traces.report import Device, Memory, TraceReport
 
 _TITLES = {
@@ -22,12 +22,34 @@ _TITLES = {
     "memory_growth": "Memory keeps growing",
     "oversubscription": "More threads than cores",
     "device_idle": "An idle device",
-    "device_sync": "Waiting for the device",
+    "device_sync": "Synchronising with the device",
+    "launch_bound": "Launching small kernels",
     "transfer": "Copies to and from the device",
     "communication": "Communication",
     "hang": "A hang",
     "straggler": "A straggler",
 }
+_BOUNDS = {
+    "device": "The GPU",
+    "host": "The host",
+    "data": "Data",
+    "communication": "Communication",
+}
+
+
+def bound_in_words(report: RunReport) -> str | None:
+    """For a run on a device."""
+    if not (report.bound and is_on_device(report)):
+        return None
+    busy, text = report.device_busy_share, _BOUNDS[report.bound]
+    if busy is None:
+        return f"{text}. The GPU's busy share is not known."
+    subject = "It is" if report.bound == "device" else "The GPU is"
+    sync_s = report.phases["sync"].device_busy_s or 0
+    in_collectives = f", {sync_s / report.loop_s:.0%} in collectives" * (
+        sync_s > report.loop_s / 20
+    )
+    return f"{text}. {subject} busy for {busy:.0%} of the loop{in_collectives}."
 
 
 def cause_of(finding: Finding) -> str:
@@ -37,7 +59,8 @@ def cause_of(finding: Finding) -> str:
 
 def title_of(finding: Finding) -> str:
     share = finding.saving_share
-    return cause_of(finding) + ("" if share is None else f": {share:.0%} of the loop")
+    up_to = "up to " * finding.is_upper_bound
+    return cause_of(finding) + ("" if share is None else f": {up_to}{share:.0%} of the loop")
 
 
 def advice_of(finding: Finding) -> str:

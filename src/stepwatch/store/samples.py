@@ -6,6 +6,12 @@ from typing import Final
 NO_PHASE: Final = 255  # of a thread that runs no loop
 NO_THREAD: Final = -1
 
+# Methods of tensors that move them between host and device, and those that wait for a result.
+COPYING_CALLS: Final = frozenset({"to", "cuda", "cpu", "copy_", "tensor", "as_tensor"})
+READING_CALLS: Final = frozenset(
+    {"item", "tolist", "synchronize", "nonzero", "masked_select", "unique", "equal", "allclose"}
+)
+
 
 class State:
     """What a thread was doing at the moment of a sample."""

@@ -82,7 +82,9 @@ def with_ranks(
 
 
 def _no_cause(report: RunReport) -> str:
-    if (share := report.phases["sync"].share) < 2 * WORTH_A_FINDING:
+    sync = report.phases["sync"]
+    share = sync.share if sync.device_s is None else sync.device_s / report.loop_s
+    if share < 2 * WORTH_A_FINDING:
         return report.verdict
     return f"Ranks wait for {share:.0%} of the loop, but no one rank or transfer explains that."
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.analysis.device import DeviceTimes, device_step_s
+from stepwatch.analysis.bound import critical_s
+from stepwatch.analysis.device.times import DeviceTimes
 from stepwatch.analysis.loop import Floats, Loop, has
 from stepwatch.analysis.phases import summarise_phases
 from stepwatch.analysis.ranks import ProcessLoop, Rank
@@ -16,6 +17,7 @@ from stepwatch.store.rows import BACKWARD, DATA, FORWARD, PHASES, SYNC, VALIDATI
 BLOCKS = 32
 BOTH_PASSES = len(PHASES)  # as the phase to blame
 _MAX_STEPS, _CHUNK = 16384, 64
+_MOSTLY_BEHIND = 0.5
 _BEFORE_THE_WAIT = [DATA, FORWARD, BACKWARD]
 
 
@@ -25,7 +27,7 @@ class LoopDigest:
     count: int
     stride: int
     # For each of `kept_steps(count, stride)`:
-    wait_s: NDArray[np.float32]  # NaN in the warm-up and in windows
+    wait_s: NDArray[np.float32]  # NaN in the warm-up, in windows, and where it was not timed
     total_s: NDArray[np.float32]
     blamed: NDArray[np.uint8]  # the phase that was most above its usual time
     block_s: Floats  # a step's phases, in each of BLOCKS parts of the loop
@@ -41,6 +43,8 @@ class Digest:
     steps: Steps
     phases: dict[str, Phase]
     loops: list[LoopDigest]
+    critical_s: Floats
+    runs_behind: bool  # its passes take as long as its device needs, whatever the host does
 
 
 def kept_steps(count: int, stride: int) -> NDArray[np.intp]:
@@ -58,16 +62,20 @@ def digest_of(rank: Rank, undisturbed: Rank, devices: list[DeviceTimes | None]) 
         steps=summarise_steps([rank], [undisturbed]),
         phases=summarise_phases([rank], devices),
         loops=[
-            _of_loop(whole, rest.loop, device is not None)
+            _of_loop(whole, rest.loop, device)
             for whole, rest, device in zip(rank, undisturbed, devices, strict=True)
             if len(whole.loop.step_s)
         ],
+        critical_s=np.sum(
+            [critical_s(x.loop, y) for x, y in zip(rank, devices, strict=True)], axis=0
+        ),
+        runs_behind=all(each and each.queued_share > _MOSTLY_BEHIND for each in devices),
     )
 
 
-def _of_loop(each: ProcessLoop, undisturbed: Loop, is_on_device: bool) -> LoopDigest:
+def _of_loop(each: ProcessLoop, undisturbed: Loop, device: DeviceTimes | None) -> LoopDigest:
     loop, count = each.loop, len(each.loop.step_s)
-    phase_s = device_step_s(each) if is_on_device else loop.step_phase_ns / np.float32(1e9)
+    phase_s = (device.paced_loop() if device else loop).step_phase_ns / np.float32(1e9)
     # A validation that only some ranks run keeps the others waiting in a step.
     starts, ends = loop.validation_ns
     before = np.maximum(0, np.searchsorted(loop.step_start_ns, starts) - 1)
@@ -82,11 +90,12 @@ def _of_loop(each: ProcessLoop, undisturbed: Loop, is_on_device: bool) -> LoopDi
     sums = [np.bincount(block, column, BLOCKS) for column in phase_s[is_typical].T]
     with np.errstate(invalid="ignore"):
         block_s = np.array(sums).T / np.bincount(block, minlength=BLOCKS)[:, None]
+    is_known = is_typical & device.timeline.is_timed if device else is_typical
     return LoopDigest(
         first=loop.earlier_steps,
         count=count,
         stride=stride,
-        wait_s=np.where(is_typical, phase_s[:, SYNC], np.float32("nan"))[kept],
+        wait_s=np.where(is_known, phase_s[:, SYNC], np.float32("nan"))[kept],
         total_s=phase_s[kept].sum(axis=1),
         blamed=_blamed(phase_s[kept], updated[kept]),
         block_s=block_s,

@@ -28,6 +28,11 @@ class Grid:
     def total_s(self) -> float:
         return float(self.step_s.sum())
 
+    @property
+    def spanned_s(self) -> float:
+        """With the steps between its columns, which were not timed on a device or not kept."""
+        return float(self.step_s.mean() * (self.numbers[-1] - self.numbers[0] + 1))
+
 
 def grid_of(digests: list[Digest]) -> Grid | None:
     """Of the ranks whose files go about as far as the others'. None if too little is left."""

@@ -87,7 +87,9 @@ def _steady(grid: Grid, late_s: NDArray[np.float32]) -> Lateness | None:
 
 
 def _is_within_drift(grid: Grid, late: Lateness) -> bool:
-    if grid.total_s >= DRIFT_S or late.main_phase not in (None, FORWARD, BACKWARD):
+    if grid.digests[late.example].runs_behind:
+        return False
+    if grid.spanned_s >= DRIFT_S or late.main_phase not in (None, FORWARD, BACKWARD):
         return False
     passes_s = grid.block_s[late.typical][grid.block][:, [FORWARD, BACKWARD]].sum(axis=1)
     return bool(late.late_s.mean() <= passes_s.mean())

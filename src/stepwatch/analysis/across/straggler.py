@@ -90,7 +90,8 @@ def straggler(
     )
     advice = "Take that work off the rank, or share it among all of them."
     if phase is None:
-        advice = "Unless its batches are larger, check its machine for throttling and other jobs."
+        part = "GPU" if grid.digests[lateness.example].runs_behind else "machine"
+        advice = f"Unless its batches are larger, check its {part} for throttling and other jobs."
     elif phase in _ALONE:
         advice = _ALONE[phase]
     elif cause and cause.kind in ("input", "loader_startup", "gc", "recompile"):

@@ -16,6 +16,7 @@ from stepwatch.analysis.comparing.report import (
     StepChange,
 )
 from stepwatch.analysis.comparing.sides import Measured
+from stepwatch.analysis.report import WAITING
 
 _TABLES = ("phases", "device_phases", "functions", "worker_functions", "operators", "kernels")
 _UNMEASURED = {
@@ -153,7 +154,8 @@ def _cause(step: StepChange, telling: StepChange, tables: dict[str, list[Change]
         return change_s / (telling.after_s - telling.before_s)
 
     def largest(*names: str) -> Iterator[Change]:
-        tops = (max(tables[name], key=part) for name in names if tables[name])
+        causes = ([each for each in tables[name] if each.name != WAITING] for name in names)
+        tops = (max(changes, key=part) for changes in causes if changes)
         return (each for each in tops if _EXPLAINS <= part(each) < _MERELY_MOVED)
 
     def with_times(change: Change) -> str:

@@ -19,7 +19,7 @@ _BEYOND_THE_SWING = 1.15  # as neither run need have met the machine's extremes
 class Machine:
     def __init__(self, before: Measured, after: Measured) -> None:
         self._before, self._after = before, after
-        self._old, self._new = (each.tables.get("phases", {}) for each in (before, after))
+        self._old, self._new = (each.tables.get(each.paced_by, {}) for each in (before, after))
         self._ratios = _ratios(self._old, self._new)
         self.swing = swing(*(x.step_s if x.work_s is None else x.work_s for x in (before, after)))
         self.can_be_told = len(self._ratios) > 1

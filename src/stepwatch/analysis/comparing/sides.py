@@ -12,8 +12,8 @@ from stepwatch._units import count
 from stepwatch.analysis.functions import holder
 from stepwatch.analysis.loop import Floats, Loop, Mask
 from stepwatch.analysis.naming import local_name
-from stepwatch.analysis.report import Phase
-from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.report import WAITING, Phase
+from stepwatch.analysis.run_report import RunReport, is_on_device
 from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.settings import settings_of
 from stepwatch.analysis.steps import warmup_count
@@ -39,6 +39,7 @@ class Measured:
     tables: dict[str, Costs]  # a table that was not measured is empty
     settings: dict[str, str]
     parts: Costs = field(default_factory=dict)  # each phase, by function where samples allow
+    paced_by: str = "phases"  # the table that adds up to a step
     work_s: Floats | None = None  # each step without its waits for batches and other ranks
     validation_s: float | None = None  # a batch
     notes: list[str] = field(default_factory=list)
@@ -51,11 +52,12 @@ def of_run(study: Study, report: RunReport, path: str) -> Measured:
     def by_step(seconds: Callable[[Loop], Floats]) -> list[Floats]:
         return [
             np.concatenate([seconds(x.loop)[warmup_count(x.loop) :] for x in rank])
-            for rank in study.steady.ranks
+            for rank in study.paced.ranks
         ]
 
     by_rank = by_step(lambda loop: loop.step_s)
-    phase_s = [_phase_s(each) for each in subjects]
+    phase_s = [_host_s(each) for each in subjects]
+    devices = [each.device for each in subjects if each.device] * is_on_device(report)
     steps = sum(map(len, by_rank)) or 1
     cells = [
         (phase, key, seconds / steps)
@@ -64,12 +66,9 @@ def of_run(study: Study, report: RunReport, path: str) -> Measured:
     ]
     window_steps = sum(each.steps for each in report.windows.kept)
     tables = {
-        "phases": _summed(
-            ((name, None), x / steps)
-            for own in phase_s
-            for name, x in zip(PHASES, own, strict=True)
-        ),
-        "device_phases": _on_device(report.phases, report.steps.count),
+        "phases": _by_phase(phase_s, steps)
+        | _summed(((WAITING, None), x.waited_s.sum() / steps) for x in devices),
+        "device_phases": _by_phase([_phase_s(each.paced_loop()) for each in devices], steps),
         "functions": _summed((key, seconds) for _, key, seconds in cells),
         "worker_functions": _summed(
             (key, seconds / len(subjects)) for x in subjects for key, seconds in _in_workers(x)
@@ -77,9 +76,9 @@ def of_run(study: Study, report: RunReport, path: str) -> Measured:
         **_of_operators(report, window_steps),
     }
     parts = _summed(((PHASES[phase], " ".join(map(str, key))), x) for phase, key, x in cells)
-    if sum(len(each.samples) for each in subjects) < _SAMPLES_TO_JUDGE_BY:
+    if devices or sum(len(each.samples) for each in subjects) < _SAMPLES_TO_JUDGE_BY:
         parts = {}
-    batches = report.steps.validation_batches
+    batches, validation = report.steps.validation_batches, report.phases["validation"]
     return Measured(
         kind="runs",
         path=path,
@@ -89,7 +88,8 @@ def of_run(study: Study, report: RunReport, path: str) -> Measured:
         tables=tables,
         settings=settings_of(study, report),
         parts=parts,
-        validation_s=report.phases["validation"].total_s / batches if batches else None,
+        paced_by="device_phases" if devices else "phases",
+        validation_s=(validation.device_s or validation.total_s) / batches if batches else None,
         notes=[f"{path} is not complete: it is {report.status}."] * (report.status != "complete"),
     )
 
@@ -144,8 +144,16 @@ def _work_s(loop: Loop) -> Floats:
     return loop.step_s - waits_s
 
 
-def _phase_s(subject: Subject) -> Floats:
-    loop = subject.loop
+def _by_phase(loops_s: list[Floats], steps: int) -> Costs:
+    pairs = (pair for phase_s in loops_s for pair in zip(PHASES, phase_s, strict=True))
+    return _summed(((name, None), seconds / steps) for name, seconds in pairs)
+
+
+def _host_s(subject: Subject) -> Floats:
+    return np.maximum(0, _phase_s(subject.loop) - (subject.loop.phase_s - subject.host_s))
+
+
+def _phase_s(loop: Loop) -> Floats:
     phase_s: Floats = loop.step_phase_ns[warmup_count(loop) :].sum(axis=0, dtype=np.float64) / 1e9
     phase_s[VALIDATION] = 0
     return phase_s

@@ -10,6 +10,7 @@ from stepwatch.analysis.findings import (
     hooks,
     host_code,
     input,
+    launch_bound,
     loader_startup,
     memory_growth,
     optimizer,
@@ -17,6 +18,7 @@ from stepwatch.analysis.findings import (
     recompile,
     slowdown,
     spikes,
+    transfer,
     validation,
 )
 from stepwatch.analysis.findings.ledger import Ledger
@@ -29,6 +31,7 @@ FINDERS: tuple[Callable[[Ledger], Iterator[Finding]], ...] = (
     oversubscription.find,
     checkpoint.find,
     validation.find,
+    transfer.find,
     device_sync.find,
     gc.find,
     hooks.find,
@@ -38,5 +41,7 @@ FINDERS: tuple[Callable[[Ledger], Iterator[Finding]], ...] = (
     spikes.find,
     host_code.find,
     optimizer.find,
+    device_sync.find_in_libraries,
+    launch_bound.find,
     device_idle.find,
 )

@@ -2,37 +2,131 @@
 
 from collections.abc import Iterator
 
-from stepwatch.analysis.culprit import find_culprit, main_callee, where_of
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.report import Finding
-from stepwatch.store.rows import DATA, FORWARD, GC, OTHER
+import numpy as np
 
+from stepwatch.analysis.culprit import find_culprit, where_of
+from stepwatch.analysis.device.calls import called
+from stepwatch.analysis.findings.ledger import MIN_SAMPLES, STEP_WORK, Ledger
+from stepwatch.analysis.loop import Mask
+from stepwatch.analysis.report import Finding
+from stepwatch.analysis.stacks import Stack
+from stepwatch.store.rows import DATA, GC, HOOKS
+
+_HIDEABLE = [*STEP_WORK, HOOKS, GC]
 _HIDES_NEARLY_ALL = 0.8
+_TRAINERS = ("accelerate", "transformers", "lightning", "pytorch_lightning", "lightning_fabric")
+_HANDS_OVER = ("cpu", "tolist")  # whole tensors, for the host to work on
+
+_READ_LESS = "Add such values up on the GPU, and read them every 10th step."
+_COPY_AHEAD = "Make that tensor on the GPU, or copy it from pinned memory with non_blocking=True."
+_KEEP_SHAPES = "Use torch.where, or multiply by the mask, so that no shape depends on a value."
+_BY_CALL = {
+    **dict.fromkeys(("to", "cuda", "copy_", "tensor", "as_tensor"), _COPY_AHEAD),
+    **dict.fromkeys(("nonzero", "masked_select", "unique"), _KEEP_SHAPES),
+    "synchronize": "Remove that call.",
+    "": "Keep that test or mask on the GPU with torch.where, or do it only in every 10th step.",
+}
+_BY_FUNCTION = {
+    "_maybe_opt_step": "Give the optimizer fused=True, with which GradScaler does not wait.",
+    "_run_epoch": "Give TrainingArguments logging_nan_inf_filter=False.",
+    "_inner_training_loop": "Give TrainingArguments logging_nan_inf_filter=False.",
+    "get_metrics": "Refresh the progress bar less often, or log with prog_bar=False.",
+    "send_to_device": "Give accelerate's DataLoaderConfiguration non_blocking=True.",
+}
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:
-    samples, activity = ledger.samples, ledger.activity
-    syncing = activity.syncing & samples.in_phases(FORWARD, OTHER)
-    if not ledger.subject.device or not ledger.has_enough(syncing):
+    return _find(ledger, in_libraries=False)
+
+
+def find_in_libraries(ledger: Ledger) -> Iterator[Finding]:
+    """A trainer has other waits behind this one, so the work that it exposes is named first."""
+    return _find(ledger, in_libraries=True)
+
+
+def _find(ledger: Ledger, in_libraries: bool) -> Iterator[Finding]:
+    if not (device := ledger.subject.device):
         return
-    # The wait itself costs nothing. What costs is the work that the host could have done in it.
-    waited_s = samples.seconds(syncing)
-    idle_s = ledger.phase_cost_s(DATA) + ledger.phase_cost_s(GC) + ledger.cost_s(activity.host)
-    total_s = min(waited_s, idle_s)
-    if total_s < ledger.floor_s or total_s < _HIDES_NEARLY_ALL * idle_s:
+    waits, samples = device.as_samples(device.waiting.for_results_s), ledger.samples
+    waiting = waits.in_phases(*_HIDEABLE) & (waits.weight_s > 0)
+    waited_s, idle_s = waits.seconds(waiting), float(ledger.idle_s[_HIDEABLE].sum())
+    # The wait itself costs nothing. What costs is the work that the host could have done in it,
+    # which a rare long pause is not.
+    step_s = ledger.step_s[ledger.warmup :, _HIDEABLE].sum(axis=1)
+    rare_s = np.maximum(0, step_s - np.median(step_s) - waited_s / ledger.steps).sum()
+    total_s = min(waited_s, idle_s - float(rare_s))
+    if total_s < max(ledger.floor_s, _HIDES_NEARLY_ALL * idle_s) or not _is_enough(waiting):
         return
-    culprit, callee = find_culprit(samples, syncing), main_callee(samples, syncing)
-    ledger.take(activity.host)
-    ledger.take_phase(DATA)
-    ledger.take_phase(GC)
-    name = str(culprit or "the loop").replace("the ", "The ", 1)
+    if waits.is_mostly(waiting, waits.where(_is_a_librarys)) != in_libraries:
+        return
+    stack = next(iter(waits.seconds_by(lambda stack: stack, waiting)))
+    at_line = waiting & waits.where(lambda other: other.own[-1:] == stack.own[-1:])
+    if called(stack) in _HANDS_OVER and _feeds_the_host(ledger, stack):
+        return
+    culprit = find_culprit(waits, at_line, lambda stack: stack.under_trainer)
+
+    idling = samples.in_phases(*_HIDEABLE)
+    is_input = ledger.idle_s[DATA] > idle_s / 2
+    work = find_culprit(
+        samples, idling & (samples.in_phases(DATA) if is_input else ledger.activity.host)
+    )
+    is_named = work and (is_input or ledger.cost_s(ledger.activity.host) > idle_s / 2)
+    for phase in _HIDEABLE:
+        ledger.left_s[phase] -= ledger.idle_s[phase]
+    samples.weight_s[idling] = 0
+
+    name = str(culprit or "the trainer").replace("the ", "The ", 1)
+    meanwhile = f"runs {work}" if is_named else "gets the next step ready"
+    advice = _advice(stack) + " Or make the batches in loader workers." * (
+        is_input and not _has_workers(ledger)
+    )
     yield ledger.finding(
         "device_sync",
         where_of(culprit),
         total_s,
         total_s * 0.9,
-        f"{name} waits {ledger.per_step(waited_s)} for the device{f', in {callee}' * bool(callee)}."
-        f" The device then has nothing queued, and idles {ledger.per_step(idle_s)} while the host "
-        "gets the next step ready.",
-        "Add such values up on the device, and read them every 10th step.",
+        f"{name} waits {ledger.per_step(waited_s)} for the GPU{_in_call(stack)}. The GPU then has "
+        f"nothing queued, and idles {ledger.per_step(idle_s)} while the host {meanwhile}.",
+        advice,
     )
+
+
+def _is_enough(waiting: Mask) -> bool:
+    return bool(waiting.sum() >= MIN_SAMPLES)
+
+
+def _has_workers(ledger: Ledger) -> bool:
+    return bool(ledger.subject.loader and ledger.subject.loader.workers)
+
+
+def _is_a_librarys(stack: Stack) -> bool:
+    return any(
+        frame.function.package in _TRAINERS or frame.is_torch("grad_scaler.py")
+        for frame in stack.below_own
+    )
+
+
+def _feeds_the_host(ledger: Ledger, stack: Stack) -> bool:
+    """The function that fetches the values is the one that works on them, and needs its wait."""
+    activity, samples = ledger.activity, ledger.samples
+    if not (activity.is_in_helper(stack) and (site := activity.site(stack))):
+        return False
+    return samples.is_mostly(samples.in_phases(*_HIDEABLE), activity.at_site(site) & activity.host)
+
+
+def _in_call(stack: Stack) -> str:
+    if not stack.below_own:
+        return f", in {called(stack)}()" * bool(called(stack))
+    if any(frame.is_torch("_tensor_str.py") for frame in stack.below_own):
+        return ", to print a tensor"
+    function = stack.below_own[-1].function
+    return f", in {function.package}'s {function.name}()"
+
+
+def _advice(stack: Stack) -> str:
+    for frame in reversed(stack.below_own):
+        if frame.function.name in _BY_FUNCTION:
+            return _BY_FUNCTION[frame.function.name]
+    if stack.below_own and not called(stack):
+        return _READ_LESS
+    return _BY_CALL.get(called(stack), _READ_LESS)

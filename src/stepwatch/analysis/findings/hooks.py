@@ -17,6 +17,7 @@ _IS_NO_HOOK = re.compile(
 _AT_AN_END = re.compile(r"\.on_(train|validation|test|predict)_(start|begin|end)$")
 _SPREAD_OUT = 2.5  # times the floor, for many small hooks to be a finding together
 _RARER = 10
+_OWN = 0.8  # of the hooks' time. With more waiting for a device in them, spans would mislead
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:
@@ -60,11 +61,15 @@ def _by_spans(ledger: Ledger) -> Iterator[Finding]:
         for name, span in ledger.subject.process.spans.items()
         if name.startswith(_OWNERS) and not _IS_NO_HOOK.search(name) and span.calls > 1
     ]
+    subject = ledger.subject
+    if subject.host_s[HOOKS] < _OWN * subject.loop.phase_s[HOOKS]:
+        return
+    exposure = min(1.0, subject.paced_s[HOOKS] / subject.loop.phase_s[HOOKS])
     for span in sorted(hooks, key=lambda each: -each.self_ns):
-        host_s = min(span.self_ns / 1e9, float(ledger.left_s[HOOKS]))
-        if (total_s := host_s * float(ledger.exposure[HOOKS])) < ledger.floor_s:
+        total_s = min(exposure * span.self_ns / 1e9, float(ledger.left_s[HOOKS]))
+        if total_s < ledger.floor_s:
             return
-        ledger.left_s[HOOKS] -= host_s
+        ledger.left_s[HOOKS] -= total_s
         advice, share = _advice(ledger, span.name)
         evidence = f"{_cost(ledger, span.name, total_s)}."
         yield ledger.finding(

@@ -82,10 +82,10 @@ def find(ledger: Ledger) -> Iterator[Finding]:
 
 
 def _in_this_process(ledger: Ledger, mask: Mask, waited_s: float) -> _Source:
-    samples = ledger.samples
-    batch_s = (
-        ledger.left_s[DATA] + samples.seconds(mask & ~samples.in_phases(DATA))
-    ) / ledger.steps
+    samples, subject = ledger.samples, ledger.subject
+    # A device hides a part of the making, but workers would have all of it to do.
+    making_s = max(waited_s, subject.samples.seconds(mask)) if subject.device else waited_s
+    batch_s = making_s / ledger.steps
     if samples.is_mostly(mask, samples.where(_waits_for_a_thread)):
         others = ledger.subject.other_threads
         working = others.where(lambda stack: stack.own and not _waits_for_a_thread(stack))
@@ -99,7 +99,8 @@ def _in_this_process(ledger: Ledger, mask: Mask, waited_s: float) -> _Source:
     culprit = find_culprit(samples, mask, inside)
     # What any loader spends on a batch stays, however fast the user's code becomes.
     usual_s = _USUAL_BATCH_S * ledger.steps + _USUAL_SAMPLE_S * ledger.loop.step_samples.sum()
-    saving_s, part = waited_s - min(usual_s, ledger.left_s[DATA]), _part(samples, mask)
+    saving_s = min(waited_s, making_s - min(usual_s, ledger.left_s[DATA]))
+    part = _part(samples, mask)
     if ledger.has_enough(mask):
         in_torch_s = ledger.cost_s(mask & samples.where(lambda x: _is_all_torch(inside(x))))
         saving_s = min(saving_s, waited_s - in_torch_s)
@@ -149,7 +150,7 @@ def _in_workers(ledger: Ledger, fetching: Mask, waited_s: float, stall_s: float)
 
 
 def _step_s(ledger: Ledger) -> float:
-    return float(ledger.left_s[STEP_WORK].sum()) / ledger.steps
+    return float((ledger.left_s + ledger.kernel_s)[STEP_WORK].sum()) / ledger.steps
 
 
 def _passes_per_step(ledger: Ledger) -> float:
@@ -198,7 +199,7 @@ def _part(samples: Samples, mask: Mask) -> str:
 def _evidence(
     ledger: Ledger, source: _Source, waited_s: float, stall_s: float, workers: int
 ) -> str:
-    waiter = "The device" if ledger.subject.device else "Training"
+    waiter = "The GPU" if ledger.subject.device else "Training"
     text = f"{waiter} waits {ledger.per_step(waited_s)} for its batch"
     if source.part == "hand-over":
         return (

@@ -1,4 +1,7 @@
-"""The loop's time that no finding has explained yet. It is why one cause gives one finding."""
+"""The loop's time that no finding has explained yet. It is why one cause gives one finding.
+
+On a device it holds that device's timeline, where the host's time is only what leaves it idle.
+"""
 
 import dataclasses
 import math
@@ -7,11 +10,12 @@ import numpy as np
 
 from stepwatch._units import duration
 from stepwatch.analysis.activity import Activity
+from stepwatch.analysis.device.cover import ratio
+from stepwatch.analysis.device.times import DeviceTimes
 from stepwatch.analysis.judging import WORTH_A_FINDING
 from stepwatch.analysis.loop import Floats, Mask
 from stepwatch.analysis.one_offs import first_compiles_s, recompiles, worker_starts
 from stepwatch.analysis.report import Finding, Where
-from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.steps import warmup_count
 from stepwatch.analysis.subject import Subject
 from stepwatch.store.rows import (
@@ -24,21 +28,28 @@ from stepwatch.store.rows import (
     OPTIMIZER,
     OTHER,
     PHASES,
+    SYNC,
 )
 
 STEP_WORK = [DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER]
+
+_NEEDED = np.isin(np.arange(len(PHASES)), [DATA, FORWARD, BACKWARD, SYNC, GC])
 
 MIN_SAMPLES = 6  # behind a finding that rests on samples
 
 
 class Ledger:
     def __init__(self, subject: Subject) -> None:
-        loop = subject.loop
+        loop, device = subject.loop, subject.device
         self.subject, self.loop = subject, loop
         self.steps = len(loop.step_s)
         self.warmup = warmup_count(loop)
-        self.step_s: Floats = loop.step_phase_ns.astype(np.float64) / 1e9
-        self.left_s: Floats = loop.phase_s.copy()
+        paced = device.paced_loop() if device else loop
+        self.step_s: Floats = paced.step_phase_ns.astype(np.float64) / 1e9
+        # The kernels of the passes are no finding, and are kept apart.
+        self.kernel_s = device.kernel_s * _NEEDED if device else np.zeros(len(PHASES))
+        self.left_s: Floats = paced.phase_s - self.kernel_s
+        self.step_s[:, DATA] *= 1 - self.kernel_s[DATA] / max(paced.phase_s[DATA], 1e-12)
         self.worker_starts = worker_starts(subject, self.step_s[:, DATA])
         self.recompiles = recompiles(subject)
 
@@ -61,30 +72,35 @@ class Ledger:
         self.left_s[COMPILE] -= min(
             self.left_s[COMPILE], first_compiles_s(subject, self.recompiles)
         )
-        self.steady_s = float(self.left_s.sum())
+        self.steady_s = float(self.left_s.sum() + self.kernel_s.sum())
         self.floor_s = WORTH_A_FINDING * self.steady_s
 
-        samples = self.samples = dataclasses.replace(subject.samples)
-        warming = (samples.step >= 0) & (samples.step < self.warmup)
-        warming &= samples.in_phases(*STEP_WORK, HOOKS)
-        samples.weight_s = np.where(warming, 0, samples.weight_s)
-        samples.scale_to(self.left_s)
-        self.activity = Activity(samples, loop, on_device=subject.device is not None)
+        self._unsampled_s = np.zeros(len(PHASES))
+        if device:
+            self.samples = device.as_samples(_cost_s(device))
+            sampled_s = np.bincount(self.samples.phase, self.samples.weight_s, len(PHASES))
+            self._unsampled_s = np.maximum(0, self.left_s - sampled_s)
+            at_work_s = device.cover.host_s - device.waiting.for_results_s
+            self.activity = Activity(device.as_samples(np.maximum(0, at_work_s)), loop)
+        else:
+            samples = self.samples = dataclasses.replace(subject.samples)
+            warming = (samples.step >= 0) & (samples.step < self.warmup)
+            warming &= samples.in_phases(*STEP_WORK, HOOKS)
+            samples.weight_s = np.where(warming, 0, samples.weight_s)
+            samples.scale_to(self.left_s)
+            self.activity = Activity(samples, loop)
         self.queued_s = subject.growth_in_loop("thread_queued_s") or 0.0  # waiting for a core
-        self.exposure = _exposure(subject, samples, self.activity.syncing)
-        self.explained_idle_s = 0.0
         self.notes: list[str] = []
 
     def take(self, mask: Mask, seconds: float = math.inf) -> float:
-        """Take these samples' time, or as much of it as `seconds`. Return what that costs."""
+        """Take these samples' time, or as much of it as `seconds`. Return what was taken."""
         samples = self.samples
         total_s = samples.seconds(mask)
         share = 1.0 if seconds >= total_s else seconds / total_s
-        cost_s = self.cost_s(mask) * share
         taken_s = np.bincount(samples.phase[mask], samples.weight_s[mask] * share, len(PHASES))
         self.left_s = np.maximum(0, self.left_s - taken_s)
         samples.weight_s[mask] *= 1 - share
-        return cost_s
+        return total_s * share
 
     def take_phase(self, phase: int) -> None:
         self.left_s[phase] = 0
@@ -96,7 +112,7 @@ class Ledger:
         for phase in np.flatnonzero(phase_s).tolist():
             self.take(mask & (self.samples.phase == phase), phase_s[phase])
         self.left_s = left_s
-        self.samples.scale_to(left_s)
+        self.samples.scale_to(np.maximum(0, left_s - self._unsampled_s))
 
     def dilute(self, seconds: float) -> None:
         """Take time that is spread over all that the loop does."""
@@ -111,11 +127,18 @@ class Ledger:
         self.left_s[phase] = max(0.0, self.left_s[phase] - seconds)
 
     def cost_s(self, mask: Mask) -> float:
-        """Host time costs only as far as no device works through it."""
-        return float(self.samples.weight_s[mask] @ self.exposure[self.samples.phase[mask]])
+        return self.samples.seconds(mask)
 
     def phase_cost_s(self, phase: int) -> float:
-        return float(self.left_s[phase] * self.exposure[phase])
+        return float(self.left_s[phase])
+
+    @property
+    def idle_s(self) -> Floats:
+        """By phase, what is left of the time in which the device ran no kernel."""
+        device = self.subject.device
+        return (
+            np.maximum(0, self.left_s - device.kernel_s * ~_NEEDED) if device else 0 * self.left_s
+        )
 
     def has_enough(self, mask: Mask) -> bool:
         return int((mask & (self.samples.weight_s > 0)).sum()) >= MIN_SAMPLES
@@ -137,27 +160,22 @@ class Ledger:
         evidence: str,
         advice: str,
     ) -> Finding:
-        if kind in ("input", "gc", "host_code", "spikes", "checkpoint", "device_sync"):
-            self.explained_idle_s += saving_s or 0.0
         shares = [
             None if each is None else self.share(each) for each in (saving_s, advice_saving_s)
         ]
         return Finding(kind, None, where, shares[0], shares[1], evidence, advice)
 
 
-def _exposure(subject: Subject, samples: Samples, syncing: Mask) -> Floats:
-    """For each phase, what a second of the host's time there costs the run."""
-    device, host_s = subject.device, subject.loop.phase_s.copy()
-    if not device:
-        return np.ones(len(PHASES))
-    host_s[OTHER] -= samples.seconds(syncing & samples.in_phases(OTHER))
-    cost_s = device.total_s.copy()
-    cost_s[[DATA, GC]] = device.idle_s[[DATA, GC]]
-    exposure: Floats = np.nan_to_num(cost_s / np.maximum(host_s, 1e-12), nan=1.0)
-    exposure[[OTHER, HOOKS]] = np.minimum(1.0, exposure[[OTHER, HOOKS]])
-    # Host code among the model's kernels is hidden as far as other work on the host alone is.
-    alone = [DATA, GC, OTHER]
-    exposure[[FORWARD, BACKWARD]] = (
-        exposure[alone] @ host_s[alone] / max(host_s[alone].sum(), 1e-12)
-    )
-    return exposure
+def _cost_s(device: DeviceTimes) -> Floats:
+    """What each sample costs the device: idle time, and kernels other than those of the passes."""
+    cover, calls = device.cover, device.calls
+    own_s = np.maximum(0, cover.host_s - device.waited_s)
+
+    def spread(phase_s: Floats, over_s: Floats) -> Floats:
+        return over_s * ratio(phase_s, cover.by_phase(over_s))[cover.phase]
+
+    # Only the end of a fetch may leave the device idle, but a saving anywhere in it shortens that.
+    fetching = (cover.phase == DATA) & ~calls.copies
+    idle_s = spread(cover.by_phase(device.idle_s * fetching), own_s * fetching)
+    launched_s = spread(device.kernel_s * ~_NEEDED, own_s * calls.native)
+    return np.where(fetching, idle_s, device.idle_s) + launched_s

@@ -15,20 +15,19 @@ from stepwatch.store.rows import DATA, PHASES
 def find(ledger: Ledger) -> Iterator[Finding]:
     repeats, loader = ledger.worker_starts[1:], ledger.subject.loader
     added_s = {step: seconds for each in repeats for step, seconds in each.items()}
-    host_s = sum(added_s.values())
-    total_s = host_s * float(ledger.exposure[DATA])
+    total_s = sum(added_s.values())
     if not (repeats and loader) or total_s < ledger.floor_s:
         return
     samples, workers = ledger.samples, ledger.subject.workers
     starting_s = workers.samples.seconds(workers.starting) / max(1, len(workers.processes))
-    in_own_code = starting_s >= 0.4 * host_s / len(repeats)
+    in_own_code = starting_s >= 0.4 * total_s / len(repeats)
     waiting = samples.in_phases(DATA) & np.isin(samples.step, list(added_s))
     if in_own_code:
         culprit = find_culprit(workers.samples, workers.starting)
     else:
         culprit = find_culprit(samples, waiting, _outside_loader)
 
-    ledger.take_known(waiting, np.eye(len(PHASES))[DATA] * host_s)
+    ledger.take_known(waiting, np.eye(len(PHASES))[DATA] * total_s)
     ledger.step_s[list(added_s), DATA] -= list(added_s.values())
 
     evidence = (

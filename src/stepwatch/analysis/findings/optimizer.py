@@ -15,9 +15,9 @@ _FUSED_SPEEDUP = 3
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:
-    samples, activity, device = ledger.samples, ledger.activity, ledger.subject.device
+    samples, activity = ledger.samples, ledger.activity
     total_s = ledger.phase_cost_s(OPTIMIZER)
-    model_s = float((device.total_s if device else ledger.left_s)[[FORWARD, BACKWARD]].sum())
+    model_s = float((ledger.left_s + ledger.kernel_s)[[FORWARD, BACKWARD]].sum())
     stepping = samples.in_phases(OPTIMIZER)
     own = stepping & samples.where(
         lambda stack: (

@@ -26,7 +26,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     block_s = np.array([_typical(ledger.step_s[a:b]) for a, b in pairwise(edges)])
     growth_s = _growth(block_s)
     by_phase_s = np.diff(edges) @ growth_s
-    total_s = float(by_phase_s @ ledger.exposure)
+    total_s = float(by_phase_s.sum())
     late_s = growth_s.sum(axis=1)[-(blocks // 4) :]
     if total_s < ledger.floor_s or late_s.min() < 0.3 * block_s[0].sum():
         return

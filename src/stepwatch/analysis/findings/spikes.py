@@ -26,7 +26,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     step_s = ledger.step_s[:, _PHASES].sum(axis=1)
     usual_s, spread_s = _usual(step_s, has(ledger.loop.step_flags, Flag.UPDATED))
     slow = step_s > np.maximum(_SLOW * usual_s, usual_s + 6 * spread_s)
-    excess_s = (step_s - usual_s) * float(ledger.exposure[OTHER])
+    excess_s = step_s - usual_s
     if excess_s[slow].sum() < ledger.floor_s:
         return
 

@@ -5,8 +5,9 @@ from functools import cache
 
 import numpy as np
 
+from stepwatch.analysis.device.times import DeviceTimes, on_devices
 from stepwatch.analysis.loop import Floats
-from stepwatch.analysis.ranks import Rank
+from stepwatch.analysis.ranks import Rank, Ranks
 from stepwatch.analysis.run_report import RunReport, shown_stages
 from stepwatch.analysis.samples import Samples, loop_samples
 from stepwatch.analysis.settings import settings_of
@@ -22,6 +23,7 @@ from stepwatch.analysis.views.timeline import Piece, StepTimelines, lanes_of, si
 from stepwatch.analysis.views.usage import usage_of
 from stepwatch.analysis.views.view import Chart, FlameChoice, Heat, StepDetail, Steps, Track, View
 from stepwatch.store.reader import StoredProcess
+from stepwatch.store.rows import PHASES
 
 _MAX_TRACKS, _MAX_NODES, _MAX_NODES_IN_A_STEP = 8, 4000, 60
 _SHARE_OF_OTHER_STAGES = 0.25
@@ -50,25 +52,30 @@ def _view_of(study: Study, report: RunReport, share: float) -> View:
 def _tracks(study: Study, report: RunReport, share: float) -> Iterator[Track]:
     """A rank that a finding names comes first."""
     named = next((each.rank for each in report.findings if each.rank is not None), None)
+    devices = iter(study.devices)
+    by_rank = [[next(devices) for _ in rank] for rank in study.ranks.ranks]
     pairs = sorted(
-        zip(study.ranks.ranks, study.steady.ranks, strict=True),
+        zip(study.ranks.ranks, study.steady.ranks, by_rank, strict=True),
         key=lambda pair: pair[0][0].process.info.rank != named,
     )[:_MAX_TRACKS]
-    for rank, steady in pairs:
+    for rank, steady, own in pairs:
         processes = list({id(each.process): each.process for each in rank}.values())
         info = processes[0].info
         title = f"Rank {info.rank} on {info.id.host}"
-        yield Track(title, _steps(rank, steady, share / len(pairs)), _charts(processes))
+        yield Track(title, _steps(rank, steady, own, share / len(pairs)), _charts(processes))
     if not pairs and (charts := _charts(study.trainers)):
         yield Track("", None, charts)
 
 
-def _steps(rank: Rank, steady: Rank, share: float) -> Steps | None:
+def _steps(
+    rank: Rank, steady: Rank, devices: list[DeviceTimes | None], share: float
+) -> Steps | None:
     counts = [len(each.loop.step_s) for each in rank]
     if not sum(counts):
         return None
     firsts = np.cumsum([0, *counts])
-    phase_s = np.concatenate([each.loop.step_phase_ns for each in rank]) / np.float32(1e9)
+    paced = on_devices(Ranks([rank], []), devices).loops
+    phase_s = np.concatenate([each.loop.step_phase_ns for each in paced]) / np.float32(1e9)
     warming, slowed = np.zeros((2, len(phase_s)), bool)
     for first, each, rest in zip(firsts.tolist(), rank, steady, strict=False):
         warming[first : first + warmup_count(rest.loop)] = True
@@ -83,6 +90,8 @@ def _steps(rank: Rank, steady: Rank, share: float) -> Steps | None:
 
     def detail_of(step: int) -> StepDetail:
         index = int(np.searchsorted(firsts, step, "right")) - 1
+        if device := devices[index]:
+            return _on_device(device, step, step - firsts[index])
         timelines, samples, calls = parts_of(index)
         own_s: Floats = phase_s[step].astype(np.float64)
         phases, is_in_order = timelines.phases_of(step - firsts[index])
@@ -102,6 +111,39 @@ def _steps(rank: Rank, steady: Rank, share: float) -> Steps | None:
     return steps_view(phase_s, {"warm-up": warming, "window": slowed}, detail_of, share)
 
 
+def _on_device(device: DeviceTimes, index: int, step: int) -> StepDetail:
+    """Its phases on the device, above what the host did meanwhile."""
+    timeline, own_s = device.timeline, device.timeline.step_s[step]
+    is_timed = bool(timeline.is_timed[step]) and timeline.knows_backlog
+    slices = timeline.slices[timeline.slices.step == step]
+    phases, lengths_s = (
+        (slices.phase, slices.device_s) if is_timed else (np.arange(len(own_s)), own_s)
+    )
+    starts_s = np.cumsum(lengths_s) - lengths_s
+    in_step = device.cover.samples.step == step
+    found = stacks.waiting(device.as_samples(device.waited_s).seconds(in_step))
+    samples = device.host_samples()
+    host_s = np.bincount(samples.phase[in_step], samples.weight_s[in_step], len(PHASES))
+    found |= stacks.by_phase(samples, in_step, host_s.astype(np.float64), stacks.brief)
+    return StepDetail(
+        index=index,
+        total_s=float(own_s.sum()),
+        in_order=is_timed,
+        phases=[
+            (PHASES[phase], start_s, length_s)
+            for phase, start_s, length_s in zip(
+                *(x.tolist() for x in (phases, starts_s, lengths_s)), strict=True
+            )
+            if length_s > 0
+        ],
+        lanes=[],
+        samples=int(in_step.sum()),
+        flame=flame_of(found, f"step {index:,} on the host", _MAX_NODES_IN_A_STEP)
+        if found
+        else None,
+    )
+
+
 def _charts(processes: list[StoredProcess]) -> list[Chart]:
     """Of the latest process, since an earlier attempt's totals do not go on into it."""
     if not processes:
@@ -118,7 +160,8 @@ def _charts(processes: list[StoredProcess]) -> list[Chart]:
 def _flames(study: Study, max_nodes: int) -> Iterator[FlameChoice]:
     def in_loop(subject: Subject, cut: Cut) -> Stacks:
         samples = subject.samples
-        return stacks.by_phase(samples, np.ones(len(samples), bool), subject.loop.phase_s, cut)
+        found = stacks.by_phase(samples, np.ones(len(samples), bool), subject.host_s, cut)
+        return found | stacks.waiting(float((subject.loop.phase_s - subject.host_s).sum()))
 
     def in_workers(subject: Subject, cut: Cut) -> Stacks:
         return stacks.of_workers(subject.workers, cut)

@@ -8,6 +8,7 @@ import numpy as np
 
 from stepwatch.analysis.loop import Floats, Mask
 from stepwatch.analysis.naming import local_name, place_of
+from stepwatch.analysis.report import WAITING
 from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.analysis.views.view import Flame
@@ -71,6 +72,11 @@ def by_phase(samples: Samples, mask: Mask, phase_s: Floats, cut: Cut) -> Stacks:
         scale = float(phase_s[phase]) / sum(found.values())
         stacks |= {(PHASE_NAMES[phase], *path): seconds * scale for path, seconds in found.items()}
     return stacks
+
+
+def waiting(seconds: float) -> Stacks:
+    """The host's, for a device. It is no function's time."""
+    return {(Name(WAITING, "group"),): seconds} if seconds > 0 else {}
 
 
 def in_order(samples: Samples, mask: Mask, phase_s: Floats) -> Iterator[tuple[Path, float]]:

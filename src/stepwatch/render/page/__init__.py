@@ -9,7 +9,8 @@ from stepwatch.analysis.views.view import View
 from stepwatch.render.page import figures, tables
 from stepwatch.render.page.document import Part, document
 from stepwatch.render.page.source import source_at
-from stepwatch.render.wording import command_of, status_of, subject_of
+from stepwatch.render.phases import table_of
+from stepwatch.render.wording import bound_in_words, command_of, status_of, subject_of
 
 
 def run_page(report: RunReport, views: dict[str, View]) -> str:
@@ -19,12 +20,12 @@ def run_page(report: RunReport, views: dict[str, View]) -> str:
             verdict=each.verdict,
             findings=_with_sources(each, each.run.started_at),
             figures=list(figures.of_run(each)),
-            phases=each.phases,
-            idle_title="Idle, at least",
+            phases=table_of(each.phases),
             tables=list(tables.of_run(each)),
             device=each.device,
             notes=each.notes,
             view=views.get(each.stage or "", View()),
+            bound=bound_in_words(each),
         )
 
     title = command_of(report) or os.path.basename(report.run.path)
@@ -39,8 +40,7 @@ def trace_page(report: TraceReport, total: TraceSummary, view: View | None) -> s
         verdict=report.verdict,
         findings=_with_sources(report, None),
         figures=list(figures.of_traces(total, len(report.traces))),
-        phases=total.phases,
-        idle_title="Idle",
+        phases=table_of(total.phases),
         tables=list(tables.of_traces(report, total)),
         device=total.device,
         notes=summed + report.notes,

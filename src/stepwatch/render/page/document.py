@@ -12,12 +12,13 @@ from markupsafe import Markup
 
 from stepwatch._units import duration, percent
 from stepwatch._version import __version__
-from stepwatch.analysis.report import Phase
+from stepwatch.analysis.report import WAITING
 from stepwatch.analysis.traces.report import Device
 from stepwatch.analysis.views.view import View
 from stepwatch.render.colours import NO_PHASE, PHASE_COLOURS, ink_on
 from stepwatch.render.page.figures import Figure
 from stepwatch.render.page.tables import Table
+from stepwatch.render.phases import PhaseTable
 from stepwatch.render.text import fitted, plain
 from stepwatch.render.wording import advice_of, cause_of, device_parts
 
@@ -32,12 +33,12 @@ class Part(NamedTuple):
     verdict: str
     findings: list[Any]  # each with its source
     figures: list[Figure]
-    phases: dict[str, Phase]
-    idle_title: str
+    phases: PhaseTable
     tables: list[Table]
     device: Device | None
     notes: list[str]
     view: View
+    bound: str | None = None
 
 
 def document(title: str, status: str, parts: list[Part]) -> str:
@@ -52,6 +53,7 @@ def document(title: str, status: str, parts: list[Part]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals["WAITING"] = WAITING
     environment.filters |= {
         "advice": advice_of,
         "basename": os.path.basename,

@@ -12,6 +12,8 @@ Figure = tuple[str, str, str]  # title, value and remark
 
 def of_run(report: RunReport) -> Iterator[Figure]:
     steps, windows = report.steps, report.windows
+    if report.device_busy_share is not None:
+        yield "GPU busy", f"{report.device_busy_share:.0%}", "of the loop"
     if steps.median_s is not None and steps.p95_s is not None:
         yield "Median step", duration(steps.median_s), f"p95 {duration(steps.p95_s)}"
     if steps.count:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from stepwatch._units import counted
 from stepwatch.analysis.naming import located
-from stepwatch.analysis.run_report import RunReport
+from stepwatch.analysis.run_report import RunReport, is_on_device
 from stepwatch.analysis.traces.choices import costliest
 from stepwatch.analysis.traces.report import Module, TraceReport, TraceSummary
 from stepwatch.render.columns import COLUMNS, cell
@@ -42,9 +42,11 @@ class Table(NamedTuple):
 
 
 def of_run(report: RunReport) -> Iterator[Table]:
+    without_waiting = " Times are the host's, less its waiting for the GPU." * is_on_device(report)
     yield from _table(
         "Functions",
-        "The innermost function of your own, with the libraries that it calls. From stack samples.",
+        "The innermost function of your own, with the libraries that it calls. From stack samples."
+        + without_waiting,
         report.functions,
         {"Function": located, "Phase": lambda x: x.phase},
         ("total_s", "share", "blocked_share"),
@@ -60,11 +62,13 @@ def of_run(report: RunReport) -> Iterator[Table]:
     )
     yield from _table(
         "Spans",
-        "Summed over threads and processes. Self time leaves out the spans inside.",
+        "Summed over threads and processes. Self time leaves out the spans inside."
+        + " Host is that, less its waiting for the GPU, which the others hold."
+        * is_on_device(report),
         report.spans,
         {"Span": lambda x: x.name},
         ("calls", "total_s", "self_s", "median_s", "p95_s", "max_s"),
-        "self_s" if report.stage else "total_s",
+        "host_s" if is_on_device(report) else "self_s" if report.stage else "total_s",
     )
     kept = report.windows.kept
     steps = counted(sum(each.steps for each in kept), "step")

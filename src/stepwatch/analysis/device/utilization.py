@@ -1,0 +1,39 @@
+"""The driver's readings of the share of time in which a kernel ran."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stepwatch.analysis.loop import Loop
+from stepwatch.analysis.steps import warmup_count
+from stepwatch.store.records import Resources
+
+_MIN_READINGS = 2
+_HIGH = 0.8  # the quantile of the readings that chance alone would not hold down
+
+
+class Utilization(NamedTuple):
+    mean: float
+    high: float
+
+
+def is_shared(records: list[Resources], loop: Loop) -> bool:
+    """Whether another process worked on the device for a good part of the loop."""
+    shared = [x.device_is_shared for x in records if loop.start_ns <= x.time_ns <= loop.end_ns]
+    return sum(shared) > len(shared) / 10
+
+
+def utilization_in(records: list[Resources], loop: Loop) -> Utilization | None:
+    """After the warm-up. Each reading is of the moments before it."""
+    since_ns = int(loop.step_start_ns[warmup_count(loop)])
+    inside = [x for x in records if since_ns <= x.time_ns <= loop.end_ns]
+    columns = [
+        (x.time_ns, x.device_utilization_samples, x.device_utilization_total) for x in inside
+    ]
+    spans_ns, readings, totals = np.diff(np.array(columns, np.float64).reshape(-1, 3), axis=0).T
+    known = (readings > 0) & (spans_ns > 0)
+    if readings[known].sum() < _MIN_READINGS:
+        return None
+    shares = np.clip(totals[known] / readings[known], 0, 1)
+    mean = float(np.average(shares, weights=spans_ns[known]))
+    return Utilization(mean, max(mean, float(np.quantile(shares, _HIGH))))

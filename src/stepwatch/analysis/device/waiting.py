@@ -1,0 +1,63 @@
+"""The host's waiting for a busy device, in whichever call it falls."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stepwatch.analysis.device.cover import Cover, ratio
+from stepwatch.analysis.device.host_calls import HostCalls
+from stepwatch.analysis.device.timeline import Timeline
+from stepwatch.analysis.loop import Floats, Loop
+from stepwatch.store.rows import BACKWARD, COMPILE, DATA, GC, PHASES, SliceFlag
+
+_STOPS_AT_ONCE = 0.1  # a call that waits goes on for no more than this part of its wait
+_HELD_UP = 2  # times a phase's fastest run on the host, which a busy machine does not explain
+_OFTEN_FULL = 0.25  # of a phase's time lay in slices that found the queue full
+
+
+class Waiting(NamedTuple):
+    """For each row of a `Cover`."""
+
+    for_results_s: Floats  # which leaves the device with nothing queued
+    for_room_s: Floats  # in a full launch queue
+
+
+def waiting_of(
+    timeline: Timeline, loop: Loop, cover: Cover, calls: HostCalls, idle_s: Floats
+) -> Waiting:
+    slices, phase, draining_s = timeline.slices, cover.phase, cover.draining_s
+    covered_s = draining_s + cover.behind_s
+
+    # Any call is a wait if it holds most of the time until the backlog is gone, and ends with it.
+    line_s = cover.by_line(draining_s)
+    is_wait = calls.may_sync & (line_s > cover.by_phase(draining_s * ~calls.plain)[phase] / 2)
+    is_wait &= cover.by_line(idle_s) <= _STOPS_AT_ONCE * line_s
+    for_results_s = np.where(calls.reads | calls.copies, covered_s, is_wait * draining_s)
+    for_results_s += calls.is_long * (cover.exposed_s - idle_s)
+
+    # With no sample, only that ending tells.
+    ends_with_it = slices.drains & (slices.exposed_s <= _STOPS_AT_ONCE * slices.backlog_s)
+    parts_s = (timeline.by_phase(slices.backlog_s * x) for x in (ends_with_it, slices.drains))
+    waits = ratio(*parts_s) * ~np.isin(np.arange(len(PHASES)), [BACKWARD, COMPILE, GC])
+    for_results_s += cover.is_unsampled * waits[phase] * draining_s
+
+    may_be_held = calls.native | (cover.is_unsampled & ~np.isin(phase, [DATA, COMPILE, GC]))
+    launching_s = np.where(may_be_held, np.maximum(0, covered_s - for_results_s), 0)
+    held_s = _held_s(timeline, loop) - cover.by_phase(for_results_s)
+    held = np.clip(ratio(held_s, cover.by_phase(launching_s)), 0, 1)
+    return Waiting(for_results_s, held[phase] * launching_s)
+
+
+def _held_s(timeline: Timeline, loop: Loop) -> Floats:
+    """By phase, the host's time beyond what it takes while the queue has room."""
+    slices, step_s = timeline.slices, loop.step_phase_ns / 1e9
+    host_s = np.maximum(0, loop.phase_s - timeline.warmup_s)
+    steps = np.count_nonzero(step_s, axis=0)
+    unheld_s = np.min(step_s, axis=0, where=step_s > 0, initial=loop.wall_s) * steps
+    was_full = timeline.by_phase(slices.host_s * slices.has(SliceFlag.QUEUE_WAS_FULL))
+    # A large model fills the queue in every step, and so has no fast one.
+    always_s = np.where(was_full > _OFTEN_FULL * host_s, host_s, 0)
+    held_s: Floats = np.where(
+        (steps > 0) & (host_s > _HELD_UP * unheld_s), host_s - unheld_s, always_s
+    )
+    return held_s

@@ -1,0 +1,39 @@
+"""Kernels so small that the device finishes each before the host has launched the next."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from stepwatch.analysis.culprit import find_culprit, where_of
+from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.report import Finding
+from stepwatch.store.rows import BACKWARD, FORWARD, HOOKS, OPTIMIZER, OTHER, SYNC
+
+_PASSES = [FORWARD, BACKWARD, OPTIMIZER]
+_ONCE_A_BATCH = [*_PASSES, SYNC, HOOKS, OTHER]  # which larger batches make rarer
+_A_LARGE_PART = 0.25
+
+
+def find(ledger: Ledger) -> Iterator[Finding]:
+    device, samples, idle_s = ledger.subject.device, ledger.samples, ledger.idle_s
+    in_passes = samples.in_phases(*_PASSES)
+    launching_s = idle_s[_PASSES].sum() - ledger.cost_s(in_passes & ledger.activity.host)
+    total_s = float(idle_s[_ONCE_A_BATCH].sum())
+    if not device or launching_s < max(ledger.floor_s, _A_LARGE_PART * total_s):
+        return
+    culprit = find_culprit(samples, samples.in_phases(FORWARD), lambda stack: stack.under_trainer)
+    for phase in _ONCE_A_BATCH:
+        ledger.take_phase(phase)
+
+    evidence = "The GPU finishes its kernels as fast as the host can launch them"
+    if device.is_measured:
+        evidence += f", and idles {ledger.per_step(total_s)} between them."
+    else:
+        evidence += f", for {ledger.per_step(total_s)}. It idles for an unknown part of that."
+    evidence += f" The forward pass launches most from {culprit}." if culprit else ""
+    advice = (
+        'Launch fewer, larger kernels: use torch.compile(mode="reduce-overhead") or a CUDA graph, '
+        "or larger batches, which changes what is learned."
+    )
+    found = ledger.finding("launch_bound", where_of(culprit), total_s, None, evidence, advice)
+    yield replace(found, is_upper_bound=not device.is_measured)

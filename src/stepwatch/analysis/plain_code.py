@@ -1,0 +1,94 @@
+"""Tells the samples that ran no tensor operation: Python code, sleeps, I/O, numpy and logging."""
+
+import sys
+from collections.abc import Callable
+from typing import Final
+
+import numpy as np
+
+from stepwatch.analysis.loop import Mask
+from stepwatch.analysis.samples import Samples
+from stepwatch.analysis.stacks import Frame, Stack
+from stepwatch.store.records import Function
+from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from stepwatch.store.samples import State, Trait
+
+TENSOR_LIBRARIES: Final = ("torch", "triton")  # Triton launches its kernels from Python
+_NOT_TENSOR_CODE = (
+    sys.stdlib_module_names - {"builtins", "math", "operator", "_operator", "functools", "__main__"}
+) | {"numpy", "scipy", "pandas", "sklearn", "cv2", "PIL"}
+LOGGING: Final = ("torchmetrics", "tensorboard", "tensorboardX", "wandb", "mlflow", "tqdm")
+_CONVERSIONS = ("torch.tensor", "torch.as_tensor", "torch.Tensor", "torch.tolist")
+
+_NEARLY_ALL = 0.85
+_MIN_SAMPLES = 2.5
+
+
+def plain_code(samples: Samples) -> Mask:
+    """Where no tensor operation was running."""
+    known = [_is_plain(stack) for stack in samples.stacks]
+    plain: Mask = np.array([bool(each) for each in known], bool)[samples.stack]
+    unknown: Mask = np.array([each is None for each in known], bool)[samples.stack]
+    unknown &= samples.in_phases(FORWARD, BACKWARD, OPTIMIZER, OTHER)
+
+    # A tensor operation releases the GIL and runs. Python code keeps it, and a sleep stops.
+    in_python = samples.in_state(State.GIL_HELD) & samples.in_state(State.RUNNING)
+    found = _nearly_always(samples, _leaf_function, in_python, ~plain)
+    found |= _nearly_always(samples, _leaf_line, in_python, unknown)
+    found |= _nearly_always(samples, _leaf_line, samples.in_state(State.BLOCKED), unknown)
+    return plain | (unknown & found)
+
+
+def _nearly_always(
+    samples: Samples, place: Callable[[Stack], object], sign: Mask, within: Mask
+) -> Mask:
+    """The samples of those places where `sign` is the rule, and no chance."""
+    if not len(samples):
+        return within
+    totals = samples.seconds_by(place, within)
+    least_s = _MIN_SAMPLES * float(np.median(samples.weight_s))
+    chosen = {
+        key
+        for key, seconds in samples.seconds_by(place, within & sign).items()
+        if seconds >= max(_NEARLY_ALL * totals[key], least_s)
+    }
+    return samples.where(lambda stack: place(stack) in chosen)
+
+
+def is_logging(stack: Stack) -> bool:
+    return any(
+        frame.function.package in LOGGING or "tensorboard" in frame.function.file
+        for frame in stack.below_own
+    )
+
+
+def _is_plain(stack: Stack) -> bool | None:
+    """None where the code alone doesn't say."""
+    if not stack.frames:
+        return False
+    if is_logging(stack):
+        return True
+    leaf = stack.frames[-1]
+    if any(frame.function.package in TENSOR_LIBRARIES for frame in stack.below_own[-1:]):
+        return False
+    if not leaf.is_own:
+        in_torch = any(frame.function.package == "torch" for frame in stack.below_own[-3:])
+        return None if leaf.function.traits & Trait.SEES_TORCH else not in_torch
+    package = leaf.callee.partition(".")[0]
+    if package == "torch":
+        return None if leaf.callee in _CONVERSIONS else False
+    if package in _NOT_TENSOR_CODE or (
+        leaf.function.traits & Trait.NUMPY_ONLY and not stack.in_model
+    ):
+        return True
+    return None
+
+
+def _leaf_function(stack: Stack) -> Function | None:
+    if not stack.frames:
+        return None
+    return (stack.own if stack.frames[-1].is_own else stack.frames)[-1].function
+
+
+def _leaf_line(stack: Stack) -> Frame | None:
+    return stack.frames[-1]._replace(callee="") if stack.frames else None
