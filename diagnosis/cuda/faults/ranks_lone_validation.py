@@ -50,7 +50,6 @@ def main(through_wrapper):
     if dist.get_rank() == 0:
         validation = DataLoader(clips(2 * 24), batch_size=24)
         print(f"accuracy {evaluate(model if through_wrapper else model.module, validation):.3f}")
-    dist.barrier()
     dist.destroy_process_group()
 
 

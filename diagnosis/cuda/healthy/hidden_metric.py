@@ -19,9 +19,9 @@ def label_agreement(labels):
 
 model = ClipClassifier()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-recent = deque([0] * 520, maxlen=520)
+recent = deque([0] * 450, maxlen=450)
 
-for step, (frames, labels) in enumerate(DataLoader(clips(45 * 48), batch_size=48)):
+for step, (frames, labels) in enumerate(DataLoader(clips(45 * 12, frames=256), batch_size=12)):
     loss = F.cross_entropy(model(frames.cuda()), labels.cuda())
     optimizer.zero_grad()
     loss.backward()

@@ -12,13 +12,13 @@ from models import wide_bert
 
 examples = [
     {"input_ids": ids, "labels": index % 2}
-    for index, ids in enumerate(torch.randint(1, 1000, (40 * 10, 256)))
+    for index, ids in enumerate(torch.randint(1, 1000, (40 * 16, 256)))
 ]
 with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder,
         num_train_epochs=1,
-        per_device_train_batch_size=10,
+        per_device_train_batch_size=16,
         save_strategy="no",
         report_to="none",
     )
