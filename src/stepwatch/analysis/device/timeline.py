@@ -49,6 +49,7 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     if not slices.device_s[kept].sum() > 0:
         return None
     span_s = loop.wall_s + max(0.0, slices.end_backlog_s[-1])
+    first_s = _by_step(slices, slices.device_s, loop)[:warmup]
     slices, weight = slices[kept], weight[kept]
 
     host_s = loop.step_phase_ns.astype(np.float64) / 1e9
@@ -66,11 +67,14 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     like = _most_alike(loop, host_s, device_s, is_timed, warmup)
     # A step is missing whole, or up to a rare event, from which on all is timed.
     part = np.divide(missing_s, host_s, out=np.zeros_like(host_s), where=host_s > 0)
+    if not loop.earlier_steps:  # timing begins as soon as there is a device
+        part[warmup : slices.step[slices.step >= 0].min()] = 0
     ratio = host_s.sum(axis=1) / np.maximum(host_s[like].sum(axis=1), 1e-12)
     in_step = np.isclose(host_s.sum(axis=1), device_s.sum(axis=1), rtol=0.1)[like]
     part *= np.where(in_step & (ratio < _ALIKE), np.maximum(ratio, 1 / _ALIKE), 1)[:, None]
     pause_s = np.maximum(0, missing_s - part * host_s[like])
-    pause_s[pause_s < (_ALIKE - 1) * host_s[like].sum(axis=1, keepdims=True)] = 0
+    pause_s[pause_s < (_ALIKE - 1) * (part * host_s[like]).sum(axis=1, keepdims=True)] = 0
+    pause_s[:warmup] = np.maximum(pause_s[:warmup], first_s - (part * device_s[like])[:warmup])
 
     # A pause counts only as far as the device has time left for it, since the host may just have
     # waited for work that is counted already.
