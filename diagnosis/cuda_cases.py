@@ -82,5 +82,6 @@ CUDA_CASES: tuple[Case, ...] = (
     Case("cuda_graph", bound="device", real_only=True),
     # Compiling takes longer than the steps that follow it, so the bound is left unjudged.
     Case("compiled", real_only=True),
+    # The emulator would run torch's fallback kernels in place of cuDNN's, for nearly a minute.
     Case("convolutions", bound="device", real_only=True),
 )

@@ -23,7 +23,7 @@ def levenshtein(first, second):
 
 model = ClipClassifier()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-reference = random.choices(range(CLASSES), k=420)
+reference = random.choices(range(CLASSES), k=360)
 decoded = deque(reference, maxlen=len(reference))
 batches = device_batches(50, 10)
 
