@@ -1,8 +1,13 @@
 """Under torch.compile, stepwatch changes neither graphs nor weights."""
 
 import json
+import threading
 
-from harness import AFTER_IMPORTS, BEFORE_IMPORTS
+import torch
+from harness import AFTER_IMPORTS, BEFORE_IMPORTS, phases_ms
+
+from stepwatch.record.core import core
+from stepwatch.record.events import IN_BACKWARD, Event
 
 SHAPES = """
 import contextlib, hashlib, io, json, sys, warnings, torch
@@ -131,9 +136,9 @@ def test_graphs_weights_and_warnings_are_those_of_a_script_without_stepwatch(wor
     assert all(shape["graphs"] for shape in bare.values())
     assert len(bare["fullgraph"]["graphs"]) == 1
     assert results("spans only") == bare
-    for core in ("c", "python"):
-        workspace.folder /= core
-        recorded = results("recorded", STEPWATCH_CORE=core)
+    for kind in ("c", "python"):
+        workspace.folder /= kind
+        recorded = results("recorded", STEPWATCH_CORE=kind)
         counts = {name: shape.pop("counts") for name, shape in recorded.items()}
         assert recorded == bare
         assert counts == {name: [5, 0 if "custom" in name else 5] for name in NAMES}
@@ -169,3 +174,23 @@ def test_final_weights_are_bit_identical_under_stepwatch_run(workspace):
     report = workspace.report()
     assert (report.steps.count, report.steps.updates) == (16, 16)
     assert report.phases["compile"].total_s > 0
+
+
+def test_what_autograds_thread_compiles_is_compile_time(clock, recorded):
+    """A device's backward pass runs on a thread of its own, for which this one stands in."""
+
+    def compile_backward():
+        core.mark(Event.COMPILE, IN_BACKWARD)
+        clock.tick(500)
+        core.mark(Event.COMPILE + 1, IN_BACKWARD)
+
+    def on_another_thread(gradient):
+        (thread := threading.Thread(target=compile_backward)).start()
+        thread.join()
+        clock.tick(10)
+
+    with recorded() as profiler:
+        for x in torch.utils.data.DataLoader(torch.ones(3, 1)):
+            x.requires_grad_().register_hook(on_another_thread)
+            x.sum().backward()
+    assert phases_ms(profiler.report()) == {"compile": 1500, "backward": 30}

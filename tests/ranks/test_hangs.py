@@ -2,25 +2,18 @@
 
 import threading
 
-import psutil
 import pytest
 import torch
-from harness import wait_until
+from hang_parts import SCRIPT, check_hang, has_hang, kill_ranks, report_when
 from loop_parts import Parts
 from rank_parts import LEAVE, LOOPBACK, RANK, kinds, torchrun
+
+from stepwatch.store.reader import read_run
 
 BLOCKS = {
     "read_shard": "time.sleep(1000)",
     "hold_the_gil": "import ctypes; ctypes.PyDLL(None).sleep(1000)",
 }
-
-
-def hang_in(workspace):
-    def look():
-        report = workspace.out.exists() and any(workspace.out.glob("rank-*")) and workspace.report()
-        return report and report.findings and report.findings[0].kind == "hang" and report
-
-    return wait_until(look, 120, pause_s=0.25)
 
 
 @pytest.mark.parametrize(("function", "ranks"), [("read_shard", 3), ("hold_the_gil", 2)])
@@ -33,9 +26,9 @@ def test_a_rank_that_blocks_is_named_while_the_job_hangs(workspace, function, ra
     train(DDP(net, broadcast_buffers=False), 30, {function})
     """
     process = workspace.start_run(*torchrun(ranks), workspace.write(RANK, script), **LOOPBACK)
-    wait_until(lambda: len(hang_in(workspace).stalled) == 2, 120)
+    report_when(workspace, lambda report: len(report.stalled) == 2)
     for _ in range(2):
-        report = hang_in(workspace)
+        report = report_when(workspace, has_hang)
         hang = report.findings[0]
         assert (hang.rank, hang.where.function) == (1, function)
         waiting = "rank 0 waits" if ranks == 2 else "ranks 0 and 2 wait"
@@ -43,9 +36,45 @@ def test_a_rank_that_blocks_is_named_while_the_job_hangs(workspace, function, ra
         assert sorted(each.ranks for each in report.stalled) == [[0, 2][: ranks - 1], [1]]
         if process.poll() is None:  # it was left running, and is named when it is dead too
             assert report.status == "running"
-            for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
-            workspace.finish(process)
+            kill_ranks(workspace, process)
+
+
+def start_on_gloo(workspace, case):
+    script = workspace.write(SCRIPT)
+    return workspace.start_run(*torchrun(), script, "gloo", *case.split(), **LOOPBACK)
+
+
+@pytest.mark.parametrize("case", ["uneven timeout", "validates buffers", "skip buffers", "extra"])
+def test_ranks_that_parted_are_told_why_while_the_job_hangs_and_afterwards(workspace, case):
+    process, fault = start_on_gloo(workspace, case), case.split()[0]
+    check_hang(report_when(workspace, has_hang), fault)
+    if "timeout" in case:
+        assert "Timed out" in workspace.finish(process).stderr
+    else:
+        kill_ranks(workspace, process)
+    check_hang(workspace.report(), fault)
+
+
+def test_a_validation_on_one_rank_is_no_hang_even_after_uneven_batches_under_join(workspace):
+    process = start_on_gloo(workspace, "uneven join validation")
+    report = report_when(workspace, lambda report: len(report.stalled) == 2)
+    kill_ranks(workspace, process)
+    assert not has_hang(report) and "may well take long" in report.verdict
+
+
+def test_counts_are_torchs_own_and_outlive_the_group_that_they_do_not_keep(workspace):
+    script = """
+    import weakref
+    train(net, 3, lambda place, step: all_reduce(torch.ones(1)))
+    group = weakref.ref(dist.group.WORLD)
+    assert group()._get_sequence_number_for_group() == 9
+    dist.barrier()
+    dist.destroy_process_group()
+    os._exit(group() is not None)
+    """
+    workspace.run(*torchrun(), workspace.write(RANK, script), **LOOPBACK)
+    stored = [each.progress for each in read_run(workspace.out).processes if each.progress]
+    assert [(x.collectives, x.passes, x.calls[-1].name) for x in stored] == [(10, 1, "barrier")] * 2
 
 
 def test_a_rank_that_was_killed_is_named_afterwards(workspace):

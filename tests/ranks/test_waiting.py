@@ -152,6 +152,40 @@ def test_the_wait_at_the_end_of_backward_is_sync(clock, recorded, group_of_one):
     assert phases["backward"].total_s == plain.report().phases["backward"].total_s
 
 
+def test_a_wait_that_is_queued_from_the_loss_itself_is_sync(clock, recorded, group_of_one):
+    """As FSDP2's is, where the model returns its loss."""
+    queue, seen = torch.autograd.Variable._execution_engine.queue_callback, []
+    with recorded() as profiler:
+        for x in torch.utils.data.DataLoader(torch.ones(5, 1)):
+            loss = x.requires_grad_().sum()
+            loss.register_hook(lambda _: queue(lambda: clock.tick(20)))
+            loss.register_hook(lambda gradient: gradient * 2)
+            loss.register_hook(lambda gradient: seen.append(gradient.item()))
+            loss.backward()
+    assert profiler.report().phases["sync"].total_s == pytest.approx(5 * 0.02)
+    assert seen == [2] * 5 and len(loss._backward_hooks) == 3
+
+
+def test_fsdp2s_last_wait_is_sync_where_the_model_returns_its_loss(
+    clock, monkeypatch, recorded, group_of_one
+):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    class WithLoss(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sum()
+
+    finalize, model = FSDPParamGroup.finalize_backward, fully_shard(WithLoss(1, 1))
+    monkeypatch.setattr(
+        FSDPParamGroup, "finalize_backward", lambda x: (clock.tick(20), finalize(x))
+    )
+    with recorded() as profiler:
+        for x in torch.utils.data.DataLoader(torch.ones(5, 1)):
+            model(x).backward()
+    assert profiler.report().phases["sync"].total_s == pytest.approx(5 * 0.02)
+
+
 def test_collectives_are_as_they_were_after_a_block(recorded, group_of_one):
     before = [dict(vars(each)) for each in (dist.ProcessGroup, dist.Work)]
     with recorded():

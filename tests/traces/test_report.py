@@ -20,6 +20,7 @@ from trace_builder import Builder, report_on, small_gpu_trace
 import stepwatch
 from stepwatch import _trace_files
 from stepwatch._parallel import WorkerDied, map_in_processes
+from stepwatch.analysis.traces.callers import own_place
 from stepwatch.cli import progress
 from stepwatch.traces.sources import Source
 
@@ -194,3 +195,16 @@ def test_names_stay_text_within_80_columns(tmp_path):
     text = str(report_on(tmp_path, trace, small_gpu_trace(0), by="module"))
     assert "\x1b" not in text and text.count("\\x1b[2J[bold]\\n") >= 3
     assert max(map(cell_len, text.splitlines())) == 80
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "triton/runtime/jit.py(726): run",
+        "<string>(5): launcher",
+        "/tmp/torchinductor_ann/ab/cab.py(90): call",
+        f"/cache/ab/c{'ab2' * 17}.py(90): call",
+    ],
+)
+def test_a_triton_launch_is_not_the_users_code(frame):
+    assert own_place(frame) is None and own_place("/job/compiled.py(90): call")

@@ -1,6 +1,7 @@
 """Kineto has room for one profiler. These run in processes of their own, as a fault is a crash."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from harness import TINY_MODEL, notes_of
 from window_parts import Trainer, is_kineto_off, plan
 
 import stepwatch
+from stepwatch.attach.kineto import stays_attached
 
 THEIRS = """
 import stepwatch, threading
@@ -171,3 +173,13 @@ def test_nvtx_gets_spans_under_their_own_names(recorded, monkeypatch):
     names = [each.name for each in ranges.function_events]
     assert (names.count("größe"), names.count("aten::linear")) == (2, 4)
     assert not (profiler.out / "windows").exists() and profiler.report().windows.captured == 1
+
+
+@pytest.mark.parametrize(
+    ("activity", "setting", "stays"),
+    [("CUDA", None, True), ("CUDA", "1", False), ("CUDA", "0", False), ("CPU", None, False)],
+)
+def test_cuptis_staying_is_noted_unless_the_user_has_chosen(monkeypatch, activity, setting, stays):
+    monkeypatch.setattr(os, "environ", {"TEARDOWN_CUPTI": setting} if setting else {})
+    profile = SimpleNamespace(activities={getattr(torch.profiler.ProfilerActivity, activity)})
+    assert stays_attached(profile) == stays

@@ -278,6 +278,16 @@ def has_optimizers() -> bool:
     return False
 
 
+def stays_attached(profile: Any) -> bool:
+    """Whether CUPTI will go on slowing launches after this profile.
+
+    Kineto detaches it only if told to. We don't tell it: that races with the next window's start,
+    and crashes CUDA graphs before CUDA 12.6.
+    """
+    traces_cuda = any(each.name == "CUDA" for each in getattr(profile, "activities", ()))
+    return traces_cuda and "TEARDOWN_CUPTI" not in os.environ
+
+
 def device_stopped_early() -> bool:
     """As when CUPTI's buffers are full."""
     return bool(getattr(sys.modules["torch"].autograd, "_is_kineto_stopped", bool)())

@@ -54,6 +54,7 @@ class Collectives:
 
     def forget(self) -> None:
         self._group, self._count, self._reading = _no_group, None, threading.RLock()
+        self._process = 0
 
     @faults.guarded(_PART)
     def note_message(self, group: Any) -> None:

@@ -60,6 +60,7 @@ class Recording:
         self._spans: dict[str, SpanTotals] = {}
         self._resources: Resources | None = None
         self._progress: tuple[int | None, int] | None = None
+        self._passes_in_stall: int | None = None
         self._profiles = ProfileFiles(launch_file.parent)
         self._summarised_ns = self._merged_ns = 0
         self._has_content = False
@@ -91,6 +92,8 @@ class Recording:
             self._profiles.add(span, profiles[span])
 
     def add_record(self, record: Record) -> None:
+        if isinstance(record, records.Stall):
+            self._passes_in_stall = self._timeline.passes if record.idle_ns else None
         if len(self._pending) < _MAX_UNSENT:
             self._pending.append(record)
 
@@ -156,7 +159,9 @@ class Recording:
         self._pending += [*rows, *excerpts, *self.calls.take()]
 
     def _add_progress(self, *, with_calls: bool) -> None:
-        progress = collectives.progress(self._timeline.passes, with_calls=with_calls)
+        # An exception that ends a standstill drops the loader, which has not run out.
+        passes = self._timeline.passes if self._passes_in_stall is None else self._passes_in_stall
+        progress = collectives.progress(passes, with_calls=with_calls)
         if progress and (with_calls or self._progress != (progress.collectives, progress.passes)):
             self._progress = progress.collectives, progress.passes
             self._pending.append(progress)

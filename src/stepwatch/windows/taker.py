@@ -93,6 +93,12 @@ class Taker:
             return
         if missing := ", ".join(torch_state.unsupported(settings)):
             self.journal.warn(f"this torch can't trace {missing}, so windows leave that out.")
+        if torch_state.stays_attached(self._kineto.profile):
+            self.journal.note(
+                "NVIDIA's tracer stays attached after a window, which can slow later kernel "
+                "launches. Take step times from a run with no windows, or set TEARDOWN_CUPTI=1, "
+                "which can crash with CUDA graphs or with windows in quick succession."
+            )
         self.open = window
         self.journal.mark_open(window.since_ns)
 

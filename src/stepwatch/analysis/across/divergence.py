@@ -88,7 +88,10 @@ def _split(
 
 def _skipped_backward(standings: list[Standing]) -> Cause | None:
     least = min(each.skipped for each in standings)
-    skipping, others = _split(standings, lambda each: each.skipped > least)
+    # One that only got further than the others has had more of all kinds of batches.
+    trained = {each: each.steps_begun - each.without_backward for each in standings}
+    most = max(trained[each] for each in standings if each.skipped == least)
+    skipping, others = _split(standings, lambda x: x.skipped > least and trained[x] <= most)
     if not skipping:
         return None
     batches = counted(max(each.skipped for each in skipping) - least, "more batch", "es")

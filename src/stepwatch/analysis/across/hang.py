@@ -109,9 +109,8 @@ def _divergence(standings: list[Standing]) -> Cause | None:
     behind = [x for x in standings if x.progress.collectives == min(counts) < max(counts)]
     if not behind:
         return cause
-    tally = (
-        f"{who(behind)} made {counted(min(counts), 'collective')}, and the furthest {max(counts):,}"
-    )
+    made = counted(min(counts), "collective")
+    tally = f"{who(behind)} made {made}, and the furthest rank {max(counts):,}"
     return cause._replace(evidence=f"{cause.evidence}. {_capitalised(tally)}")
 
 
@@ -214,7 +213,8 @@ def _stalled(group: list[Standing]) -> Stalled:
 def _finished_by_all(report: RunReport, standings: list[Standing]) -> Steps:
     """In place of means over ranks, some of which ran ahead."""
     steps, count = report.steps, int(report.steps.count)
-    if report.attempts == 1:  # standings know only the last
+    # Standings know only of the last attempt, and of steps that train.
+    if report.attempts == 1 and any(each.steps for each in standings):
         count = min(count, *(each.steps for each in standings))
     return replace(
         steps,

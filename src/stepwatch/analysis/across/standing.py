@@ -4,10 +4,12 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from stepwatch.analysis.across.collectives import GRADIENTS, collective_in
 from stepwatch.analysis.loop import has
 from stepwatch.analysis.stacks import Frame, Stack
-from stepwatch.store.reader import StoredProcess, Table
+from stepwatch.store.reader import StoredProcess
 from stepwatch.store.records import CollectiveCall, Outcome, Process, Progress, Stall
 from stepwatch.store.rows import BACKWARD, CHECKPOINT, COMPILE, DATA, OTHER, SYNC, Flag
 
@@ -20,7 +22,8 @@ _UNKNOWN = Progress(None, 0)
 class Standing:
     info: Process
     steps: int
-    skipped: int  # training batches that had no backward pass
+    without_backward: int  # of those
+    passed_over: int  # training batches since the last step, but for the one at hand
     has_loader: bool
     progress: Progress
     stall: Stall | None
@@ -34,19 +37,22 @@ class Standing:
     @classmethod
     def of(cls, process: StoredProcess) -> "Standing":
         steps, stepped_ns, seen_ns = 0, 0, process.resources[-1].time_ns if process.resources else 0
-        skipped, has_loader = 0, False
+        without_backward, passed_over, has_loader = 0, 0, False
         for thread in (each for each in process.threads.values() if len(each.rows)):
             rows = thread.rows
             is_step = has(rows["flags"], Flag.STEP | Flag.MARKED)
             if (count := thread.earlier_steps + int(is_step.sum())) > steps:
-                steps, skipped = count, _skipped(rows)
+                since = rows["flags"][np.flatnonzero(is_step).max(initial=0) :]
+                steps, passed_over = count, max(0, int((since == Flag.FETCHED).sum()) - 1)
+                without_backward = int(has(rows["flags"], Flag.NO_ROUND).sum())
             has_loader |= bool(has(rows["flags"], Flag.FETCHED).any())
             stepped_ns = max(stepped_ns, int(rows["start_ns"][is_step].max(initial=0)))
             seen_ns = max(seen_ns, int(rows["start_ns"][-1]) + int(rows["phase_ns"][-1].sum()))
         return cls(
             info=process.info,
             steps=steps,
-            skipped=skipped,
+            without_backward=without_backward,
+            passed_over=passed_over,
             has_loader=has_loader,
             progress=process.progress or _UNKNOWN,
             stall=process.stall,
@@ -111,6 +117,10 @@ class Standing:
         return self.steps + bool(is_in_step and not self.is_evaluating)
 
     @property
+    def skipped(self) -> int:
+        return self.without_backward + self.passed_over
+
+    @property
     def is_excused(self) -> bool:
         """A validation, a checkpoint or a compilation may take long."""
         stall, own = self.stall, self.stack.own
@@ -119,10 +129,6 @@ class Standing:
         is_named_so = stall.phase == OTHER and any(_TAKES_LONG.match(x.function.name) for x in own)
         is_expected = stall.phase in (CHECKPOINT, COMPILE) or stall.is_evaluating or is_named_so
         return is_expected and stall.phase != DATA
-
-
-def _skipped(rows: Table) -> int:
-    return int(has(rows["flags"], Flag.NO_ROUND).sum())
 
 
 def side_by_side(standings: list[Standing]) -> list[Standing]:

@@ -26,7 +26,10 @@ _LIBRARIES = frozenset(sys.stdlib_module_names) | {
     *("numpy", "scipy", "pandas", "PIL", "sklearn", "tqdm", "wandb", "typing_extensions"),
     *("IPython", "ipykernel", "tornado", "_pytest", "pluggy", "hydra", "click"),
 }
-_INSTALLED = re.compile(r"(site|dist)-packages/|torchinductor|lib/python\d|^<(frozen|eval|string)")
+_INSTALLED = re.compile(
+    r"(site|dist)-packages/|torchinductor|lib/python\d|^<(frozen|eval|string)"
+    r"|(^|/)c[a-z2-7]{51}\.py$"  # inductor's code, in a cache folder of any name
+)
 
 
 class Groups(NamedTuple):
