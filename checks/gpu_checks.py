@@ -26,8 +26,9 @@ PACKING_S = 15
 SHORTEST_S = 8
 # So that one that is stuck leaves time for the others.
 LONGEST_S = 120
-# Their steps are alike and the host never runs ahead, so a few of them stand for the loop.
-WINDOW_CASES = ("item_each_step", "narrow_blocks", "pageable_table", "python_filter")
+# Cases whose steps are alike, with the steps in their windows. Where the host runs ahead, a window
+# also sees the kernels of the step before it, so it must be long.
+WINDOW_CASES = {"item_each_step": 30, "narrow_blocks": 5, "pageable_table": 30, "python_filter": 30}
 
 PROBE = """
 import json, torch
@@ -150,7 +151,8 @@ class Checks:
             return
         with self.attempt(name):
             run = Run(self.suite, result.case, self.runs / name)
-            windowed = execute(run, ["--operators"], self.limit_s()).report
+            schedule = f"wait=3,warmup=1,active={WINDOW_CASES[result.case.name]},repeat=1"
+            windowed = execute(run, ["--schedule", schedule], self.limit_s()).report
             figure = compare_with_window(result.runs[0], windowed, has_nvml=has("pynvml"))
             self.judge(Figure(f"{name:34}  {figure.text}", figure.met))
 

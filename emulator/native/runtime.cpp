@@ -170,5 +170,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** out, unsig
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice index, unsigned* flags, int* active) { *flags = 0, *active = has_context[index]; return CUDA_SUCCESS; }
+// CUPTI asks for the driver's private functions, and would call through an empty table.
+CUresult cuGetExportTable(const void** table, const CUuuid*) { *table = nullptr; return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuCtxGetCurrent(CUcontext* context) { *context = (CUcontext)&has_context[current_device]; return CUDA_SUCCESS; }
 }

@@ -174,6 +174,13 @@ def test_a_graph_capture_fails_rather_than_seem_to_work():
     assert ctypes.CDLL(None).cudaStreamBeginCapture(None, 0) != 0
 
 
+def test_torchs_profiler_runs_without_cupti():
+    x = torch.empty(8, 8, device="cuda")
+    with torch.profiler.profile() as profiler:
+        x @ x
+    assert "aten::mm" in [event.key for event in profiler.key_averages()]
+
+
 @pytest.fixture
 def card():
     pynvml.nvmlInit()
