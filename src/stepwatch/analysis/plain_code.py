@@ -72,7 +72,7 @@ def _is_plain(stack: Stack) -> bool | None:
     if any(frame.function.package in TENSOR_LIBRARIES for frame in stack.below_own[-1:]):
         return False
     if not leaf.is_own:
-        in_torch = any(frame.function.package == "torch" for frame in stack.below_own[-3:])
+        in_torch = any(x.function.package in TENSOR_LIBRARIES for x in stack.below_own[-3:])
         return None if leaf.function.traits & Trait.SEES_TORCH else not in_torch
     package = leaf.callee.partition(".")[0]
     if package == "torch":

@@ -18,6 +18,8 @@ from stepwatch.record.sample import Sample
 from stepwatch.record.segmenter import Segmenter
 from stepwatch.store.rows import DEVICE_SLICE, OTHER, VALIDATION, SliceFlag
 
+_MOST_DRIFT = 1e-4  # between two quartz clocks
+
 
 @dataclass(slots=True)
 class Edge:
@@ -60,8 +62,8 @@ class Slicer:
 
     def add(self, edge: Edge) -> None:
         last, last_reached_ns = self._last, self._reached_ns
-        # The two clocks drift apart, and are brought together by all that was seen of the device.
-        reached_ns = last_reached_ns + edge.elapsed_ns if last else 0
+        # The clocks meet wherever the device was found idle. In between, the backlog errs low.
+        reached_ns = last_reached_ns + round(edge.elapsed_ns * (1 - _MOST_DRIFT)) if last else 0
         reached_ns = max(edge.earliest_ns, min(reached_ns, edge.latest_ns))
         self._last, self._reached_ns = edge, edge.marked_ns if edge.found_idle else reached_ns
         if last and not edge.is_first:

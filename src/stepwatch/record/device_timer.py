@@ -1,6 +1,6 @@
 """Marks the edges of phases on the device's stream, and reads each mark once it has been passed.
 
-It runs on the training thread only, never during graph capture, and never waits for the device.
+It runs only for the training thread, never during graph capture, and never waits for the device.
 """
 
 from collections import deque
@@ -30,9 +30,11 @@ _RARE = (
 )
 _BATCHES = (Event.BATCH, Event.EXTRA_BATCH)
 _ON_THE_MODELS_STREAM = (Event.BACKWARD, Event.OPTIMIZER, *_BATCHES)
+# They are logged for the training thread, which is blocked meanwhile.
+_ON_AUTOGRADS_THREAD = (Event.SYNC, Event.COMPILE, Event.COMPILE + 1)
 _WHILE_SKIPPING = bits(Event.FETCH, Event.FETCH + 1, Event.LOAD, *_STEP_ENDS, *_BATCHES, *_RARE)
 _WHILE_DORMANT = bits(Event.ITERATE, Event.SETUP, Event.TRAIN_MODE, Event.STAGE)
-_WHILE_TIMING = bits(*range(CODE_COUNT)) & ~bits(Event.BATCH_SIZE, Event.SETUP)
+_WHILE_TIMING = bits(*range(CODE_COUNT)) & ~bits(Event.BATCH_SIZE)
 
 _EDGES_BEFORE_DORMANT = 1000
 _MAX_UNREAD = 512
@@ -59,7 +61,7 @@ class DeviceTimer:
     def start(self) -> None:
         if self._is_initialised:
             core.set_hook("on_edge", self._on_edge)
-            core.watch_edges(_WHILE_SKIPPING)
+            core.watch_edges(_WHILE_TIMING)
 
     def stop(self) -> None:
         core.watch_edges(0)
@@ -70,7 +72,7 @@ class DeviceTimer:
         is_dormant = self._edges_without_device >= _EDGES_BEFORE_DORMANT
         if is_dormant and self._is_initialised and self._is_initialised():
             self._edges_without_device = 0
-            core.watch_edges(_WHILE_SKIPPING)
+            core.watch_edges(_WHILE_TIMING)
 
     def read_finished(self) -> None:
         """Read the marks that the device has passed since the last edge."""
@@ -89,8 +91,8 @@ class DeviceTimer:
     @uncompiled
     def _on_edge(self, code: int, time_ns: int, detail: int) -> None:
         try:
-            # Autograd's thread logs that wait for the training thread, which is blocked meanwhile.
-            if (code, detail) != (Event.SYNC, IN_BACKWARD) and not self._is_training_thread(code):
+            is_autograds = detail == IN_BACKWARD and code in _ON_AUTOGRADS_THREAD
+            if not (is_autograds or self._is_training_thread(code)):
                 return
             if code in (Event.GC, Event.GC + 1) and not detail:
                 return  # the youngest generation is collected often, in less time than a mark takes

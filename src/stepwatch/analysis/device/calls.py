@@ -7,7 +7,7 @@ from stepwatch.store.samples import COPYING_CALLS, READING_CALLS, Trait
 _PRINTING = ("_tensor_str.py",)
 _TORCHS_READS = ("synchronize", "__format__", "__array__", "_maybe_opt_step")
 _BUILTIN_READS = ("float", "int", "bool")
-_LAUNCHING = ("/nn/", "/optim/", "/autograd/")
+_LAUNCHING = ("/nn/", "/optim/", "/autograd/", "inductor")
 
 
 def called(stack: Stack) -> str:
@@ -35,8 +35,10 @@ def reads(stack: Stack) -> bool:
 
 
 def only_launches(stack: Stack) -> bool:
-    """torch's own layers, optimizers and backward passes wait only for room in the queue."""
-    function = stack.frames[-1].function if stack.frames else None
+    """Layers, optimizers, backward passes and Triton wait only for room in the queue."""
+    # Launchers are made by `exec`, and so go by their caller.
+    written = [frame for frame in stack.frames[-2:] if frame.function.file != "<string>"]
+    function = written[-1].function if written else None
     if not function or function.package not in TENSOR_LIBRARIES:
         return False
     file = function.file.replace("\\", "/")

@@ -66,9 +66,10 @@ def idle_of(timeline: Timeline, cover: Cover, calls: HostCalls) -> Idle:
     if not timeline.knows_backlog:
         caught_up *= np.isin(np.arange(len(caught_up)), _BETWEEN_PASSES)
 
+    exact = share_of_exposed(slices.exposed_s * slices.is_exact, 1)[FORWARD]
     is_certain = (calls.plain & between) | (calls.leads & (calls.plain | calls.copies))
     is_certain |= calls.copies & (phase == DATA)
-    least = np.maximum(empty[phase], is_certain * np.where(between, caught_up[phase], 1))
+    least = np.maximum(empty[phase], is_certain * np.where(between, caught_up[phase], exact))
 
     # A launch leaves the device idle if it has caught up by the end, and not because of a wait.
     waits = calls.is_long & ~calls.leads & (calls.reads | ~between)
@@ -82,12 +83,14 @@ def idle_of(timeline: Timeline, cover: Cover, calls: HostCalls) -> Idle:
     likely = np.where(is_host_work, 1.0, launching[phase]) * ~waits
     likely_s = np.maximum(least, likely) * exposed_s
 
-    # What follows a launch in the forward pass may be hidden by it, as the backward pass tells.
+    # The forward pass's own kernels may hide some of that. The backward pass tells their length.
     device_s = timeline.total_s - timeline.warmup_s
     if device_s[BACKWARD] > 0:
         kernel_s = _FORWARD_OF_BACKWARD * (device_s - cover.by_phase(likely_s))[BACKWARD]
-        trailing = (phase == FORWARD) & ~calls.leads
-        spare_s = device_s[FORWARD] - kernel_s - likely_s[(phase == FORWARD) & calls.leads].sum()
+        leading, trailing = ((phase == FORWARD) & x for x in (calls.leads, ~calls.leads))
+        spare_s = device_s[FORWARD] - kernel_s
+        likely_s[leading] *= np.clip(ratio(spare_s, likely_s[leading].sum()), exact, 1)
+        spare_s -= likely_s[leading].sum()
         likely_s[trailing] *= np.clip(ratio(spare_s, likely_s[trailing].sum()), 0, 1)
     else:
         likely_s[np.isin(phase, [FORWARD, VALIDATION]) & calls.copies & ~calls.leads] = 0

@@ -51,6 +51,11 @@ class Slices:
         return self.backlog_s <= self.host_s + _CAUGHT_UP_S
 
     @property
+    def is_exact(self) -> Mask:
+        """Its step found the device idle. Elsewhere the backlog may be longer than is known."""
+        return np.isin(self.step, self.step[self.backlog_s == 0])
+
+    @property
     def ends_caught_up(self) -> Mask:
         return self.end_backlog_s <= _CAUGHT_UP_S + _CAUGHT_UP_SHARE * self.exposed_s
 

@@ -85,16 +85,16 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     np.add.at(stands_for, like, part)
     weight += np.where(slices.step >= 0, stands_for[slices.step, slices.phase], 0)
 
-    pauses_s = pause_s[warmup:].sum(axis=0) + unsliced_s, pause_s[:warmup].sum(axis=0)
+    pauses_s = np.array([pause_s[warmup:].sum(axis=0) + unsliced_s, pause_s[:warmup].sum(axis=0)])
+    pauses_s *= min(1.0, loop.wall_s / max(pauses_s.sum(), 1e-12))
     # What is left over is the backlog with which the host left the loop, or chance.
-    scale = loop.wall_s / (weight @ slices.device_s + np.sum(pauses_s))
     return Timeline(
         slices=slices,
-        weight=weight * scale,
+        weight=weight * max(0.0, loop.wall_s - pauses_s.sum()) / (weight @ slices.device_s),
         step_s=step_s,
         is_timed=is_timed,
-        pause_s=pauses_s[0] * scale,
-        warmup_s=pauses_s[1] * scale,
+        pause_s=pauses_s[0],
+        warmup_s=pauses_s[1],
         knows_backlog=not thread.device_packed,
     )
 
