@@ -78,7 +78,8 @@ class StackTable:
         frames: list[tuple[Function, tuple[int, int]]] = []  # the innermost first
         for key, offset in zip(words[::2], words[1::2], strict=True):
             function = self._describe(key)
-            if function.package and _ENDLESS.search(function.file):
+            is_marking = (function.package, function.name) == ("stepwatch", "_on_edge")
+            if is_marking or (function.package and _ENDLESS.search(function.file)):
                 frames.clear()
             if function.package != "stepwatch":
                 frames.append((function, self._place(key, offset, function, not frames)))

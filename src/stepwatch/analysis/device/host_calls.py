@@ -6,14 +6,17 @@ import numpy as np
 
 from stepwatch.analysis.device import calls
 from stepwatch.analysis.device.cover import Cover, ratio
+from stepwatch.analysis.device.timeline import Timeline
 from stepwatch.analysis.loop import Mask
 from stepwatch.analysis.plain_code import plain_code
 from stepwatch.analysis.samples import Samples
-from stepwatch.store.rows import FORWARD
+from stepwatch.store.rows import BACKWARD, FORWARD
 from stepwatch.store.samples import State
 
 _MOSTLY_NATIVE = 0.8  # of a stack's samples. In the rest, another thread had the GIL
 _STANDS_OUT = 2  # times the phase's other calls, which no mere launch does
+_MOST_BACKWARD = 5  # times the forward pass's launching. Recomputing activations comes to 3
+_STILL_QUEUED = 0.3  # of the backward pass's kernels, which is most of the forward pass's
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def in_native_calls(samples: Samples) -> Mask:
     return found
 
 
-def host_calls(cover: Cover) -> HostCalls:
+def host_calls(timeline: Timeline, cover: Cover) -> HostCalls:
     samples = cover.samples
     released = cover.rows(in_native_calls(samples))
     reads, copies = released & cover.where(calls.reads), released & cover.where(calls.copies)
@@ -52,19 +55,30 @@ def host_calls(cover: Cover) -> HostCalls:
     )
     rest_s = cover.by_phase(exposed_s * ~plain)[cover.phase] - own_s
     is_long = may_sync & (own_s > _STANDS_OUT * rest_s)
-    return HostCalls(plain, native, reads, copies, may_sync, is_long, _leading(cover))
+
+    # A backward pass is one call, whose launches take about as long as the forward pass's did.
+    host_s = cover.host_s * ~plain
+    phase_s = cover.by_phase(host_s)
+    stands_out = may_sync & (named | is_long | (cover.by_line(host_s) > phase_s[cover.phase] / 2))
+    forward_s = cover.by_phase(host_s * ~stands_out)[FORWARD]
+    if phase_s[BACKWARD] > _MOST_BACKWARD * forward_s > 0:
+        is_long |= native & (cover.phase == BACKWARD)
+    return HostCalls(plain, native, reads, copies, may_sync, is_long, _leading(timeline, cover))
 
 
-def _leading(cover: Cover) -> Mask:
+def _leading(timeline: Timeline, cover: Cover) -> Mask:
     """Of the lines outside the model, those that lie further from the forward pass's end."""
     in_forward, in_model = cover.phase == FORWARD, cover.where(lambda stack: stack.in_model)
     in_model &= ~cover.where(calls.moves_inputs)
     is_placed = in_forward & ~np.isnan(cover.before_end_s)
     if not (is_placed & in_model).any():
-        return np.zeros(len(in_forward), bool)
+        # Its launches were too brief for a sample. They came last if they are still queued.
+        queued_s = timeline.by_phase(timeline.slices.end_backlog_s)[FORWARD]
+        is_queued = queued_s > _STILL_QUEUED * timeline.total_s[BACKWARD] > 0
+        return in_forward & ~in_model & ~cover.is_unsampled & bool(is_queued)
     is_earlier = cover.before_end_s > np.median(cover.before_end_s[is_placed & in_model])
-    earlier, placed = (
-        cover.by_line((is_placed & x).astype(float)) for x in (is_earlier, ~in_model)
-    )
-    leads: Mask = in_forward & ~in_model & (earlier > placed / 2)
+    # Only exposed time counts, since one line can hold a call before the model's and one after it.
+    placed_s = cover.exposed_s * is_placed
+    earlier_s, all_s = cover.by_line(placed_s * is_earlier), cover.by_line(placed_s)
+    leads: Mask = in_forward & ~in_model & (earlier_s > all_s / 2)
     return leads

@@ -66,10 +66,8 @@ def idle_of(timeline: Timeline, cover: Cover, calls: HostCalls) -> Idle:
     if not timeline.knows_backlog:
         caught_up *= np.isin(np.arange(len(caught_up)), _BETWEEN_PASSES)
 
-    exact = share_of_exposed(slices.exposed_s * slices.is_exact, 1)[FORWARD]
-    is_certain = (calls.plain & between) | (calls.leads & (calls.plain | calls.copies))
-    is_certain |= calls.copies & (phase == DATA)
-    least = np.maximum(empty[phase], is_certain * np.where(between, caught_up[phase], exact))
+    is_certain = (calls.plain & between) | (calls.copies & (phase == DATA))
+    least = np.maximum(empty[phase], is_certain * caught_up[phase])
 
     # A launch leaves the device idle if it has caught up by the end, and not because of a wait.
     waits = calls.is_long & ~calls.leads & (calls.reads | ~between)
@@ -89,6 +87,7 @@ def idle_of(timeline: Timeline, cover: Cover, calls: HostCalls) -> Idle:
         kernel_s = _FORWARD_OF_BACKWARD * (device_s - cover.by_phase(likely_s))[BACKWARD]
         leading, trailing = ((phase == FORWARD) & x for x in (calls.leads, ~calls.leads))
         spare_s = device_s[FORWARD] - kernel_s
+        exact = share_of_exposed(slices.exposed_s * slices.is_exact, 1)[FORWARD]
         likely_s[leading] *= np.clip(ratio(spare_s, likely_s[leading].sum()), exact, 1)
         spare_s -= likely_s[leading].sum()
         likely_s[trailing] *= np.clip(ratio(spare_s, likely_s[trailing].sum()), 0, 1)

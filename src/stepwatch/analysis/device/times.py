@@ -86,7 +86,7 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     samples = loop_samples(process, each.thread_number, loop, StackTree(process.stacks))
     is_read = in_native_calls(samples) & samples.where(stack_calls.reads)
     cover = cover_of(timeline, loop, samples, is_read)
-    calls = host_calls(cover)
+    calls = host_calls(timeline, cover)
     idle = idle_of(timeline, cover, calls)
 
     shared = is_shared(process.resources, loop)

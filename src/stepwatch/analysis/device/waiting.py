@@ -8,7 +8,7 @@ from stepwatch.analysis.device.cover import Cover, ratio
 from stepwatch.analysis.device.host_calls import HostCalls
 from stepwatch.analysis.device.timeline import Timeline
 from stepwatch.analysis.loop import Floats, Loop
-from stepwatch.store.rows import BACKWARD, COMPILE, DATA, GC, PHASES, SliceFlag
+from stepwatch.store.rows import BACKWARD, CHECKPOINT, COMPILE, DATA, GC, PHASES, SliceFlag
 
 _STOPS_AT_ONCE = 0.1  # a call that waits goes on for no more than this part of its wait
 _HELD_UP = 2  # times a phase's fastest run on the host, which a busy machine does not explain
@@ -19,7 +19,7 @@ class Waiting(NamedTuple):
     """For each row of a `Cover`."""
 
     for_results_s: Floats  # which leaves the device with nothing queued
-    for_room_s: Floats  # in a full launch queue
+    for_room_s: Floats  # in a full launch queue, or anywhere inside a backward pass
 
 
 def waiting_of(
@@ -33,7 +33,10 @@ def waiting_of(
     is_wait = calls.may_sync & (line_s > cover.by_phase(draining_s * ~calls.plain)[phase] / 2)
     is_wait &= cover.by_line(idle_s) <= _STOPS_AT_ONCE * line_s
     for_results_s = np.where(calls.reads | calls.copies, covered_s, is_wait * draining_s)
-    for_results_s += calls.is_long * (cover.exposed_s - idle_s)
+    # A save begins by copying from the device, and keeps the GIL, so that samples come late.
+    for_results_s = np.where(phase == CHECKPOINT, draining_s, for_results_s)
+    long_s = calls.is_long * (cover.exposed_s - idle_s)
+    for_results_s += long_s * calls.may_sync
 
     # With no sample, only that ending tells.
     ends_with_it = slices.drains & (slices.exposed_s <= _STOPS_AT_ONCE * slices.backlog_s)
@@ -45,7 +48,8 @@ def waiting_of(
     launching_s = np.where(may_be_held, np.maximum(0, covered_s - for_results_s), 0)
     held_s = _held_s(timeline, loop) - cover.by_phase(for_results_s)
     held = np.clip(ratio(held_s, cover.by_phase(launching_s)), 0, 1)
-    return Waiting(for_results_s, held[phase] * launching_s)
+    held[BACKWARD] = max(held[BACKWARD], calls.is_long[phase == BACKWARD].any())
+    return Waiting(for_results_s, held[phase] * launching_s + long_s * ~calls.may_sync)
 
 
 def _held_s(timeline: Timeline, loop: Loop) -> Floats:

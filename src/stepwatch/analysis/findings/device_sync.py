@@ -66,7 +66,7 @@ def _find(ledger: Ledger, in_libraries: bool) -> Iterator[Finding]:
     culprit = find_culprit(waits, at_line, lambda stack: stack.under_trainer)
 
     idling = samples.in_phases(*_HIDEABLE)
-    is_input = ledger.idle_s[DATA] > idle_s / 2
+    is_input = bool(ledger.idle_s[DATA] > idle_s / 2)
     work = find_culprit(
         samples, idling & (samples.in_phases(DATA) if is_input else ledger.activity.host)
     )

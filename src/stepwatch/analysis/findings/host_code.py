@@ -39,6 +39,7 @@ def _finding(ledger: Ledger, own: Mask, whole: Mask) -> Finding:
     is_blocked = (samples.blocked_share(own) or 0) > 0.5
     in_model = samples.is_mostly(own, samples.where(lambda x: x.in_model))
     in_backward = samples.is_mostly(own, samples.in_phases(BACKWARD))
+    is_on_cpu = samples.is_mostly(own, ledger.on_cpu)
     in_steps = samples.is_mostly(own, samples.step >= 0)
     in_other = samples.is_mostly(own, samples.in_phases(OTHER))
     phase = OTHER if in_other else BACKWARD if in_backward else FORWARD
@@ -62,6 +63,9 @@ def _finding(ledger: Ledger, own: Mask, whole: Mask) -> Finding:
     elif in_backward:
         evidence += ", inside the backward pass."
         advice = "Remove that hook, or have it do its work only in some steps."
+    elif is_on_cpu:
+        evidence += ". No kernel runs meanwhile, so its tensors are likely on the CPU."
+        advice = "Do that on the GPU, or in the dataset if it needs no gradients."
     elif in_model and not in_other:
         evidence += ". It runs inside the model, but is no tensor operation."
         advice = "Move it out of the forward pass, or write it with tensor operations."

@@ -16,10 +16,12 @@ _A_LARGE_PART = 0.25
 
 def find(ledger: Ledger) -> Iterator[Finding]:
     device, samples, idle_s = ledger.subject.device, ledger.samples, ledger.idle_s
-    in_passes = samples.in_phases(*_PASSES)
-    launching_s = idle_s[_PASSES].sum() - ledger.cost_s(in_passes & ledger.activity.host)
+    if not device:
+        return
+    not_launching = ledger.activity.host | device.calls.is_long[: len(samples)]
+    launching_s = idle_s[_PASSES].sum() - ledger.cost_s(samples.in_phases(*_PASSES) & not_launching)
     total_s = float(idle_s[_ONCE_A_BATCH].sum())
-    if not device or launching_s < max(ledger.floor_s, _A_LARGE_PART * total_s):
+    if launching_s < max(ledger.floor_s, _A_LARGE_PART * total_s):
         return
     culprit = find_culprit(samples, samples.in_phases(FORWARD), lambda stack: stack.under_trainer)
     for phase in _ONCE_A_BATCH:

@@ -82,6 +82,7 @@ class Ledger:
             self._unsampled_s = np.maximum(0, self.left_s - sampled_s)
             at_work_s = device.cover.host_s - device.waiting.for_results_s
             self.activity = Activity(device.as_samples(np.maximum(0, at_work_s)), loop)
+            self.activity.host |= self.on_cpu & ~self.activity.feeding
         else:
             samples = self.samples = dataclasses.replace(subject.samples)
             warming = (samples.step >= 0) & (samples.step < self.warmup)
@@ -131,6 +132,15 @@ class Ledger:
 
     def phase_cost_s(self, phase: int) -> float:
         return float(self.left_s[phase])
+
+    @property
+    def on_cpu(self) -> Mask:
+        """The forward pass's samples in a tensor operation that the device has no part in."""
+        samples, device = self.samples, self.subject.device
+        if not device:
+            return np.zeros(len(samples), bool)
+        is_long = device.calls.is_long & ~device.calls.reads & ~device.calls.copies
+        return is_long[: len(samples)] & samples.in_phases(FORWARD)
 
     @property
     def idle_s(self) -> Floats:
