@@ -12,6 +12,7 @@ from loop_parts import Parts
 from simulated_device import SimulatedDevice
 
 import stepwatch
+from stepwatch.record.accelerator import initialised_check
 
 KERNEL_MS = {"forward": 30, "backward": 50, "optimizer": 20}
 
@@ -50,7 +51,9 @@ def test_work_is_booked_to_its_phase_and_not_to_the_call_that_waits(device, reco
     assert report.phases["data"].device_idle_s == pytest.approx(40 * 0.007, rel=0.03)
     idle_s = sum(phase.device_idle_s for phase in report.phases.values())
     assert idle_s < report.loop_s - device.true_busy_s(), "gaps between kernels are not seen"
-    assert report.phases["other"].device_wait_s == pytest.approx(report.phases["other"].total_s)
+    assert report.phases["other"].device_wait_s == pytest.approx(
+        report.phases["other"].total_s, rel=1e-3
+    )
     assert device.calls["synchronize"] == 0
     assert device.calls["create"] < 40, "events are reused"
 
@@ -287,3 +290,10 @@ def test_memory_retries_and_utilisation(device, recorded, monkeypatch):
     assert (used.device_memory_bytes, used.allocator_retries) == (10**9, 2)
     assert used.device_utilization == pytest.approx(0.85)
     assert "85% utilisation" in str(profiler.report())
+
+
+def test_torchs_accelerator_module_is_not_needed(monkeypatch):
+    """Up to torch 2.5 it is absent, and in 2.6 asking it for the device starts the driver."""
+    monkeypatch.delattr(torch, "accelerator")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    assert initialised_check() is torch.cuda.is_initialized

@@ -16,6 +16,7 @@ from stepwatch.store.samples import State
 _MOSTLY_NATIVE = 0.8  # of a stack's samples. In the rest, another thread had the GIL
 _STANDS_OUT = 2  # times the phase's other calls, which no mere launch does
 _MOST_BACKWARD = 5  # times the forward pass's launching. Recomputing activations comes to 3
+_FAR_AHEAD = 0.25  # of the device's time. A host that takes less has not waited for it
 _STILL_QUEUED = 0.3  # of the backward pass's kernels, which is most of the forward pass's
 
 
@@ -61,7 +62,8 @@ def host_calls(timeline: Timeline, cover: Cover) -> HostCalls:
     phase_s = cover.by_phase(host_s)
     stands_out = may_sync & (named | is_long | (cover.by_line(host_s) > phase_s[cover.phase] / 2))
     forward_s = cover.by_phase(host_s * ~stands_out)[FORWARD]
-    if phase_s[BACKWARD] > _MOST_BACKWARD * forward_s > 0:
+    usual_s = max(_MOST_BACKWARD * forward_s, _FAR_AHEAD * timeline.total_s[BACKWARD])
+    if forward_s > 0 and phase_s[BACKWARD] > usual_s:
         is_long |= native & (cover.phase == BACKWARD)
     return HostCalls(plain, native, reads, copies, may_sync, is_long, _leading(timeline, cover))
 

@@ -32,7 +32,8 @@ def waiting_of(
     line_s = cover.by_line(draining_s)
     is_wait = calls.may_sync & (line_s > cover.by_phase(draining_s * ~calls.plain)[phase] / 2)
     is_wait &= cover.by_line(idle_s) <= _STOPS_AT_ONCE * line_s
-    for_results_s = np.where(calls.reads | calls.copies, covered_s, is_wait * draining_s)
+    is_named, is_untimed = calls.reads | calls.copies, np.isnan(cover.before_end_s)
+    for_results_s = np.where(is_named & is_untimed, covered_s, (is_named | is_wait) * draining_s)
     # A save begins by copying from the device, and keeps the GIL, so that samples come late.
     for_results_s = np.where(phase == CHECKPOINT, draining_s, for_results_s)
     long_s = calls.is_long * (cover.exposed_s - idle_s)

@@ -67,10 +67,9 @@ def _find(ledger: Ledger, in_libraries: bool) -> Iterator[Finding]:
 
     idling = samples.in_phases(*_HIDEABLE)
     is_input = bool(ledger.idle_s[DATA] > idle_s / 2)
-    work = find_culprit(
-        samples, idling & (samples.in_phases(DATA) if is_input else ledger.activity.host)
-    )
-    is_named = work and (is_input or ledger.cost_s(ledger.activity.host) > idle_s / 2)
+    working = ledger.activity.host | ledger.activity.feeding | samples.in_phases(DATA, HOOKS)
+    work = find_culprit(samples, working, lambda stack: stack.under_trainer)
+    is_named = work and work.share * ledger.cost_s(working) > idle_s / 2
     for phase in _HIDEABLE:
         ledger.left_s[phase] -= ledger.idle_s[phase]
     samples.weight_s[idling] = 0

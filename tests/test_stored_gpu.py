@@ -1,0 +1,74 @@
+"""Runs of diagnosis/cuda's scripts that were recorded on the emulator, beside its truth.
+
+They have real stack samples, and need no CUDA build. The `early` ones hold `DeviceRows`.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import stepwatch
+
+STORED = Path(__file__).with_name("stored") / "emulated-gpu"
+TRUTH = json.loads((STORED / "truth.json").read_text())
+FAULTS = {  # the top finding's kind, rank and function
+    "early-item_before_loading": ("device_sync", None, "train"),
+    "early-narrow_blocks": ("launch_bound", None, "forward"),
+    "nan_check": ("device_sync", None, "count_nan"),
+    "pageable_table": ("transfer", None, "look_up"),
+    "narrow_blocks": ("launch_bound", None, "forward"),
+    "ranks_slow_gpu": ("straggler", 1, None),
+    "ranks_alternating_lengths": ("straggler", None, None),
+    "ranks_slow_link": ("communication", None, None),
+}
+HEALTHY = sorted(TRUTH.keys() - FAULTS.keys())
+
+
+def report_on(name):
+    return stepwatch.load(STORED / name).report()
+
+
+def top(report):
+    found = next(iter(report.findings), None)
+    return found and (found.kind, found.rank, found.where and found.where.function)
+
+
+@pytest.mark.parametrize("name", TRUTH)
+def test_the_verdict_and_the_figures_are_true(name):
+    report, truth = report_on(name), TRUTH[name]
+    assert top(report) == FAULTS.get(name) and len(report.findings) <= 1
+    assert report.device_busy_share == pytest.approx(truth["busy"], abs=0.03)
+    assert sum(x.device_s for x in report.phases.values()) == pytest.approx(report.loop_s)
+    # The host's time in a copy is the copy's own. Launches into a full queue can't be told apart.
+    waited = sum(x.device_wait_s for x in report.phases.values()) / report.loop_s
+    assert -0.03 < waited - (truth["waiting"] - truth["copy"]) < 0.1
+    assert not any("failed" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("name", [name for name in TRUTH if not name.startswith("early")])
+def test_the_verdict_needs_no_nvml(name, monkeypatch):
+    monkeypatch.setattr("stepwatch.analysis.device.times.utilization_in", lambda *_: None)
+    report = report_on(name)
+    assert (top(report), report.device_busy_share) == (FAULTS.get(name), None)
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_waiting_is_blamed_on_no_function_hook_or_phase(name):
+    report = report_on(name)
+    assert report.bound == "device"
+    assert max(x.share for x in report.functions if x.phase != "data") < 0.05
+    assert all(x.host_s < 0.1 * report.loop_s for x in report.spans)
+    lines = str(report).splitlines()
+    first = next(at for at, line in enumerate(lines) if line.startswith("Phase")) + 1
+    assert lines[first].startswith("backward")
+
+
+def test_compare_and_top_go_by_the_gpu(cli):
+    runs = STORED / "tqdm_postfix", STORED / "lightning_progress_bar"
+    compared = json.loads(cli("compare", *runs, "--json"))
+    assert [x["name"] for x in compared["device_phases"][:2]] == ["backward", "forward"]
+    assert compared["phases"][0]["name"] == "waiting for the GPU"
+    assert all(abs(x["change_s"]) < 0.005 for x in compared["phases"][1:] + compared["functions"])
+    live = cli("top", "--once", runs[0])
+    assert "Bound by    The GPU" in live and "waiting for the GPU" in live
