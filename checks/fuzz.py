@@ -118,7 +118,8 @@ def _damaged_frames(content: bytes, draw: random.Random) -> bytes:
 
 
 def fuzz_run(draw: random.Random, scratch: Path) -> None:
-    whole, folder = draw.choice(sorted(filter(Path.is_dir, STORED.iterdir()))), scratch / "run"
+    family = draw.choice(("format-*/stepwatch.json", "emulated-gpu/*/stepwatch.json"))
+    whole, folder = draw.choice(sorted(STORED.glob(family))).parent, scratch / "run"
     shutil.copytree(whole, folder)
     files = sorted(folder.glob("*.frames")) * 4 + sorted(folder.glob("*.json"))
     for path in dict.fromkeys(draw.sample(files, 2)):

@@ -7,8 +7,10 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import stepwatch
+from stepwatch.analysis import windows
 
 STORED = Path(__file__).with_name("stored") / "emulated-gpu"
 TRUTH = json.loads((STORED / "truth.json").read_text())
@@ -72,3 +74,12 @@ def test_compare_and_top_go_by_the_gpu(cli):
     assert all(abs(x["change_s"]) < 0.005 for x in compared["phases"][1:] + compared["functions"])
     live = cli("top", "--once", runs[0])
     assert "Bound by    The GPU" in live and "waiting for the GPU" in live
+
+
+def test_windows_do_not_report_the_same_idle_time_again():
+    report = report_on("narrow_blocks")
+    in_windows = [
+        replace(report.findings[0], kind=kind) for kind in ("device_idle", "transfer", "straggler")
+    ]
+    kinds = {each.kind for each in windows._findings(report, in_windows, report.windows, True)}
+    assert kinds == {"launch_bound", "straggler"}

@@ -13,7 +13,14 @@ from stepwatch.analysis.diagnosis import in_order
 from stepwatch.analysis.judging import verdict_on
 from stepwatch.analysis.ranks import ProcessLoop
 from stepwatch.analysis.report import Finding
-from stepwatch.analysis.run_report import Change, KeptWindow, RunReport, Slowdown, Windows
+from stepwatch.analysis.run_report import (
+    Change,
+    KeptWindow,
+    RunReport,
+    Slowdown,
+    Windows,
+    is_on_device,
+)
 from stepwatch.analysis.traces.combine import combine
 from stepwatch.analysis.traces.report import TraceSummary, name_of_self_time
 from stepwatch.analysis.traces.summary import Reduced
@@ -24,6 +31,7 @@ from stepwatch.store.rows import VALIDATION
 
 # What a run's steps show without the profiler's own cost, a window shows worse.
 _SEEN_IN_ANY_RUN = ("input", "optimizer")
+_SEEN_ON_A_DEVICE, _SEEN_WITH_NVML = ("device_idle", "device_sync"), ("transfer",)
 _SAID_BY_THE_RUN = ("No steps are marked", "No DataLoader fetch")
 
 
@@ -80,7 +88,7 @@ def with_windows(
         utilization=rate / peak if rate and peak else None,
         slowdown=_slowdown(read),
     )
-    findings = _findings(report.findings, combined.findings if combined else [], windows, is_judged)
+    findings = _findings(report, combined.findings if combined else [], windows, is_judged)
     verdict = report.verdict
     if findings:
         verdict = verdict_on(findings)
@@ -101,10 +109,13 @@ def with_windows(
 
 
 def _findings(
-    own: list[Finding], in_windows: list[Finding], windows: Windows, is_judged: bool
+    report: RunReport, in_windows: list[Finding], windows: Windows, is_judged: bool
 ) -> list[Finding]:
     """Windows add the kinds that the run's own steps have not shown."""
-    known = {each.kind for each in own} | set(_SEEN_IN_ANY_RUN * is_judged)
+    own = report.findings
+    seen = _SEEN_IN_ANY_RUN + _SEEN_ON_A_DEVICE * is_on_device(report)
+    seen += _SEEN_WITH_NVML * (report.device_busy_share is not None)
+    known = {each.kind for each in own} | set(seen * is_judged)
     added = [
         replace(each, evidence=f"In the operator windows: {each.evidence}")
         for each in in_windows

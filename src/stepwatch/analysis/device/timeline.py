@@ -68,7 +68,7 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     # A step is missing whole, or up to a rare event, from which on all is timed.
     part = np.divide(missing_s, host_s, out=np.zeros_like(host_s), where=host_s > 0)
     if not loop.earlier_steps:  # timing begins as soon as there is a device
-        part[warmup : slices.step[slices.step >= 0].min()] = 0
+        part[warmup : slices.step.min(where=slices.step >= 0, initial=len(part))] = 0
     ratio = host_s.sum(axis=1) / np.maximum(host_s[like].sum(axis=1), 1e-12)
     in_step = np.isclose(host_s.sum(axis=1), device_s.sum(axis=1), rtol=0.1)[like]
     part *= np.where(in_step & (ratio < _ALIKE), np.maximum(ratio, 1 / _ALIKE), 1)[:, None]
