@@ -1,4 +1,4 @@
-"""Runs of diagnosis/cuda's scripts that were recorded on the emulator, beside its truth.
+"""Runs that were recorded on the emulator, beside its truth. Most are of diagnosis/cuda's scripts.
 
 They have real stack samples, and need no CUDA build. The `early` ones hold `DeviceRows`.
 """
@@ -23,6 +23,10 @@ FAULTS = {  # the top finding's kind, rank and function
     "ranks_slow_gpu": ("straggler", 1, None),
     "ranks_alternating_lengths": ("straggler", None, None),
     "ranks_slow_link": ("communication", None, None),
+    "cpu_table": ("host_code", None, "table"),  # tensor operations on the CPU, inside the model
+    "simulator": ("host_code", None, "spin"),  # which needs the action that it waits for
+    "rare_kernel": ("spikes", None, None),  # a large product in every 60th step, with no wait
+    "rank_0_logs": ("straggler", 0, "log_images"),  # for 200 ms in every 8th step
 }
 HEALTHY = sorted(TRUTH.keys() - FAULTS.keys())
 
@@ -83,3 +87,14 @@ def test_windows_do_not_report_the_same_idle_time_again():
     ]
     kinds = {each.kind for each in windows._findings(report, in_windows, report.windows, True)}
     assert kinds == {"launch_bound", "straggler"}
+
+
+def test_rare_pauses_count_for_no_more_than_they_took():
+    """Most of them fell in the steps that both ranks timed. Without them it is 43% faster."""
+    assert report_on("rank_0_logs").findings[0].saving_share == pytest.approx(0.43, abs=0.05)
+
+
+def test_a_model_that_was_left_on_the_cpu_is_not_launch_bound():
+    report = report_on("model_on_cpu")
+    assert (report.findings, report.bound, report.device_busy_share) == ([], "host", None)
+    assert any("the model that it trains is on the CPU" in note for note in report.notes)

@@ -10,6 +10,7 @@ from stepwatch.analysis.report import Bound, Finding
 from stepwatch.store.rows import COMPILE, DATA, SYNC
 
 _BOUNDS: tuple[Bound, ...] = get_args(Bound)
+_OUTLASTS = 0.2  # of the time for which the backlog hid it
 _NOTICEABLE = 0.05  # of the loop
 
 
@@ -19,16 +20,30 @@ def critical_s(loop: Loop, device: DeviceTimes | None) -> Floats:
         return np.full(len(_BOUNDS), np.nan)
     host_s, kernel_s, copy_s, sync_s = loop.phase_s.copy(), 0.0, 0.0, loop.phase_s[SYNC]
     if device:
-        copies = device.calls.copies
-        host_s, sync_s = device.cover.by_phase(device.idle_s * ~copies), device.total_s[SYNC]
-        kernel_s = device.kernel_s.sum() - device.kernel_s[SYNC]
+        cover, copies = device.cover, device.calls.copies
+        own_s = np.maximum(0, cover.host_s - device.waited_s) * ~copies
+        idle_s, sync_s = device.idle_s * ~copies, device.total_s[SYNC]
         copy_s = device.idle_s @ copies + device.unseen_copy_s.sum()
-        # A host that never waits sets the pace all the time, even while the device works.
-        if device.waited_s.sum() < _NOTICEABLE * loop.wall_s < host_s.sum():
-            host_s, kernel_s = np.maximum(0, device.host_s - device.timeline.warmup_s), 0.0
-            copy_s = 0.0
+        # Work that outlasts the backlog sets the pace from its start, though the device is busy
+        # then. So does all work, if the host never waits.
+        outlasts = cover.by_line(idle_s) > _OUTLASTS * cover.by_line(cover.draining_s)
+        outlasts |= (cover.phase == DATA) & (
+            idle_s @ (cover.phase == DATA) > _NOTICEABLE * loop.wall_s
+        )
+        pacing_s = np.maximum(idle_s, np.minimum(own_s, idle_s + cover.draining_s) * outlasts)
+        if device.waited_s.sum() < _NOTICEABLE * loop.wall_s < idle_s.sum():
+            pacing_s = own_s
+        host_s = cover.by_phase(pacing_s)
+        kernel_s = device.kernel_s.sum() - device.kernel_s[SYNC] - (pacing_s - idle_s).sum()
+        # With no readings, the device may have idled in all that is exposed and no wait.
+        unknown_s = np.maximum(0, np.minimum(own_s, cover.exposed_s) - pacing_s).sum()
+        if (
+            not device.is_measured
+            and 0 < kernel_s - host_s.sum() < 2 * unknown_s - _NOTICEABLE * loop.wall_s
+        ):
+            return np.full(len(_BOUNDS), np.nan)
     rest_s = np.delete(host_s, [DATA, SYNC, COMPILE]).sum()
-    return np.array([kernel_s, rest_s, host_s[DATA] + copy_s, sync_s])
+    return np.array([max(0.0, kernel_s), rest_s, host_s[DATA] + copy_s, sync_s])
 
 
 def bound_of(parts_s: list[Floats], findings: list[Finding]) -> Bound | None:

@@ -161,14 +161,15 @@ def _all_is_well(ledgers: list[Ledger]) -> str:
 def _all_is_well_on(device: DeviceTimes, ledger: Ledger) -> str:
     """It claims only what the driver's readings or the device's backlog bear out."""
     if not device.is_measured:
-        queued = f"The GPU had work queued for at least {device.queued_share:.0%} of the time"
+        queued = f"The GPU is known to have had work queued {device.queued_share:.0%} of the time"
         if device.queued_share < 1 - 2 * WORTH_A_FINDING:
             return f"No cause was found. {queued}, and what it did in the rest is not known."
-        return f"{queued}, so the run is bound by that work."
+        return f"Nothing to change was found. {queued}, be it kernels or copies."
     share = device.kernel_s[[FORWARD, BACKWARD, OPTIMIZER]].sum() / ledger.steady_s
     if share < 0.5:
         return f"No one cause stands out. The model's kernels are {share:.0%} of the loop."
-    text = f"The run is bound by the model's own computation, which is {share:.0%} of the loop."
+    text = f"The run is bound by the model's own computation, which is {share:.0%} of the loop"
+    text += " after its warm-up." if ledger.steady_s < 0.97 * ledger.loop.wall_s else "."
     beside = device.kernel_s[[DATA, HOOKS, OTHER]].sum() / ledger.steady_s
     if beside >= WORTH_A_FINDING:
         return f"{text} Kernels between the passes, as for clipping or metrics, are {beside:.0%}."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from stepwatch._units import counted, duration, listed
-from stepwatch.analysis.device.times import DeviceTimes
+from stepwatch.analysis.device.times import DeviceTimes, trains_on_the_host
 from stepwatch.analysis.loop import CLOCK_SLACK_NS, Loop, has
 from stepwatch.analysis.ranks import Ranks
 from stepwatch.analysis.report import Status
@@ -175,6 +175,11 @@ def _on_device(run: StoredRun, devices: list[DeviceTimes | None]) -> Iterator[st
                 "NVML gave no readings that fit this loop, so the GPU's busy share is not known. "
                 "Gaps between kernels, and copies that the host does not wait for, may be missed."
             )
+    elif any(map(trains_on_the_host, run.processes)):
+        yield (
+            "The script uses a GPU, but the model that it trains is on the CPU. If that is not "
+            "meant, move the model and each batch with .to(device)."
+        )
     elif any(
         sample.device_reserved_bytes for process in run.processes for sample in process.resources
     ):

@@ -27,7 +27,14 @@ def _on_device(times: DeviceTimes | None) -> Floats:
     idle_s = times.cover.by_phase(times.least_idle_s * ~times.calls.copies)
     busy_s = times.kernel_s if times.is_measured else times.kernel_s * np.nan
     waited_s = times.loop.phase_s - times.host_s
-    return np.array([times.total_s, idle_s + times.timeline.warmup_s, busy_s, waited_s])
+    return np.array(
+        [
+            times.total_s,
+            np.minimum(idle_s + times.timeline.warmup_s, times.total_s),
+            busy_s,
+            waited_s,
+        ]
+    )
 
 
 def mean_phases(ranks: list[dict[str, Phase]]) -> dict[str, Phase]:

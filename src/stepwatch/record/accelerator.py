@@ -1,7 +1,8 @@
 """The script's device. Nothing here initialises one.
 
-It goes through `torch.cuda` and its like. `torch.accelerator` is absent before torch 2.6, some of
-its queries initialise the device, and `torch.Event.record` keeps the GIL while the queue is full.
+It goes through `torch.cuda` and its like. `torch.accelerator` is absent before torch 2.6, and there
+starts the driver when asked for the device. `torch.Event.record` keeps the GIL while the queue is
+full, which `torch.cuda.Event.record` does only in older versions.
 """
 
 import contextlib

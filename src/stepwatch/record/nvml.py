@@ -1,5 +1,6 @@
 """What NVIDIA's driver says of a GPU: how busy it is, and whether other processes use it."""
 
+import os
 import time
 from typing import Any
 
@@ -30,23 +31,29 @@ class Utilization:
             return
         try:
             self.total += self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
-        except self._nvml.NVMLError:
+        except self._nvml.NVMLError_NotSupported:
             self._handle = None
+            return
+        except self._nvml.NVMLError:
             return
         self.readings += 1
         if now_ns >= self._processes_due_ns:
             self._processes_due_ns = now_ns + _PROCESSES_INTERVAL_NS
-            self.is_shared = self._processes_at_work() > 1
+            self.is_shared = self._others_are_at_work()
 
-    def _processes_at_work(self) -> int:
-        """They are only counted, since a container's pids are not the driver's."""
-        count = 1
+    def _others_are_at_work(self) -> bool:
+        """Other ranks often hold a context on the first GPU, and never use it."""
+        pids: set[int] = set()
         try:
-            count = len(self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle))
-            if count > 1:  # other ranks often hold a context on the first GPU, and never use it
-                since_us = time.time_ns() // 1000 - _PROCESSES_INTERVAL_NS // 1000
-                samples = self._nvml.nvmlDeviceGetProcessUtilization(self._handle, since_us)
-                count = len({each.pid for each in samples if each.smUtil >= _AT_WORK_PERCENT})
+            pids = {x.pid for x in self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)}
+            if len(pids) < 2:
+                return False
+            since_us = time.time_ns() // 1000 - _PROCESSES_INTERVAL_NS // 1000
+            samples = self._nvml.nvmlDeviceGetProcessUtilization(self._handle, since_us)
+        except self._nvml.NVMLError_NotFound:  # none has worked lately
+            return False
         except self._nvml.NVMLError:
-            pass
-        return count
+            return len(pids) > 1
+        at_work = {each.pid for each in samples if each.smUtil >= _AT_WORK_PERCENT}
+        # In a container our pid is not the driver's, and we must be taken for one of them.
+        return bool(at_work - {os.getpid()}) if os.getpid() in pids else len(at_work) > 1

@@ -29,6 +29,7 @@ _TITLES = {
     "hang": "A hang",
     "straggler": "A straggler",
 }
+_PARTLY = 0.2  # a saving from which the GPU alone would be the wrong headline
 _BOUNDS = {
     "device": "The GPU",
     "host": "The host",
@@ -42,6 +43,8 @@ def bound_in_words(report: RunReport) -> str | None:
     if not (report.bound and is_on_device(report)):
         return None
     busy, text = report.device_busy_share, _BOUNDS[report.bound]
+    if report.bound == "device" and any((x.saving_share or 0) > _PARTLY for x in report.findings):
+        text = "The GPU, in part"
     if busy is None:
         return f"{text}. The GPU's busy share is not known."
     subject = "It is" if report.bound == "device" else "The GPU is"

@@ -9,7 +9,8 @@ NO_THREAD: Final = -1
 # Methods of tensors that move them between host and device, and those that wait for a result.
 COPYING_CALLS: Final = frozenset({"to", "cuda", "cpu", "copy_", "tensor", "as_tensor"})
 READING_CALLS: Final = frozenset(
-    {"item", "tolist", "synchronize", "nonzero", "masked_select", "unique", "equal", "allclose"}
+    {"item", "tolist", "synchronize", "empty_cache", "equal", "allclose"}
+    | {"nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"}
 )
 
 

@@ -32,6 +32,7 @@ class LoopDigest:
     blamed: NDArray[np.uint8]  # the phase that was most above its usual time
     block_s: Floats  # a step's phases, in each of BLOCKS parts of the loop
     stepless_wait_s: float  # in steps with no update
+    is_sampled: bool
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ def _of_loop(each: ProcessLoop, undisturbed: Loop, device: DeviceTimes | None) -
         blamed=_blamed(phase_s[kept], updated[kept]),
         block_s=block_s,
         stepless_wait_s=float(phase_s[is_typical & ~updated, SYNC].sum()) if updated.any() else 0,
+        is_sampled=bool((is_typical & ~is_known)[:-1].any()),
     )
 
 

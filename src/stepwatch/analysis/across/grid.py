@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from stepwatch.analysis.across.digest import BLOCKS, Digest, LoopDigest, kept_steps
 from stepwatch.analysis.loop import Floats
+from stepwatch.store.rows import SYNC
 
 _MIN_STEPS = 8
 
@@ -23,10 +24,16 @@ class Grid:
     step_s: Floats  # of a typical rank
     block_s: Floats  # by rank, part of the run and phase
     block: NDArray[np.intp]  # of each column
+    is_sampled: bool = False  # only the steps that were timed on devices are columns
 
     @property
     def total_s(self) -> float:
-        return float(self.step_s.sum())
+        """What waiting is a share of. A sample may hold more than its part of the rare pauses."""
+        total_s, waited_s = float(self.step_s.sum()), float(self.wait_s.mean(axis=0).sum())
+        all_s = np.nansum(self.block_s, axis=(0, 1))
+        if self.is_sampled and waited_s > 0 and all_s[SYNC] > 0:
+            return waited_s * float(all_s.sum() / all_s[SYNC])
+        return total_s
 
     @property
     def spanned_s(self) -> float:
@@ -58,7 +65,8 @@ def grid_of(digests: list[Digest]) -> Grid | None:
     block_s = np.array(
         [np.concatenate([x.block_s for x in each.loops[-shared:]]) for each in digests]
     )
-    return Grid(digests, numbers, wait_s, work_s, blamed, step_s, block_s, block)
+    is_sampled = any(loop.is_sampled for each in digests for loop in each.loops)
+    return Grid(digests, numbers, wait_s, work_s, blamed, step_s, block_s, block, is_sampled)
 
 
 def _aligned(loops: list[LoopDigest], done: int, index: int) -> tuple[Any, ...]:

@@ -134,10 +134,10 @@ def _when(grid: Grid, lateness: Lateness) -> str:
         since = "in all the latest steps" if grid.digests[0].loops[0].first else "from the start"
         since = f"since step {numbers[0]:,}" if lateness.since else since
         return f"{duration(max(0, late_s.mean()))} a step behind the other ranks, {since}"
-    steps = numbers[is_late]
+    steps, unit = numbers[is_late], "timed step" if grid.is_sampled else "step"
     return (
         f"{duration(late_s[is_late].mean())} behind the other ranks in "
-        f"{counted(len(steps), 'step')}, from step {steps[0]:,} to {steps[-1]:,}"
+        f"{counted(len(steps), unit)}, from step {steps[0]:,} to {steps[-1]:,}"
     )
 
 

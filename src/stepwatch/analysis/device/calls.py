@@ -5,7 +5,7 @@ from stepwatch.analysis.stacks import Stack
 from stepwatch.store.samples import COPYING_CALLS, READING_CALLS, Trait
 
 _PRINTING = ("_tensor_str.py",)
-_TORCHS_READS = ("synchronize", "__format__", "__array__", "_maybe_opt_step")
+_TORCHS_READS = ("synchronize", "empty_cache", "__format__", "__array__", "_maybe_opt_step")
 _BUILTIN_READS = ("float", "int", "bool")
 _LAUNCHING = ("/nn/", "/optim/", "/autograd/", "inductor")
 

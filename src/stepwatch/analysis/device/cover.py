@@ -48,9 +48,12 @@ class Cover:
         return np.bincount(self.phase, seconds, len(PHASES)).astype(np.float64)
 
     def by_line(self, seconds: Floats) -> Floats:
-        """For each row, the total of those in its phase with the same innermost call."""
+        """For each row, the total of those in its phase with the same innermost line."""
         leaves: dict[object, int] = {}
-        numbers = [leaves.setdefault(x.frames[-1:], len(leaves)) for x in self.samples.stacks]
+        numbers = [
+            leaves.setdefault(x.frames and x.frames[-1][:2], len(leaves))
+            for x in self.samples.stacks
+        ]
         leaf = np.append(
             np.array(numbers, np.intp)[self.samples.stack], [len(leaves)] * len(PHASES)
         )

@@ -30,6 +30,7 @@ class HostCalls:
     copies: Mask
     may_sync: Mask  # in any that might
     is_long: Mask  # exposed for far longer than launching takes: it waits, copies or computes
+    computes: Mask  # in a long call that is not known to wait, and so may run on the CPU
     leads: Mask  # before the model's first launch
 
 
@@ -65,7 +66,10 @@ def host_calls(timeline: Timeline, cover: Cover) -> HostCalls:
     usual_s = max(_MOST_BACKWARD * forward_s, _FAR_AHEAD * timeline.total_s[BACKWARD])
     if forward_s > 0 and phase_s[BACKWARD] > usual_s:
         is_long |= native & (cover.phase == BACKWARD)
-    return HostCalls(plain, native, reads, copies, may_sync, is_long, _leading(timeline, cover))
+    computes = is_long & may_sync & ~named & cover.where(calls.called)
+    return HostCalls(
+        plain, native, reads, copies, may_sync, is_long, computes, _leading(timeline, cover)
+    )
 
 
 def _leading(timeline: Timeline, cover: Cover) -> Mask:
@@ -77,7 +81,8 @@ def _leading(timeline: Timeline, cover: Cover) -> Mask:
         # Its launches were too brief for a sample. They came last if they are still queued.
         queued_s = timeline.by_phase(timeline.slices.end_backlog_s)[FORWARD]
         is_queued = queued_s > _STILL_QUEUED * timeline.total_s[BACKWARD] > 0
-        return in_forward & ~in_model & ~cover.is_unsampled & bool(is_queued)
+        outside: Mask = in_forward & ~in_model & ~cover.is_unsampled
+        return outside & bool(is_queued)
     is_earlier = cover.before_end_s > np.median(cover.before_end_s[is_placed & in_model])
     # Only exposed time counts, since one line can hold a call before the model's and one after it.
     placed_s = cover.exposed_s * is_placed

@@ -15,6 +15,7 @@ from stepwatch.analysis.loop import Floats, Loop
 from stepwatch.analysis.ranks import ProcessLoop, Ranks
 from stepwatch.analysis.samples import Samples, loop_samples
 from stepwatch.analysis.stacks import StackTree
+from stepwatch.store.reader import StoredProcess
 from stepwatch.store.rows import DATA, FORWARD, PHASES, VALIDATION
 
 # The driver's readings scatter, and leave out the gaps between queued kernels.
@@ -79,9 +80,18 @@ class DeviceTimes:
         )
 
 
+def trains_on_the_host(process: StoredProcess) -> bool:
+    """A device is in use, but has never held as much as the weights that are trained."""
+    peak_bytes = max((each.device_memory_bytes or 0 for each in process.resources), default=0)
+    optimizers = process.optimizers
+    return bool(optimizers) and all(
+        not x.on_device and 0 < peak_bytes < x.elements for x in optimizers
+    )
+
+
 def device_times(each: ProcessLoop) -> DeviceTimes | None:
     process, loop = each.process, each.loop if len(each.loop.step_s) else each.loop.as_one_step()
-    if not (timeline := timeline_of(each.thread, loop)):
+    if trains_on_the_host(process) or not (timeline := timeline_of(each.thread, loop)):
         return None
     samples = loop_samples(process, each.thread_number, loop, StackTree(process.stacks))
     is_read = in_native_calls(samples) & samples.where(stack_calls.reads)
@@ -98,7 +108,8 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     # What a fetch queues is copies, unless the driver saw kernels run.
     fetched_s = max(0.0, (timeline.total_s - timeline.warmup_s - cover.by_phase(idle.most_s))[DATA])
     if used:
-        idle_s = idle.adding_up_to((1 - used.mean) * steady_s, (~calls.reads).astype(float))
+        busy = used.weighed_against(1 - idle_s.sum() / steady_s)
+        idle_s = idle.adding_up_to((1 - busy) * steady_s, (~calls.reads).astype(float))
         beyond_s = (1 - used.mean) * steady_s - idle_s.sum()
         if (1 - used.high - _DRIVERS_ERROR) * steady_s > idle_s.sum():
             unseen_s[DATA] = min(beyond_s, fetched_s)

@@ -15,6 +15,12 @@ _HIGH = 0.8  # the quantile of the readings that chance alone would not hold dow
 class Utilization(NamedTuple):
     mean: float
     high: float
+    error: float  # the mean's standard one
+
+    def weighed_against(self, guess: float) -> float:
+        """A few scattered readings move a guess only as far as they differ from it for certain."""
+        gap = self.mean - guess
+        return guess + gap**3 / (gap**2 + (2 * self.error) ** 2) if gap else guess
 
 
 def is_shared(records: list[Resources], loop: Loop) -> bool:
@@ -36,4 +42,7 @@ def utilization_in(records: list[Resources], loop: Loop) -> Utilization | None:
         return None
     shares = np.clip(totals[known] / readings[known], 0, 1)
     mean = float(np.average(shares, weights=spans_ns[known]))
-    return Utilization(mean, max(mean, float(np.quantile(shares, _HIGH))))
+    high = max(mean, float(np.quantile(shares, _HIGH)))
+    # From neighbours' differences, since a load that changes slowly is no error.
+    error = float(np.sqrt(np.sum(np.diff(shares) ** 2) / 2) / len(shares))
+    return Utilization(mean, high, error)

@@ -5,28 +5,31 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepwatch.analysis.culprit import find_culprit, where_of
-from stepwatch.analysis.device.calls import called
+from stepwatch.analysis.device.calls import called, reads
 from stepwatch.analysis.findings.ledger import MIN_SAMPLES, STEP_WORK, Ledger
-from stepwatch.analysis.loop import Mask
 from stepwatch.analysis.report import Finding
+from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.stacks import Stack
-from stepwatch.store.rows import DATA, GC, HOOKS
+from stepwatch.store.rows import DATA, FORWARD, GC, HOOKS
 
 _HIDEABLE = [*STEP_WORK, HOOKS, GC]
 _HIDES_NEARLY_ALL = 0.8
+_A_GOOD_PART = 0.2  # of the waiting. A forward pass is a third of the kernels
 _TRAINERS = ("accelerate", "transformers", "lightning", "pytorch_lightning", "lightning_fabric")
 _HANDS_OVER = ("cpu", "tolist")  # whole tensors, for the host to work on
 
 _READ_LESS = "Add such values up on the GPU, and read them every 10th step."
 _COPY_AHEAD = "Make that tensor on the GPU, or copy it from pinned memory with non_blocking=True."
 _KEEP_SHAPES = "Use torch.where, or multiply by the mask, so that no shape depends on a value."
+_REMOVE = "Remove that call."
 _BY_CALL = {
     **dict.fromkeys(("to", "cuda", "copy_", "tensor", "as_tensor"), _COPY_AHEAD),
-    **dict.fromkeys(("nonzero", "masked_select", "unique"), _KEEP_SHAPES),
-    "synchronize": "Remove that call.",
+    **dict.fromkeys(("nonzero", "argwhere", "masked_select", "unique", "bincount"), _KEEP_SHAPES),
+    **dict.fromkeys(("synchronize", "empty_cache"), _REMOVE),
     "": "Keep that test or mask on the GPU with torch.where, or do it only in every 10th step.",
 }
 _BY_FUNCTION = {
+    **dict.fromkeys(("synchronize", "empty_cache"), _REMOVE),
     "_maybe_opt_step": "Give the optimizer fused=True, with which GradScaler does not wait.",
     "_run_epoch": "Give TrainingArguments logging_nan_inf_filter=False.",
     "_inner_training_loop": "Give TrainingArguments logging_nan_inf_filter=False.",
@@ -55,13 +58,13 @@ def _find(ledger: Ledger, in_libraries: bool) -> Iterator[Finding]:
     step_s = ledger.step_s[ledger.warmup :, _HIDEABLE].sum(axis=1)
     rare_s = np.maximum(0, step_s - np.median(step_s) - waited_s / ledger.steps).sum()
     total_s = min(waited_s, idle_s - float(rare_s))
-    if total_s < max(ledger.floor_s, _HIDES_NEARLY_ALL * idle_s) or not _is_enough(waiting):
+    if total_s < max(ledger.floor_s, _HIDES_NEARLY_ALL * idle_s) or waiting.sum() < MIN_SAMPLES:
         return
     if waits.is_mostly(waiting, waits.where(_is_a_librarys)) != in_libraries:
         return
     stack = next(iter(waits.seconds_by(lambda stack: stack, waiting)))
     at_line = waiting & waits.where(lambda other: other.own[-1:] == stack.own[-1:])
-    if called(stack) in _HANDS_OVER and _feeds_the_host(ledger, stack):
+    if _is_needed(ledger, waits, stack):
         return
     culprit = find_culprit(waits, at_line, lambda stack: stack.under_trainer)
 
@@ -76,9 +79,9 @@ def _find(ledger: Ledger, in_libraries: bool) -> Iterator[Finding]:
 
     name = str(culprit or "the trainer").replace("the ", "The ", 1)
     meanwhile = f"runs {work}" if is_named else "gets the next step ready"
-    advice = _advice(stack) + " Or make the batches in loader workers." * (
-        is_input and not _has_workers(ledger)
-    )
+    advice = f"{_advice(stack)} Any other wait in the step would take its place, and must go too."
+    if is_input and not _has_workers(ledger):
+        advice += " Or make the batches in loader workers."
     yield ledger.finding(
         "device_sync",
         where_of(culprit),
@@ -88,10 +91,6 @@ def _find(ledger: Ledger, in_libraries: bool) -> Iterator[Finding]:
         f"nothing queued, and idles {ledger.per_step(idle_s)} while the host {meanwhile}.",
         advice,
     )
-
-
-def _is_enough(waiting: Mask) -> bool:
-    return bool(waiting.sum() >= MIN_SAMPLES)
 
 
 def _has_workers(ledger: Ledger) -> bool:
@@ -105,12 +104,20 @@ def _is_a_librarys(stack: Stack) -> bool:
     )
 
 
-def _feeds_the_host(ledger: Ledger, stack: Stack) -> bool:
-    """The function that fetches the values is the one that works on them, and needs its wait."""
+def _is_needed(ledger: Ledger, waits: Samples, longest: Stack) -> bool:
+    """Whether the work that leaves the device idle seems to use the values that were waited for.
+
+    That is so in a helper that fetches whole tensors, and before the backward pass, as when a
+    simulator is given an action, or an inference loop's results are written out.
+    """
     activity, samples = ledger.activity, ledger.samples
-    if not (activity.is_in_helper(stack) and (site := activity.site(stack))):
-        return False
-    return samples.is_mostly(samples.in_phases(*_HIDEABLE), activity.at_site(site) & activity.host)
+    idling, site = samples.in_phases(*_HIDEABLE), activity.site(longest)
+    if site and called(longest) in _HANDS_OVER and activity.is_in_helper(longest):
+        return samples.is_mostly(idling, activity.at_site(site) & activity.host)
+    mid_step = samples.in_phases(FORWARD) & ~activity.between_steps
+    reading = mid_step & waits.where(lambda stack: reads(stack) or called(stack) in _HANDS_OVER)
+    is_read = waits.seconds(reading) > _A_GOOD_PART * waits.weight_s.sum()
+    return is_read and samples.is_mostly(idling, mid_step & activity.host)
 
 
 def _in_call(stack: Stack) -> str:

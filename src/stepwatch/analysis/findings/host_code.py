@@ -101,7 +101,7 @@ def _on_another_thread(ledger: Ledger) -> Iterator[Finding]:
 
 
 def _without_samples(ledger: Ledger) -> Iterator[Finding]:
-    total_s = ledger.phase_cost_s(OTHER)
+    total_s = float(ledger.idle_s[OTHER]) if ledger.subject.device else ledger.phase_cost_s(OTHER)
     is_scripts = ledger.loop.updates and not ledger.subject.process.trainer
     if is_scripts and total_s >= 1.5 * ledger.floor_s:
         ledger.take_phase(OTHER)

@@ -11,12 +11,13 @@ from stepwatch.store.rows import BACKWARD, FORWARD, HOOKS, OPTIMIZER, OTHER, SYN
 
 _PASSES = [FORWARD, BACKWARD, OPTIMIZER]
 _ONCE_A_BATCH = [*_PASSES, SYNC, HOOKS, OTHER]  # which larger batches make rarer
+_NO_KERNELS = 0.01  # of the loop. Even the smallest come to more, so the work is on the CPU
 _A_LARGE_PART = 0.25
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:
     device, samples, idle_s = ledger.subject.device, ledger.samples, ledger.idle_s
-    if not device:
+    if not device or (device.is_measured and device.kernel_s.sum() < _NO_KERNELS * ledger.steady_s):
         return
     not_launching = ledger.activity.host | device.calls.is_long[: len(samples)]
     launching_s = idle_s[_PASSES].sum() - ledger.cost_s(samples.in_phases(*_PASSES) & not_launching)
@@ -34,8 +35,9 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         evidence += f", for {ledger.per_step(total_s)}. It idles for an unknown part of that."
     evidence += f" The forward pass launches most from {culprit}." if culprit else ""
     advice = (
-        'Launch fewer, larger kernels: use torch.compile(mode="reduce-overhead") or a CUDA graph, '
-        "or larger batches, which changes what is learned."
+        "Launch fewer, larger kernels: vectorise any Python loop over samples, or use "
+        'torch.compile(mode="reduce-overhead") or a CUDA graph. Larger batches do it too, but '
+        "change what is learned."
     )
     found = ledger.finding("launch_bound", where_of(culprit), total_s, None, evidence, advice)
     yield replace(found, is_upper_bound=not device.is_measured)

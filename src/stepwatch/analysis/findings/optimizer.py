@@ -60,6 +60,9 @@ def find(ledger: Ledger) -> Iterator[Finding]:
                 f"{counted(settings.tensors, 'tensor')}."
             )
         advice, share = _advice(settings)
+        if settings and not settings.on_device and ledger.idle_s[OPTIMIZER] > total_s / 2:
+            evidence += " They were on the CPU when it was built, and the GPU idles meanwhile."
+            advice = "Keep them on the GPU if they fit, or else pass fused=True."
         gain_s = None if share is None else min(saving_s, total_s * share)
     ledger.take_phase(OPTIMIZER)
     yield ledger.finding("optimizer", where_of(culprit), saving_s, gain_s, evidence, advice)

@@ -51,10 +51,13 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     in_far = in_steps & far[samples.step]
     total_s = float(excess_s[far].sum()) - ledger.queued_s
     is_unexplained = not len(samples) or ledger.cost_s(in_far) >= 0.7 * total_s
+    if ledger.subject.device:  # whose kernels have no samples
+        is_unexplained = ledger.left_s[_PHASES].sum() >= 0.7 * total_s
     if far.any() and _has_larger_batches(ledger, far):
         return
     if not was_named and is_unexplained and far.mean() <= _RARE and total_s >= 1.5 * ledger.floor_s:
-        culprit = find_culprit(samples, in_far)
+        is_sampled = not ledger.subject.device or ledger.has_enough(in_far & activity.host)
+        culprit = find_culprit(samples, in_far) if is_sampled else None
         extra_s = _extra_s(ledger, far)
         ledger.take_known(in_far, extra_s * total_s / extra_s.sum())
         yield _finding(ledger, far, step_s, usual_s, total_s, culprit, is_extra_work=False)

@@ -42,17 +42,18 @@ def find(ledger: Ledger) -> Iterator[Finding]:
             f"For {ledger.per_step(total_s)} the GPU has work queued but runs no kernel, as when "
             "a non_blocking copy is ahead of them on its stream."
         )
-        advice = f"{_FEWER_BYTES} Or copy the next batch on a second stream meanwhile."
+        advice = f"{_FEWER_BYTES} If they are on the model's stream, use a second one."
         yield ledger.finding("transfer", None, total_s, None, evidence, advice)
         return
     way = "from the GPU" if is_back else "to the GPU" if is_batch else "to or from the GPU"
     evidence = f"Copying {way} takes {ledger.per_step(total_s)}{f', in {culprit}' * bool(culprit)}."
     evidence += " No kernel runs meanwhile."
     advice = "Reduce the results on the GPU first, or copy them in fewer steps."
-    if not is_back:
+    if is_batch and not is_back:
         loader, names = ledger.subject.loader, ledger.subject.options
-        advice = f"{_FEWER_BYTES} Copy the rest from pinned memory with non_blocking=True"
+        advice = f"{_FEWER_BYTES} Copy the rest from pinned memory with non_blocking=True."
         if loader and not loader.pin_memory:
-            advice += f", by giving {names.loader} {names.loader_prefix}pin_memory=True"
-        advice += "."
+            advice += f" For a batch, give {names.loader} {names.loader_prefix}pin_memory=True."
+    elif not is_back:
+        advice = "Keep those tensors on the GPU, or copy them in fewer steps."
     yield ledger.finding("transfer", where_of(culprit), total_s, None, evidence, advice)
