@@ -73,9 +73,10 @@ def true_busy_share(run: Run) -> float:
     truth = read_truth(run.truth_folder)
     main_stage = next(iter(open_run([run.folder]).stages.values()))
     shares = []
-    for each in main_stage.ranks.loops:
+    for each, device in zip(main_stage.ranks.loops, main_stage.devices, strict=True):
         rank = each.process.info.rank
         if rank not in truth:
             raise RunFailed(f"{run.folder.name} has no truth for rank {rank}")
-        shares.append(truth[rank].shares(each.loop.start_ns, each.loop.end_ns).busy)
+        start_ns, wall_s = each.loop.start_ns, (device or each).loop.wall_s
+        shares.append(truth[rank].shares(start_ns, start_ns + round(wall_s * 1e9)).busy)
     return mean(shares)

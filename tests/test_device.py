@@ -203,6 +203,18 @@ def test_short_steps_are_sampled_within_the_budget_without_missing_updates(devic
     assert "scaled up from the" in notes_of(report)
 
 
+def test_the_loop_lasts_until_the_device_has_finished_it(device, recorded):
+    parts = on(device)
+    with recorded() as profiler:
+        for x in parts.loader(30):
+            parts.train_on(x)
+        device.wait()
+    report = profiler.report()
+    assert report.loop_s == pytest.approx(0.007 + 30 * 0.1, rel=0.001)
+    assert report.phases["other"].device_wait_s == pytest.approx(30 * 0.093, rel=0.01)
+    assert device_ms(report, 30) == pytest.approx(KERNEL_MS, rel=0.01)
+
+
 def test_a_host_far_ahead_of_the_device_is_never_made_to_wait(device, recorded):
     parts = on(device)
     with recorded() as profiler:

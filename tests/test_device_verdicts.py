@@ -48,7 +48,7 @@ def train(clock, recorded):
                 for step, x in enumerate(parts.loader(steps, data_ms=data_ms)):
                     parts.train_on(x)
                     after(device, step)
-                    if nvml and step % 30 == 0:
+                    if nvml and step % 20 == 0:
                         profiler.report()  # which takes a reading
         assert device.offences == []
         report = profiler.report()

@@ -18,6 +18,7 @@ def critical_s(loop: Loop, device: DeviceTimes | None) -> Floats:
     """For each kind of bound, the time in which it set the pace. NaN where that is not known."""
     if device and not (device.timeline.knows_backlog or device.is_measured):
         return np.full(len(_BOUNDS), np.nan)
+    loop = device.loop if device else loop
     host_s, kernel_s, copy_s, sync_s = loop.phase_s.copy(), 0.0, 0.0, loop.phase_s[SYNC]
     if device:
         cover, copies = device.cover, device.calls.copies

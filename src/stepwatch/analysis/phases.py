@@ -15,7 +15,8 @@ _ON_DEVICE = ("device_s", "device_idle_s", "device_busy_s", "device_wait_s")
 
 def summarise_phases(ranks: list[Rank], devices: list[DeviceTimes | None]) -> dict[str, Phase]:
     count = max(1, len(ranks))
-    total_s = sum((each.loop.phase_s for rank in ranks for each in rank), np.zeros(len(PHASES)))
+    loops = zip((each for rank in ranks for each in rank), devices, strict=True)
+    total_s = sum(((times or each).loop.phase_s for each, times in loops), np.zeros(len(PHASES)))
     on_device = np.sum([_on_device(each) for each in devices or [None]], axis=0)
     return _largest_first(total_s / count, on_device / count)
 

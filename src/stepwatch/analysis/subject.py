@@ -90,6 +90,7 @@ def describe_subjects(
     def describe(each: ProcessLoop, device: DeviceTimes | None) -> Subject:
         has_steps = len(each.loop.step_s) > 0
         process, loop = each.process, each.loop if has_steps else each.loop.as_one_step()
+        loop = device.loop if device else loop
         host, tree = process.info.id.host, StackTree(process.stacks)
         thread = each.thread_number
         passes = training_passes(process, loop)

@@ -22,7 +22,7 @@ from stepwatch.analysis.subject import Subject
 from stepwatch.analysis.traces.phases import whole_steps
 from stepwatch.analysis.traces.report import TraceReport, TraceSummary, name_of_self_time
 from stepwatch.analysis.traces.totals import total_of
-from stepwatch.store.rows import DATA, PHASES, SYNC, VALIDATION
+from stepwatch.store.rows import DATA, OTHER, PHASES, SYNC, VALIDATION
 
 Key = tuple[str, str | None]  # a name, and its file's. Folders and lines differ between checkouts
 Costs = dict[Key, float]
@@ -150,7 +150,9 @@ def _by_phase(loops_s: list[Floats], steps: int) -> Costs:
 
 
 def _host_s(subject: Subject) -> Floats:
-    return np.maximum(0, _phase_s(subject.loop) - (subject.loop.phase_s - subject.host_s))
+    waited_s = subject.loop.phase_s - subject.host_s
+    waited_s[OTHER] -= subject.device.timeline.tail_s if subject.device else 0  # in no step
+    return np.maximum(0, _phase_s(subject.loop) - waited_s)
 
 
 def _phase_s(loop: Loop) -> Floats:

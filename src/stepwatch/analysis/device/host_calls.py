@@ -10,11 +10,13 @@ from stepwatch.analysis.device.timeline import Timeline
 from stepwatch.analysis.loop import Mask
 from stepwatch.analysis.plain_code import plain_code
 from stepwatch.analysis.samples import Samples
-from stepwatch.store.rows import BACKWARD, FORWARD
+from stepwatch.store.rows import BACKWARD, FORWARD, PHASES
 from stepwatch.store.samples import State
 
 _MOSTLY_NATIVE = 0.8  # of a stack's samples. In the rest, another thread had the GIL
 _STANDS_OUT = 2  # times the phase's other calls, which no mere launch does
+_USUAL_PYTHON, _LEAST_PYTHON = 0.25, 0.08  # of the time that launching a model takes
+_MIN_SAMPLES = 40  # in which the usual share can't come to the least by chance
 _MOST_BACKWARD = 5  # times the forward pass's launching. Recomputing activations comes to 3
 _FAR_AHEAD = 0.25  # of the device's time. A host that takes less has not waited for it
 _STILL_QUEUED = 0.3  # of the backward pass's kernels, which is most of the forward pass's
@@ -31,6 +33,7 @@ class HostCalls:
     may_sync: Mask  # in any that might
     is_long: Mask  # exposed for far longer than launching takes: it waits, copies or computes
     computes: Mask  # in a long call that is not known to wait, and so may run on the CPU
+    is_held: Mask  # in launches that a full queue, or a wait inside torch, holds up
     leads: Mask  # before the model's first launch
 
 
@@ -57,19 +60,35 @@ def host_calls(timeline: Timeline, cover: Cover) -> HostCalls:
     )
     rest_s = cover.by_phase(exposed_s * ~plain)[cover.phase] - own_s
     is_long = may_sync & (own_s > _STANDS_OUT * rest_s)
+    computes = is_long & ~named & cover.where(calls.called)
+    leads = _leading(timeline, cover)
+    is_held = _held_up(timeline, cover, plain, native, may_sync, named | is_long | leads)
+    return HostCalls(plain, native, reads, copies, may_sync, is_long, computes, is_held, leads)
 
-    # A backward pass is one call, whose launches take about as long as the forward pass's did.
-    host_s = cover.host_s * ~plain
+
+def _held_up(
+    timeline: Timeline, cover: Cover, plain: Mask, native: Mask, may_sync: Mask, others: Mask
+) -> Mask:
+    """The launches of a pass that took far longer than launching does.
+
+    `others` are known to be no launches. A large model fills the queue in every step, so no
+    step shows how fast it could be.
+    """
+    phase, host_s = cover.phase, cover.host_s * ~plain
     phase_s = cover.by_phase(host_s)
-    stands_out = may_sync & (named | is_long | (cover.by_line(host_s) > phase_s[cover.phase] / 2))
-    forward_s = cover.by_phase(host_s * ~stands_out)[FORWARD]
-    usual_s = max(_MOST_BACKWARD * forward_s, _FAR_AHEAD * timeline.total_s[BACKWARD])
-    if forward_s > 0 and phase_s[BACKWARD] > usual_s:
-        is_long |= native & (cover.phase == BACKWARD)
-    computes = is_long & may_sync & ~named & cover.where(calls.called)
-    return HostCalls(
-        plain, native, reads, copies, may_sync, is_long, computes, _leading(timeline, cover)
-    )
+    launching = ~(others | (may_sync & (cover.by_line(host_s) > phase_s[phase] / 2)))
+    forward_s = cover.by_phase(host_s * launching)[FORWARD]
+    # The Python between two launches takes the same time, however long each is held up.
+    python_s = cover.by_phase(host_s * launching * ~native)[FORWARD]
+    sampled = launching & (phase == FORWARD) & cover.rows(cover.samples.state != 0)
+    is_held = np.zeros(len(PHASES), bool)
+    if sampled.sum() >= _MIN_SAMPLES and python_s < _LEAST_PYTHON * forward_s:
+        is_held[FORWARD], forward_s = True, max(python_s, 1e-9) / _USUAL_PYTHON
+    # A backward pass is one call, whose launches take about as long as the forward pass's.
+    is_held[BACKWARD] = phase_s[BACKWARD] > _MOST_BACKWARD * forward_s > 0
+    is_held &= phase_s > _FAR_AHEAD * timeline.total_s
+    found: Mask = is_held[phase] & native & (launching | (phase == BACKWARD)) & ~others
+    return found
 
 
 def _leading(timeline: Timeline, cover: Cover) -> Mask:

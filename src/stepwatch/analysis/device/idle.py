@@ -71,6 +71,7 @@ def idle_of(timeline: Timeline, cover: Cover, calls: HostCalls) -> Idle:
 
     # A launch leaves the device idle if it has caught up by the end, and not because of a wait.
     waits = calls.is_long & ~calls.leads & ~calls.computes & (calls.reads | ~between)
+    waits |= calls.is_held
     launching = caught_up * (cover.by_phase(exposed_s * waits) == 0)
     backward_kept_up = (
         caught_up[BACKWARD]

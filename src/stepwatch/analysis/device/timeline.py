@@ -29,6 +29,7 @@ class Timeline:
     is_timed: Mask
     pause_s: Floats  # by phase, beyond what the slices stand for
     warmup_s: Floats  # the same, for the first steps
+    tail_s: float  # for which the device went on after the host had left the loop
     knows_backlog: bool
 
     def by_phase(self, seconds: Floats) -> Floats:
@@ -48,7 +49,9 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     kept = (slices.step < 0) | (slices.step >= warmup)
     if not slices.device_s[kept].sum() > 0:
         return None
-    span_s = loop.wall_s + max(0.0, slices.end_backlog_s[-1])
+    knows_backlog = not thread.device_packed
+    tail_s = max(0.0, float(slices.end_backlog_s[-1] - slices.backlog_s[0])) * knows_backlog
+    span_s = loop.wall_s + tail_s
     first_s = _by_step(slices, slices.device_s, loop)[:warmup]
     slices, weight = slices[kept], weight[kept]
 
@@ -60,9 +63,9 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     is_timed = missing_s.sum(axis=1) <= (1 - _WHOLE) * host_s.sum(axis=1)
     missing_s[is_timed] = 0
     if not is_timed.any():  # as in a loop with no steps to tell apart
-        weight *= loop.wall_s / (weight @ slices.device_s)
+        weight *= span_s / (weight @ slices.device_s)
         none_s = np.zeros(len(PHASES))
-        return Timeline(slices, weight, host_s, is_timed, none_s, none_s, not thread.device_packed)
+        return Timeline(slices, weight, host_s, is_timed, none_s, none_s, tail_s, knows_backlog)
 
     like = _most_alike(loop, host_s, device_s, is_timed, warmup)
     # A step is missing whole, or up to a rare event, from which on all is timed.
@@ -86,16 +89,16 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     weight += np.where(slices.step >= 0, stands_for[slices.step, slices.phase], 0)
 
     pauses_s = np.array([pause_s[warmup:].sum(axis=0) + unsliced_s, pause_s[:warmup].sum(axis=0)])
-    pauses_s *= min(1.0, loop.wall_s / max(pauses_s.sum(), 1e-12))
-    # What is left over is the backlog with which the host left the loop, or chance.
+    pauses_s *= min(1.0, span_s / max(pauses_s.sum(), 1e-12))
     return Timeline(
         slices=slices,
-        weight=weight * max(0.0, loop.wall_s - pauses_s.sum()) / (weight @ slices.device_s),
+        weight=weight * max(0.0, span_s - pauses_s.sum()) / (weight @ slices.device_s),
         step_s=step_s,
         is_timed=is_timed,
         pause_s=pauses_s[0],
         warmup_s=pauses_s[1],
-        knows_backlog=not thread.device_packed,
+        tail_s=tail_s,
+        knows_backlog=knows_backlog,
     )
 
 

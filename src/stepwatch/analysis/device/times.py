@@ -16,17 +16,18 @@ from stepwatch.analysis.ranks import ProcessLoop, Ranks
 from stepwatch.analysis.samples import Samples, loop_samples
 from stepwatch.analysis.stacks import StackTree
 from stepwatch.store.reader import StoredProcess
-from stepwatch.store.rows import DATA, FORWARD, PHASES, VALIDATION
+from stepwatch.store.rows import DATA, FORWARD, OTHER, PHASES, VALIDATION
 
 # The driver's readings scatter, and leave out the gaps between queued kernels.
 _DRIVERS_ERROR = 0.08
+_READINGS_FOR_COPIES = 4
 
 
 @dataclass(frozen=True)
 class DeviceTimes:
     """`idle_s` and the like have a row for each of the `cover`'s. The rest are by phase."""
 
-    loop: Loop
+    loop: Loop  # until the device has finished, which the host is taken to wait for
     timeline: Timeline
     cover: Cover
     calls: HostCalls
@@ -100,10 +101,14 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     idle = idle_of(timeline, cover, calls)
 
     shared = is_shared(process.resources, loop)
-    used = None if shared else utilization_in(process.resources, loop)
-    steady_s = loop.wall_s - float(timeline.warmup_s.sum())
+    used = None if shared else utilization_in(process.resources, loop, timeline.tail_s)
+    steady_s = loop.wall_s + timeline.tail_s - float(timeline.warmup_s.sum())
     if used and (1 - used.mean + _DRIVERS_ERROR) * steady_s < idle.least_s.sum():
         used = None  # the work of another process, or of streams that the loop does not wait for
+    # An early reading can reach back to before the loop, so a few low ones prove no copies.
+    is_below = bool(used and (1 - used.high - _DRIVERS_ERROR) * steady_s > idle.most_s.sum())
+    if used and is_below and used.readings < _READINGS_FOR_COPIES:
+        used = None
     idle_s, unseen_s = idle.likely_s, np.zeros(len(PHASES))
     # What a fetch queues is copies, unless the driver saw kernels run.
     fetched_s = max(0.0, (timeline.total_s - timeline.warmup_s - cover.by_phase(idle.most_s))[DATA])
@@ -111,17 +116,19 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
         busy = used.weighed_against(1 - idle_s.sum() / steady_s)
         idle_s = idle.adding_up_to((1 - busy) * steady_s, (~calls.reads).astype(float))
         beyond_s = (1 - used.mean) * steady_s - idle_s.sum()
-        if (1 - used.high - _DRIVERS_ERROR) * steady_s > idle_s.sum():
+        if is_below:
             unseen_s[DATA] = min(beyond_s, fetched_s)
             unseen_s[FORWARD] = beyond_s - unseen_s[DATA]
     elif any(each.settings.pin_memory for each in process.loader_passes):
         unseen_s[DATA] = fetched_s
+    waiting = waiting_of(timeline, loop, cover, calls, idle_s)
+    tail_s = timeline.tail_s * (cover.is_unsampled & (cover.phase == OTHER))
     return DeviceTimes(
-        loop=loop,
+        loop=replace(loop, phase_s=loop.phase_s + cover.by_phase(tail_s)),
         timeline=timeline,
-        cover=cover,
+        cover=replace(cover, behind_s=cover.behind_s + tail_s),
         calls=calls,
-        waiting=waiting_of(timeline, loop, cover, calls, idle_s),
+        waiting=waiting._replace(for_room_s=waiting.for_room_s + tail_s),
         idle_s=idle_s,
         least_idle_s=idle.least_s,
         unseen_copy_s=unseen_s,

@@ -8,7 +8,7 @@ from stepwatch.analysis.loop import Loop
 from stepwatch.analysis.steps import warmup_count
 from stepwatch.store.records import Resources
 
-_MIN_READINGS = 2
+_JUST_AFTER_NS = 50e6  # the driver's period is 1/6 s or more, so such a reading is still the loop's
 _HIGH = 0.8  # the quantile of the readings that chance alone would not hold down
 
 
@@ -16,6 +16,7 @@ class Utilization(NamedTuple):
     mean: float
     high: float
     error: float  # the mean's standard one
+    readings: int
 
     def weighed_against(self, guess: float) -> float:
         """A few scattered readings move a guess only as far as they differ from it for certain."""
@@ -29,20 +30,21 @@ def is_shared(records: list[Resources], loop: Loop) -> bool:
     return sum(shared) > len(shared) / 10
 
 
-def utilization_in(records: list[Resources], loop: Loop) -> Utilization | None:
+def utilization_in(records: list[Resources], loop: Loop, tail_s: float) -> Utilization | None:
     """After the warm-up. Each reading is of the moments before it."""
     since_ns = int(loop.step_start_ns[warmup_count(loop)])
-    inside = [x for x in records if since_ns <= x.time_ns <= loop.end_ns]
+    until_ns = loop.end_ns + tail_s * 1e9 + _JUST_AFTER_NS
+    inside = [x for x in records if since_ns <= x.time_ns <= until_ns]
     columns = [
         (x.time_ns, x.device_utilization_samples, x.device_utilization_total) for x in inside
     ]
     spans_ns, readings, totals = np.diff(np.array(columns, np.float64).reshape(-1, 3), axis=0).T
     known = (readings > 0) & (spans_ns > 0)
-    if readings[known].sum() < _MIN_READINGS:
+    if not known.any():
         return None
     shares = np.clip(totals[known] / readings[known], 0, 1)
     mean = float(np.average(shares, weights=spans_ns[known]))
     high = max(mean, float(np.quantile(shares, _HIGH)))
     # From neighbours' differences, since a load that changes slowly is no error.
     error = float(np.sqrt(np.sum(np.diff(shares) ** 2) / 2) / len(shares))
-    return Utilization(mean, high, error)
+    return Utilization(mean, high, error, int(readings[known].sum()))

@@ -19,7 +19,7 @@ class Waiting(NamedTuple):
     """For each row of a `Cover`."""
 
     for_results_s: Floats  # which leaves the device with nothing queued
-    for_room_s: Floats  # in a full launch queue, or anywhere inside a backward pass
+    for_room_s: Floats  # in a full launch queue, inside a backward pass, or after the loop
 
 
 def waiting_of(
@@ -36,8 +36,7 @@ def waiting_of(
     for_results_s = np.where(is_named & is_untimed, covered_s, (is_named | is_wait) * draining_s)
     # A save begins by copying from the device, and keeps the GIL, so that samples come late.
     for_results_s = np.where(phase == CHECKPOINT, draining_s, for_results_s)
-    long_s = calls.is_long * (cover.exposed_s - idle_s)
-    for_results_s += long_s * calls.may_sync
+    for_results_s += calls.is_long * (cover.exposed_s - idle_s)
 
     # With no sample, only that ending tells.
     ends_with_it = slices.drains & (slices.exposed_s <= _STOPS_AT_ONCE * slices.backlog_s)
@@ -49,8 +48,10 @@ def waiting_of(
     launching_s = np.where(may_be_held, np.maximum(0, covered_s - for_results_s), 0)
     held_s = _held_s(timeline, loop) - cover.by_phase(for_results_s)
     held = np.clip(ratio(held_s, cover.by_phase(launching_s)), 0, 1)
-    held[BACKWARD] = max(held[BACKWARD], calls.is_long[phase == BACKWARD].any())
-    return Waiting(for_results_s, held[phase] * launching_s + long_s * ~calls.may_sync)
+    for_room_s = np.where(
+        calls.is_held, cover.host_s - idle_s - for_results_s, held[phase] * launching_s
+    )
+    return Waiting(for_results_s, np.maximum(0, for_room_s))
 
 
 def _held_s(timeline: Timeline, loop: Loop) -> Floats:
@@ -60,7 +61,6 @@ def _held_s(timeline: Timeline, loop: Loop) -> Floats:
     steps = np.count_nonzero(step_s, axis=0)
     unheld_s = np.min(step_s, axis=0, where=step_s > 0, initial=loop.wall_s) * steps
     was_full = timeline.by_phase(slices.host_s * slices.has(SliceFlag.QUEUE_WAS_FULL))
-    # A large model fills the queue in every step, and so has no fast one.
     always_s = np.where(was_full > _OFTEN_FULL * host_s, host_s, 0)
     held_s: Floats = np.where(
         (steps > 0) & (host_s > _HELD_UP * unheld_s), host_s - unheld_s, always_s

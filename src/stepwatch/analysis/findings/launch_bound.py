@@ -19,7 +19,9 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     device, samples, idle_s = ledger.subject.device, ledger.samples, ledger.idle_s
     if not device or (device.is_measured and device.kernel_s.sum() < _NO_KERNELS * ledger.steady_s):
         return
-    not_launching = ledger.activity.host | device.calls.is_long[: len(samples)]
+    not_launching = (
+        ledger.activity.host | (device.calls.is_long | device.calls.is_held)[: len(samples)]
+    )
     launching_s = idle_s[_PASSES].sum() - ledger.cost_s(samples.in_phases(*_PASSES) & not_launching)
     total_s = float(idle_s[_ONCE_A_BATCH].sum())
     if launching_s < max(ledger.floor_s, _A_LARGE_PART * total_s):
