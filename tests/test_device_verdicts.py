@@ -140,6 +140,14 @@ def test_queued_work_that_is_no_kernel_is_a_transfer(train):
     assert train(nvml=95)[0].findings == []
 
 
+@pytest.mark.parametrize(("factor", "kind"), [(1.8, "host_code"), (4, "slowdown")])
+def test_a_host_that_slows_as_a_shared_machine_does_is_no_slowdown(train, factor, kind):
+    def after(device, step):
+        device.clock.tick(100 * (factor if step >= 60 else 1))
+
+    assert train(after=after)[0].findings[0].kind == kind
+
+
 def test_a_wait_in_every_fiftieth_step_is_no_spike(train):
     report, _ = train(steps=400, kernel_ms=3, after=lambda x, step: step % 50 or x.wait())
     assert report.findings == [] and report.steps.p95_s == pytest.approx(0.003, rel=0.05)

@@ -31,7 +31,7 @@ def _on_device(times: DeviceTimes | None) -> Floats:
     return np.array(
         [
             times.total_s,
-            np.minimum(idle_s + times.timeline.warmup_s, times.total_s),
+            np.minimum(idle_s + times.timeline.warmup_idle_s, times.total_s),
             busy_s,
             waited_s,
         ]

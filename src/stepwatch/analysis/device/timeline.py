@@ -29,6 +29,7 @@ class Timeline:
     is_timed: Mask
     pause_s: Floats  # by phase, beyond what the slices stand for
     warmup_s: Floats  # the same, for the first steps
+    warmup_idle_s: Floats  # of that
     tail_s: float  # for which the device went on after the host had left the loop
     knows_backlog: bool
 
@@ -53,6 +54,8 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     tail_s = max(0.0, float(slices.end_backlog_s[-1] - slices.backlog_s[0])) * knows_backlog
     span_s = loop.wall_s + tail_s
     first_s = _by_step(slices, slices.device_s, loop)[:warmup]
+    # Its backlog shows where even a first step kept the device busy, as in waiting for a rank.
+    first_busy_s = first_s - _by_step(slices, slices.exposed_s, loop)[:warmup]
     slices, weight = slices[kept], weight[kept]
 
     host_s = loop.step_phase_ns.astype(np.float64) / 1e9
@@ -65,7 +68,9 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     if not is_timed.any():  # as in a loop with no steps to tell apart
         weight *= span_s / (weight @ slices.device_s)
         none_s = np.zeros(len(PHASES))
-        return Timeline(slices, weight, host_s, is_timed, none_s, none_s, tail_s, knows_backlog)
+        return Timeline(
+            slices, weight, host_s, is_timed, none_s, none_s, none_s, tail_s, knows_backlog
+        )
 
     like = _most_alike(loop, host_s, device_s, is_timed, warmup)
     # A step is missing whole, or up to a rare event, from which on all is timed.
@@ -88,6 +93,7 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     np.add.at(stands_for, like, part)
     weight += np.where(slices.step >= 0, stands_for[slices.step, slices.phase], 0)
 
+    beyond_usual_s = (first_busy_s - (part * device_s[like])[:warmup]).sum(axis=0)
     pauses_s = np.array([pause_s[warmup:].sum(axis=0) + unsliced_s, pause_s[:warmup].sum(axis=0)])
     pauses_s *= min(1.0, span_s / max(pauses_s.sum(), 1e-12))
     return Timeline(
@@ -97,6 +103,7 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
         is_timed=is_timed,
         pause_s=pauses_s[0],
         warmup_s=pauses_s[1],
+        warmup_idle_s=np.clip(pauses_s[1] - beyond_usual_s, 0, pauses_s[1]),
         tail_s=tail_s,
         knows_backlog=knows_backlog,
     )

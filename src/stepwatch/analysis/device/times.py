@@ -44,7 +44,7 @@ class DeviceTimes:
 
     @property
     def kernel_s(self) -> Floats:
-        idle_s = self.cover.by_phase(self.idle_s) + self.timeline.warmup_s
+        idle_s = self.cover.by_phase(self.idle_s) + self.timeline.warmup_idle_s
         return np.maximum(0, self.total_s - idle_s - self.unseen_copy_s)
 
     @property

@@ -28,10 +28,13 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     by_phase_s = np.diff(edges) @ growth_s
     total_s = float(by_phase_s.sum())
     late_s = growth_s.sum(axis=1)[-(blocks // 4) :]
-    if total_s < ledger.floor_s or late_s.min() < 0.3 * block_s[0].sum():
+    phase = int(by_phase_s.argmax())
+    # A device's passes don't slow down with the host, and so can't show the machine's drift.
+    may_be_drift = ledger.subject.device and phase != BACKWARD
+    least = _BEYOND_DRIFT - 1 if may_be_drift else 0.3
+    if total_s < ledger.floor_s or late_s.min() < least * block_s[0].sum():
         return
 
-    phase = int(by_phase_s.argmax())
     culprit, growing = _what_grew(ledger, np.flatnonzero(by_phase_s > 0).tolist())
     ledger.take_known(growing, by_phase_s)
     still_small = np.flatnonzero(growth_s.sum(axis=1) < 0.15 * late_s.mean())
