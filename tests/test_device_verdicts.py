@@ -140,12 +140,14 @@ def test_queued_work_that_is_no_kernel_is_a_transfer(train):
     assert train(nvml=95)[0].findings == []
 
 
-@pytest.mark.parametrize(("factor", "kind"), [(1.8, "host_code"), (4, "slowdown")])
-def test_a_host_that_slows_as_a_shared_machine_does_is_no_slowdown(train, factor, kind):
+@pytest.mark.parametrize(
+    ("factor", "kinds"), [(1.8, {"host_code"}), (4, {"slowdown", "host_code"})]
+)
+def test_a_host_that_slows_as_a_shared_machine_does_is_no_slowdown(train, factor, kinds):
     def after(device, step):
         device.clock.tick(100 * (factor if step >= 60 else 1))
 
-    assert train(after=after)[0].findings[0].kind == kind
+    assert savings(train(after=after)[0]).keys() == kinds
 
 
 def test_a_wait_in_every_fiftieth_step_is_no_spike(train):

@@ -99,3 +99,9 @@ def test_a_model_that_was_left_on_the_cpu_is_not_launch_bound():
     report = report_on("model_on_cpu")
     assert (report.findings, report.bound, report.device_busy_share) == ([], "host", None)
     assert any("the model that it trains is on the CPU" in note for note in report.notes)
+
+
+def test_a_copy_that_waits_for_the_forward_pass_is_no_transfer():
+    """Recorded without NVML. One of its two samples in a module is the loss's, after that wait."""
+    report = report_on("labels_after_forward")
+    assert (report.findings, report.bound) == ([], "device")

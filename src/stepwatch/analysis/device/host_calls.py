@@ -102,7 +102,8 @@ def _leading(timeline: Timeline, cover: Cover) -> Mask:
         is_queued = queued_s > _STILL_QUEUED * timeline.total_s[BACKWARD] > 0
         outside: Mask = in_forward & ~in_model & ~cover.is_unsampled
         return outside & bool(is_queued)
-    is_earlier = cover.before_end_s > np.median(cover.before_end_s[is_placed & in_model])
+    # Not the median, since a loss can be a module too, and comes after a wait for the model.
+    is_earlier = cover.before_end_s > np.quantile(cover.before_end_s[is_placed & in_model], 0.9)
     # Only exposed time counts, since one line can hold a call before the model's and one after it.
     placed_s = cover.exposed_s * is_placed
     earlier_s, all_s = cover.by_line(placed_s * is_earlier), cover.by_line(placed_s)

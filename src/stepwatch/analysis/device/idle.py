@@ -89,6 +89,8 @@ def idle_of(timeline: Timeline, cover: Cover, calls: HostCalls) -> Idle:
         leading, trailing = ((phase == FORWARD) & x for x in (calls.leads, ~calls.leads))
         spare_s = device_s[FORWARD] - kernel_s
         exact = share_of_exposed(slices.exposed_s * slices.is_exact, 1)[FORWARD]
+        # A device that ends the pass caught up, but can't keep up with launches, was waited for.
+        exact *= 1 - caught_up[FORWARD] * (1 - min(1, backward_kept_up))
         likely_s[leading] *= np.clip(ratio(spare_s, likely_s[leading].sum()), exact, 1)
         spare_s -= likely_s[leading].sum()
         likely_s[trailing] *= np.clip(ratio(spare_s, likely_s[trailing].sum()), 0, 1)
