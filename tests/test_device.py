@@ -68,7 +68,8 @@ def test_only_exposed_data_time_is_idle(device, recorded, data_ms, exposed_ms):
     data = profiler.report().phases["data"]
     assert data.total_s == pytest.approx(50 * data_ms / 1e3)
     # The first fetch always finds the device idle.
-    assert data.device_idle_s * 1e3 == pytest.approx(data_ms + 49 * exposed_ms, rel=0.02, abs=10)
+    assert data.device_idle_s * 1e3 == pytest.approx(data_ms + 49 * exposed_ms, abs=10)
+    assert data.device_idle_s <= profiler.report().loop_s - device.true_busy_s() + 1e-6
 
 
 def test_a_fetch_that_queues_work_is_not_called_idle(device, recorded):
@@ -245,7 +246,7 @@ def test_the_device_in_use_need_not_be_the_current_one(device, recorded):
     with recorded() as profiler:
         for x in parts.loader(20):
             parts.train_on(x)
-            device.wait()
+        device.wait()
     assert device_ms(profiler.report(), 20) == pytest.approx(KERNEL_MS, rel=0.06)
     assert device.current == 0
 

@@ -45,7 +45,7 @@ def top(report):
 def test_the_verdict_and_the_figures_are_true(name):
     report, truth = report_on(name), TRUTH[name]
     assert top(report) == FAULTS.get(name) and len(report.findings) <= 1
-    assert report.device_busy_share == pytest.approx(truth["busy"], abs=0.05)
+    assert report.device_busy_share == pytest.approx(truth["busy"], abs=0.03)
     assert sum(x.device_s for x in report.phases.values()) == pytest.approx(report.loop_s)
     # The host's time in a copy is the copy's own. Launches into a full queue can't be told apart.
     waited = sum(x.device_wait_s for x in report.phases.values()) / report.loop_s

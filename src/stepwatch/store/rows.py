@@ -75,7 +75,6 @@ DEVICE_SLICE_COLUMNS: Final = [
 ]
 
 # Early releases stored these in place of slices.
-DEVICE_ROW: Final = struct.Struct(f"<qf{len(PHASES)}f2f2f")
 DEVICE_ROW_COLUMNS: Final = [
     ("start_ns", "<i8"),
     ("weight", "<f4"),  # how many steps it stands for; 0 for a stretch that is always timed
