@@ -42,14 +42,23 @@ def pytest_make_parametrize_id(val, argname):
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    """Time passes only when a test says so, which makes every figure exact."""
+def no_collections():
+    """A collection can start at any allocation, and runs finalizers and Hypothesis's callback."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def clock(monkeypatch, no_collections):
+    """Time passes only when a test says so, which makes every figure exact.
+
+    A collection on one of our threads could span a tick, and be given its time.
+    """
     fake = FakeClock()
     core.set_hook("clock", fake.read)
     monkeypatch.setattr("stepwatch.record.resources.scheduler_times_s", lambda thread: None)
-    gc.disable()  # or a collection on one of our threads could span a tick, and be given its time
     yield fake
-    gc.enable()
     core.set_hook("clock", None)
 
 

@@ -1,7 +1,6 @@
 """Exact profiles of chosen spans. None of this needs torch."""
 
 import cProfile
-import gc
 import pstats
 import threading
 import time
@@ -11,13 +10,8 @@ from harness import notes_of
 
 import stepwatch
 
-
-@pytest.fixture(autouse=True)
-def no_collections():
-    """Other libraries' callbacks would rightly show in the profiles."""
-    gc.disable()
-    yield
-    gc.enable()
+# Other libraries' callbacks would rightly show in the profiles.
+pytestmark = pytest.mark.usefixtures("no_collections")
 
 
 def leaf():

@@ -1,7 +1,6 @@
 """Reading stacks, numbering them, and what code says about itself."""
 
 import dis
-import gc
 import json
 import math
 import sys
@@ -44,18 +43,14 @@ def test_a_stack_has_each_function_and_its_line(stacks):
 
 
 @both
-def test_reading_keeps_neither_locals_nor_code_alive(stacks):
+def test_reading_keeps_neither_locals_nor_code_alive(stacks, no_collections):
     names, table = {"read": lambda: own_stack(stacks, table)}, StackTable()
     exec("def generated(tensor): return read()", names)
     tensor = np.ones(1)
     kept = [weakref.ref(tensor), weakref.ref(names["generated"].__code__)]
-    gc.disable()
-    try:
-        names.pop("generated")(tensor)
-        del tensor
-        assert [each() for each in kept] == [None, None]
-    finally:
-        gc.enable()
+    names.pop("generated")(tensor)
+    del tensor
+    assert [each() for each in kept] == [None, None]
 
 
 @both

@@ -1,7 +1,6 @@
 """Time for each module, from hooks that leave the model as it was."""
 
 import copy
-import gc
 import io
 import sys
 import time
@@ -106,12 +105,11 @@ def test_parts_of_a_model_and_several_models(recorded):
     assert paths == {"Transformer.encoder.layers.2.mlp", "Linear", "Linear#2", "ReLU"}
 
 
-def test_a_step_makes_the_same_calls_after_a_window_as_before(recorded):
+def test_a_step_makes_the_same_calls_after_a_window_as_before(recorded, no_collections):
     model, batch = Transformer(), torch.ones(2, 4)
 
     def calls_of_a_step():
         called = []
-        gc.collect()  # so that no finalizer runs meanwhile
         sys.setprofile(lambda frame, event, _: called.append((frame.f_code.co_name, event)))
         try:
             model(batch)
