@@ -22,7 +22,7 @@ def critical_s(loop: Loop, device: DeviceTimes | None) -> Floats:
     host_s, kernel_s, copy_s, sync_s = loop.phase_s.copy(), 0.0, 0.0, loop.phase_s[SYNC]
     if device:
         cover, copies = device.cover, device.calls.copies
-        own_s = np.maximum(0, cover.host_s - device.waited_s) * ~copies
+        own_s = device.own_s * ~copies
         idle_s, sync_s = device.idle_s * ~copies, device.total_s[SYNC]
         copy_s = device.idle_s @ copies + device.unseen_copy_s.sum()
         # Work that outlasts the backlog sets the pace from its start, though the device is busy

@@ -287,3 +287,10 @@ def _unseen_start_ns(
         if seen_ns + lead_ns <= 2 * typical_ns
         else min(lead_ns, max(0, typical_ns - seen_ns))
     )
+
+
+def ratio(part: Floats, whole: Floats) -> Floats:
+    """0 where there is no whole."""
+    shape = np.broadcast_shapes(np.shape(part), np.shape(whole))
+    found: Floats = np.divide(part, whole, out=np.zeros(shape), where=np.asarray(whole) > 0)
+    return found

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepwatch.analysis.device.timeline import Timeline
-from stepwatch.analysis.loop import Floats, Loop, Mask
+from stepwatch.analysis.loop import Floats, Loop, Mask, ratio
 from stepwatch.analysis.samples import Indices, Samples
 from stepwatch.analysis.stacks import Stack
 from stepwatch.analysis.steps import warmup_count
@@ -105,10 +105,3 @@ def cover_of(timeline: Timeline, loop: Loop, samples: Samples, is_read: Mask) ->
         parts_s[_BEHIND],
         np.append(before_end_s, np.full(len(PHASES), np.nan)),
     )
-
-
-def ratio(part: Floats, whole: Floats) -> Floats:
-    """0 where there is no whole."""
-    shape = np.broadcast_shapes(np.shape(part), np.shape(whole))
-    found: Floats = np.divide(part, whole, out=np.zeros(shape), where=np.asarray(whole) > 0)
-    return found

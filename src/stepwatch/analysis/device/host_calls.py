@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepwatch.analysis.device import calls
-from stepwatch.analysis.device.cover import Cover, ratio
+from stepwatch.analysis.device.cover import Cover
 from stepwatch.analysis.device.timeline import Timeline
-from stepwatch.analysis.loop import Mask
+from stepwatch.analysis.loop import Mask, ratio
 from stepwatch.analysis.plain_code import plain_code
 from stepwatch.analysis.samples import Samples
 from stepwatch.store.rows import BACKWARD, FORWARD, PHASES

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.analysis.device.cover import Cover, ratio
+from stepwatch.analysis.device.cover import Cover
 from stepwatch.analysis.device.host_calls import HostCalls
 from stepwatch.analysis.device.timeline import Timeline
-from stepwatch.analysis.loop import Floats
+from stepwatch.analysis.loop import Floats, ratio
 from stepwatch.store.rows import (
     BACKWARD,
     CHECKPOINT,

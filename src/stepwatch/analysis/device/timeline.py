@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwatch.analysis.device.slices import Slices, slices_of
-from stepwatch.analysis.loop import Floats, Loop, Mask, has
+from stepwatch.analysis.loop import Floats, Loop, Mask, has, ratio
 from stepwatch.analysis.samples import Indices
 from stepwatch.analysis.steps import warmup_count
 from stepwatch.store.reader import ThreadRows
@@ -73,27 +73,24 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
         )
 
     like = _most_alike(loop, host_s, device_s, is_timed, warmup)
-    # A step is missing whole, or up to a rare event, from which on all is timed.
-    part = np.divide(missing_s, host_s, out=np.zeros_like(host_s), where=host_s > 0)
+    part = ratio(missing_s, host_s)  # a step is missing whole, or up to a rare event
     if not loop.earlier_steps:  # timing begins as soon as there is a device
         part[warmup : slices.step.min(where=slices.step >= 0, initial=len(part))] = 0
-    ratio = host_s.sum(axis=1) / np.maximum(host_s[like].sum(axis=1), 1e-12)
-    in_step = np.isclose(host_s.sum(axis=1), device_s.sum(axis=1), rtol=0.1)[like]
-    part *= np.where(in_step & (ratio < _ALIKE), np.maximum(ratio, 1 / _ALIKE), 1)[:, None]
-    pause_s = np.maximum(0, missing_s - part * host_s[like])
-    pause_s[pause_s < (_ALIKE - 1) * (part * host_s[like]).sum(axis=1, keepdims=True)] = 0
-    pause_s[:warmup] = np.maximum(pause_s[:warmup], first_s - (part * device_s[like])[:warmup])
+    part *= _stretch(host_s, device_s, like)[:, None]
+    pause_s = _pauses_s(missing_s, usual_s=part * host_s[like])
+    filled_s = part * device_s[like]
+    pause_s[:warmup] = np.maximum(pause_s[:warmup], first_s - filled_s[:warmup])
 
     # A pause counts only as far as the device has time left for it, since the host may just have
     # waited for work that is counted already.
-    left_s = span_s - weight @ slices.device_s - unsliced_s.sum() - (part * device_s[like]).sum()
+    left_s = span_s - weight @ slices.device_s - unsliced_s.sum() - filled_s.sum()
     pause_s *= np.clip(left_s / max(pause_s.sum(), 1e-12), 0, 1)
-    step_s = device_s + part * device_s[like] + pause_s
+    step_s = device_s + filled_s + pause_s
     stands_for = np.zeros_like(part)
     np.add.at(stands_for, like, part)
     weight += np.where(slices.step >= 0, stands_for[slices.step, slices.phase], 0)
 
-    beyond_usual_s = (first_busy_s - (part * device_s[like])[:warmup]).sum(axis=0)
+    beyond_usual_s = (first_busy_s - filled_s[:warmup]).sum(axis=0)
     pauses_s = np.array([pause_s[warmup:].sum(axis=0) + unsliced_s, pause_s[:warmup].sum(axis=0)])
     pauses_s *= min(1.0, span_s / max(pauses_s.sum(), 1e-12))
     return Timeline(
@@ -107,6 +104,20 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
         tail_s=tail_s,
         knows_backlog=knows_backlog,
     )
+
+
+def _stretch(host_s: Floats, device_s: Floats, like: Indices) -> Floats:
+    """How many times as long each step is as its like, where the device kept in step with that."""
+    longer = host_s.sum(axis=1) / np.maximum(host_s[like].sum(axis=1), 1e-12)
+    in_step = np.isclose(host_s.sum(axis=1), device_s.sum(axis=1), rtol=0.1)[like]
+    return np.where(in_step & (longer < _ALIKE), np.maximum(longer, 1 / _ALIKE), 1)
+
+
+def _pauses_s(missing_s: Floats, usual_s: Floats) -> Floats:
+    """The host's untimed time, where it is well beyond the usual."""
+    pause_s = np.maximum(0, missing_s - usual_s)
+    pause_s[pause_s < (_ALIKE - 1) * usual_s.sum(axis=1, keepdims=True)] = 0
+    return pause_s
 
 
 def _by_step(slices: Slices, seconds: Floats, loop: Loop) -> Floats:

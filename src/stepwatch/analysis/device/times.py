@@ -58,8 +58,13 @@ class DeviceTimes:
         return self.waiting.for_results_s + self.waiting.for_room_s
 
     @property
+    def own_s(self) -> Floats:
+        """For each of the `cover`'s rows, the host's time without its waiting."""
+        return np.maximum(0, self.cover.host_s - self.waited_s)
+
+    @property
     def host_s(self) -> Floats:
-        """The host's own time."""
+        """The host's own time, by phase."""
         return np.maximum(0, self.loop.phase_s - self.cover.by_phase(self.waited_s))
 
     def as_samples(self, seconds: Floats) -> Samples:
@@ -68,7 +73,7 @@ class DeviceTimes:
 
     def host_samples(self) -> Samples:
         """Without the waiting, and without the warm-up, in which that is not known."""
-        return self.as_samples(np.maximum(0, self.cover.host_s - self.waited_s))
+        return self.as_samples(self.own_s)
 
     def paced_loop(self) -> Loop:
         """With each step as long as it took the device, which the host may run far ahead of."""

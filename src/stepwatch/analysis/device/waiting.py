@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.analysis.device.cover import Cover, ratio
+from stepwatch.analysis.device.cover import Cover
 from stepwatch.analysis.device.host_calls import HostCalls
 from stepwatch.analysis.device.timeline import Timeline
-from stepwatch.analysis.loop import Floats, Loop
+from stepwatch.analysis.loop import Floats, Loop, ratio
 from stepwatch.store.rows import BACKWARD, CHECKPOINT, COMPILE, DATA, GC, PHASES, SliceFlag
 
 _STOPS_AT_ONCE = 0.1  # a call that waits goes on for no more than this part of its wait

@@ -10,10 +10,9 @@ import numpy as np
 
 from stepwatch._units import duration
 from stepwatch.analysis.activity import Activity
-from stepwatch.analysis.device.cover import ratio
 from stepwatch.analysis.device.times import DeviceTimes
 from stepwatch.analysis.judging import WORTH_A_FINDING
-from stepwatch.analysis.loop import Floats, Mask
+from stepwatch.analysis.loop import Floats, Mask, ratio
 from stepwatch.analysis.one_offs import first_compiles_s, recompiles, worker_starts
 from stepwatch.analysis.report import Finding, Where
 from stepwatch.analysis.steps import warmup_count
@@ -178,8 +177,7 @@ class Ledger:
 
 def _cost_s(device: DeviceTimes) -> Floats:
     """What each sample costs the device: idle time, and kernels other than those of the passes."""
-    cover, calls = device.cover, device.calls
-    own_s = np.maximum(0, cover.host_s - device.waited_s)
+    cover, calls, own_s = device.cover, device.calls, device.own_s
 
     def spread(phase_s: Floats, over_s: Floats) -> Floats:
         return over_s * ratio(phase_s, cover.by_phase(over_s))[cover.phase]
