@@ -77,14 +77,15 @@ def test_bad_options_raise_at_the_call(options):
 
 
 TO_MLFLOW = """
-import mlflow, stepwatch
+import glob, mlflow, stepwatch
 options = {"on_metrics": mlflow.log_metrics, "metrics_interval_s": 0.05}
 with stepwatch.profile(quiet=True, **options), mlflow.start_run():
     for x in batches(9):
         train_on(x)
-    while not mlflow.get_run(mlflow.active_run().info.run_id).data.metrics:
+    # Not get_run(), which raises if it finds a metric's file before the first value is in it.
+    while not glob.glob(f"runs/*/{mlflow.active_run().info.run_id}/metrics/stepwatch"):
         time.sleep(0.05)
-print(len(mlflow.search_runs(output_format="list")))
+print([run.data.metrics["stepwatch/steps"] for run in mlflow.search_runs(output_format="list")])
 """
 
 
@@ -95,4 +96,4 @@ def test_mlflow_gets_them_in_the_scripts_own_run(workspace):
         MLFLOW_ALLOW_FILE_STORE="true",
         MLFLOW_DISABLE_TELEMETRY="true",
     )
-    assert done.stdout == "1\n", done.stderr
+    assert done.stdout == "[9.0]\n", done.stderr
