@@ -105,3 +105,13 @@ def test_a_copy_that_waits_for_the_forward_pass_is_no_transfer():
     """Recorded without NVML. One of its two samples in a module is the loss's, after that wait."""
     report = report_on("labels_after_forward")
     assert (report.findings, report.bound) == ([], "device")
+
+
+@pytest.mark.parametrize("has_nvml", [True, False])
+def test_no_queue_is_full_where_the_device_has_caught_up(has_nvml, monkeypatch):
+    """By chance, its samples show as little Python between launches as a full queue's would."""
+    if not has_nvml:
+        monkeypatch.setattr("stepwatch.analysis.device.times.utilization_in", lambda *_: None)
+    report = report_on("narrow_linears")
+    assert (report.bound, top(report)) == ("host", ("launch_bound", None, "step"))
+    assert sum(x.device_wait_s for x in report.phases.values()) < 0.01 * report.loop_s

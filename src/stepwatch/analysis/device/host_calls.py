@@ -16,7 +16,7 @@ from stepwatch.store.samples import State
 _MOSTLY_NATIVE = 0.8  # of a stack's samples. In the rest, another thread had the GIL
 _STANDS_OUT = 2  # times the phase's other calls, which no mere launch does
 _USUAL_PYTHON, _LEAST_PYTHON = 0.25, 0.08  # of the time that launching a model takes
-_MIN_SAMPLES = 40  # in which the usual share can't come to the least by chance
+_MIN_SAMPLES = 40  # in which the usual share seldom comes to the least by chance
 _MOST_BACKWARD = 5  # times the forward pass's launching. Recomputing activations comes to 3
 _FAR_AHEAD = 0.25  # of the device's time. A host that takes less has not waited for it
 _STILL_QUEUED = 0.3  # of the backward pass's kernels, which is most of the forward pass's
@@ -81,8 +81,12 @@ def _held_up(
     # The Python between two launches takes the same time, however long each is held up.
     python_s = cover.by_phase(host_s * launching * ~native)[FORWARD]
     sampled = launching & (phase == FORWARD) & cover.rows(cover.samples.state != 0)
+    # Samples can lack it by chance, but a full queue always leaves the device behind.
+    slices = timeline.slices
+    behind_s = timeline.by_phase(slices.host_s * ~slices.ends_caught_up)[FORWARD]
+    may_be_full = behind_s > timeline.by_phase(slices.host_s)[FORWARD] / 2
     is_held = np.zeros(len(PHASES), bool)
-    if sampled.sum() >= _MIN_SAMPLES and python_s < _LEAST_PYTHON * forward_s:
+    if may_be_full and sampled.sum() >= _MIN_SAMPLES and python_s < _LEAST_PYTHON * forward_s:
         is_held[FORWARD], forward_s = True, max(python_s, 1e-9) / _USUAL_PYTHON
     # A backward pass is one call, whose launches take about as long as the forward pass's.
     is_held[BACKWARD] = phase_s[BACKWARD] > _MOST_BACKWARD * forward_s > 0
