@@ -1,7 +1,7 @@
 """The CUDA scripts under cuda/, and the answer expected for each.
 
-They are sized for the emulated A100. There a healthy script keeps the device at least 92% busy.
-Ranks talk through NCCL, with one device each.
+They are sized for the emulated A100. There a healthy script on one rank keeps the device at least
+92% busy. Ranks talk through NCCL, with one device each.
 """
 
 from cases import Case, Cause
