@@ -20,6 +20,7 @@ FAULTS = {  # the top finding's kind, rank and function
     "nan_check": ("device_sync", None, "count_nan"),
     "pageable_table": ("transfer", None, "look_up"),
     "narrow_blocks": ("launch_bound", None, "forward"),
+    "recurrence": ("launch_bound", None, "forward"),  # one line holds all of its launches
     "ranks_slow_gpu": ("straggler", 1, None),
     "ranks_alternating_lengths": ("straggler", None, None),
     "ranks_slow_link": ("communication", None, None),
@@ -30,6 +31,17 @@ FAULTS = {  # the top finding's kind, rank and function
     "rank_0_logs": ("straggler", 0, "log_images"),  # for 200 ms in every 8th step
 }
 HEALTHY = sorted(TRUTH.keys() - FAULTS.keys())
+
+
+@pytest.fixture
+def no_nvml(monkeypatch):
+    monkeypatch.setattr("stepwatch.analysis.device.times.utilization_in", lambda *_: None)
+
+
+@pytest.fixture(params=["NVML", "no NVML"])
+def with_and_without_nvml(request):
+    if request.param == "no NVML":
+        request.getfixturevalue("no_nvml")
 
 
 def report_on(name):
@@ -54,8 +66,7 @@ def test_the_verdict_and_the_figures_are_true(name):
 
 
 @pytest.mark.parametrize("name", [name for name in TRUTH if not name.startswith("early")])
-def test_the_verdict_needs_no_nvml(name, monkeypatch):
-    monkeypatch.setattr("stepwatch.analysis.device.times.utilization_in", lambda *_: None)
+def test_the_verdict_needs_no_nvml(name, no_nvml):
     report = report_on(name)
     assert (top(report), report.device_busy_share) == (FAULTS.get(name), None)
 
@@ -107,11 +118,15 @@ def test_a_copy_that_waits_for_the_forward_pass_is_no_transfer():
     assert (report.findings, report.bound) == ([], "device")
 
 
-@pytest.mark.parametrize("has_nvml", [True, False])
-def test_no_queue_is_full_where_the_device_has_caught_up(has_nvml, monkeypatch):
+def test_no_queue_is_full_where_the_device_has_caught_up(with_and_without_nvml):
     """By chance, its samples show as little Python between launches as a full queue's would."""
-    if not has_nvml:
-        monkeypatch.setattr("stepwatch.analysis.device.times.utilization_in", lambda *_: None)
     report = report_on("narrow_linears")
     assert (report.bound, top(report)) == ("host", ("launch_bound", None, "step"))
     assert sum(x.device_wait_s for x in report.phases.values()) < 0.01 * report.loop_s
+
+
+def test_with_no_backward_pass_one_long_line_has_two_possible_causes(with_and_without_nvml):
+    """It launches 300 tiny kernels a step, and never waits."""
+    report = report_on("recurrence_inference")
+    assert (report.bound, top(report)) == ("host", ("host_code", None, "forward"))
+    assert "or it launches many tiny kernels" in report.findings[0].evidence

@@ -10,11 +10,12 @@ from stepwatch.analysis.device.timeline import Timeline
 from stepwatch.analysis.loop import Mask, ratio
 from stepwatch.analysis.plain_code import plain_code
 from stepwatch.analysis.samples import Samples
-from stepwatch.store.rows import BACKWARD, FORWARD, PHASES
+from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, PHASES
 from stepwatch.store.samples import State
 
 _MOSTLY_NATIVE = 0.8  # of a stack's samples. In the rest, another thread had the GIL
 _STANDS_OUT = 2  # times the phase's other calls, which no mere launch does
+_A_GOOD_PART = 0.1  # of a line. The launches around a wait take far less
 _USUAL_PYTHON, _LEAST_PYTHON = 0.25, 0.08  # of the time that launching a model takes
 _MIN_SAMPLES = 40  # in which the usual share seldom comes to the least by chance
 _MOST_BACKWARD = 5  # times the forward pass's launching. Recomputing activations comes to 3
@@ -59,15 +60,31 @@ def host_calls(timeline: Timeline, cover: Cover) -> HostCalls:
         named, cover.by_phase(exposed_s * named)[cover.phase], cover.by_line(exposed_s)
     )
     rest_s = cover.by_phase(exposed_s * ~plain)[cover.phase] - own_s
-    is_long = may_sync & (own_s > _STANDS_OUT * rest_s)
-    computes = is_long & ~named & cover.where(calls.called)
+    # A wait is spent in one call, so a line whose other calls take long too is no wait.
+    works = cover.where(calls.called) & ~named
+    works |= ~named & (cover.by_line(exposed_s * works) > _A_GOOD_PART * cover.by_line(exposed_s))
+    may_block = may_sync & ~(works & _matched_by_backward(timeline, cover, native & ~may_sync))
+    is_long = may_block & (own_s > _STANDS_OUT * rest_s)
+    computes = is_long & works
     leads = _leading(timeline, cover)
-    is_held = _held_up(timeline, cover, plain, native, may_sync, named | is_long | leads)
+    is_held = _held_up(timeline, cover, plain, native, may_block, named | is_long | leads)
     return HostCalls(plain, native, reads, copies, may_sync, is_long, computes, is_held, leads)
 
 
+def _matched_by_backward(timeline: Timeline, cover: Cover, launches: Mask) -> Mask:
+    """The forward pass's lines that took no longer than launching the backward pass did.
+
+    One line may hold all of a model's launches, as in a recurrence, and so stand out from the rest.
+    """
+    if timeline.may_end_behind[[BACKWARD, OPTIMIZER]].any():  # then its time may be a wait too
+        return np.zeros_like(launches)
+    backward_s = cover.by_phase(cover.exposed_s * launches)[BACKWARD]
+    found: Mask = (cover.phase == FORWARD) & (cover.by_line(cover.host_s) < backward_s)
+    return found
+
+
 def _held_up(
-    timeline: Timeline, cover: Cover, plain: Mask, native: Mask, may_sync: Mask, others: Mask
+    timeline: Timeline, cover: Cover, plain: Mask, native: Mask, may_block: Mask, others: Mask
 ) -> Mask:
     """The launches of a pass that took far longer than launching does.
 
@@ -76,15 +93,13 @@ def _held_up(
     """
     phase, host_s = cover.phase, cover.host_s * ~plain
     phase_s = cover.by_phase(host_s)
-    launching = ~(others | (may_sync & (cover.by_line(host_s) > phase_s[phase] / 2)))
+    launching = ~(others | (may_block & (cover.by_line(host_s) > phase_s[phase] / 2)))
     forward_s = cover.by_phase(host_s * launching)[FORWARD]
     # The Python between two launches takes the same time, however long each is held up.
     python_s = cover.by_phase(host_s * launching * ~native)[FORWARD]
     sampled = launching & (phase == FORWARD) & cover.rows(cover.samples.state != 0)
     # Samples can lack it by chance, but a full queue always leaves the device behind.
-    slices = timeline.slices
-    behind_s = timeline.by_phase(slices.host_s * ~slices.ends_caught_up)[FORWARD]
-    may_be_full = behind_s > timeline.by_phase(slices.host_s)[FORWARD] / 2
+    may_be_full = timeline.may_end_behind[FORWARD]
     is_held = np.zeros(len(PHASES), bool)
     if may_be_full and sampled.sum() >= _MIN_SAMPLES and python_s < _LEAST_PYTHON * forward_s:
         is_held[FORWARD], forward_s = True, max(python_s, 1e-9) / _USUAL_PYTHON

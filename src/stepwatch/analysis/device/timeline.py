@@ -41,6 +41,14 @@ class Timeline:
     def total_s(self) -> Floats:
         return self.by_phase(self.slices.device_s) + self.pause_s + self.warmup_s
 
+    @property
+    def may_end_behind(self) -> Mask:
+        """For each phase, whether the device usually has a backlog at its end, or nobody knows."""
+        host_s = self.slices.host_s
+        behind_s = self.by_phase(host_s * ~self.slices.ends_caught_up)
+        found: Mask = (behind_s > self.by_phase(host_s) / 2) | (not self.knows_backlog)
+        return found
+
 
 def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:
     if not (len(thread.device_slices) or len(thread.device_rows)):

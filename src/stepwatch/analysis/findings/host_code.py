@@ -63,6 +63,9 @@ def _finding(ledger: Ledger, own: Mask, whole: Mask) -> Finding:
     elif in_backward:
         evidence += ", inside the backward pass."
         advice = "Remove that hook, or have it do its work only in some steps."
+    elif is_on_cpu and not ledger.loop.phase_s[BACKWARD]:  # which would tell the two apart
+        evidence += ". Either its tensors are on the CPU, or it launches many tiny kernels."
+        advice = "Move them to the GPU. If they are there, use larger batches or a CUDA graph."
     elif is_on_cpu:
         evidence += ". No kernel runs meanwhile, so its tensors are likely on the CPU."
         advice = "Do that on the GPU, or in the dataset if it needs no gradients."
