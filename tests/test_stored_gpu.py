@@ -130,3 +130,23 @@ def test_with_no_backward_pass_one_long_line_has_two_possible_causes(with_and_wi
     report = report_on("recurrence_inference")
     assert (report.bound, top(report)) == ("host", ("host_code", None, "forward"))
     assert "or it launches many tiny kernels" in report.findings[0].evidence
+
+
+def test_a_line_that_fills_the_queue_is_no_work_on_the_cpu(with_and_without_nvml):
+    report = report_on("large_recurrence")
+    assert (report.bound, report.findings) == ("device", [])
+
+
+def test_nvml_tells_a_line_of_operators_from_a_wait():
+    """The GPU was busy for 17% of the loop, and the host never waited."""
+    report = report_on("operators_alone")
+    assert [each.kind for each in report.findings] == ["launch_bound"]
+    assert report.findings[0].saving_share == pytest.approx(0.83, abs=0.03)
+    assert sum(x.device_wait_s for x in report.phases.values()) < 0.01 * report.loop_s
+
+
+@pytest.mark.parametrize("name", ["operators_alone", "masks_at_both_ends"])
+def test_launches_and_waits_that_look_alike_without_nvml_get_no_verdict(name, no_nvml):
+    report = report_on(name)
+    assert (report.bound, report.findings) == (None, [])
+    assert any("which only NVML could tell" in note for note in report.notes)

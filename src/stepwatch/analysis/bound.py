@@ -38,6 +38,7 @@ def critical_s(loop: Loop, device: DeviceTimes | None) -> Floats:
         kernel_s = device.kernel_s.sum() - device.kernel_s[SYNC] - (pacing_s - idle_s).sum()
         # With no readings, the device may have idled in all that is exposed and no wait.
         unknown_s = np.maximum(0, np.minimum(own_s, cover.exposed_s) - pacing_s).sum()
+        unknown_s += device.waited_s.sum() * device.waits_are_doubtful
         if (
             not device.is_measured
             and 0 < kernel_s - host_s.sum() < 2 * unknown_s - _NOTICEABLE * loop.wall_s

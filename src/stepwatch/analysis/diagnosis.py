@@ -181,6 +181,11 @@ def _notes(ledger: Ledger) -> Iterator[str]:
     yield from ledger.notes
     if subject.process.function_profiles:
         yield "cProfile slows the spans that it profiles, so findings overstate them."
+    if subject.device and subject.device.waits_are_doubtful:
+        yield (
+            "The GPU had nothing queued at the end of the backward pass. What is shown as waiting "
+            "for it may be the launching of small kernels, which only NVML could tell."
+        )
     one_off_s = wall_s - ledger.steady_s
     if one_off_s > 0.1 * wall_s:
         yield (

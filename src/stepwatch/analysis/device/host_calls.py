@@ -10,12 +10,12 @@ from stepwatch.analysis.device.timeline import Timeline
 from stepwatch.analysis.loop import Mask, ratio
 from stepwatch.analysis.plain_code import plain_code
 from stepwatch.analysis.samples import Samples
-from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, PHASES
+from stepwatch.store.rows import BACKWARD, FORWARD, PHASES
 from stepwatch.store.samples import State
 
 _MOSTLY_NATIVE = 0.8  # of a stack's samples. In the rest, another thread had the GIL
 _STANDS_OUT = 2  # times the phase's other calls, which no mere launch does
-_A_GOOD_PART = 0.1  # of a line. The launches around a wait take far less
+_AROUND_A_WAIT = 0.1  # of its line, the most that the launches beside a wait take
 _USUAL_PYTHON, _LEAST_PYTHON = 0.25, 0.08  # of the time that launching a model takes
 _MIN_SAMPLES = 40  # in which the usual share seldom comes to the least by chance
 _MOST_BACKWARD = 5  # times the forward pass's launching. Recomputing activations comes to 3
@@ -46,7 +46,8 @@ def in_native_calls(samples: Samples) -> Mask:
     return found
 
 
-def host_calls(timeline: Timeline, cover: Cover) -> HostCalls:
+def host_calls(timeline: Timeline, cover: Cover, passes_idle: bool) -> HostCalls:
+    """`passes_idle` is whether the driver saw no kernel run in most of the two passes' time."""
     samples = cover.samples
     released = cover.rows(in_native_calls(samples))
     reads, copies = released & cover.where(calls.reads), released & cover.where(calls.copies)
@@ -60,40 +61,46 @@ def host_calls(timeline: Timeline, cover: Cover) -> HostCalls:
         named, cover.by_phase(exposed_s * named)[cover.phase], cover.by_line(exposed_s)
     )
     rest_s = cover.by_phase(exposed_s * ~plain)[cover.phase] - own_s
-    # A wait is spent in one call, so a line whose other calls take long too is no wait.
-    works = cover.where(calls.called) & ~named
-    works |= ~named & (cover.by_line(exposed_s * works) > _A_GOOD_PART * cover.by_line(exposed_s))
-    may_block = may_sync & ~(works & _matched_by_backward(timeline, cover, native & ~may_sync))
-    is_long = may_block & (own_s > _STANDS_OUT * rest_s)
-    computes = is_long & works
+    is_no_wait = _in_working_calls(timeline, cover, named)
+    # One line may hold all of a model's launches, as in a recurrence, and so stand out.
+    launches = _matched_by_backward(timeline, cover, native & ~named) & (is_no_wait | passes_idle)
+    suspects = may_sync & ~launches
+    is_long = suspects & (own_s > _STANDS_OUT * rest_s)
+    computes = is_long & is_no_wait
     leads = _leading(timeline, cover)
-    is_held = _held_up(timeline, cover, plain, native, may_block, named | is_long | leads)
+    is_held = _held_up(timeline, cover, plain, native, suspects, named | is_long | leads)
+    is_held &= not (passes_idle and timeline.keeps_up_with_backward)
     return HostCalls(plain, native, reads, copies, may_sync, is_long, computes, is_held, leads)
 
 
-def _matched_by_backward(timeline: Timeline, cover: Cover, launches: Mask) -> Mask:
-    """The forward pass's lines that took no longer than launching the backward pass did.
+def _in_working_calls(timeline: Timeline, cover: Cover, named: Mask) -> Mask:
+    """A wait is spent in one call, so a line whose other calls take long too is no wait."""
+    called = cover.where(calls.called) & ~named
+    called_s, line_s = cover.by_line(cover.exposed_s * called), cover.by_line(cover.exposed_s)
+    # In a full queue, every call of a line is held up alike.
+    spread = (called_s > _AROUND_A_WAIT * line_s) & ~timeline.may_end_behind[cover.phase]
+    found: Mask = called | (spread & ~named)
+    return found
 
-    One line may hold all of a model's launches, as in a recurrence, and so stand out from the rest.
-    """
-    if timeline.may_end_behind[[BACKWARD, OPTIMIZER]].any():  # then its time may be a wait too
-        return np.zeros_like(launches)
-    backward_s = cover.by_phase(cover.exposed_s * launches)[BACKWARD]
-    found: Mask = (cover.phase == FORWARD) & (cover.by_line(cover.host_s) < backward_s)
+
+def _matched_by_backward(timeline: Timeline, cover: Cover, unnamed: Mask) -> Mask:
+    """The forward pass's lines that took less than a backward pass that may be all launches."""
+    backward_s = cover.by_phase(cover.host_s * unnamed)[BACKWARD] * timeline.keeps_up_with_backward
+    found: Mask = unnamed & (cover.phase == FORWARD) & (cover.by_line(cover.host_s) < backward_s)
     return found
 
 
 def _held_up(
-    timeline: Timeline, cover: Cover, plain: Mask, native: Mask, may_block: Mask, others: Mask
+    timeline: Timeline, cover: Cover, plain: Mask, native: Mask, suspects: Mask, others: Mask
 ) -> Mask:
     """The launches of a pass that took far longer than launching does.
 
-    `others` are known to be no launches. A large model fills the queue in every step, so no
-    step shows how fast it could be.
+    `others` are known to be no launches, and `suspects` may be waits. A large model fills the
+    queue in every step, so no step shows how fast it could be.
     """
     phase, host_s = cover.phase, cover.host_s * ~plain
     phase_s = cover.by_phase(host_s)
-    launching = ~(others | (may_block & (cover.by_line(host_s) > phase_s[phase] / 2)))
+    launching = ~(others | (suspects & (cover.by_line(host_s) > phase_s[phase] / 2)))
     forward_s = cover.by_phase(host_s * launching)[FORWARD]
     # The Python between two launches takes the same time, however long each is held up.
     python_s = cover.by_phase(host_s * launching * ~native)[FORWARD]

@@ -14,7 +14,7 @@ from stepwatch.analysis.loop import Floats, Loop, Mask, has, ratio
 from stepwatch.analysis.samples import Indices
 from stepwatch.analysis.steps import warmup_count
 from stepwatch.store.reader import ThreadRows
-from stepwatch.store.rows import DATA, PHASES, VALIDATION, Flag
+from stepwatch.store.rows import BACKWARD, DATA, OPTIMIZER, PHASES, VALIDATION, Flag
 
 _WHOLE = 0.97  # of a step's time, from which its slices leave nothing out
 _ALIKE = 1.25  # a step up to this much longer than another did the same, more slowly
@@ -48,6 +48,11 @@ class Timeline:
         behind_s = self.by_phase(host_s * ~self.slices.ends_caught_up)
         found: Mask = (behind_s > self.by_phase(host_s) / 2) | (not self.knows_backlog)
         return found
+
+    @property
+    def keeps_up_with_backward(self) -> bool:
+        """Then that pass is all launches, or else it ends in a wait."""
+        return not self.may_end_behind[[BACKWARD, OPTIMIZER]].any()
 
 
 def timeline_of(thread: ThreadRows, loop: Loop) -> Timeline | None:

@@ -16,11 +16,11 @@ from stepwatch.analysis.ranks import ProcessLoop, Ranks
 from stepwatch.analysis.samples import Samples, loop_samples
 from stepwatch.analysis.stacks import StackTree
 from stepwatch.store.reader import StoredProcess
-from stepwatch.store.rows import DATA, FORWARD, OTHER, PHASES, VALIDATION
+from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OTHER, PHASES, VALIDATION
 
 # The driver's readings scatter, and leave out the gaps between queued kernels.
 _DRIVERS_ERROR = 0.08
-_READINGS_FOR_COPIES = 4
+_ENOUGH_READINGS = 4
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,12 @@ class DeviceTimes:
         """Of the time after the warm-up, that in which the device is known to have had work."""
         steady_s = self.loop.wall_s - self.timeline.warmup_s.sum()
         return max(0.0, float(1 - self.cover.exposed_s.sum() / steady_s))
+
+    @property
+    def waits_are_doubtful(self) -> bool:
+        """What is taken for waiting may be launches, and only the driver's readings could tell."""
+        is_held = (self.calls.is_held & (self.cover.phase == BACKWARD)).any()
+        return bool(is_held) and self.timeline.keeps_up_with_backward and not self.is_measured
 
     @property
     def waited_s(self) -> Floats:
@@ -102,17 +108,21 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     samples = loop_samples(process, each.thread_number, loop, StackTree(process.stacks))
     is_read = in_native_calls(samples) & samples.where(stack_calls.reads)
     cover = cover_of(timeline, loop, samples, is_read)
-    calls = host_calls(timeline, cover)
-    idle = idle_of(timeline, cover, calls)
 
     shared = is_shared(process.resources, loop)
     used = None if shared else utilization_in(process.resources, loop, timeline.tail_s)
     steady_s = loop.wall_s + timeline.tail_s - float(timeline.warmup_s.sum())
+    passes_s = float((timeline.total_s - timeline.warmup_s)[[FORWARD, BACKWARD]].sum())
+    is_low = bool(
+        used and used.readings >= _ENOUGH_READINGS and used.mean * steady_s < passes_s / 2
+    )
+    calls = host_calls(timeline, cover, passes_idle=is_low)
+    idle = idle_of(timeline, cover, calls)
     if used and (1 - used.mean + _DRIVERS_ERROR) * steady_s < idle.least_s.sum():
         used = None  # the work of another process, or of streams that the loop does not wait for
     # An early reading can reach back to before the loop, so a few low ones prove no copies.
     is_below = bool(used and (1 - used.high - _DRIVERS_ERROR) * steady_s > idle.most_s.sum())
-    if used and is_below and used.readings < _READINGS_FOR_COPIES:
+    if used and is_below and used.readings < _ENOUGH_READINGS:
         used = None
     idle_s, unseen_s = idle.likely_s, np.zeros(len(PHASES))
     # What a fetch queues is copies, unless the driver saw kernels run.

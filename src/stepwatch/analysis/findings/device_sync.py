@@ -48,7 +48,7 @@ def find_in_libraries(ledger: Ledger) -> Iterator[Finding]:
 
 
 def _find(ledger: Ledger, in_libraries: bool) -> Iterator[Finding]:
-    if not (device := ledger.subject.device):
+    if not (device := ledger.subject.device) or device.waits_are_doubtful:
         return
     waits, samples = device.as_samples(device.waiting.for_results_s), ledger.samples
     waiting = waits.in_phases(*_HIDEABLE) & (waits.weight_s > 0)

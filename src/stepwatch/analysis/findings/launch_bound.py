@@ -17,7 +17,9 @@ _A_LARGE_PART = 0.25
 
 def find(ledger: Ledger) -> Iterator[Finding]:
     device, samples, idle_s = ledger.subject.device, ledger.samples, ledger.idle_s
-    if not device or (device.is_measured and device.kernel_s.sum() < _NO_KERNELS * ledger.steady_s):
+    if not device or device.waits_are_doubtful:  # then its figure would be no upper bound
+        return
+    if device.is_measured and device.kernel_s.sum() < _NO_KERNELS * ledger.steady_s:
         return
     not_launching = (
         ledger.activity.host | (device.calls.is_long | device.calls.is_held)[: len(samples)]
@@ -35,7 +37,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         evidence += f", and idles {ledger.per_step(total_s)} between them."
     else:
         evidence += f", for {ledger.per_step(total_s)}. It idles for an unknown part of that."
-    evidence += f" The forward pass launches most from {culprit}." if culprit else ""
+    evidence += f" The forward pass spends most in {culprit}." if culprit else ""
     advice = (
         "Launch fewer, larger kernels: vectorise any Python loop over samples, or use "
         'torch.compile(mode="reduce-overhead") or a CUDA graph. Larger batches do it too, but '
