@@ -8,6 +8,7 @@ import pytest
 from harness import notes_of
 
 import stepwatch
+from stepwatch.record.core import core
 from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
 
 
@@ -119,6 +120,17 @@ def test_endless_names_share_one_entry(recorded):
     spans = by_name(profiler)
     assert (len(spans), spans[OVERFLOW_NAME].calls) == (MAX_NAMES + 1, 500)
     assert OVERFLOW_NAME in notes_of(profiler.report())
+
+
+def test_names_from_before_a_run_take_none_of_its_own(recorded):
+    for index in range(MAX_NAMES):
+        stepwatch.span(f"step {index}")
+    assert stepwatch.span("decorated").name == "decorated"
+    assert len(core.span_cache) <= MAX_NAMES
+    decorated = stepwatch.span("decorated")(int)
+    with recorded() as profiler:
+        decorated()
+    assert set(by_name(profiler)) == {"decorated"}
 
 
 def test_a_million_in_a_tight_loop_are_all_kept(recorded):

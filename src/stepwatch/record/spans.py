@@ -116,7 +116,10 @@ def make_span(name: Any, *, sync: bool = False) -> Any:
         raise TypeError(f"a span's name must be a string, not {type(name).__name__}")
     name = str.__str__(name)
     if name not in core.span_cache and len(core.span_cache) >= MAX_NAMES:
-        name = OVERFLOW_NAME
+        if core.is_recording():
+            name = OVERFLOW_NAME
+        else:  # a decorator would keep the wrong name into the next run
+            core.span_cache.clear()
     return SyncSpan(name) if sync else core.span_cache.setdefault(name, Span(name))
 
 
