@@ -74,8 +74,7 @@ def idle_of(timeline: Timeline, cover: Cover, calls: HostCalls) -> Idle:
     waits |= calls.is_held
     launching = caught_up * (cover.by_phase(exposed_s * waits) == 0)
     backward_kept_up = (
-        caught_up[BACKWARD]
-        * ratio(cover.by_phase(exposed_s), timeline.total_s - timeline.warmup_s)[BACKWARD]
+        caught_up[BACKWARD] * ratio(cover.by_phase(exposed_s), timeline.steady_s)[BACKWARD]
     )
     launching[FORWARD] = max(launching[FORWARD], min(1, backward_kept_up))
     is_host_work = calls.plain | calls.leads | calls.is_long | (calls.copies & between)
@@ -83,7 +82,7 @@ def idle_of(timeline: Timeline, cover: Cover, calls: HostCalls) -> Idle:
     likely_s = np.maximum(least, likely) * exposed_s
 
     # The forward pass's own kernels may hide some of that. The backward pass tells their length.
-    device_s = timeline.total_s - timeline.warmup_s
+    device_s = timeline.steady_s
     if device_s[BACKWARD] > 0:
         kernel_s = _FORWARD_OF_BACKWARD * (device_s - cover.by_phase(likely_s))[BACKWARD]
         leading, trailing = ((phase == FORWARD) & x for x in (calls.leads, ~calls.leads))

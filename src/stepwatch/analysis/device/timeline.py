@@ -42,6 +42,11 @@ class Timeline:
         return self.by_phase(self.slices.device_s) + self.pause_s + self.warmup_s
 
     @property
+    def steady_s(self) -> Floats:
+        """By phase, after the warm-up."""
+        return self.total_s - self.warmup_s
+
+    @property
     def may_end_behind(self) -> Mask:
         """For each phase, whether the device usually has a backlog at its end, or nobody knows."""
         host_s = self.slices.host_s

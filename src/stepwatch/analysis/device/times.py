@@ -112,7 +112,7 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
     shared = is_shared(process.resources, loop)
     used = None if shared else utilization_in(process.resources, loop, timeline.tail_s)
     steady_s = loop.wall_s + timeline.tail_s - float(timeline.warmup_s.sum())
-    passes_s = float((timeline.total_s - timeline.warmup_s)[[FORWARD, BACKWARD]].sum())
+    passes_s = float(timeline.steady_s[[FORWARD, BACKWARD]].sum())
     is_low = bool(
         used and used.readings >= _ENOUGH_READINGS and used.mean * steady_s < passes_s / 2
     )
@@ -126,7 +126,7 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
         used = None
     idle_s, unseen_s = idle.likely_s, np.zeros(len(PHASES))
     # What a fetch queues is copies, unless the driver saw kernels run.
-    fetched_s = max(0.0, (timeline.total_s - timeline.warmup_s - cover.by_phase(idle.most_s))[DATA])
+    fetched_s = max(0.0, (timeline.steady_s - cover.by_phase(idle.most_s))[DATA])
     if used:
         busy = used.weighed_against(1 - idle_s.sum() / steady_s)
         idle_s = idle.adding_up_to((1 - busy) * steady_s, (~calls.reads).astype(float))
