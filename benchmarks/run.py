@@ -13,6 +13,7 @@ BENCHMARKS = (
     "step_cost",
     "real_step",
     "fixed_cost",
+    "child_cost",
     "long_run",
     "demo_advice",
     "trace_table",

@@ -2,13 +2,12 @@
 
 import math
 import sys
-import threading
 from collections.abc import Callable
 
 from stepwatch._errors import InputError
 from stepwatch.record import faults
 from stepwatch.record.live_totals import Meter
-from stepwatch.record.threads import start_thread
+from stepwatch.record.threads import Flag, start_thread
 
 OnMetrics = Callable[[dict[str, float]], object]
 
@@ -28,8 +27,8 @@ class MetricsFeed:
 
     def __init__(self, meter: Meter, on_metrics: OnMetrics, interval_s: float) -> None:
         self._meter, self._on_metrics = meter, on_metrics
-        self._interval_s = min(interval_s, threading.TIMEOUT_MAX)
-        self._is_over, self._has_ended = threading.Event(), threading.Event()
+        self._interval_s = interval_s
+        self._is_over, self._has_ended = Flag(), Flag()
         self._has_failed = False
         self._mlflow_run: str | None = None
         if not start_thread(self._run, "on_metrics", self._has_ended.set):

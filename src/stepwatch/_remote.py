@@ -4,16 +4,15 @@ import atexit
 import contextlib
 import shutil
 import tempfile
-import threading
 from collections.abc import Callable
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 from stepwatch._errors import InputError
-from stepwatch.record.threads import start_thread
+from stepwatch.record.threads import Flag, start_thread
+from stepwatch.record.unpatched import time
 from stepwatch.store.folder import is_launch_name, is_rank_name
-from stepwatch.traces.locations import shown, writable_folder
+from stepwatch.traces.locations import make_parent, shown, writable_folder
 
 _LEAST_INTERVAL_S, _MOST_INTERVAL_S, _SHARE_OF_AGE = 5.0, 300.0, 1 / 10
 _LAST_UPLOAD_S = 120.0
@@ -61,11 +60,12 @@ class Upload:
         self._url, self.shown, self._warn = writable_folder(url), shown(url), warn
         # With the launches that are there already, so that claiming it goes by them.
         self.folder = Path(tempfile.mkdtemp(prefix="stepwatch-"))
-        for path in download(url, is_launch_name).iterdir():
+        for path in (there := download(url, is_launch_name)).iterdir():
             path.rename(self.folder / path.name)
+        there.rmdir()
         self._others = list(self.folder.iterdir())
         self._sent: dict[Path, tuple[int, int] | None] = {}
-        self._is_over, self._has_ended = threading.Event(), threading.Event()
+        self._is_over, self._has_ended = Flag(), Flag()
         self._error: Exception | None = None
 
     def start(self) -> None:
@@ -75,10 +75,10 @@ class Upload:
         start_thread(self._run, "uploading", self._die)
 
     def _run(self) -> None:
-        started = monotonic()
+        started = time.monotonic()
         is_last = False
         while not is_last:
-            interval_s = (monotonic() - started) * _SHARE_OF_AGE
+            interval_s = (time.monotonic() - started) * _SHARE_OF_AGE
             is_last = self._is_over.wait(min(max(interval_s, _LEAST_INTERVAL_S), _MOST_INTERVAL_S))
             self._send()
         self._has_ended.set()
@@ -110,7 +110,7 @@ class Upload:
                 target = f"{root}/{path.relative_to(self.folder).as_posix()}"
                 with contextlib.suppress(FileNotFoundError):  # renamed or replaced meanwhile
                     if now.get(path):
-                        system.makedirs(target.rpartition("/")[0], exist_ok=True)
+                        make_parent(system, target)
                         system.put_file(str(path), target)
                     else:
                         system.rm_file(target)

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwatch.record import _core, twin
+from stepwatch.record.batches import look_into
 from stepwatch.record.events import ALL_THREADS, EVENT, RAISED, Event, bits
 from stepwatch.store.records import bucket_middle_ns
 
@@ -21,6 +22,7 @@ from stepwatch.store.records import bucket_middle_ns
 def core(request):
     module = request.param
     module.set_codes(Event.OPTIMIZER, Event.GC)
+    module.set_hook("look_into", look_into)
     module.start()
     yield module
     module.stop()

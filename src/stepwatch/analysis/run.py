@@ -112,7 +112,7 @@ def _startup_s(run: StoredRun, ranks: Ranks) -> float:
         launched_at = [
             x.started_at
             for x in run.launches
-            if x.owner.host == info.id.host and x.owner != info.id
+            if x.owner.host == info.id.host and (x.is_in_place or x.owner != info.id)
         ]
         waited_s = info.started_at - max(
             (at for at in launched_at if at <= info.started_at), default=info.started_at

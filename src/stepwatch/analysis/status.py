@@ -28,6 +28,8 @@ def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
 
     open_launches = [launch for launch in run.launches if not launch.end]
     unended = [process for process in trainers if not _has_ended(process, run.launches)]
+    if run.turned_read_only and not open_launches:
+        unended = []
     if len(unended) < len(trainers) and not open_launches:
         unended = [each for each in unended if not each.unread_bytes]  # which may have lost its end
     if any(is_running(launch.owner) for launch in open_launches) or any(
@@ -121,8 +123,9 @@ def _has_ended(process: StoredProcess, launches: list[Launch]) -> bool:
 
 
 def _is_command(process: StoredProcess, launches: list[Launch]) -> bool:
+    info = process.info
     return any(
-        (launch.owner.host, launch.owner.pid) == (process.info.id.host, process.info.parent_pid)
+        launch.owner.pid == (info.id.pid if launch.is_in_place else info.parent_pid)
         for launch in launches
-        if not launch.in_process
+        if not launch.in_process and launch.owner.host == info.id.host
     )

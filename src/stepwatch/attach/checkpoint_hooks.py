@@ -16,11 +16,18 @@ from stepwatch.store.records import Saver
 
 _Function = Callable[..., Any]
 
-# The last of each is called by the others, and so catches copies that we can't replace.
+# Public savers, and what they call, which catches the copies that we can't replace.
 _SAVERS = {
-    "torch.serialization": ("save", "_save"),
-    "safetensors.torch": ("save", "save_model", "save_file", "serialize_file"),
-    "torch.distributed.checkpoint.state_dict_saver": ("save", "async_save", "_save_state_dict"),
+    # TorchScript knows torch.save by identity, and would try to compile a wrapper.
+    "torch.serialization": (
+        (),
+        ("_open_zipfile_writer", "_save", "_legacy_save", "_open_zipfile_writer_file.__exit__"),
+    ),
+    "safetensors.torch": (("save", "save_model", "save_file"), ("serialize_file",)),
+    "torch.distributed.checkpoint.state_dict_saver": (
+        ("save", "async_save"),
+        ("_save_state_dict",),
+    ),
 }
 _MAX_CALLERS = 32
 
@@ -44,11 +51,13 @@ def install(patches: Patches) -> None:
         return call
 
     def saving(patches: Patches, module: ModuleType) -> None:
-        *public, inner = _SAVERS[module.__name__]
+        public, inner = _SAVERS[module.__name__]
         for name in public:
             patches.wrap_everywhere(module, name, wrap)
-        if hasattr(module, inner):
-            patches.wrap(module, inner, wrap)
+        for path in inner:
+            kind, _, name = path.rpartition(".")
+            if hasattr(owner := vars(module).get(kind) if kind else module, name):
+                patches.wrap(owner, name, wrap)
 
     for name in _SAVERS:
         patches.after_import(name, saving)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 
 RUNS_VARIABLE = "STEPWATCH_RUNS"
+WATCHER_VARIABLE = "STEPWATCH_WATCHER"  # which the shim reads
 SHIM_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shim")
 
 _SEPARATOR = "\x1f"  # the unit separator, since paths can hold os.pathsep
@@ -23,6 +24,11 @@ def joining(launch_files: list[str], environment: Mapping[str, str]) -> dict[str
     if SHIM_FOLDER not in paths.split(os.pathsep):
         paths = SHIM_FOLDER + os.pathsep + paths if paths else SHIM_FOLDER
     return {RUNS_VARIABLE: _SEPARATOR.join(launch_files), "PYTHONPATH": paths}
+
+
+def watched_by(pid: int, socket_name: str, signals_module: str) -> dict[str, str]:
+    """The variable by which the process with that id tells a watcher of its end."""
+    return {WATCHER_VARIABLE: f"{pid}:{socket_name}:{signals_module}"}
 
 
 class ChildEnvironment:

@@ -43,7 +43,7 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
         error = getattr(sys, "last_value", None)
         is_interactive = hasattr(sys, "ps1")
         finish(outcome_of(None if error is earlier_error or is_interactive else error))
-        signals.delay_death(False)
+        signals.allow_death()
         signals.die_if_due()
 
     def wrap_exit(original: _Function) -> _Function:

@@ -2,13 +2,14 @@
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from stepwatch.attach.annotations import Annotations
 from stepwatch.attach.module_hooks import listen_to_modules
 from stepwatch.attach.trainers import models_in_training
 from stepwatch.record import faults
+from stepwatch.record.stored import stored
 from stepwatch.store.trace_names import MODULE_PATH
 
 
@@ -29,22 +30,38 @@ class ModulePaths:
         owners = [
             (len(inner), x)
             for x in candidates
-            if id(module) in (inner := set(map(id, x.modules())))
+            if id(module) in (inner := {id(each) for _, each in _named_modules(x, "")})
         ]
         top = max(owners, key=lambda each: each[0])[1] if owners else module
         name = self.of(top)
         if name is None and outer_path and not owners:
             name = f"{outer_path}.({type(module).__name__})"
         elif name is None:
-            base = name = type(dict(top.named_children()).get("_orig_mod", top)).__name__
+            base = name = type(dict(_children(top).items()).get("_orig_mod", top)).__name__
             number = 1
             while name in self._models and self._models[name]() is not None:
                 name = f"{base}#{(number := number + 1)}"
             self._models[name] = weakref.ref(top)
-        for path, inner_module in top.named_modules(prefix=name):
+        for path, inner_module in _named_modules(top, name):
             if self.of(inner_module) is None:
                 self._known[id(inner_module)] = weakref.ref(inner_module), path
         return self.of(module) or name
+
+
+def _children(module: object) -> dict[str, Any]:
+    children: dict[str, Any] = stored(module).get("_modules", {})
+    return children
+
+
+def _named_modules(top: object, prefix: str) -> Iterator[tuple[str, Any]]:
+    """As torch's method gives them, which a model may override."""
+    seen, waiting = set(), [(prefix, top)]
+    while waiting:
+        path, module = waiting.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            yield path, module
+            waiting += [(f"{path}.{name}", x) for name, x in _children(module).items()][::-1]
 
 
 def annotate_window(for_nvtx: bool, paths: ModulePaths) -> Annotations:

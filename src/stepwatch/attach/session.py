@@ -1,5 +1,6 @@
 """All that is switched on while this process records: the hooks and the collector."""
 
+import gc
 import os
 import sys
 import time
@@ -10,11 +11,12 @@ from typing import TYPE_CHECKING
 from stepwatch.attach import distributed_hooks, exits, settings_hooks, torch_hooks, trainers
 from stepwatch.attach.environment import ChildEnvironment, inherited_launch_files
 from stepwatch.attach.patches import Patches
-from stepwatch.record import faults
+from stepwatch.record import faults, identity
 from stepwatch.record.collector import Collector
 from stepwatch.record.live_totals import Meter
 from stepwatch.record.recording import Recording
 from stepwatch.record.sampler import hiding_our_interval
+from stepwatch.record.threads import with_usual_thresholds
 from stepwatch.store.folder import read_launch
 from stepwatch.store.records import Launch, Outcome, Settings
 from stepwatch.windows.plans import Scheduled
@@ -30,7 +32,6 @@ class _Session:
     def __init__(self) -> None:
         self.collector = Collector()
         self.windows = Switchboard()
-        self._is_fork = False
         self._environment = ChildEnvironment()
         self._patches = Patches()
 
@@ -43,6 +44,8 @@ class _Session:
         distributed_hooks.install(self._patches)
         trainers.install(self._patches, lambda stage: self.collector.change_stage(stage))
         self._patches.wrap(sys, "getswitchinterval", hiding_our_interval)
+        for name in ("get_threshold", "set_threshold"):
+            self._patches.wrap_everywhere(gc, name, with_usual_thresholds)
         self._patches.after_import("torch", self._device_timing)
         self._patches.after_import("torch", self.windows.watch_torch)
 
@@ -76,9 +79,7 @@ class _Session:
     @faults.guarded("saving at exit")
     def _finish_all(self, outcome: Outcome) -> None:
         # A script that used torch and took no step leaves a file, for the report to say so.
-        processes = sys.modules.get("multiprocessing.process")
-        is_helper = self._is_fork or (processes and processes.parent_process())
-        even_if_empty = "torch" in sys.modules and not is_helper
+        even_if_empty = "torch" in sys.modules and not identity.is_helper()
         self.finish(list(self.collector.recordings), outcome, even_if_empty=even_if_empty)
 
     def restart_after_fork(self) -> None:
@@ -86,7 +87,7 @@ class _Session:
         inherited = [each for each in self.collector.recordings if each.is_open]
         self.collector.close()
         self.windows.restart_after_fork()
-        self.collector, self._is_fork = Collector(), True
+        self.collector = Collector()
         for each in inherited:
             self.collector.add(recording := Recording(each.launch_file, each.settings))
             self.windows.add(recording)

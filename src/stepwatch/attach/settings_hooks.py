@@ -1,6 +1,7 @@
 """Notes the settings that advice must fit: those of loaders and their workers, and optimizers."""
 
 import functools
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -9,7 +10,9 @@ from typing import Any
 
 from stepwatch.attach.patches import Patches
 from stepwatch.record import facts, faults
+from stepwatch.record.batches import shape_of_tensor
 from stepwatch.record.core import core
+from stepwatch.record.stored import stored
 from stepwatch.record.uncompiled import uncompiled_wrapper
 from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.records import LoaderPass, LoaderSettings, OptimizerSettings, storable
@@ -45,15 +48,16 @@ def _loader_settings(patches: Patches, torch: ModuleType) -> None:
     repeats, is_compiling = _Repeats(), torch.compiler.is_dynamo_compiling
 
     @faults.guarded("reading a loader's settings")
-    def note(loader: Any, iterator: Any, time_ns: int, is_reused: bool) -> None:
-        workers = [] if is_reused else getattr(iterator, "_workers", [])
+    def note(loader: object, iterator: object, time_ns: int, is_reused: bool) -> None:
+        given = stored(loader)
+        workers = [] if is_reused else stored(iterator).get("_workers", [])
         settings = LoaderSettings(
-            dataset=storable(type(loader.dataset).__name__),
-            is_iterable=loader._dataset_kind == 1,
-            workers=int(loader.num_workers),
-            prefetch_factor=int(loader.prefetch_factor or 0),
-            pin_memory=bool(loader.pin_memory),
-            is_persistent=bool(loader.persistent_workers),
+            dataset=storable(type(given.get("dataset")).__name__),
+            is_iterable=given.get("_dataset_kind") == 1,
+            workers=int(given.get("num_workers") or 0),
+            prefetch_factor=int(given.get("prefetch_factor") or 0),
+            pin_memory=bool(given.get("pin_memory")),
+            is_persistent=bool(given.get("persistent_workers")),
         )
         if repeats.is_new(settings) or workers:
             pids = [worker.pid for worker in workers]
@@ -65,7 +69,7 @@ def _loader_settings(patches: Patches, torch: ModuleType) -> None:
         def __iter__(loader: Any) -> Any:
             if is_compiling():
                 return original(loader)
-            time_ns, is_reused = core.now_ns(), getattr(loader, "_iterator", None) is not None
+            time_ns, is_reused = core.now_ns(), stored(loader).get("_iterator") is not None
             iterator = original(loader)
             note(loader, iterator, time_ns, is_reused)
             return iterator
@@ -80,16 +84,17 @@ def _optimizer_settings(patches: Patches, torch: ModuleType) -> None:
 
     @faults.guarded("reading an optimizer's settings")
     def note(optimizer: Any) -> None:
-        tensors = [each for group in optimizer.param_groups for each in group["params"]]
-        sizes = [0 if torch.nn.parameter.is_lazy(each) else each.numel() for each in tensors]
-        defaults = optimizer.defaults
+        groups, defaults = (stored(optimizer).get(x, ()) for x in ("param_groups", "defaults"))
+        tensors = [each for group in groups for each in group["params"]]
+        arrays = [shape_of_tensor(each) or ((0,), False) for each in tensors]
+        sizes = [math.prod(shape) for shape, _ in arrays]
         settings = OptimizerSettings(
             name=storable(type(optimizer).__name__),
             tensors=len(sizes),
             elements=sum(sizes),
             largest=max(sizes, default=0),
-            groups=len(optimizer.param_groups),
-            on_device=any(not each.is_cpu for each in tensors),
+            groups=len(groups),
+            on_device=any(on_device for _, on_device in arrays),
             options={
                 name: None if defaults[name] is None else bool(defaults[name])
                 for name in ("fused", "foreach")

@@ -14,6 +14,7 @@ from stepwatch.record import faults
 from stepwatch.record.core import core
 from stepwatch.record.events import RAISED, Event
 from stepwatch.record.sources import open_iterator
+from stepwatch.record.stored import stored
 from stepwatch.record.uncompiled import uncompiled_wrapper
 
 _Function = Callable[..., Any]
@@ -57,13 +58,14 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
         @uncompiled_wrapper
         def _shutdown_workers(iterator: Any) -> Any:
             # Persistent workers are stopped after the loop, as are ones that have stopped before.
-            in_loop = (
-                not iterator.__dict__.get("_shutdown", True) and not iterator._persistent_workers
-            )
+            state = stored(iterator)
+            in_loop = not (state.get("_shutdown", True) or state.get("_persistent_workers"))
             return logged(iterator) if in_loop else original(iterator)
 
         return _shutdown_workers
 
+    core.set_hook("tensor_type", torch.Tensor)
+    core.set_hook("in_function_mode", torch._C._is_torch_function_mode_enabled)
     core.set_hook("grad_enabled", torch.is_grad_enabled)
     patches.on_undo(lambda: core.set_hook("grad_enabled", None))
     patches.wrap(loading.DataLoader, "__iter__", wrap_iter)
@@ -91,7 +93,7 @@ def _wrap_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _is_closure(value: object) -> bool:
     # Some optimizers are given the model here, and must get the real one.
-    return callable(value) and not isinstance(value, type | sys.modules["torch"].nn.Module)
+    return callable(value) and not issubclass(type(value), type | sys.modules["torch"].nn.Module)
 
 
 def _optimizers(patches: Patches, torch: ModuleType) -> None:

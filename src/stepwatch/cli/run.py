@@ -3,33 +3,27 @@
 import contextlib
 import functools
 import os
-import shutil
 import signal
-import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import click
+from msgspec.structs import replace
 
 from stepwatch._errors import InputError
-from stepwatch._output import write_text
 from stepwatch._remote import Upload
-from stepwatch._stderr import write_stderr
 from stepwatch.attach import environment
+from stepwatch.cli.closing import OpenRun
 from stepwatch.cli.messages import say
-from stepwatch.cli.supervisor import Ending, exit_like, supervise
+from stepwatch.cli.supervisor import exit_like, supervise
 from stepwatch.cli.target import Target, find_target
+from stepwatch.cli.watcher import become, become_watched, can_watch
 from stepwatch.cli.window_options import window_options, window_settings
-from stepwatch.record.identity import rank_and_world_size
 from stepwatch.record.joining import belongs_with, has_other_nodes
 from stepwatch.record.launch import describe_launch
 from stepwatch.record.settings import check_settings
-from stepwatch.store.folder import PAGE_NAME, NoDefaultFolder, claim, end_launch, wait_for_launches
-from stepwatch.store.records import Outcome
+from stepwatch.store.folder import NoDefaultFolder, claim
 from stepwatch.traces.locations import is_url
-
-if TYPE_CHECKING:
-    from stepwatch.analysis.run_report import RunReport
 
 
 class _RunCommand(click.Command):
@@ -96,10 +90,11 @@ def run(
     settings = check_settings(sample_rate, functions, window_settings(**for_windows))
     target = find_target(arguments)
     if environment.is_disabled():
-        exit_like(_supervise(target, dict(os.environ)))
+        _run_unrecorded(target)
 
     job = "nodes" * has_other_nodes(target.command)
     launch = describe_launch(target.command, target.script, settings, in_process=False, job=job)
+    launch = replace(launch, is_in_place=target.is_python and can_watch())
     upload = Upload(out, lambda text: say(f"warning: {text}")) if out and is_url(out) else None
     joins = functools.partial(belongs_with, launch)
     try:
@@ -112,69 +107,37 @@ def run(
         )
     except NoDefaultFolder as error:
         say(f"warning: {error}, with --out. Training goes on, unrecorded.")
-        exit_like(_supervise(target, dict(os.environ)))
-    if upload:
-        upload.start()
-    variables = environment.joining([str(launch_file)], os.environ)
+        _run_unrecorded(target)
+    opened = OpenRun(launch, launch_file, upload, quiet)
+    variables = os.environ | environment.joining([str(launch_file)], os.environ)
     try:
-        ending = _supervise(target, os.environ | variables)
+        with _starting(target):
+            if launch.is_in_place:
+                become_watched(target.command, variables, opened)
+            opened.start_uploading()
+            ending = supervise(target.command, variables)
     except InputError:
         with contextlib.suppress(OSError):  # nothing ran, so the folder is free to use again
             launch_file.unlink()
             if out is None:
                 launch_file.parent.rmdir()
         raise
-
     # From here on, nothing may change the exit status.
-    end_launch(launch_file, launch, _outcome(ending), ending.exit_code)
     signal.signal(signal.SIGINT, lambda *_: exit_like(ending))
-    is_first = not (rank_and_world_size() or (0, 1))[0]
-    report, has_page = _conclude(launch_file.parent) if is_first else (None, False)
-    is_uploaded = upload and upload.finish()
-    if report and not quiet:
-        _print_report(report, has_page, upload.shown if upload and is_uploaded else None)
-    if is_uploaded:
-        shutil.rmtree(launch_file.parent, ignore_errors=True)
+    opened.close(ending)
     exit_like(ending)
 
 
-def _supervise(target: Target, variables: dict[str, str]) -> Ending:
+def _run_unrecorded(target: Target) -> NoReturn:
+    with _starting(target):
+        if os.name == "posix":
+            become(target.command, dict(os.environ))
+        exit_like(supervise(target.command, dict(os.environ)))
+
+
+@contextlib.contextmanager
+def _starting(target: Target) -> Iterator[None]:
     try:
-        return supervise(target.command, variables)
+        yield
     except OSError as error:
         raise InputError(f"can't start {target.command[0]}: {error.strerror}") from None
-
-
-def _outcome(ending: Ending) -> Outcome:
-    interrupting = {signal.SIGINT, signal.SIGTERM}
-    was_killed = ending.exit_code < 0 and -ending.exit_code not in interrupting
-    if not was_killed and interrupting & (ending.signals_received | {-ending.exit_code}):
-        return "interrupted"
-    return "failed" if ending.exit_code else "complete"
-
-
-def _conclude(folder: Path) -> "tuple[RunReport | None, bool]":
-    """The report, and whether its page was written."""
-    report = None
-    try:
-        from stepwatch._stages import open_run
-
-        wait_for_launches(folder)
-        report = (opened := open_run([folder])).report()
-        write_text(str(folder / PAGE_NAME), [opened.page(report)])
-    except Exception as error:
-        say(f"no {'page' if report else 'report'}: {error}.")
-        return report, False
-    return report, True
-
-
-def _print_report(report: "RunReport", has_page: bool, url: str | None) -> None:
-    try:
-        from msgspec.structs import replace
-
-        from stepwatch.render.terminal import as_text
-
-        report = replace(report, run=replace(report.run, path=url or report.run.path))
-        write_stderr(f"\n{as_text(report, sys.stderr, has_page=has_page)}\n")
-    except Exception as error:
-        say(f"no report: {error}.")

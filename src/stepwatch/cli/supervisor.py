@@ -1,4 +1,7 @@
-"""Runs a command so that its signals and exit status are as they would be without a parent."""
+"""Runs a command as a child, with its signals and exit status as they would be without a parent.
+
+This is for what can't tell a watcher of its own end, such as a shell; see watcher.py.
+"""
 
 import contextlib
 import os
@@ -8,8 +11,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from time import monotonic
 from typing import NoReturn
+
+from stepwatch.cli.closing import INTERRUPTING, Ending
 
 _COMMON = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM")
 # All that would end us, other than for a fault of our own.
@@ -21,18 +26,12 @@ _FORWARDED = [
     ),
     *range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1),
 ]
-_WITNESS_WAIT_S = 0.05
+_WITNESS_WAIT_S, _WITNESS_MEMORY_S = 0.05, 1.0
 _PR_SET_PDEATHSIG = 1
 
 
-@dataclass(frozen=True)
-class Ending:
-    exit_code: int  # negative for a signal
-    signals_received: frozenset[int]
-
-
 class _Witness:
-    """An idle process that dies of any signal sent to our whole group or job.
+    """An idle child that dies of any signal sent to our whole group, tree or job.
 
     Ctrl-C and schedulers signal every process. Passing that on would deliver it twice, and a
     second signal often means "stop saving the checkpoint and quit".
@@ -40,34 +39,35 @@ class _Witness:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._died_at: float | None = None
         self._start()
+        if self._process:
+            signal.signal(signal.SIGCHLD, self._note_death)
 
     def _start(self) -> None:
         if os.name == "posix" and (cat := shutil.which("cat", path=os.defpath)):
             with contextlib.suppress(OSError):
-                pipe = subprocess.PIPE
-                self._process = subprocess.Popen([cat], stdin=pipe, stdout=pipe, preexec_fn=_detach)
-                self._process.wait()
+                pipe, prepare = subprocess.PIPE, _forbid_core_dump
+                self._process = subprocess.Popen([cat], stdin=pipe, stdout=pipe, preexec_fn=prepare)
 
-    def has_died(self) -> bool:
+    def _note_death(self, number: int, frame: object) -> None:
+        if self._process and self._process.poll() is not None:
+            self._died_at = self._died_at or monotonic()
+
+    def has_just_died(self) -> bool:
+        """One that died long ago did so of a signal that we never got."""
         output = self._process and self._process.stdout
         if not (output and select.select([output], [], [], _WITNESS_WAIT_S)[0]):
             return False
+        is_recent = not self._died_at or monotonic() - self._died_at < _WITNESS_MEMORY_S
         self.close()
         self._start()
-        return True
+        return is_recent
 
     def close(self) -> None:
-        if self._process:
-            self._process.communicate()
-            self._process = None
-
-
-def _detach() -> None:
-    """So that the command is our only child, for those who look for it."""
-    _forbid_core_dump()
-    if os.fork():
-        os._exit(0)
+        process, self._process, self._died_at = self._process, None, None
+        if process:
+            process.communicate()
 
 
 def _forbid_core_dump() -> None:
@@ -87,7 +87,7 @@ def supervise(command: list[str], variables: dict[str, str]) -> Ending:
         nonlocal is_forwarding
         while child and due and not is_forwarding:
             is_forwarding = True
-            reached_group = witness.has_died()
+            reached_group = witness.has_just_died()
             numbers = dict.fromkeys(due.pop(0) for _ in range(len(due)))
             with contextlib.suppress(ProcessLookupError):
                 if os.name == "posix" and not (reached_group and _in_our_group(child.pid)):
@@ -115,7 +115,7 @@ def supervise(command: list[str], variables: dict[str, str]) -> Ending:
     finally:
         child = None
         witness.close()
-    return Ending(exit_code, frozenset(received))
+    return Ending(exit_code, not received.isdisjoint(INTERRUPTING))
 
 
 def _in_our_group(pid: int) -> bool:

@@ -1,6 +1,9 @@
 """What `stepwatch run` is to run, checked before anything starts."""
 
+import contextlib
+import itertools
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -11,6 +14,8 @@ from pathlib import Path
 from stepwatch._errors import InputError
 
 _FORMS = "give a script, `-m module` or `-- command`"
+_PYTHON, _SKIPS_THE_SHIM = re.compile(r"python[\d.]*"), re.compile(r"-[bBdiOPqsuvx]*[EIS]")
+_MAX_SHEBANG = 256
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,22 @@ class Target:
     command: list[str]
     label: str
     script: str | None = None
+
+    @property
+    def is_python(self) -> bool:
+        """Whether it is Python that will run our start-up shim, or a program written for that."""
+        program, *arguments = self.command
+        with contextlib.suppress(OSError), open(shutil.which(program) or program, "rb") as file:
+            if (line := file.readline(_MAX_SHEBANG)).startswith(b"#!"):
+                words = [x for x in os.fsdecode(line[2:]).split() if Path(x).name != "env"]
+                program, *arguments = *words, program
+        path = os.path.realpath(shutil.which(program) or program)
+        options = itertools.takewhile(lambda each: each.startswith("-"), arguments)
+        return (
+            bool(_PYTHON.fullmatch(os.path.basename(path)))
+            and _is_binary(path)
+            and not any(map(_SKIPS_THE_SHIM.match, options))
+        )
 
 
 def find_target(arguments: list[str]) -> Target:

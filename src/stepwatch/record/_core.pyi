@@ -1,11 +1,14 @@
 from collections.abc import Callable
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeVar, overload
 
 from typing_extensions import Self
 
 from stepwatch.record.spans import Span
 
+_Result = TypeVar("_Result")
+
 span_cache: dict[str, Any]
+own_threads: set[int]  # their idents
 
 class SpanBase:
     """Totals for one name. Calls nest per thread, and a recursive call adds to the total once."""
@@ -17,8 +20,9 @@ class SpanBase:
     def __exit__(self, *exception: object) -> None: ...
 
 class Probe:
-    """Calls `function`, whose attributes it has, between the events `code` and `code + 1`.
+    """Calls `function`, between the events `code` and `code + 1`.
 
+    It has the function's attributes and class, equals it, and is pickled and copied as it.
     It does not bind as a method: Dynamo would call it without `self`. Wrap it in a function.
 
     Calls inside another with the same code are not logged. The second event's detail is -1 after
@@ -67,6 +71,27 @@ def after_optimizer(
     optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any], /
 ) -> None: ...
 def on_gc(stage: str, info: dict[str, int], /) -> None: ...
+def on_dropped(code: int, detail: int, reference: object, /) -> None:
+    """Mark an event from a weak reference's callback, where Python would discard an exception."""
+
+def run_as_own(work: Callable[[], object], /) -> None:
+    """As a thread of ours, on which no collection starts.
+
+    While one is at work, a collection that is due starts at the script's next event.
+    """
+
+def idle(wait: Callable[..., _Result], args: tuple[Any, ...], /) -> _Result:
+    """This thread is not at work during the call, which must allocate no container."""
+
+def with_usual_thresholds(
+    function: Callable[..., _Result], args: tuple[Any, ...], /
+) -> _Result: ...
+def collect_soon() -> None:
+    """If another of our threads is at work too, have the main thread start a due collection."""
+
+def forget_own_threads() -> None:
+    """After a fork."""
+
 def now_ns() -> int: ...
 def set_hook(
     name: Literal[
@@ -80,6 +105,9 @@ def set_hook(
         "on_step",  # () where the rules or the alarm say so
         "on_span",  # (span, whether it begins)
         "soon",  # () after call_soon()
+        "tensor_type",  # whose instances' shapes are read directly, unless:
+        "in_function_mode",  # () -> bool
+        "look_into",  # (value) for any other part of a batch; see batches.py
     ],
     hook: Callable[..., Any] | None,
     /,

@@ -23,5 +23,6 @@ def read_stacks(
     """Each thread's stack, from its innermost frame, or None for a thread in `skipped`.
 
     A frame is two 64-bit numbers: its code's id and its instruction's offset. Each code is put
-    in `codes`, with its globals. No frame is kept, since that would keep its tensors.
+    in `codes`, with its globals; or their texts and modules, if no module holds them. No frame is
+    kept, since that would keep its tensors.
     """

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,6 +15,7 @@ from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
 from stepwatch.record.signals import signals
 from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
+from stepwatch.record.unpatched import thread
 from stepwatch.record.watchdog import Watchdog
 from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.frozen import frozen_file, header
@@ -85,7 +85,7 @@ class Collector:
         self._background.do(self._collect, _JOB_TIMEOUT_S)
 
     def write_now(self) -> None:
-        self._watchdog.excuse(threading.get_ident(), core.now_ns())
+        self._watchdog.excuse(thread.get_ident(), core.now_ns())
         self._background.do(lambda: self._tick(everything=True), _JOB_TIMEOUT_S)
 
     def finish(self, ending: list[Recording], outcome: Outcome, *, even_if_empty: bool) -> None:
@@ -124,7 +124,7 @@ class Collector:
     @faults.guarded("starting to record")
     def _wake(self) -> None:
         self._samples_resources = not identity.is_loader_worker()
-        self._training_thread_id = threading.get_native_id()
+        self._training_thread_id = thread.get_native_id()
         self._watchdog.start_ns = core.now_ns()
         self._apply_settings()
         self._background.start(hurry=True)

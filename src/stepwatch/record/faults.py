@@ -43,16 +43,15 @@ def may_pass(error: OSError) -> bool:
 
 def report(part: str, error: Exception) -> None:
     """Raises the error again if it is the script's own."""
-    if _is_from_a_signal_handler(error):
-        raise error
+    pass_on_if_the_scripts(error)
     message = f"{part} is switched off after an error ({type(error).__name__}: {error})."
     warn(f"{message} Training goes on.")
     if _listener:
         _listener(message[0].upper() + message[1:])
 
 
-def _is_from_a_signal_handler(error: Exception) -> bool:
-    """Such as a timeout. Python runs a handler wherever the main thread is, in our hooks too."""
+def pass_on_if_the_scripts(error: Exception) -> None:
+    """Such as a timeout. Python runs a signal's handler wherever the main thread is."""
     codes = set()
     for handler in map(signal.getsignal, signal.valid_signals()):
         function = getattr(handler, "func", handler)  # of a partial
@@ -60,7 +59,8 @@ def _is_from_a_signal_handler(error: Exception) -> bool:
     link = error.__traceback__
     while link and link.tb_frame.f_code not in codes:
         link = link.tb_next
-    return link is not None
+    if link:
+        raise error
 
 
 @contextlib.contextmanager

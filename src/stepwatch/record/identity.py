@@ -3,16 +3,30 @@
 import os
 import sys
 
+from stepwatch.record.threads import is_own_thread
+
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 _remembered: tuple[int, int] | None = None
+_remembered_in, _first_process = 0, os.getpid()
 
 
 def remember(rank: tuple[int, int] | None) -> None:
     """A short job may have destroyed its process group before anything is written."""
-    global _remembered
-    _remembered = rank
+    global _remembered, _remembered_in
+    _remembered, _remembered_in = rank, os.getpid()
+
+
+def is_in_a_group() -> bool:
+    """Whether this process, and not the one that it was forked from, has joined one."""
+    return bool(_remembered) and _remembered_in == os.getpid()
+
+
+def is_helper() -> bool:
+    """Whether it is a fork, or was started by multiprocessing."""
+    processes = sys.modules.get("multiprocessing.process")
+    return os.getpid() != _first_process or bool(processes and processes.parent_process())
 
 
 def attempt() -> int:
@@ -25,7 +39,8 @@ def attempt() -> int:
 
 def rank_and_world_size() -> tuple[int, int] | None:
     """None unless this process is known to be one of several ranks."""
-    distributed = sys.modules.get("torch.distributed")
+    # Tests replace torch's functions, and our threads have been told of any group.
+    distributed = None if is_own_thread() else sys.modules.get("torch.distributed")
     try:
         if distributed and distributed.is_initialized() and distributed.get_world_size() > 1:
             return int(distributed.get_rank()), int(distributed.get_world_size())

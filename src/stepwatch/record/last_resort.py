@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 from stepwatch.record import faults
+from stepwatch.record.core import core
 from stepwatch.record.signals import signals
 from stepwatch.record.threads import start_thread
 
@@ -40,7 +41,10 @@ class LastResort:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | _BINARY, 0o666)
         file = self._file = path, descriptor, os.fstat(descriptor).st_ino
         if watch := signals.borrow_dump(lambda number: faulthandler.register(number, descriptor)):
-            start_thread(lambda: signals.dump_when_frozen(watch, descriptor), "watching for hangs")
+            start_thread(
+                lambda: core.idle(signals.dump_when_frozen, (watch, descriptor)),
+                "watching for hangs",
+            )
         return file
 
     def _empty(self, file: tuple[Path, int, int], header: bytes) -> None:

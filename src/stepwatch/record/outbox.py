@@ -1,32 +1,31 @@
 """Touches the run folder from a thread of its own, so that a slow disk delays nothing else."""
 
 import contextlib
-import queue
-import threading
 from collections.abc import Callable
 from pathlib import Path
-from time import sleep
 
 from stepwatch.record import faults
-from stepwatch.record.threads import start_thread
+from stepwatch.record.threads import Flag, Mailbox, sleep, start_thread
 from stepwatch.store import frames
 from stepwatch.store.records import Record
 from stepwatch.store.writer import RankFile
 
 # Frames and rank, a chore's name, a waiter, or the end.
-_Item = tuple[bytes, int] | str | threading.Event | None
+_Item = tuple[bytes, int] | str | Flag | None
 
 _MAX_BACKLOG_BYTES = 16 << 20
 _TIMEOUT_S, _RETRY_S = 5.0, 0.5
 
 
 class Outbox:
-    def __init__(self, folder: Path, is_wanted: Callable[[], bool], warns: bool) -> None:
+    def __init__(
+        self, folder: Path, is_wanted: Callable[[], bool], warns: Callable[[], bool]
+    ) -> None:
         self._folder = folder
         self._file = RankFile(folder)
         self._is_wanted = is_wanted
         self._warns = warns
-        self._queue: queue.SimpleQueue[_Item] = queue.SimpleQueue()
+        self._queue = Mailbox[_Item]()
         self._queued_bytes = self._written_bytes = 0
         self._chores: dict[str, Callable[[], None]] = {}
         self._has_thread = False
@@ -49,7 +48,7 @@ class Outbox:
 
     def wait(self) -> bool:
         """Return whether all that was sent has been written in time."""
-        written = threading.Event()
+        written = Flag()
         self._queue.put(written)
         return not self._has_thread or written.wait(_TIMEOUT_S)
 
@@ -73,7 +72,7 @@ class Outbox:
             self._handle(item)
 
     def _handle(self, item: _Item) -> None:
-        if isinstance(item, threading.Event):
+        if isinstance(item, Flag):
             item.set()
         elif isinstance(item, tuple):
             self._write(*item)
@@ -110,7 +109,7 @@ class Outbox:
 
     def _give_up(self, cause: str) -> None:
         was_open, self.is_open = self.is_open, False
-        if was_open and self._warns:
+        if was_open and self._warns():
             faults.warn(
                 f"can't write to {self._folder}: {cause}. Recording has stopped; training goes on."
             )

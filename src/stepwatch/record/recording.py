@@ -1,7 +1,6 @@
 """One process's part of one run: decides what is written, and when."""
 
 import os
-import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +18,7 @@ from stepwatch.record.resources import combine_samples
 from stepwatch.record.sample import Sample
 from stepwatch.record.sample_log import SampleLog
 from stepwatch.record.timeline import Timeline
+from stepwatch.record.unpatched import time
 from stepwatch.record.worker import WorkerMeter
 from stepwatch.store import records
 from stepwatch.store.folder import end_launch, read_launch
@@ -202,9 +202,7 @@ class Recording:
             pending.insert(0, info)
             self._info = info
         if not self._outbox:
-            # Each epoch's new workers would repeat their parent's warning.
-            warns = not identity.is_loader_worker()
-            self._outbox = Outbox(self.launch_file.parent, self._is_wanted, warns)
+            self._outbox = Outbox(self.launch_file.parent, self._is_wanted, self._warns)
         self._outbox.send(pending, info.rank)
         if final or self._profiles.is_unsaved:  # a save that is under way may yet fail
             self._outbox.do("saving function profiles", lambda: self._profiles.save(final=final))
@@ -227,6 +225,10 @@ class Recording:
             world_size=rank[1] if rank else 1,
             attempt=identity.attempt(),
         )
+
+    def _warns(self) -> bool:
+        """Workers, new ones in each epoch, would repeat their parent's warning."""
+        return not (self.inherited and identity.is_helper()) or identity.is_in_a_group()
 
     def _is_wanted(self) -> bool:
         """A child can outlive the `profile()` block that it was started in."""

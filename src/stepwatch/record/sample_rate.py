@@ -1,9 +1,10 @@
 """How often to sample: densely while a run is young, and always within a budget."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable
+
+from stepwatch.record.unpatched import time
 
 _FIRST_HZ, _LAST_HZ = 100.0, 2.0
 _YOUNG_S = 2.0  # after which the rate falls as the root of the age, and so samples grow as it

@@ -1,32 +1,21 @@
 """Samples every thread's stack, from a thread of its own."""
 
 import functools
-import os
 import random
 import sys
-import threading
 from collections.abc import Callable
-from time import monotonic_ns, thread_time_ns
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from stepwatch.record import facts
-from stepwatch.record.core import CORE_NAME, core
+from stepwatch.record.core import core
 from stepwatch.record.sample import Sample
 from stepwatch.record.sample_rate import SampleRate
 from stepwatch.record.stack_table import Codes, StackTable
-from stepwatch.record.threads import own_threads, start_thread
+from stepwatch.record.stacks import known_threads, stacks
+from stepwatch.record.threads import start_thread
+from stepwatch.record.unpatched import thread, time
 from stepwatch.store.records import Suspension
 from stepwatch.store.samples import NO_THREAD, State
-
-if TYPE_CHECKING:
-    from stepwatch.record import _stacks as stacks
-else:
-    try:
-        if CORE_NAME != "c":
-            raise ImportError
-        from stepwatch.record import _stacks as stacks
-    except ImportError:
-        from stepwatch.record import stacks_twin as stacks
 
 _MAX_WATCHED: Final = 64
 _SUSPENDED_NS: Final = 3_000_000_000
@@ -65,7 +54,7 @@ class StackSampler:
         self._rate = SampleRate()
         self._raw: list[_Raw] = []
         self._codes: Codes = {}
-        self._lock = threading.Lock()
+        self._lock = thread.allocate_lock()
         self._watched: dict[int, int] = {}  # each thread's bit
         self._names: dict[int, str] = {}
         self._not_autograd: set[int] = set()
@@ -91,19 +80,19 @@ class StackSampler:
         stacks.wake_promptly()
         # Our own generator, since the script's has been seeded.
         jitter, thread_ids, thread_count = random.Random().random, self._watch(), 0
-        due_ns, cpu_before_ns = monotonic_ns(), thread_time_ns() - self._spent[1]
+        due_ns, cpu_before_ns = time.monotonic_ns(), time.thread_time_ns() - self._spent[1]
         while self._turn is turn:
             # Moments are drawn whatever the script does, and so can't fall in with its steps.
             period_ns = self._rate.period_ns
             due_ns += int(period_ns * (0.5 + jitter()))
-            runnable, waited_ns = stacks.wait_until(due_ns, thread_ids)
+            runnable, waited_ns = core.idle(stacks.wait_until, (due_ns, thread_ids))
             if self._turn is not turn:
                 return
             with self._lock:
-                found = stacks.read_stacks(self._codes, own_threads)
+                found = stacks.read_stacks(self._codes, core.own_threads)
                 now_ns, tags = core.now_ns(), core.thread_tags()
                 # A call that kept the GIL also stands for the moments that passed meanwhile.
-                late_ns, missed = monotonic_ns() - due_ns, 0.0
+                late_ns, missed = time.monotonic_ns() - due_ns, 0.0
                 if late_ns > period_ns / 2:
                     missed = int(late_ns / period_ns + jitter() - 0.5) * period_ns
                     due_ns += int(missed)
@@ -119,24 +108,18 @@ class StackSampler:
             self._late += late_ns - waited_ns > _LATE_NS
             if len(found) != thread_count or not self._taken % 16:
                 thread_ids, thread_count = self._watch(), len(found)
-                self._spent = self._taken, thread_time_ns() - cpu_before_ns
+                self._spent = self._taken, time.thread_time_ns() - cpu_before_ns
 
     def _watch(self) -> tuple[int, ...]:
-        # Not `enumerate()`, whose lock a fork could take along.
-        threads = [
-            (thread.ident, thread)
-            for thread in list(vars(threading)["_active"].values())
-            if thread.ident and type(thread).__name__ != "_DummyThread"
-        ]
-        self._names = {ident: thread.name for ident, thread in threads}
-        self._watched = {ident: bit for bit, (ident, _) in enumerate(threads[:_MAX_WATCHED])}
-        main = threading.main_thread()  # whose id is stale after a fork
-        return tuple(os.getpid() if x is main else x.native_id or 0 for _, x in threads)
+        threads = known_threads()
+        self._names = {ident: name for ident, (name, _) in threads.items()}
+        self._watched = {ident: bit for bit, ident in enumerate(list(threads)[:_MAX_WATCHED])}
+        return tuple(native_id for _, native_id in threads.values())
 
     # The rest runs on the collector's thread.
 
     def take(self) -> list[Sample]:
-        started_ns = thread_time_ns()
+        started_ns = time.thread_time_ns()
         with self._lock:
             raw, self._raw = self._raw, []
             codes, self._codes = self._codes, {}
@@ -150,7 +133,7 @@ class StackSampler:
                 "The sampler often had to wait for a core, which favours functions that block "
                 "over those that compute."
             )
-        self._rate.adjust(*self._spent, thread_time_ns() - started_ns)
+        self._rate.adjust(*self._spent, time.thread_time_ns() - started_ns)
         return samples
 
     def _samples_of(self, raw: _Raw) -> list[Sample]:

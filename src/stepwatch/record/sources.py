@@ -1,12 +1,15 @@
 """Logs passes over a source of batches, and the end of a step."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from stepwatch.record import faults
+from stepwatch.record.batches import look_into
 from stepwatch.record.core import core
 from stepwatch.record.events import RAISED, UNKNOWN_SIZE, Event
+from stepwatch.record.stored import defined, stored
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 
 _Batch = TypeVar("_Batch")
@@ -28,33 +31,33 @@ def open_iterator(source: object, make_iterator: Callable[[Any], _Batch]) -> _Ba
         core.mark(Event.ITERATE + 1, iterator_id)
 
 
+core.set_hook("look_into", look_into)
+
 _watched: dict[int, weakref.ref[Any]] = {}
 
 
 @faults.guarded("measuring batches")
 def _describe(source: object, iterator: object) -> None:
-    iterator_id, settings = id(iterator), getattr(source, "__dict__", {})
+    iterator_id, settings = id(iterator), stored(source)
     can_skip = "batch_sampler" in settings and _describe_sampler(settings["batch_sampler"])
     core.skip_measuring(iterator_id if can_skip else 0)
-
-    @uncompiled
-    def dropped(_: object, watched: dict[int, Any] = _watched, mark: Any = core.mark) -> None:
-        # Bound as defaults, since this can run while the interpreter clears its modules.
-        watched.pop(iterator_id, None)
-        mark(Event.DROPPED, iterator_id)
-
     if type(iterator).__weakrefoffset__:
+        # No Python code, in which a signal handler could run and have its exception discarded.
+        dropped = functools.partial(core.on_dropped, Event.DROPPED, iterator_id)
+        for key, reference in _watched.copy().items():
+            if reference.__callback__ is None:  # it has been called
+                _watched.pop(key, None)
         _watched[iterator_id] = weakref.ref(iterator, dropped)
 
 
 def _describe_sampler(sampler: Any) -> bool:
     """Return whether its batches need no measuring, being full or of no stated size."""
-    settings = getattr(sampler, "__dict__", {})
+    settings = stored(sampler)
     size: Any = settings.get("batch_size")
     if not (type(size) is int and 0 < size < _MAX_BATCH_SIZE):
         core.mark(Event.BATCH_SIZE, UNKNOWN_SIZE)
         return True
-    is_torchs_own = type(sampler).__module__.startswith("torch.")
+    is_torchs_own = str(defined(type(sampler), "__module__")).startswith("torch.")
     all_full = is_torchs_own and settings.get("drop_last") is True
     core.mark(Event.BATCH_SIZE, size << 1 | all_full)
     # Its length would spare measuring all but the last, but asking for it runs the script's code.

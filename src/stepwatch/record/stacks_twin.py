@@ -3,9 +3,11 @@
 import gc
 import sys
 from array import array
-from time import monotonic_ns, sleep
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
+
+from stepwatch.record.stored import stored
+from stepwatch.record.unpatched import time
 
 _MAX_DEPTH = 200
 
@@ -23,8 +25,8 @@ def wake_promptly() -> None:
 
 
 def wait_until(due_ns: int, thread_ids: tuple[int, ...], /) -> tuple[int, int]:
-    sleep(max(0, due_ns - monotonic_ns()) / 1e9)
-    return -1, max(0, monotonic_ns() - due_ns)
+    time.sleep(max(0, due_ns - time.monotonic_ns()) / 1e9)
+    return -1, max(0, time.monotonic_ns() - due_ns)
 
 
 def read_stacks(
@@ -46,7 +48,16 @@ def read_stacks(
 def _pack(frame: FrameType | None, codes: dict[int, tuple[CodeType, dict[str, Any]]]) -> bytes:
     words = array("q")
     while frame and len(words) < 2 * _MAX_DEPTH:
-        codes[id(frame.f_code)] = frame.f_code, frame.f_globals
+        if id(frame.f_code) not in codes:
+            codes[id(frame.f_code)] = frame.f_code, _lasting(frame.f_globals)
         words.extend((id(frame.f_code), frame.f_lasti))
         frame = frame.f_back
     return words.tobytes()
+
+
+def _lasting(names: dict[str, Any]) -> dict[str, Any]:
+    name = dict.get(names, "__name__")
+    if type(name) is str and stored(sys.modules.get(name)) is names:
+        return names
+    items = list(dict.items(names))
+    return {key: value for key, value in items if issubclass(type(value), str | ModuleType)}

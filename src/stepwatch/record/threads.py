@@ -1,16 +1,32 @@
-"""Our background threads, kept out of the script's way."""
+"""Our background threads, kept out of the script's way, and what they wait on.
 
-import _thread
+No garbage collection starts while one of them is at work, since it would run the script's
+finalizers there. So they wait only through `core.idle`, which lets collections start again.
+"""
+
+import contextlib
+import functools
 import os
 import signal
-from collections.abc import Callable
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 from stepwatch.record import faults
+from stepwatch.record.core import core
+from stepwatch.record.unpatched import thread, time
 
-own_threads: set[int] = set()  # their idents
+_Item = TypeVar("_Item")
+
+_FOREVER = -1.0
+# Below `signal`, which takes longer to name them all than a thread takes to start.
+_set_mask = getattr(sys.modules["_signal"], "pthread_sigmask", None)
+_CRASHES = {getattr(signal, x, 0) for x in ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")}
+_SCRIPTS_SIGNALS = tuple(sys.modules["_signal"].valid_signals() - _CRASHES)
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=own_threads.clear)
+    os.register_at_fork(after_in_child=core.forget_own_threads)
 
 
 def start_thread(work: Callable[[], None], part: str, on_fault: Callable[[], object] = int) -> bool:
@@ -20,21 +36,102 @@ def start_thread(work: Callable[[], None], part: str, on_fault: Callable[[], obj
     """
 
     def run() -> None:
-        own_threads.add(_thread.get_ident())
-        if hasattr(signal, "pthread_sigmask"):
-            # The script's signals must interrupt the script's threads.
-            crashes = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - crashes)
         try:
             work()
         except Exception as error:
             on_fault()
             faults.report(part, error)
-        finally:
-            own_threads.discard(_thread.get_ident())
 
-    try:
-        _thread.start_new_thread(run, ())
-    except RuntimeError:
-        return False
+    with _signals_blocked():
+        try:
+            thread.start_new_thread(core.run_as_own, (run,))
+        except RuntimeError as error:
+            faults.pass_on_if_the_scripts(error)
+            return False
     return True
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """A new thread inherits that. The script's signals must interrupt the script's threads."""
+    if not _set_mask:
+        yield
+        return
+    before = _set_mask(signal.SIG_BLOCK, ())
+    try:
+        _set_mask(signal.SIG_BLOCK, _SCRIPTS_SIGNALS)
+        yield
+    finally:
+        _set_mask(signal.SIG_SETMASK, before)
+
+
+def is_own_thread() -> bool:
+    return thread.get_ident() in core.own_threads
+
+
+def with_usual_thresholds(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the script's calls that read or set the thresholds of collections."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return core.with_usual_thresholds(function, args)
+
+    return call
+
+
+def sleep(seconds: float) -> None:
+    core.idle(time.sleep, (seconds,))
+
+
+class _Bell:
+    def __init__(self) -> None:
+        self._lock = thread.allocate_lock()
+        self._lock.acquire()
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # nobody has heard it since the last time
+            self._lock.release()
+
+    def wait(self, timeout_s: float | None) -> bool:
+        seconds = _FOREVER if timeout_s is None else min(max(0, timeout_s), thread.TIMEOUT_MAX)
+        return core.idle(self._lock.acquire, (True, seconds))
+
+
+class Flag:
+    """Like `threading.Event`, for one waiter."""
+
+    def __init__(self) -> None:
+        self._bell = _Bell()
+        self.is_set = False
+
+    def set(self) -> None:
+        self.is_set = True
+        self._bell.ring()
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        return self.is_set or self._bell.wait(timeout_s)
+
+
+class Mailbox(Generic[_Item]):
+    """Like `queue.SimpleQueue`, for one reader."""
+
+    def __init__(self) -> None:
+        self._bell, self._items = _Bell(), deque[_Item]()
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    def put(self, item: _Item) -> None:
+        self._items.append(item)
+        self._bell.ring()
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Return whether there is an item."""
+        while not self._items:
+            if not self._bell.wait(timeout_s):
+                return False
+        return True
+
+    def get(self) -> _Item:
+        self.wait()
+        return self._items.popleft()

@@ -2,15 +2,17 @@
 
 import contextlib
 import itertools
-import threading
-import time
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from stepwatch.record import collections_twin as _collections
 from stepwatch.record.events import ALL_THREADS, BATCH_NO_GRAD, EVENT, RAISED
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.record.unpatched import thread as _threading
+from stepwatch.record.unpatched import time
 
 _BUCKETS = 768
 _LOG_FULL = _MAX_CALLS = 16384
@@ -22,9 +24,13 @@ _FIRST_COUNTER_BIT, _STEP_COUNTERS, _RINGS, _EARLY = 5, 3 << 5, 1 << 9, 1 << 10
 
 span_cache: dict[str, Any] = {}
 
+own_threads, forget_own_threads = _collections.own_threads, _collections.forget_own_threads
+run_as_own, idle = _collections.run_as_own, _collections.idle
+with_usual_thresholds, collect_soon = _collections.with_usual_thresholds, _collections.collect_soon
+
 _hooks: dict[str, Any] = dict.fromkeys(
     ("make_span", "on_wake", "on_full", "on_edge", "grad_enabled", "wrap_closure", "clock")
-) | dict.fromkeys(("on_step", "on_span", "soon"))
+) | dict.fromkeys(("on_step", "on_span", "soon", "tensor_type", "in_function_mode", "look_into"))
 _now: Callable[[], int] = time.perf_counter_ns
 _recording = _awake = False
 _edge_codes = _optimizer_code = _gc_code = _lost_events = _shortest_call_ns = 0
@@ -36,13 +42,13 @@ _log: deque[bytes] = deque()
 _calls: deque[tuple[int, int, int, str]] = deque()
 _totals: dict["SpanBase", list[Any]] = {}
 # Re-entrant, since a signal handler or finalizer can close a span while we close another.
-_totals_lock = threading.RLock()
+_totals_lock = _threading.RLock()
 
 
 class _Thread:
     def __init__(self) -> None:
         self.number = next(_thread_numbers)
-        self.ident = threading.get_ident()
+        self.ident = _threading.get_ident()
         self.inside = self.counting_state = 0
         self.in_edge_hook = False
         self.changed_ns = 0
@@ -77,7 +83,7 @@ class _Thread:
 
 _thread_numbers = itertools.count()
 _threads: weakref.WeakSet[_Thread] = weakref.WeakSet()
-_local = threading.local()
+_local = _threading._local()
 
 
 @uncompiled
@@ -185,6 +191,7 @@ def mark_for(thread: int, code: int, detail: int, /) -> None:
 @uncompiled
 def mark(code: int, detail: int = 0, /) -> None:
     if _recording:
+        _collections.collect_if_due()
         _wake()
         if len(_log) >= _LOG_FULL:
             _call_hook("on_full")
@@ -250,23 +257,26 @@ def on_gc(stage: str, info: dict[str, int], /) -> None:
         _append_event(_this_thread(), ALL_THREADS, code, info["generation"])
 
 
-def _attribute(value: object, name: str) -> Any:
-    with contextlib.suppress(Exception):
-        return getattr(value, name)
+@uncompiled
+def on_dropped(code: int, detail: int, reference: object, /) -> None:
+    if _recording:
+        _count_event(thread := _this_thread(), code, False)
+        _append_event(thread, thread.number, code, detail)
 
 
 def _describe_batch(batch: Any, depth: int) -> int:
-    if isinstance(batch, dict):
+    kind = type(batch)
+    if issubclass(kind, dict):
         items: Any = dict.values(batch)
-    elif isinstance(batch, list | tuple):
-        items = batch
-    elif (shape := _attribute(batch, "shape")) is not None:
-        size = shape[0] if isinstance(shape, tuple) and shape else 0
-        size = size if isinstance(size, int) and 0 < size < 1 << 31 else 0
-        return size << 1 | (bool(_edge_codes) and _attribute(batch, "is_cpu") is False)
+    elif issubclass(kind, list | tuple):
+        items = (list if issubclass(kind, list) else tuple).__iter__(batch)
+    elif type(seen := _call_hook("look_into", batch)) is tuple:
+        shape, on_device = seen
+        size = next(tuple.__iter__(shape), 0) if issubclass(type(shape), tuple) else 0
+        size = size if type(size) is int and 0 < size < 1 << 31 else 0
+        return size << 1 | bool(_edge_codes and on_device)
     else:
-        data = _attribute(batch, "data")
-        items = [data] if isinstance(data, dict) else []
+        items = [] if seen is None else [seen]
     for item in itertools.islice(items, _BATCH_BREADTH if depth else 0):
         if found := _describe_batch(item, depth - 1):
             return found
@@ -296,7 +306,8 @@ class Probe:
         keyword: str = "",
         code_if_false: int = 0,
     ) -> None:
-        vars(self).update(__wrapped__=function, _settings=(code, fetches, keyword, code_if_false))
+        object.__setattr__(self, "__wrapped__", function)
+        object.__setattr__(self, "_probe_settings", (code, fetches, keyword, code_if_false))
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self.__wrapped__, name, value)
@@ -305,9 +316,25 @@ class Probe:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.__wrapped__.__class__
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return operator.getitem, ([self.__wrapped__], 0)
+
+    def __eq__(self, other: object) -> Any:
+        return self.__wrapped__ == other
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
     @uncompiled_wrapper
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        code, fetches, keyword, code_if_false = self._settings
+        code, fetches, keyword, code_if_false = self._probe_settings
         thread, bit, detail = _this_thread(), 1 << code, RAISED
         if not _recording or thread.inside & bit:
             return self.__wrapped__(*args, **kwargs)
@@ -368,7 +395,7 @@ def _all_threads() -> list[_Thread]:
 
 def start() -> None:
     global _recording, _awake, _totals_lock
-    _totals_lock = threading.RLock()  # after a fork, the old one may be held for ever
+    _totals_lock = _threading.RLock()  # after a fork, the old one may be held for ever
     for thread in _all_threads():
         thread.stack, thread.open, thread.inside, thread.counting_state = [], {}, 0, 0
     drain_spans()

@@ -1,12 +1,10 @@
 """Notices that a loop has stood still for far longer than usual. It stops nothing."""
 
-import sys
-import threading
-from types import FrameType
-
-from stepwatch.record.code_facts import describe_function
+from stepwatch.record.code_facts import describe_function, line_at
+from stepwatch.record.core import core
 from stepwatch.record.counting import Counts, counts
-from stepwatch.record.threads import own_threads
+from stepwatch.record.stack_table import Codes
+from stepwatch.record.stacks import known_threads, stacks
 from stepwatch.record.timeline import Position
 from stepwatch.store.records import Function, Stall, ThreadStack, storable
 
@@ -25,7 +23,7 @@ class Watchdog:
         self._first_step: tuple[int, int] | None = None  # when it was seen, and the count then
         self._active_ns, self._step_ns, self._longest_pause_ns = now_ns, 0.0, 0
         self._reported_ns = 0  # the length of the standstill, when it was last written
-        self._place: list[tuple[object, int]] | None = None
+        self._place: list[tuple[Function, int]] | None = None
         self._has_moved, self._seen = False, (0, 0)
         self._stood_at: Counts | None = None  # while a standstill is on record
         self._stirred_ns = 0
@@ -53,14 +51,14 @@ class Watchdog:
         idle_ns = now_ns - self._active_ns
         if not position or idle_ns < self.limit_ns / 2:
             return None
-        frames = sys._current_frames()
-        place = [(x.f_code, x.f_lineno) for x in _walk(frames.get(ident or 0))]
+        threads = _stacks(ident)
+        place = threads[0].frames
         self._has_moved |= self._place not in (None, place)
-        self._place = list(place)
+        self._place = place
         if idle_ns < max(self.limit_ns, 2 * self._reported_ns):
             return None
         self._reported_ns, has_moved, self._has_moved = idle_ns, self._has_moved, False
-        self._stood_at, threads = counts(), _stacks(frames, ident)
+        self._stood_at = counts()
         return Stall(now_ns, idle_ns, position.phase, position.is_evaluating, has_moved, threads)
 
     def _has_gone_on(self, now_ns: int) -> bool:
@@ -82,28 +80,20 @@ class Watchdog:
         self._reported_ns, self._place, self._has_moved = 0, None, False
 
 
-def _walk(frame: FrameType | None) -> list[FrameType]:
-    """The outermost first."""
-    frames: list[FrameType] = []
-    while frame and len(frames) < _MAX_FRAMES:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
-
-
-def _stacks(frames: dict[int, FrameType], training: int | None) -> list[ThreadStack]:
+def _stacks(training: int | None) -> list[ThreadStack]:
     """The training thread's first, even if it has ended."""
-    names = {ident: thread.name for ident, thread in list(vars(threading)["_active"].items())}
-    others = [ident for ident in frames if ident != training and ident not in own_threads]
+    codes: Codes = {}
+    # Not by frames, whose locals would end on this thread if their calls returned meanwhile.
+    found, known = stacks.read_stacks(codes, core.own_threads), known_threads()
+    others = [ident for ident, packed in found.items() if packed and ident != training]
 
-    def described(ident: int) -> list[tuple[Function, int]]:
-        found = [
-            (describe_function(x.f_code, x.f_globals), x.f_lineno or 0)
-            for x in _walk(frames.get(ident))
+    def described(ident: int) -> ThreadStack:
+        words = memoryview(found.get(ident) or b"").cast("q")[: 2 * _MAX_FRAMES]
+        frames = [
+            (describe_function(*codes[key]), line_at(codes[key][0], offset))
+            for key, offset in zip(words[::2], words[1::2], strict=True)
         ]
-        return [each for each in found if each[0].package != "stepwatch"]
+        name, _ = known.get(ident, ("", 0))
+        return ThreadStack(storable(name), [x for x in frames[::-1] if x[0].package != "stepwatch"])
 
-    return [
-        ThreadStack(storable(str(names.get(ident, ""))), described(ident))
-        for ident in [training or 0, *others][:_MAX_THREADS]
-    ]
+    return list(map(described, [training or 0, *others][:_MAX_THREADS]))

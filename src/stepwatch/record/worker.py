@@ -3,10 +3,10 @@
 import random
 import sys
 from collections.abc import Callable
-from time import process_time_ns
 from typing import Any
 
 from stepwatch.record.core import core
+from stepwatch.record.unpatched import time
 from stepwatch.store.records import WorkerTotals
 
 _ALWAYS_KEPT_PASSES = 8
@@ -30,7 +30,7 @@ class WorkerMeter:
         if self._is_fetching:  # the dataset has a loader of its own
             return original(*args)
         self._is_fetching = True
-        started_ns, cpu_ns = core.now_ns(), process_time_ns()
+        started_ns, cpu_ns = core.now_ns(), time.process_time_ns()
         self._first_fetch_ns = self._first_fetch_ns or started_ns
         try:
             batch = original(*args)
@@ -39,7 +39,7 @@ class WorkerMeter:
         finally:
             self._is_fetching = False
             self._busy_ns += core.now_ns() - started_ns
-            self._cpu_ns += process_time_ns() - cpu_ns
+            self._cpu_ns += time.process_time_ns() - cpu_ns
 
     def totals(self) -> WorkerTotals:
         return WorkerTotals(

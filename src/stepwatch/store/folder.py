@@ -12,6 +12,7 @@ from typing import Final
 import msgspec
 
 from stepwatch._errors import InputError
+from stepwatch.store.endings import keep_elsewhere, with_end_from_elsewhere
 from stepwatch.store.records import FORMAT_VERSION, Launch, LaunchEnd, Outcome
 
 DEFAULT_PARENT: Final = "stepwatch-runs"
@@ -20,6 +21,7 @@ PAGE_NAME: Final = "report.html"
 STOPPED_SUFFIX: Final = ".stopped.frames"  # its process went on, but could write no more
 
 _OTHER_LAUNCHES_S = 3.0
+_MAX_LAUNCH_BYTES = 1 << 24  # far more than a command line can be
 _LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+of\d+)?(\.[0-9a-f]+)?\.json")
 _RANK_NAME = re.compile(r"rank-\d+-\w+(\.stopped)?\.frames")
 
@@ -181,24 +183,28 @@ def _as_json(launch: Launch) -> bytes:
 
 def end_launch(path: Path, launch: Launch, outcome: Outcome, exit_code: int | None = None) -> None:
     """Fails silently: whoever recorded into the folder has warned already."""
-    content = _as_json(
-        msgspec.structs.replace(launch, end=LaunchEnd(time.time(), outcome, exit_code))
-    )
+    end = LaunchEnd(time.time(), outcome, exit_code)
+    content = _as_json(msgspec.structs.replace(launch, end=end))
     draft = path.with_suffix(".draft")
     try:
         draft.write_bytes(content)
         draft.replace(path)
     except OSError:
         # On a full disk, the file's last block may still have room.
-        with contextlib.suppress(OSError), path.open("r+b") as file:
-            draft.unlink(missing_ok=True)
-            file.write(content)
+        try:
+            with path.open("r+b") as file:
+                draft.unlink(missing_ok=True)
+                file.write(content)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            keep_elsewhere(launch, end)
 
 
-def wait_for_launches(folder: Path) -> None:
+def wait_for_launches(folder: Path, but: Path | None = None) -> None:
     """Other ranks and nodes end at about the same time, and should be in the report."""
     deadline = time.monotonic() + _OTHER_LAUNCHES_S
-    waiting = launch_files(folder)
+    waiting = [path for path in launch_files(folder) if path != but]
     while waiting and time.monotonic() < deadline:
         if (launch := read_launch(waiting[-1])) and not launch.end:
             time.sleep(0.05)
@@ -213,9 +219,10 @@ class _Versioned(msgspec.Struct):
 def read_launch(path: Path) -> Launch | None:
     """Return None for a damaged file."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(_MAX_LAUNCH_BYTES)
         check_version(path, msgspec.json.decode(content, type=_Versioned).format)
-        return msgspec.json.decode(content, type=Launch)
+        return with_end_from_elsewhere(msgspec.json.decode(content, type=Launch))
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         return None
 

@@ -122,6 +122,11 @@ class StoredRun:
     processes: list[StoredProcess]
     unreadable_files: list[str]
 
+    @property
+    def turned_read_only(self) -> bool:
+        """Then no process could write its end, or say that it had stopped writing."""
+        return any(each.end and each.end.is_kept_elsewhere for each in self.launches)
+
 
 def check_run(path: str | os.PathLike[str]) -> Path:
     folder = Path(os.path.expanduser(path))

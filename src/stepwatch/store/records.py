@@ -27,6 +27,7 @@ class LaunchEnd(Struct, frozen=True):
     at: Real
     outcome: Outcome
     exit_code: Whole | None = None  # negative for a signal
+    is_kept_elsewhere: bool = False  # since the folder took no more writes
 
 
 class WindowSettings(Struct, frozen=True):
@@ -66,6 +67,7 @@ class Launch(Struct, frozen=True):
     end: LaunchEnd | None = None
     settings: Settings = Settings()
     job: str = ""  # launches with the same one share a folder
+    is_in_place: bool = False  # the owner became the command, and is not its parent
 
 
 class Process(Struct, frozen=True):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from stepwatch.traces.faults import MAX_VALUE_BYTES, Damage, too_deep, too_large
+from stepwatch.traces.faults import MAX_VALUE_BYTES, Damage, too_blank, too_deep, too_large
 from stepwatch.traces.nesting import is_too_deep
 from stepwatch.traces.repair import Incomplete, mend
 
@@ -48,7 +48,15 @@ class Cursor:
 
     def peek(self) -> bytes:
         """Move past white space, and return the byte there. Empty at the end."""
-        return self.ahead(1) if self.seek(_NOT_SPACE) else b""
+        limit = self.offset + MAX_VALUE_BYTES
+        while not (match := _NOT_SPACE.search(self._text, self._at)):
+            self._at = len(self._text)
+            if self.offset > limit:
+                raise too_blank()
+            if not self.ahead(1):
+                return b""
+        self._at = match.start()
+        return match[0]
 
     def accept(self, byte: bytes) -> bool:
         if is_next := self.peek() == byte:

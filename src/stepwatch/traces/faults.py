@@ -30,6 +30,10 @@ def too_deep() -> BeyondLimit:
     return BeyondLimit(f"JSON nested deeper than {MAX_DEPTH} levels")
 
 
+def too_blank() -> BeyondLimit:
+    return BeyondLimit(f"more than {MAX_VALUE_BYTES // 10**6} MB of white space in one place")
+
+
 def too_large() -> BeyondLimit:
     return BeyondLimit(f"an event or other value larger than {MAX_VALUE_BYTES // 10**6} MB")
 

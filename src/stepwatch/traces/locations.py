@@ -25,9 +25,15 @@ def create(location: str) -> BinaryIO:
         os.makedirs(os.path.dirname(os.path.abspath(location)), exist_ok=True)
         return open(location, "wb")
     system, path = file_system(location)
-    system.makedirs(path.rpartition("/")[0], exist_ok=True)
+    make_parent(system, path)
     file: BinaryIO = system.open(path, "wb")
     return file
+
+
+def make_parent(system: Any, path: str) -> None:
+    """An object store's paths begin with a bucket, which it would try to create."""
+    if path.startswith("/") or os.path.isabs(path):
+        system.makedirs(path.rpartition("/")[0], exist_ok=True)
 
 
 def append(location: str, text: str) -> None:
@@ -36,9 +42,9 @@ def append(location: str, text: str) -> None:
         with open(location, "a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
         return
-    import fsspec
-
-    with fsspec.open(location, "a", encoding="utf-8", errors="backslashreplace") as remote:
+    system, path = file_system(location)
+    make_parent(system, path)
+    with system.open(path, "a", encoding="utf-8", errors="backslashreplace") as remote:
         remote.write(text)
 
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
 import shutil
-import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
 from stepwatch.record import identity
 from stepwatch.record.code_facts import package_of_file
-from stepwatch.record.threads import start_thread
+from stepwatch.record.threads import Flag, Mailbox, sleep, start_thread
+from stepwatch.record.unpatched import time
 from stepwatch.store import records
 from stepwatch.store.folder import summary_of, window_file
 from stepwatch.windows.journal import Journal
@@ -56,8 +54,8 @@ class Delivery:
     ) -> None:
         self._folder, self._token, self._keep = folder, token, keep
         self._handler, self._journal = handler, journal
-        self._queue = queue.SimpleQueue[Taken | threading.Event]()
-        self._has_thread, self._has_died = False, threading.Event()
+        self._queue = Mailbox[Taken | Flag]()
+        self._has_thread, self._has_died = False, Flag()
         self._submitted = self._delivered = self.saved = 0
         self._worker: Worker[Job, list[Operator] | None] | None = None
         self._replaceable = deque[Path]()
@@ -74,7 +72,7 @@ class Delivery:
         self._submitted += 1
         if not self._has_thread:
             self._has_thread = start_thread(self._run, "saving windows", self._has_died.set)
-        if self._has_thread and not self._has_died.is_set():
+        if self._has_thread and not self._has_died.is_set:
             self._queue.put(taken)
         else:
             self._deliver(taken)
@@ -84,24 +82,21 @@ class Delivery:
         self.is_recording = False
         if self._has_thread:
             self._has_thread = False
-            self._queue.put(done := threading.Event())
-            while not (done.wait(_POLL_S) or self._has_died.is_set()):
+            self._queue.put(done := Flag())
+            while not (done.wait(_POLL_S) or self._has_died.is_set):
                 pass
         self._end_worker()
 
     def _run(self) -> None:
         while True:
-            try:
-                item = self._queue.get(timeout=_IDLE_S)
-            except queue.Empty:
+            if not self._queue.wait(_IDLE_S):
                 self._end_worker()
-                continue
-            if isinstance(item, threading.Event):
+            if isinstance(item := self._queue.get(), Flag):
                 item.set()
                 return
             # The helper would take a core from the next window, and skew it.
-            deadline = monotonic() + _GIVE_WAY_S
-            while self.is_recording and self._queue.empty() and monotonic() < deadline:
+            deadline = time.monotonic() + _GIVE_WAY_S
+            while self.is_recording and not self._queue and time.monotonic() < deadline:
                 sleep(_POLL_S)
             self._deliver(item)
 

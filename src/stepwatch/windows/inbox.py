@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
-from time import monotonic, time
 
 from msgspec.structs import replace
 
 from stepwatch.record import identity
+from stepwatch.record.unpatched import time
 from stepwatch.store import requests
 from stepwatch.store.requests import Reply
 from stepwatch.windows.plans import Chosen
@@ -24,14 +24,16 @@ class Inbox:
         self._seen: dict[str, bool] = {}  # whether each has been taken on
 
     def poll(self, step: int) -> None:
-        self._progress.append((monotonic(), step))
+        self._progress.append((time.monotonic(), step))
         found = requests.read_requests(self._folder)
         for name in self._seen.keys() - found.keys():
             # One that cannot be read just now must not be taken on again later.
             if not os.path.exists(requests.request_file(self._folder, name)):
                 del self._seen[name]
         for name, request in found.items():
-            if self._seen.get(name) or (name not in self._seen and time() > request.expires_at):
+            if self._seen.get(name) or (
+                name not in self._seen and time.time() > request.expires_at
+            ):
                 continue
             reply = self._position(step)
             if name not in self._seen or request.at_step is None:

@@ -16,6 +16,7 @@ from stepwatch.record import faults, identity
 from stepwatch.record.core import core
 from stepwatch.record.counting import counts, install_rules
 from stepwatch.record.recording import Recording
+from stepwatch.record.unpatched import thread
 from stepwatch.windows.inbox import Inbox
 from stepwatch.windows.journal import Journal
 from stepwatch.windows.plans import Chosen, Scheduled
@@ -46,7 +47,7 @@ class Line:
         self._token = os.urandom(3).hex()
         self._journal = Journal(recording.inbox.append)
         self._inbox = Inbox(recording.launch_file.parent, self._token, self.request)
-        self._lock = threading.RLock()
+        self._lock = thread.RLock()
         self.is_wanted = bool(
             self._scheduled.function or settings.operators or settings.capture_on_slowdown
         )
@@ -123,7 +124,7 @@ class Switchboard:
         self._lines: dict[Recording, Line] = {}
         self._kineto: Kineto | None = None
         self._is_ringing = False
-        self._lock = threading.RLock()
+        self._lock = thread.RLock()
         install_rules()
         core.set_hook("on_step", self._on_step)
         core.set_hook("soon", self._on_overdue)
@@ -175,7 +176,7 @@ class Switchboard:
             self._kineto.before_fork()
 
     def restart_after_fork(self) -> None:
-        lines, self._lines, self._lock = self._lines, {}, threading.RLock()
+        lines, self._lines, self._lock = self._lines, {}, thread.RLock()
         self._is_ringing = False
         core.set_alarm(None)
         for line in lines.values():

@@ -1,7 +1,8 @@
 """Run at the start of every Python process under stepwatch, from a folder on PYTHONPATH.
 
-It only waits for `import torch`, so that other processes pay next to nothing. It may run in any
-version of Python 3, so annotations are quoted and nothing else of ours is imported.
+It waits for `import torch`, so that other processes pay next to nothing; and in the command's own
+process it has the end told to the watcher. It may run in any version of Python 3, so annotations
+are quoted and none of our Python modules is imported.
 """
 
 import atexit
@@ -69,6 +70,35 @@ class _JoiningLoader:
             )
 
 
+def _tell_the_watcher_of_the_end() -> None:
+    pid, _, rest = os.environ.get("STEPWATCH_WATCHER", "").partition(":")
+    if pid != str(os.getpid()) or sys.version_info < (3, 10) or "t" in sys.abiflags:
+        return
+    socket_name, _, path = rest.partition(":")
+    importing, name = sys.modules["_frozen_importlib_external"], "stepwatch.record._signals"
+    spec, original = importing.spec_from_file_location(name, path), os._exit
+    try:
+        signals = spec.loader.create_module(spec)
+    except ImportError:  # the watcher then finds out for itself
+        return
+    sys.modules.pop(name, None)
+
+    def _exit(status: int) -> "Any":
+        signals.report_exit(status)
+        original(status)
+
+    def at_exit() -> None:
+        if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+            signals.expect_interrupt()
+
+    _exit.__module__, _exit.__qualname__ = "os", "_exit"  # where pickle is to find it
+    os._exit = _exit
+    atexit.register(at_exit)
+    signals.report_to(socket_name)
+    for number in (sys.modules["_signal"].SIGINT, sys.modules["_signal"].SIGTERM):
+        signals.watch(number, False)
+
+
 def _run_the_users_own() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
@@ -83,5 +113,6 @@ def _run_the_users_own() -> None:
 
 
 if __name__ == "sitecustomize":
+    _tell_the_watcher_of_the_end()
     sys.meta_path.insert(0, StepwatchShim())
     _run_the_users_own()

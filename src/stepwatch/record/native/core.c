@@ -13,6 +13,7 @@
 #include "hooks.h"
 
 #include "clock.h"
+#include "collections.h"
 #include "threads.h"
 
 #include "counter.h"
@@ -132,6 +133,12 @@ static PyMethodDef functions[] = {
     {"before_optimizer", FAST(before_optimizer), METH_FASTCALL, NULL},
     {"after_optimizer", FAST(after_optimizer), METH_FASTCALL, NULL},
     {"on_gc", on_gc, METH_VARARGS, NULL},
+    {"on_dropped", on_dropped, METH_VARARGS, NULL},
+    {"run_as_own", run_as_own, METH_O, NULL},
+    {"idle", idle, METH_VARARGS, NULL},
+    {"with_usual_thresholds", with_usual_thresholds, METH_VARARGS, NULL},
+    {"collect_soon", collect_soon, METH_NOARGS, NULL},
+    {"forget_own_threads", forget_own_threads, METH_NOARGS, NULL},
     {"now_ns", now_ns, METH_NOARGS, NULL},
     {"set_hook", set_hook, METH_VARARGS, NULL},
     {"set_codes", set_codes, METH_VARARGS, NULL},
@@ -166,10 +173,9 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = NULL;
     int ready = (span_cache = PyDict_New()) && (busy_spans = PyList_New(0)) &&
                 (shape_name = PyUnicode_InternFromString("shape")) &&
-                (data_name = PyUnicode_InternFromString("data")) &&
                 (is_cpu_name = PyUnicode_InternFromString("is_cpu")) &&
                 (generation_name = PyUnicode_InternFromString("generation")) &&
-                (module = PyModule_Create(&definition)) &&
+                (module = PyModule_Create(&definition)) && prepare_collections(module) == 0 &&
                 PyModule_AddObjectRef(module, "span_cache", span_cache) == 0 &&
                 add_type(module, &span_spec) == 0 && bind_span_methods_once(module) == 0 &&
                 add_type(module, &probe_spec) == 0;

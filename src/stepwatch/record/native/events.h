@@ -51,6 +51,8 @@ static int log_event(int code, int64_t detail)
     Thread *thread = recording ? this_thread() : NULL;
     if (!thread)
         return 0;
+    if (are_raised && !is_own_thread() && collect_if_due() < 0)
+        return -1;
     if (wake() < 0 || (log_length >= LOG_FULL && call_hook(ON_FULL, NULL, NULL, NULL) < 0))
         return -1;
     int ring = count_event(thread, code, detail == RAISED) & (RINGS | EARLY);
@@ -134,6 +136,23 @@ static PyObject *on_gc(PyObject *Py_UNUSED(module), PyObject *args)
     int stopping = PyUnicode_CompareWithASCIIString(stage, "start") != 0;
     if (thread && generation &&
         append_event(thread, ALL_THREADS, gc_code + stopping, PyLong_AsLong(generation)) < 0)
+        return raise_afterwards();
+    Py_RETURN_NONE;
+}
+
+/* The same holds for the end of an object. */
+static PyObject *on_dropped(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int code;
+    long long detail;
+    PyObject *reference;
+    if (!PyArg_ParseTuple(args, "iLO", &code, &detail, &reference) || !check_code(code))
         return NULL;
+    Thread *thread = recording ? this_thread() : NULL;
+    if (thread) {
+        count_event(thread, code, 0);
+        if (append_event(thread, thread->number, code, detail) < 0)
+            return raise_afterwards();
+    }
     Py_RETURN_NONE;
 }

@@ -1,11 +1,11 @@
 /* The Python functions that the core calls, and whether it records. */
 enum {
     MAKE_SPAN, ON_WAKE, ON_FULL, ON_EDGE, GRAD_ENABLED, WRAP_CLOSURE, CLOCK,
-    ON_STEP, ON_SPAN, SOON, HOOK_COUNT
+    ON_STEP, ON_SPAN, SOON, TENSOR_TYPE, IN_FUNCTION_MODE, LOOK_INTO, HOOK_COUNT
 };
 static const char *const hook_names[HOOK_COUNT] = {
     "make_span", "on_wake", "on_full", "on_edge", "grad_enabled", "wrap_closure", "clock",
-    "on_step", "on_span", "soon",
+    "on_step", "on_span", "soon", "tensor_type", "in_function_mode", "look_into",
 };
 static PyObject *hooks[HOOK_COUNT];
 
@@ -22,6 +22,29 @@ static inline int call_hook(int index, PyObject *first, PyObject *second, PyObje
     Py_DECREF(hook);
     Py_XDECREF(result);
     return result ? 0 : -1;
+}
+
+static int raise_again(void *error)
+{
+    PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_DECREF(error);
+    return -1;
+}
+
+/* Python discards what a finalizer or a collection's callback raises. What the script's signal
+ * handler has raised in a hook there is raised again just afterwards. */
+static PyObject *raise_afterwards(void)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (Py_AddPendingCall(raise_again, error) < 0) {
+        PyErr_Restore(type, error, traceback);
+        return NULL;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    Py_RETURN_NONE;
 }
 
 static inline int wake(void)

@@ -2,18 +2,12 @@
 #define BATCH_DEPTH 3
 #define BATCH_BREADTH 8
 
-static PyObject *shape_name, *data_name, *is_cpu_name;
+static PyObject *shape_name, *is_cpu_name;
 
-static PyObject *attribute(PyObject *object, PyObject *name)
-{
-    PyObject *value = PyObject_GetAttr(object, name);
-    if (!value && PyErr_ExceptionMatches(PyExc_Exception))
-        PyErr_Clear();
-    return value;
-}
+static int64_t describe_batch(PyObject *batch, int depth);
 
 /* Twice the leading dimension, plus one if the array is not on the CPU. */
-static int64_t describe_array(PyObject *array, PyObject *shape)
+static int64_t describe_array(PyObject *shape, int on_device)
 {
     int64_t size = 0;
     if (PyTuple_Check(shape) && PyTuple_Size(shape) > 0) {
@@ -22,16 +16,48 @@ static int64_t describe_array(PyObject *array, PyObject *shape)
         long length = PyLong_Check(first) ? PyLong_AsLongAndOverflow(first, &overflow) : 0;
         size = length > 0 && length <= INT32_MAX ? length : 0;
     }
-    PyObject *is_cpu = edge_codes ? attribute(array, is_cpu_name) : NULL;
-    int on_device = is_cpu == Py_False;
+    return size << 1 | (edge_codes && on_device);
+}
+
+/* Whether torch alone answers for its attributes. A subclass or a mode would be asked. */
+static int is_plain_tensor(PyObject *value)
+{
+    if ((PyObject *)Py_TYPE(value) != hooks[TENSOR_TYPE] || !hooks[IN_FUNCTION_MODE])
+        return 0;
+    PyObject *in_mode = PyObject_CallNoArgs(hooks[IN_FUNCTION_MODE]);
+    Py_XDECREF(in_mode);
+    return in_mode == Py_False;
+}
+
+static int64_t describe_tensor(PyObject *tensor)
+{
+    PyObject *shape = PyObject_GetAttr(tensor, shape_name);
+    PyObject *is_cpu = shape && edge_codes ? PyObject_GetAttr(tensor, is_cpu_name) : NULL;
+    PyErr_Clear(); /* a nested tensor has no shape */
+    int64_t found = shape ? describe_array(shape, is_cpu == Py_False) : 0;
+    Py_XDECREF(shape);
     Py_XDECREF(is_cpu);
-    return size << 1 | on_device;
+    return found;
+}
+
+static int64_t describe_other(PyObject *value, int depth)
+{
+    if (!hooks[LOOK_INTO] || value == Py_None || PyUnicode_Check(value) || PyLong_Check(value))
+        return 0;
+    PyObject *seen = PyObject_CallFunctionObjArgs(hooks[LOOK_INTO], value, NULL);
+    int64_t found = 0;
+    if (seen && PyDict_Check(seen) && depth > 0)
+        found = describe_batch(seen, depth - 1);
+    else if (seen && PyTuple_Check(seen) && PyTuple_Size(seen) == 2)
+        found = describe_array(PyTuple_GetItem(seen, 0), PyTuple_GetItem(seen, 1) == Py_True);
+    Py_XDECREF(seen);
+    return found;
 }
 
 /* Describes the first array in a batch; 0 if there is none. */
 static int64_t describe_batch(PyObject *batch, int depth)
 {
-    PyObject *items = NULL, *item;
+    PyObject *item;
     int64_t found = 0;
     if (PyDict_Check(batch)) {
         Py_ssize_t position = 0;
@@ -49,12 +75,11 @@ static int64_t describe_batch(PyObject *batch, int depth)
             found = describe_batch(item, depth - 1);
             Py_DECREF(item);
         }
-    } else if ((items = attribute(batch, shape_name))) {
-        found = describe_array(batch, items);
-    } else if (!PyErr_Occurred() && (items = attribute(batch, data_name)) && PyDict_Check(items)) {
-        found = depth > 0 ? describe_batch(items, depth - 1) : 0; /* a UserDict */
+    } else if (is_plain_tensor(batch)) {
+        found = describe_tensor(batch);
+    } else if (!PyErr_Occurred()) {
+        found = describe_other(batch, depth);
     }
-    Py_XDECREF(items);
     return found;
 }
 
@@ -149,14 +174,37 @@ static PyObject *probe_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     return (PyObject *)probe;
 }
 
-/* An optimizer may look at its closure's attributes. */
+/* An optimizer may look at its closure, compare it, copy it, or send it to another process. */
 static PyObject *probe_getattr(PyObject *self, PyObject *name)
 {
-    PyObject *own = PyObject_GenericGetAttr(self, name);
-    if (own || !PyErr_ExceptionMatches(PyExc_AttributeError))
-        return own;
-    PyErr_Clear();
+    static const char *const own[] = {"__call__", "__reduce_ex__", "__wrapped__"};
+    for (size_t i = 0; i < sizeof own / sizeof *own; i++)
+        if (PyUnicode_CompareWithASCIIString(name, own[i]) == 0)
+            return PyObject_GenericGetAttr(self, name);
     return PyObject_GetAttr(((Probe *)self)->function, name);
+}
+
+static PyObject *probe_reduce(PyObject *self, PyObject *Py_UNUSED(protocol))
+{
+    PyObject *operator = PyImport_ImportModule("operator");
+    PyObject *getitem = operator ? PyObject_GetAttrString(operator, "getitem") : NULL;
+    Py_XDECREF(operator);
+    return getitem ? Py_BuildValue("N([O]i)", getitem, ((Probe *)self)->function, 0) : NULL;
+}
+
+static PyObject *probe_compare(PyObject *self, PyObject *other, int comparison)
+{
+    return PyObject_RichCompare(((Probe *)self)->function, other, comparison);
+}
+
+static Py_hash_t probe_hash(PyObject *self)
+{
+    return PyObject_Hash(((Probe *)self)->function);
+}
+
+static PyObject *probe_repr(PyObject *self)
+{
+    return PyObject_Repr(((Probe *)self)->function);
 }
 
 static int probe_setattr(PyObject *self, PyObject *name, PyObject *value)
@@ -185,12 +233,17 @@ static PyObject *probe_function(PyObject *self, void *Py_UNUSED(closure))
 }
 
 static PyGetSetDef probe_fields[] = {{"__wrapped__", probe_function, NULL, NULL, NULL}, {0}};
+static PyMethodDef probe_methods[] = {{"__reduce_ex__", probe_reduce, METH_O, NULL}, {0}};
 static PyType_Slot probe_slots[] = {
     {Py_tp_new, probe_new},
     {Py_tp_dealloc, probe_dealloc},
     {Py_tp_traverse, probe_traverse},
     {Py_tp_call, probe_call},
     {Py_tp_getset, probe_fields},
+    {Py_tp_methods, probe_methods},
+    {Py_tp_richcompare, probe_compare},
+    {Py_tp_hash, probe_hash},
+    {Py_tp_repr, probe_repr},
     {Py_tp_getattro, probe_getattr},
     {Py_tp_setattro, probe_setattr},
     {0, NULL},

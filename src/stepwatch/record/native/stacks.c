@@ -156,8 +156,34 @@ static PyObject *wait_until(PyObject *Py_UNUSED(module), PyObject *args)
     }
     PyEval_RestoreThread(state);
     restore_interval();
-    return Py_BuildValue("KL", (unsigned long long)runnable,
-                         (long long)(read_clock(CLOCK_MONOTONIC) - asked_ns));
+    long long waited_ns = read_clock(CLOCK_MONOTONIC) - asked_ns;
+    int was_enabled = PyGC_Disable(); /* this thread does not count as at work yet */
+    PyObject *result = Py_BuildValue("KL", (unsigned long long)runnable, waited_ns);
+    if (was_enabled)
+        PyGC_Enable();
+    return result;
+}
+
+/* Globals that no module holds could end on our thread, and their objects with them. Of those,
+ * only the texts and modules are kept. */
+static PyObject *lasting_globals(PyObject *frame)
+{
+    PyObject *globals = PyObject_GetAttr(frame, globals_name), *key, *value;
+    if (!globals)
+        return NULL;
+    PyObject *name = PyDict_GetItemString(globals, "__name__");
+    PyObject *module = name && PyUnicode_CheckExact(name)
+                           ? PyDict_GetItem(PyImport_GetModuleDict(), name)
+                           : NULL;
+    if (module && PyModule_Check(module) && PyModule_GetDict(module) == globals)
+        return globals;
+    PyObject *kept = PyDict_New();
+    for (Py_ssize_t at = 0; kept && PyDict_Next(globals, &at, &key, &value);)
+        if (PyUnicode_CheckExact(key) && (PyUnicode_CheckExact(value) || PyModule_Check(value)) &&
+            PyDict_SetItem(kept, key, value) < 0)
+            Py_CLEAR(kept);
+    Py_DECREF(globals);
+    return kept;
 }
 
 static int remember_code(PyObject *codes, PyObject *code, PyObject *frame)
@@ -165,7 +191,7 @@ static int remember_code(PyObject *codes, PyObject *code, PyObject *frame)
     PyObject *key = PyLong_FromVoidPtr(code), *globals = NULL, *both = NULL;
     int known = key ? PyDict_Contains(codes, key) : -1;
     if (known == 0) {
-        globals = PyObject_GetAttr(frame, globals_name);
+        globals = lasting_globals(frame);
         both = globals ? PyTuple_Pack(2, code, globals) : NULL;
         known = both ? PyDict_SetItem(codes, key, both) : -1;
     }

@@ -1,0 +1,25 @@
+"""Python's own threads, locks and clock, whatever the script has put in their place.
+
+gevent, eventlet and tests replace the functions of these modules. A new copy has the originals.
+"""
+
+from importlib.machinery import BuiltinImporter
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+__all__ = ["thread", "time"]
+
+
+def _new_copy(name: str) -> ModuleType:
+    spec = BuiltinImporter.find_spec(name)
+    assert spec
+    BuiltinImporter.exec_module(module := module_from_spec(spec))
+    return module
+
+
+if TYPE_CHECKING:
+    import _thread as thread
+    import time
+else:
+    thread, time = _new_copy("_thread"), _new_copy("time")
