@@ -23,8 +23,12 @@ def train(steps=25):
 READY = "print(os.getpid(), flush=True)"
 
 
-def started(workspace, *sources):
-    process = workspace.start_run(workspace.write(*sources))
+# Python takes stepwatch's place. Any other command is its child.
+FORMS = {"in place": (), "as a child": ("--", "env", sys.executable)}
+
+
+def started(workspace, *sources, form="in place"):
+    process = workspace.start_run(*FORMS[form], workspace.write(*sources))
     return process, int(process.stdout.readline())
 
 
@@ -49,11 +53,23 @@ def assert_kept(workspace, status, steps=25):
         ("import threading; [t.join() for t in threading.enumerate()[1:]]", 0, "complete"),
     ],
 )
-def test_the_exit_status_is_the_scripts_own(workspace, ending, exit_code, status):
-    done = workspace.run(workspace.write(MARKED_STEPS, "train()", ending), exit_code=exit_code)
+@pytest.mark.parametrize("form", FORMS)
+def test_the_exit_status_is_the_scripts_own(workspace, ending, exit_code, status, form):
+    process = workspace.start_run(*FORMS[form], workspace.write(MARKED_STEPS, "train()", ending))
+    assert process.wait() == exit_code
+    assert (workspace.out / "report.html").exists(), "as soon as the command returns"
+    done = workspace.finish(process)
     assert done.stdout == ""
     assert status in done.stderr and "25 steps" in done.stderr
     assert_kept(workspace, status)
+    assert workspace.report().run.exit_code == exit_code
+
+
+@pytest.mark.parametrize(("ending", "exit_code"), [("exit(3)", 3), ("os._exit(259)", 3)])
+def test_the_exit_status_is_known_with_nothing_imported(workspace, ending, exit_code):
+    process = workspace.start_run(workspace.write("import os", ending))
+    assert process.wait() == exit_code
+    assert (workspace.report().status, workspace.report().run.exit_code) == ("failed", exit_code)
 
 
 def test_steps_before_an_exec_are_kept(workspace):
@@ -70,11 +86,22 @@ def test_a_traceback_shows_no_frame_of_ours(workspace):
     assert_kept(workspace, "failed", 6)
 
 
-@pytest.mark.parametrize("target", ["stepwatch", "script", "group"])
+TARGETS = [("in place", "script"), ("in place", "group")]
+TARGETS += [("as a child", each) for each in ("stepwatch", "script", "group", "tree")]
+
+
+def send(number, target, process, pid):
+    tree = [each.pid for each in psutil.Process(process.pid).children(recursive=True)]
+    chosen = {"stepwatch": [process.pid], "script": [pid], "group": [-process.pid]}
+    for each in chosen.get(target, [*tree, process.pid]):
+        os.kill(each, number)
+
+
+@pytest.mark.parametrize(("form", "target"), TARGETS)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_keeps_every_step(workspace, number, target):
-    process, pid = started(workspace, MARKED_STEPS, "train()", READY, "time.sleep(60)")
-    os.kill({"stepwatch": process.pid, "script": pid, "group": -process.pid}[target], number)
+def test_a_signal_keeps_every_step(workspace, number, form, target):
+    process, pid = started(workspace, MARKED_STEPS, "train()", READY, "time.sleep(60)", form=form)
+    send(number, target, process, pid)
     done = workspace.finish(process)
     assert done.returncode == -number
     assert "25 steps" in done.stderr
@@ -99,7 +126,7 @@ def test_a_signal_in_the_middle_of_real_training(workspace, number):
     assert report.steps.count in (finished, finished + 1), "it can land just before the write"
 
 
-@pytest.mark.parametrize("target", ["stepwatch", "script", "group"])
+@pytest.mark.parametrize(("form", "target"), TARGETS)
 @pytest.mark.parametrize(
     ("then", "exit_code"),
     [
@@ -109,7 +136,7 @@ def test_a_signal_in_the_middle_of_real_training(workspace, number):
     ],
 )
 def test_a_script_that_saves_on_sigterm_still_does_and_only_once(
-    workspace, target, then, exit_code
+    workspace, form, target, then, exit_code
 ):
     handler = f"""
     def save(number, frame):
@@ -119,10 +146,9 @@ def test_a_script_that_saves_on_sigterm_still_does_and_only_once(
         {then}
     assert signal.signal(signal.SIGTERM, save) == signal.SIG_DFL
     """
-    process, pid = started(workspace, MARKED_STEPS, handler, "train()", READY, "time.sleep(60)")
-    os.kill(
-        {"stepwatch": process.pid, "script": pid, "group": -process.pid}[target], signal.SIGTERM
-    )
+    sources = MARKED_STEPS, handler, "train()", READY, "time.sleep(60)"
+    process, pid = started(workspace, *sources, form=form)
+    send(signal.SIGTERM, target, process, pid)
     done = workspace.finish(process)
     assert (done.returncode, done.stdout) == (exit_code, "saving\n")
     assert (workspace.folder / "checkpoint").exists()
@@ -133,6 +159,8 @@ def test_a_script_that_saves_on_sigterm_still_does_and_only_once(
 def test_sigterm_ends_a_process_that_is_blocked_in_native_code(workspace, library):
     block = f"""
     import ctypes
+    if {library == "PyDLL"}:  # then only what was written before is kept
+        stepwatch.attach.session.write_now()
     libc, mutex = ctypes.{library}(None), ctypes.create_string_buffer(64)
     libc.pthread_mutex_lock(mutex)
     {READY}
@@ -155,6 +183,30 @@ def test_sigterm_ends_a_process_whose_other_thread_never_releases_the_gil(worksp
     time.sleep(0.1)
     os.kill(pid, signal.SIGTERM)
     assert workspace.finish(process).returncode == -signal.SIGTERM
+
+
+def test_other_threads_stop_at_an_unhandled_sigterm(workspace):
+    """The last write is held up, as by a slow disk, and they must not use that time."""
+    script = """
+    import threading
+    def slowly(event, arguments):
+        if event == "open" and str(arguments[0]).endswith(".frames"):
+            time.sleep(0.3), os.write(1, b"written\\n")
+    def beside():
+        try:
+            while True:
+                time.sleep(0.01), os.write(1, b"tick\\n")
+        finally:
+            os.write(1, b"unwound\\n")
+    train(), stepwatch.attach.session.write_now(), sys.addaudithook(slowly)
+    threading.Thread(target=beside).start()
+    time.sleep(0.05), os.write(1, b"sent\\n"), os.kill(os.getpid(), signal.SIGTERM)
+    """
+    done = workspace.run(workspace.write(MARKED_STEPS, script), exit_code=-signal.SIGTERM)
+    after_the_signal = done.stdout.partition("sent")[2].split()
+    assert "written" in after_the_signal and "unwound" not in after_the_signal
+    assert after_the_signal.count("tick") <= 3, "of the 30 that there was time for"
+    assert_kept(workspace, "interrupted")
 
 
 def test_sigterm_to_a_whole_job_with_loader_workers(workspace):
@@ -202,10 +254,11 @@ def test_a_native_handler_that_chains_to_ours(workspace):
 
 @pytest.mark.parametrize("target", ["stepwatch", "group"])
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGXCPU, signal.SIGRTMIN + 1])
-def test_a_schedulers_warning_reaches_the_script(workspace, number, target):
+@pytest.mark.parametrize("form", FORMS)
+def test_a_schedulers_warning_reaches_the_script(workspace, number, target, form):
     handler = f"signal.signal({number}, lambda *_: (print('warned'), time.sleep(0.2), sys.exit()))"
-    process, pid = started(workspace, MARKED_STEPS, handler, READY, "time.sleep(60)")
-    assert [child.pid for child in psutil.Process(process.pid).children()] == [pid]
+    process, pid = started(workspace, MARKED_STEPS, handler, READY, "time.sleep(60)", form=form)
+    assert (pid == process.pid) == (form == "in place") and not psutil.Process(pid).children()
     os.kill(process.pid if target == "stepwatch" else -process.pid, number)
     done = workspace.finish(process)
     assert (done.returncode, done.stdout) == (0, "warned\n")
@@ -252,14 +305,19 @@ def test_lightning_stops_gracefully_on_sigterm(workspace):
     assert {x.name: x.calls for x in report.spans}["run_training_batch"] == 5
 
 
-@pytest.mark.parametrize("target", ["script", "stepwatch"])
-def test_after_sigkill_all_but_the_last_second_is_there(workspace, target):
+@pytest.mark.parametrize(
+    ("form", "target"),
+    [("in place", "script"), ("as a child", "script"), ("as a child", "stepwatch")],
+)
+def test_after_sigkill_all_but_the_last_second_is_there(workspace, form, target):
     loop = "for x in batches(25): train_on(x)\ntrain_on(next(iter(batches(1))))"
-    process, pid = started(workspace, TINY_MODEL, loop, READY, "time.sleep(60)")
+    process, pid = started(workspace, TINY_MODEL, loop, READY, "time.sleep(60)", form=form)
     time.sleep(1)
     assert_kept(workspace, "running", 26)
     os.kill(pid if target == "script" else process.pid, signal.SIGKILL)
-    assert workspace.finish(process).returncode == -signal.SIGKILL
+    done = workspace.finish(process)
+    assert done.returncode == -signal.SIGKILL
+    assert ("killed" in done.stderr and "26 steps" in done.stderr) == (target == "script")
     wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
     assert_kept(workspace, "killed", 26)
     assert "wrote no closing record" in notes_of(workspace.report())

@@ -3,6 +3,7 @@
 import signal
 import sys
 
+import pytest
 from harness import STEPWATCH, TINY_MODEL, notes_of
 
 import stepwatch
@@ -25,15 +26,16 @@ def test_a_suspension_is_no_part_of_the_loop(workspace):
     assert report.loop_s < 4 and sum(each.total_s for each in report.functions) < 4
 
 
-def test_the_exit_status_is_kept_where_sigchld_is_ignored(workspace):
+@pytest.mark.parametrize("form", [[], ["--", "env", sys.executable]], ids=["python", "command"])
+def test_the_exit_status_is_kept_where_sigchld_is_ignored(workspace, form):
     script = workspace.write("import signal; exit(3 + signal.getsignal(signal.SIGCHLD))")
     ignoring = "import os, signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); "
     ignoring += "os.execv(sys.executable, sys.argv[1:])"
-    done = workspace.python("-c", ignoring, *STEPWATCH, "run", script)
+    done = workspace.python("-c", ignoring, *STEPWATCH, "run", *form, script)
     assert done.returncode == 3 + signal.SIG_IGN
 
 
-def test_any_signal_that_would_end_stepwatch_goes_to_the_script(workspace):
+def test_any_signal_that_would_end_stepwatch_goes_to_its_child(workspace):
     script = """
     import os, signal
     numbers = {signal.SIGVTALRM, signal.SIGPROF, signal.SIGIO, signal.SIGXCPU, signal.SIGRTMIN}
@@ -42,7 +44,7 @@ def test_any_signal_that_would_end_stepwatch_goes_to_the_script(workspace):
         os.kill(os.getppid(), number)
         assert signal.sigtimedwait([number], 60)
     """
-    workspace.run(workspace.write(script))
+    workspace.run("--", "env", sys.executable, workspace.write(script))
 
 
 def test_with_no_place_for_the_default_folder_the_job_still_runs(workspace, monkeypatch, capfd):

@@ -37,9 +37,7 @@ class Workers:
 
     @cached_property
     def samples(self) -> Samples:
-        stride = len(self.processes) // _MAX_WORKERS_READ + 1
-        read = self.processes[::stride]
-        parts = [Samples.of(each.samples, StackTree(each.stacks)) for each in read]
+        parts = [Samples.of(each.samples, StackTree(each.stacks)) for each in self._read]
         return _joined(parts or [Samples.of(np.empty(0, SAMPLE_COLUMNS), StackTree([]))])
 
     @cached_property
@@ -50,6 +48,16 @@ class Workers:
     def starting(self) -> Mask:
         """In the user's code before the first batch, as in `worker_init_fn`."""
         return self.samples.where(lambda x: _is_worker_loop(x) and x.own) & ~self.fetching
+
+    @property
+    def starting_s(self) -> float:
+        """For one worker."""
+        sampled = sum(not x.worker or x.worker.is_start_sampled for x in self._read)
+        return self.samples.seconds(self.starting) / max(1, sampled)
+
+    @property
+    def _read(self) -> list[StoredProcess]:
+        return self.processes[:: len(self.processes) // _MAX_WORKERS_READ + 1]
 
 
 def _is_worker_loop(stack: Stack) -> bool:

@@ -38,7 +38,8 @@ def install(patches: Patches) -> None:
     def wrap(original: _Function) -> _Function:
         @uncompiled_wrapper
         def save(*args: Any, **kwargs: Any) -> Any:  # behind the probe, where Dynamo doesn't look
-            _note_caller(callers)
+            if core.is_awake():
+                _note_caller(callers)
             return original(*args, **kwargs)
 
         logged = core.Probe(save, Event.CHECKPOINT)

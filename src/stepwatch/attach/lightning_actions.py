@@ -4,11 +4,13 @@ import functools
 import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any, Final
 
-from stepwatch.attach.trainers import Action, callback_action
+from stepwatch.attach.trainers import LIGHTNING_PACKAGES, Action, callback_action
 from stepwatch.record.events import Event
 from stepwatch.record.spans import span
+from stepwatch.record.stored import defined, stored
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.store import rows
 
@@ -75,19 +77,29 @@ def _step(name: str, hook: str, trainer: Any) -> Timer:
 
 def _hook(name: str, holder: Any, hook: str) -> Timer:
     """Most hooks are Lightning's empty ones, and are not worth an event."""
-    function = getattr(getattr(holder, hook, None), "__func__", None)
-    module = getattr(function, "__module__", None) or ""
+    module = "" if hook in stored(holder) else _module_of(defined(type(holder), hook))
     is_empty = module.endswith((".core.hooks", ".callbacks.callback")) and "lightning" in module
     return span(name) if is_empty else Action(name, rows.HOOKS)
 
 
 def _of_callbacks(key: str, hook: str, trainer: Any) -> Timer:
-    alike = [each for each in trainer.callbacks if each.state_key == key] or [None]
+    alike = [each for each in trainer.callbacks if _has_key(each, key)] or [None]
     timers = [
         _hook(callback_action(key, number, hook), callback, hook)
         for number, callback in enumerate(alike, 1)
     ]
     return timers[0] if len(timers) == 1 else _InTurn(timers)
+
+
+def _has_key(callback: Any, key: str) -> bool:
+    """A `state_key` of the script's own is not asked for."""
+    found = defined(type(callback), "state_key")
+    module = _module_of(found.fget if type(found) is property else None)
+    return module.startswith(LIGHTNING_PACKAGES) and callback.state_key == key
+
+
+def _module_of(function: object) -> str:
+    return function.__module__ or "" if type(function) is FunctionType else ""
 
 
 class _Nested:

@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING
 from stepwatch.attach import distributed_hooks, exits, settings_hooks, torch_hooks, trainers
 from stepwatch.attach.environment import ChildEnvironment, inherited_launch_files
 from stepwatch.attach.patches import Patches
-from stepwatch.record import faults, identity
+from stepwatch.record import facts, faults, identity
 from stepwatch.record.collector import Collector
+from stepwatch.record.core import core
+from stepwatch.record.events import NO_SIGN_OF_A_LOOP, bits
 from stepwatch.record.live_totals import Meter
 from stepwatch.record.recording import Recording
 from stepwatch.record.sampler import hiding_our_interval
 from stepwatch.record.threads import with_usual_thresholds
+from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.folder import read_launch
 from stepwatch.store.records import Launch, Outcome, Settings
 from stepwatch.windows.plans import Scheduled
@@ -26,20 +29,34 @@ if TYPE_CHECKING:
     from stepwatch.windows.delivery import Handler
 
 
+_NOTHING_TO_RECORD = bits(*NO_SIGN_OF_A_LOOP)
+
+
 class _Session:
     """Runs can overlap, as when a script with its own `profile()` is under `stepwatch run`."""
 
     def __init__(self) -> None:
-        self.collector = Collector()
-        self.windows = Switchboard()
+        self._collector, self._windows = Collector(), Switchboard()
+        self._forked_ns: int | None = None  # while those two are still the parent's
+        self._worker: WorkerMeter | None = None
         self._environment = ChildEnvironment()
         self._patches = Patches()
+
+    @property
+    def collector(self) -> Collector:
+        self._leave_the_parent()
+        return self._collector
+
+    @property
+    def windows(self) -> Switchboard:
+        self._leave_the_parent()
+        return self._windows
 
     def install(self) -> None:
         with faults.contained("saving at exit"):
             exits.install(self._patches, self._finish_all, write_now)
         # First, so that these wrappers lie inside the others, and their times inside the phases.
-        settings_hooks.install(self._patches, lambda meter: self.collector.start_as_worker(meter))
+        settings_hooks.install(self._patches, self._become_a_worker)
         torch_hooks.install(self._patches)
         distributed_hooks.install(self._patches)
         trainers.install(self._patches, lambda stage: self.collector.change_stage(stage))
@@ -78,23 +95,68 @@ class _Session:
 
     @faults.guarded("saving at exit")
     def _finish_all(self, outcome: Outcome) -> None:
+        if self.is_idle_fork:
+            return
         # A script that used torch and took no step leaves a file, for the report to say so.
         even_if_empty = "torch" in sys.modules and not identity.is_helper()
         self.finish(list(self.collector.recordings), outcome, even_if_empty=even_if_empty)
 
-    def restart_after_fork(self) -> None:
-        """Threads and their locks did not come along, and what was logged is the parent's."""
-        inherited = [each for each in self.collector.recordings if each.is_open]
-        self.collector.close()
-        self.windows.restart_after_fork()
-        self.collector = Collector()
+    def _become_a_worker(self, worker_id: int, worker_count: int) -> WorkerMeter:
+        meter = self._worker = WorkerMeter(worker_id, worker_count, self._wake)
+        if meter.is_kept or not self.is_idle_fork:
+            meter.is_start_sampled = True
+            self._wake()
+        return meter
+
+    # Each page that a fork touches is copied, and most forks are brief and record nothing. So it
+    # makes a collector of its own only when it has something for one.
+
+    @property
+    def is_idle_fork(self) -> bool:
+        return self._forked_ns is not None
+
+    def before_fork(self) -> None:
+        self._windows.before_fork()
+
+    def after_fork(self) -> None:
+        self._forked_ns, self._worker = core.now_ns(), None
+        facts.take()
+        core.start()
+        core.watch_edges(0)
+        core.ignore_until_awake(_NOTHING_TO_RECORD)
+        core.set_hook("on_wake", self._wake)
+        # Those would go on recording into the parent's memory.
+        if self._windows.is_in_use or self._collector.profiles_functions:
+            self._leave_the_parent()
+
+    @faults.guarded("recording in a forked process")
+    def _wake(self) -> None:
+        for recording in self.collector.recordings:
+            recording.worker = self._worker
+        if self._collector.recordings:
+            self._collector.wake()
+
+    def _leave_the_parent(self) -> None:
+        """Threads and their locks did not come along."""
+        forked_ns, self._forked_ns = self._forked_ns, None
+        if forked_ns is None:
+            return
+        inherited = [each for each in self._collector.recordings if each.is_open]
+        own_facts, age_s = facts.take(), (core.now_ns() - forked_ns) / 1e9
+        self._collector.close()
+        self._windows.restart_after_fork()
+        self._collector = Collector()
         for each in inherited:
-            self.collector.add(recording := Recording(each.launch_file, each.settings))
-            self.windows.add(recording)
+            self._collector.add(
+                recording := Recording(each.launch_file, each.settings, age_s=age_s)
+            )
+            self._windows.add(recording)
+        for fact in own_facts:
+            facts.add(fact)
         if not inherited:
-            self.collector.close()
+            self._collector.close()
         elif "torch" in sys.modules:
-            self.collector.time_device()
+            self._collector.time_device()
 
 
 _session: _Session | None = None
@@ -133,7 +195,7 @@ def end(launch_file: Path, outcome: Outcome) -> None:
 
 @faults.guarded("writing on request")
 def write_now() -> None:
-    if _session:
+    if _session and not _session.is_idle_fork:
         _session.collector.write_now()
 
 
@@ -169,13 +231,13 @@ def _ensure_session() -> _Session:
 @faults.guarded("preparing windows for forks")
 def _before_fork() -> None:
     if _session:
-        _session.windows.before_fork()
+        _session.before_fork()
 
 
+@faults.guarded("recording in a forked process")
 def _after_fork() -> None:
     if _session:
-        with faults.contained("recording in a forked process"):
-            _session.restart_after_fork()
+        _session.after_fork()
 
 
 if hasattr(os, "register_at_fork"):

@@ -34,7 +34,7 @@ class _Repeats:
         return self._counts[settings] <= _MAX_ALIKE
 
 
-def install(patches: Patches, on_worker_start: Callable[[WorkerMeter], None]) -> None:
+def install(patches: Patches, on_worker_start: Callable[[int, int], WorkerMeter]) -> None:
     patches.after_import("torch", _loader_settings)
     patches.after_import("torch", _optimizer_settings)
 
@@ -119,27 +119,31 @@ def _optimizer_settings(patches: Patches, torch: ModuleType) -> None:
 
 
 def _loader_workers(
-    patches: Patches, torch: ModuleType, on_start: Callable[[WorkerMeter], None]
+    patches: Patches, torch: ModuleType, on_start: Callable[[int, int], WorkerMeter]
 ) -> None:
     fetching = sys.modules["torch.utils.data._utils.fetch"]
 
-    def start(worker_count: int) -> None:
-        meter = WorkerMeter(worker_count)
+    meters: list[WorkerMeter] = []
 
-        def wrap_fetch(original: _Function) -> _Function:
-            return functools.wraps(original)(lambda *args: meter.fetch(original, *args))
+    def wrap_fetch(original: _Function) -> _Function:
+        return functools.wraps(original)(lambda *args: meters[-1].fetch(original, *args))
 
-        for fetcher in (fetching._MapDatasetFetcher, fetching._IterableDatasetFetcher):
-            patches.wrap(fetcher, "fetch", wrap_fetch)
-        on_start(meter)
+    # Made here, once, and put in place only in a worker.
+    kinds = fetching._MapDatasetFetcher, fetching._IterableDatasetFetcher
+    timed = {kind: (kind.fetch, wrap_fetch(kind.fetch)) for kind in kinds}
+
+    @faults.guarded("sampling a loader's worker")
+    def start(args: tuple[Any, ...], names: tuple[str, ...]) -> None:
+        meters.append(on_start(args[names.index("worker_id")], args[names.index("num_workers")]))
+        for kind, (original, wrapper) in timed.items():
+            kind.fetch = wrapper if kind.fetch is original else wrap_fetch(kind.fetch)
 
     def wrap_loop(original: _Function) -> _Function:
-        count_at = original.__code__.co_varnames.index("num_workers")
+        names = original.__code__.co_varnames
 
         @functools.wraps(original)
         def _worker_loop(*args: Any, **kwargs: Any) -> Any:
-            with faults.contained("sampling a loader's worker"):
-                start(args[count_at])
+            start(args, names)
             return original(*args, **kwargs)
 
         return _worker_loop

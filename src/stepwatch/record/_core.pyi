@@ -114,6 +114,9 @@ def set_hook(
 ) -> None: ...
 def set_codes(optimizer: int, gc: int, /) -> None: ...
 def watch_edges(code_bits: int, /) -> None: ...
+def ignore_until_awake(code_bits: int, /) -> None:
+    """These events do not wake it, and are dropped before that. `start()` undoes this."""
+
 def set_rules(table: bytes, /) -> None:
     """Give each thread's state machine its table: 32 states by 128 columns of 16 bits.
 
@@ -144,3 +147,5 @@ def stop() -> None:
     """Stop recording. Spans that are still open end now."""
 
 def is_recording() -> bool: ...
+def is_awake() -> bool:
+    """Whether it records, and has had a span or an event."""

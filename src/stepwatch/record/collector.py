@@ -17,7 +17,6 @@ from stepwatch.record.signals import signals
 from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
 from stepwatch.record.unpatched import thread
 from stepwatch.record.watchdog import Watchdog
-from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.frozen import frozen_file, header
 from stepwatch.store.records import DeviceSlices, Outcome, SpanTotals, Stage, storable
 
@@ -45,9 +44,13 @@ class Collector:
         faults.listen(self._notes.append)
         signals.take_seen()
         core.span_cache.clear()
-        core.set_hook("on_wake", self._wake)
+        core.set_hook("on_wake", self.wake)
         core.set_hook("on_full", self._wait_for_room)
         core.start()
+
+    @property
+    def profiles_functions(self) -> bool:
+        return self._profilers.has_functions
 
     def time_device(self) -> None:
         """Call once torch is imported."""
@@ -64,13 +67,6 @@ class Collector:
         self._apply_settings()
         if not recording.inherited:
             self._background.start()  # it has a launch to end, even with no event
-
-    def start_as_worker(self, meter: WorkerMeter) -> None:
-        for recording in self.recordings:
-            recording.worker = meter
-        if self.recordings:
-            self._wake()
-            self._samples_resources = False
 
     def change_stage(self, stage: Stage) -> None:
         def change() -> None:
@@ -122,8 +118,8 @@ class Collector:
         self._profilers.fit(self.recordings, may_sample=self._training_thread_id is not None)
 
     @faults.guarded("starting to record")
-    def _wake(self) -> None:
-        self._samples_resources = not identity.is_loader_worker()
+    def wake(self) -> None:
+        self._samples_resources = not any(each.worker for each in self.recordings)
         self._training_thread_id = thread.get_native_id()
         self._watchdog.start_ns = core.now_ns()
         self._apply_settings()

@@ -53,6 +53,10 @@ FIRST_INSTANT: Final = Event.STEP
 CODE_COUNT: Final = Event.STAGE + 1
 ENDS_OF_BACKWARD: Final = (Event.BACKWARD + 1, Event.GRAD + 1)
 TRAINERS_CALLS: Final = frozenset(range(Event.LOAD, Event.PART + 1, 2))
+_BESIDE_LOOPS = (Event.CHECKPOINT, Event.STOP_WORKERS, Event.STALL, Event.SYNC)
+NO_SIGN_OF_A_LOOP: Final = frozenset(
+    {*_BESIDE_LOOPS, *(code + 1 for code in _BESIDE_LOOPS), Event.DROPPED}
+)
 
 PHASE_OF: Final = {
     Event.ITERATE: rows.DATA,

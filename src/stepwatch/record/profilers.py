@@ -20,6 +20,10 @@ class Profilers:
         self._sampler: StackSampler | None = None
         self._functions: FunctionProfiles | None = None
 
+    @property
+    def has_functions(self) -> bool:
+        return self._functions is not None
+
     def fit(self, recordings: list[Recording], *, may_sample: bool) -> None:
         """Overlapping runs share one sampler, at the highest rate that any has set."""
         spans = [name for each in recordings for name in each.settings.functions]

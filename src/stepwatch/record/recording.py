@@ -122,7 +122,7 @@ class Recording:
         self._empty_inbox()
         rows = list(self._timeline.changes())
         self._add_rows(rows)
-        if self._is_worth_a_file(rows, now_ns):
+        if self._is_worth_a_file(rows):
             if everything or self._is_due(self._summarised_ns, _INTERVAL_SHARE_OF_AGE, now_ns):
                 self._summarise(now_ns)
             is_due = everything or self._is_due(self._merged_ns, _MERGING_SHARE_OF_AGE, now_ns)
@@ -140,7 +140,7 @@ class Recording:
         end_ns = now_ns if outcome == "complete" else None
         rows = list(self._timeline.changes(final=True, end_ns=end_ns))
         self._add_rows(rows)
-        if even_if_empty or self._own_launch or self._is_worth_a_file(rows, now_ns):
+        if even_if_empty or self._own_launch or self._is_worth_a_file(rows):
             self._summarise(now_ns)
             self.samples.add_single(self._timeline.take_samples(final=True))
             self._add_samples(now_ns, merged_too=True)
@@ -170,8 +170,8 @@ class Recording:
         self._has_content |= bool(self.inbox)
         self._pending += [self.inbox.popleft() for _ in range(len(self.inbox))]
 
-    def _is_worth_a_file(self, rows: list[records.Rows], now_ns: int) -> bool:
-        is_kept_worker = self.worker is not None and now_ns >= self.worker.kept_from_ns
+    def _is_worth_a_file(self, rows: list[records.Rows]) -> bool:
+        is_kept_worker = self.worker is not None and self.worker.is_kept
         self._has_content |= bool(self._spans) or _beyond_lead(rows) or is_kept_worker
         return self._has_content
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stepwatch.record.events import ALL_THREADS, EVENT, IN_BACKWARD, Event, Guide
+from stepwatch.record.events import ALL_THREADS, EVENT, IN_BACKWARD, NO_SIGN_OF_A_LOOP, Event, Guide
 from stepwatch.record.excerpts import Excerpts
 from stepwatch.record.guided import GuidedRules
 from stepwatch.record.live_totals import LiveTotals
@@ -17,19 +17,6 @@ _MAX_THREADS = 256
 _CODE_AT = EVENT.pack(0, 0, 1, 0).index(1)  # the byte of an event that holds its code
 _COLLECTIONS = bytes([Event.GC, Event.GC + 1])  # which other threads set off too
 _COMPILING = (Event.COMPILE, Event.COMPILE + 1)
-_NO_SIGN_OF_A_LOOP = frozenset(
-    {
-        Event.CHECKPOINT,
-        Event.CHECKPOINT + 1,
-        Event.STOP_WORKERS,
-        Event.STOP_WORKERS + 1,
-        Event.STALL,
-        Event.STALL + 1,
-        Event.SYNC,
-        Event.SYNC + 1,
-        Event.DROPPED,
-    }
-)
 
 
 class Position(NamedTuple):
@@ -166,9 +153,7 @@ class Timeline:
             if number == ALL_THREADS:
                 for thread in self._threads.values():
                     thread.queued += event
-            elif number in self._threads or (
-                code not in _NO_SIGN_OF_A_LOOP and self._admit(number)
-            ):
+            elif number in self._threads or (code not in NO_SIGN_OF_A_LOOP and self._admit(number)):
                 self._threads[number].queued += event
                 self._threads[number].has_changed = True
         self._deliver()

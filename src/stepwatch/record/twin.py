@@ -33,7 +33,7 @@ _hooks: dict[str, Any] = dict.fromkeys(
 ) | dict.fromkeys(("on_step", "on_span", "soon", "tensor_type", "in_function_mode", "look_into"))
 _now: Callable[[], int] = time.perf_counter_ns
 _recording = _awake = False
-_edge_codes = _optimizer_code = _gc_code = _lost_events = _shortest_call_ns = 0
+_edge_codes = _ignored_codes = _optimizer_code = _gc_code = _lost_events = _shortest_call_ns = 0
 _unmeasured = 0, itertools.count()
 _rules = [0] * (_STATES * _COLUMNS)
 _counts = [0, 0, 0, 0]
@@ -190,7 +190,7 @@ def mark_for(thread: int, code: int, detail: int, /) -> None:
 
 @uncompiled
 def mark(code: int, detail: int = 0, /) -> None:
-    if _recording:
+    if _recording and (_awake or not _ignored_codes >> code & 1):
         _collections.collect_if_due()
         _wake()
         if len(_log) >= _LOG_FULL:
@@ -376,6 +376,11 @@ def watch_edges(code_bits: int, /) -> None:
     _edge_codes = code_bits
 
 
+def ignore_until_awake(code_bits: int, /) -> None:
+    global _ignored_codes
+    _ignored_codes = code_bits
+
+
 def thread_number() -> int:
     return _this_thread().number
 
@@ -394,14 +399,14 @@ def _all_threads() -> list[_Thread]:
 
 
 def start() -> None:
-    global _recording, _awake, _totals_lock
+    global _recording, _awake, _ignored_codes, _totals_lock
     _totals_lock = _threading.RLock()  # after a fork, the old one may be held for ever
     for thread in _all_threads():
         thread.stack, thread.open, thread.inside, thread.counting_state = [], {}, 0, 0
     drain_spans()
     drain_calls(0)
     drain_events()
-    _recording, _awake = True, False
+    _recording, _awake, _ignored_codes = True, False, 0
 
 
 def stop() -> None:
@@ -415,3 +420,7 @@ def stop() -> None:
 
 def is_recording() -> bool:
     return _recording
+
+
+def is_awake() -> bool:
+    return _recording and _awake

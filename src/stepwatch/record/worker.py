@@ -1,6 +1,6 @@
-"""A loader worker's own account of its time, and whether that is worth a file."""
+"""A loader worker's own account of its time, and whether that is worth recording."""
 
-import random
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,26 +11,34 @@ from stepwatch.store.records import WorkerTotals
 
 _ALWAYS_KEPT_PASSES = 8
 _LONG_LIFE_NS = 600_000_000_000
+_WORTH_RECORDING_NS = 200_000_000  # of fetching, beside which the start of recording is 3%
 
 
 class WorkerMeter:
-    def __init__(self, worker_count: int) -> None:
-        self._started_ns = core.now_ns()
+    def __init__(self, worker_id: int, worker_count: int, keep: Callable[[], object]) -> None:
+        """`keep` is called once the worker has proved worth recording, if it is not at first."""
+        self._started_ns, self._keep = core.now_ns(), keep
         self._first_fetch_ns: int | None = None
         self._batches = self._busy_ns = self._cpu_ns = 0
-        self._is_fetching = False
+        self._is_fetching = self.is_start_sampled = False
         # Workers that are started anew for each epoch would fill the folder. Later ones are kept
         # at random, and ever more rarely, unless they live long.
         process = sys.modules["multiprocessing.process"].current_process()
         passes = (getattr(process, "_identity", ()) or (1,))[-1] / max(1, worker_count)
-        is_chosen = random.Random().random() * passes <= _ALWAYS_KEPT_PASSES
-        self.kept_from_ns = self._started_ns + (0 if is_chosen else _LONG_LIFE_NS)
+        draw = int.from_bytes(os.urandom(4), "little") / 2**32
+        self._is_chosen = draw * passes <= _ALWAYS_KEPT_PASSES
+        # One shows how they all start.
+        self.is_kept = self._is_chosen and worker_id == 0
 
     def fetch(self, original: Callable[..., Any], *args: Any) -> Any:
         if self._is_fetching:  # the dataset has a loader of its own
             return original(*args)
-        self._is_fetching = True
-        started_ns, cpu_ns = core.now_ns(), time.process_time_ns()
+        started_ns = core.now_ns()
+        if not self.is_kept and self._is_worth_keeping(started_ns):
+            self.is_kept = True
+            self._keep()
+            started_ns = core.now_ns()
+        self._is_fetching, cpu_ns = True, time.process_time_ns()
         self._first_fetch_ns = self._first_fetch_ns or started_ns
         try:
             batch = original(*args)
@@ -42,6 +50,9 @@ class WorkerMeter:
             self._cpu_ns += time.process_time_ns() - cpu_ns
 
     def totals(self) -> WorkerTotals:
-        return WorkerTotals(
-            self._started_ns, self._first_fetch_ns, self._batches, self._busy_ns, self._cpu_ns
-        )
+        figures = self._first_fetch_ns, self._batches, self._busy_ns, self._cpu_ns
+        return WorkerTotals(self._started_ns, *figures, self.is_start_sampled)
+
+    def _is_worth_keeping(self, now_ns: int) -> bool:
+        is_busy = self._is_chosen and self._busy_ns >= _WORTH_RECORDING_NS
+        return is_busy or now_ns - self._started_ns >= _LONG_LIFE_NS

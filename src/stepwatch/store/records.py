@@ -206,6 +206,7 @@ class WorkerTotals(Struct, frozen=True, array_like=True):
     batches: Whole
     busy_ns: Whole
     cpu_ns: Whole
+    is_start_sampled: bool = True
 
 
 class OptimizerSettings(Struct, frozen=True, array_like=True):

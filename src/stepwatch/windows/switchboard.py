@@ -138,6 +138,10 @@ class Switchboard:
                 self._kineto = Kineto()
             return self._kineto
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._kineto and self._kineto.user)
+
     def watch_torch(self, patches: Patches, torch: ModuleType) -> None:
         self.kineto.watch(patches, torch)
 

@@ -19,7 +19,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     if not (repeats and loader) or total_s < ledger.floor_s:
         return
     samples, workers = ledger.samples, ledger.subject.workers
-    starting_s = workers.samples.seconds(workers.starting) / max(1, len(workers.processes))
+    starting_s = workers.starting_s
     in_own_code = starting_s >= 0.4 * total_s / len(repeats)
     waiting = samples.in_phases(DATA) & np.isin(samples.step, list(added_s))
     if in_own_code:

@@ -63,6 +63,15 @@ static PyObject *watch_edges(PyObject *Py_UNUSED(module), PyObject *codes)
     Py_RETURN_NONE;
 }
 
+static PyObject *ignore_until_awake(PyObject *Py_UNUSED(module), PyObject *codes)
+{
+    uint64_t mask = PyLong_AsUnsignedLongLong(codes);
+    if (PyErr_Occurred())
+        return NULL;
+    ignored_codes = mask;
+    Py_RETURN_NONE;
+}
+
 static PyObject *thread_number(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
     Thread *thread = this_thread();
@@ -100,7 +109,7 @@ static PyObject *start(PyObject *module, PyObject *Py_UNUSED(unused))
     Py_DECREF(stale);
     drop_calls(calls, call_count);
     log_length = lost_events = call_count = shortest_call_ns = 0;
-    awake = 0;
+    awake = ignored_codes = 0;
     recording = 1;
     Py_RETURN_NONE;
 }
@@ -118,6 +127,11 @@ static PyObject *stop(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 static PyObject *is_recording(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
     return PyBool_FromLong(recording);
+}
+
+static PyObject *is_awake(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(recording && awake);
 }
 
 static PyMethodDef functions[] = {
@@ -143,6 +157,7 @@ static PyMethodDef functions[] = {
     {"set_hook", set_hook, METH_VARARGS, NULL},
     {"set_codes", set_codes, METH_VARARGS, NULL},
     {"watch_edges", watch_edges, METH_O, NULL},
+    {"ignore_until_awake", ignore_until_awake, METH_O, NULL},
     {"set_rules", set_rules, METH_O, NULL},
     {"get_counts", get_counts, METH_NOARGS, NULL},
     {"set_alarm", set_alarm, METH_O, NULL},
@@ -153,6 +168,7 @@ static PyMethodDef functions[] = {
     {"start", start, METH_NOARGS, NULL},
     {"stop", stop, METH_NOARGS, NULL},
     {"is_recording", is_recording, METH_NOARGS, NULL},
+    {"is_awake", is_awake, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -13,7 +13,7 @@ typedef struct {
 
 static Event *event_log;
 static Py_ssize_t log_length, log_capacity, lost_events;
-static uint64_t edge_codes;
+static uint64_t edge_codes, ignored_codes;
 static int optimizer_code, gc_code;
 
 static int call_edge_hook(Thread *thread, Event event)
@@ -49,7 +49,7 @@ static int append_event(Thread *thread, int32_t number, int code, int64_t detail
 static int log_event(int code, int64_t detail)
 {
     Thread *thread = recording ? this_thread() : NULL;
-    if (!thread)
+    if (!thread || (!awake && (ignored_codes >> code & 1)))
         return 0;
     if (are_raised && !is_own_thread() && collect_if_due() < 0)
         return -1;
