@@ -77,6 +77,42 @@ def test_steps_before_an_exec_are_kept(workspace):
     assert_kept(workspace, "complete")
 
 
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("os.execlp('true', 'true')", "complete"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "killed"),
+        ("exec_in_vain(); train(); flush(); os.kill(os.getpid(), 9)", "killed"),
+    ],
+)
+def test_an_end_that_an_older_kernel_does_not_tell_of(workspace, ending, status):
+    """With no pidfd, and with the status gone once the parent has waited."""
+    older = """
+    import os, sys, stepwatch.cli.main, stepwatch.cli.watcher
+    del os.pidfd_open
+    stepwatch.cli.watcher._found_by_the_kernel = lambda *_: None
+    stepwatch.cli.main.main()
+    """
+    helpers = """
+    flush = stepwatch.attach.session.write_now
+    def exec_in_vain():
+        try:
+            os.execv("absent", ["absent"])
+        except OSError:
+            pass
+    """
+    script = workspace.write(MARKED_STEPS, helpers, "train(); flush()", ending)
+    done = workspace.python(workspace.write(older, name="older.py"), "run", "--out", "out", script)
+    assert status in done.stderr and workspace.report().status == status
+
+
+def test_a_command_that_can_not_start_leaves_no_run_and_no_report(workspace):
+    broken = "import os, stepwatch.cli.main as x; os.execvpe = lambda *_: os.stat(''); x.main()"
+    done = workspace.python("-c", broken, "run", workspace.write(""))
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "can't start" in done.stderr
+    assert not list(workspace.folder.glob("stepwatch-runs/*"))
+
+
 def test_a_traceback_shows_no_frame_of_ours(workspace):
     script = workspace.write(
         TINY_MODEL, "for x in batches(6): train_on(x)", "model(x).mean().backward(x)"

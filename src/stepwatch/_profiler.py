@@ -285,6 +285,7 @@ class Profiler:
                 if started_here and finish:
                     with faults.contained(part):
                         finish()
+            session.abandon_stuck_threads()
 
     def _print_report(self) -> None:
         from stepwatch.render.terminal import as_text

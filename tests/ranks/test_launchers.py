@@ -130,3 +130,28 @@ def test_a_block_records_to_a_url_and_keeps_its_copy_if_that_fails(monkeypatch, 
         monkeypatch.setattr(type(fsspec.filesystem("memory")), "put_file", lambda *_: 1 / 0)
     assert f"The run is kept in {profiler.out}" in capfd.readouterr().err
     assert profiler.report().status == "complete"
+
+
+def test_an_object_store_is_never_asked_to_make_a_folder(monkeypatch):
+    class Buckets(type(fsspec.filesystem("memory"))):
+        """Its paths begin with a bucket, as those of s3fs do."""
+
+        protocol, root_marker = "buckets", ""
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.removeprefix("buckets://").rstrip("/")
+
+        def mkdir(self, path, *args, **kwargs):
+            raise PermissionError("may not create buckets")
+
+        makedirs = mkdir
+
+        def put_file(self, local, remote):
+            with open(local, "rb") as file:
+                self.pipe_file(remote, file.read())
+
+    fsspec.register_implementation("buckets", Buckets, clobber=True)
+    with stepwatch.profile("buckets://team/runs/a", quiet=True), stepwatch.span("a"):
+        pass
+    assert stepwatch.load("buckets://team/runs/a").report().spans[0].name == "a"

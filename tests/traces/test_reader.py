@@ -248,6 +248,17 @@ def test_the_limit_on_an_event_is_kept():
         read(with_argument(f'"{"x" * MAX_VALUE_BYTES}"'))
 
 
+@pytest.mark.parametrize(
+    "start", [b"", b"{", b'{"traceEvents": [', CLEAN[: CLEAN.index(b"},") + 2]]
+)
+def test_endless_white_space_is_refused_just_past_the_limit(start):
+    chunks = iter([start, *[b" \n" * 500_000] * 1600])
+    with pytest.raises(Unreadable, match="more than 16 MB of white space"):
+        list(Document(chunks, msgspec.json.decode, Damage(), 1 << 19).batches())
+    assert len(list(chunks)) > 1500
+    assert read(b" " * (MAX_VALUE_BYTES - 1) + CLEAN).events == read(CLEAN).events
+
+
 @settings(max_examples=300)
 @given(
     st.lists(

@@ -62,7 +62,8 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
     def wrap_exec(original: _Function) -> _Function:
         @functools.wraps(original)
         def replace_process(*args: Any, **kwargs: Any) -> Any:
-            write()
+            if is_installed:
+                write()
             return original(*args, **kwargs)
 
         return replace_process

@@ -54,7 +54,7 @@ class _Session:
 
     def install(self) -> None:
         with faults.contained("saving at exit"):
-            exits.install(self._patches, self._finish_all, write_now)
+            exits.install(self._patches, self._finish_all, self._before_exec)
         # First, so that these wrappers lie inside the others, and their times inside the phases.
         settings_hooks.install(self._patches, self._become_a_worker)
         torch_hooks.install(self._patches)
@@ -100,6 +100,11 @@ class _Session:
         # A script that used torch and took no step leaves a file, for the report to say so.
         even_if_empty = "torch" in sys.modules and not identity.is_helper()
         self.finish(list(self.collector.recordings), outcome, even_if_empty=even_if_empty)
+
+    @faults.guarded("saving at exit")
+    def _before_exec(self) -> None:
+        if not self.is_idle_fork:
+            self.collector.write_before_exec()
 
     def _become_a_worker(self, worker_id: int, worker_count: int) -> WorkerMeter:
         meter = self._worker = WorkerMeter(worker_id, worker_count, self._wake)
@@ -195,8 +200,15 @@ def end(launch_file: Path, outcome: Outcome) -> None:
 
 @faults.guarded("writing on request")
 def write_now() -> None:
-    if _session and not _session.is_idle_fork:
+    if _session:
         _session.collector.write_now()
+
+
+@faults.guarded("recording")
+def abandon_stuck_threads() -> None:
+    """With no recording left, nothing would start the collections that they hold off."""
+    if not _session and core.is_any_at_work():
+        core.forget_own_threads()
 
 
 def meter_for(launch_file: Path) -> Meter:

@@ -89,8 +89,9 @@ def with_usual_thresholds(
 def collect_soon() -> None:
     """If another of our threads is at work too, have the main thread start a due collection."""
 
+def is_any_at_work() -> bool: ...
 def forget_own_threads() -> None:
-    """After a fork."""
+    """Those that are left no longer hold collections off."""
 
 def now_ns() -> int: ...
 def set_hook(

@@ -1,29 +1,30 @@
 """native/collections.h in Python. A thread can be preempted here, so a collection may slip by."""
 
+import gc
 from collections.abc import Callable
-from gc import get_threshold, set_threshold
 from typing import Any
 
 from stepwatch.record.unpatched import thread
 
 _OUT_OF_REACH = 2**31 - 1
+_get, _set = gc.get_threshold, gc.set_threshold  # under names that our own wrappers leave alone
 
 own_threads: set[int] = set()
 
 _at_work: set[int] = set()
-_usual = get_threshold()
+_usual = _get()
 _lock = thread.RLock()
 
 
 def _fit_thresholds(raised: bool) -> None:
     global _usual
     with _lock:
-        if (found := get_threshold())[0] != _OUT_OF_REACH:
+        if (found := _get())[0] != _OUT_OF_REACH:
             _usual = found
         if raised:
-            set_threshold(_OUT_OF_REACH, _OUT_OF_REACH, _OUT_OF_REACH)
+            _set(_OUT_OF_REACH, _OUT_OF_REACH, _OUT_OF_REACH)
         else:
-            set_threshold(*_usual)
+            _set(*_usual)
 
 
 def _set_at_work(is_at_work: bool) -> None:
@@ -67,6 +68,10 @@ def collect_if_due() -> None:
 
 def collect_soon() -> None:
     """Python has no way to ask the main thread for that."""
+
+
+def is_any_at_work() -> bool:
+    return bool(_at_work)
 
 
 def forget_own_threads() -> None:

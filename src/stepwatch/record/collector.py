@@ -18,7 +18,7 @@ from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
 from stepwatch.record.unpatched import thread
 from stepwatch.record.watchdog import Watchdog
 from stepwatch.store.frozen import frozen_file, header
-from stepwatch.store.records import DeviceSlices, Outcome, SpanTotals, Stage, storable
+from stepwatch.store.records import DeviceSlices, End, Outcome, SpanTotals, Stage, storable
 
 _RESOURCE_INTERVAL_NS = 190_000_000  # at every tick, unless a full log makes them come faster
 _JOB_TIMEOUT_S = 15.0
@@ -83,6 +83,17 @@ class Collector:
     def write_now(self) -> None:
         self._watchdog.excuse(thread.get_ident(), core.now_ns())
         self._background.do(lambda: self._tick(everything=True), _JOB_TIMEOUT_S)
+
+    def write_before_exec(self) -> None:
+        """With an end, though the call may yet fail."""
+
+        def write() -> None:
+            self._tick()
+            for recording in self._open_recordings():
+                recording.add_record(End(core.now_ns(), "complete"))
+            self._tick(everything=True)
+
+        self._background.do(write, _JOB_TIMEOUT_S)
 
     def finish(self, ending: list[Recording], outcome: Outcome, *, even_if_empty: bool) -> None:
         with faults.contained("device timing"):

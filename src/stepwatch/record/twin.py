@@ -25,6 +25,7 @@ _FIRST_COUNTER_BIT, _STEP_COUNTERS, _RINGS, _EARLY = 5, 3 << 5, 1 << 9, 1 << 10
 span_cache: dict[str, Any] = {}
 
 own_threads, forget_own_threads = _collections.own_threads, _collections.forget_own_threads
+is_any_at_work = _collections.is_any_at_work
 run_as_own, idle = _collections.run_as_own, _collections.idle
 with_usual_thresholds, collect_soon = _collections.with_usual_thresholds, _collections.collect_soon
 

@@ -251,6 +251,7 @@ def _first_impossible(table: Table) -> int:
 def _add(process: StoredProcess, record: records.Record) -> None:
     if isinstance(record, records.Rows):
         _thread(process, record.thread).put(record.first, record.packed)
+        process.end = None  # it has gone on, after an exec that failed
     elif isinstance(record, records.Resources):
         process.resources.append(record)
     elif isinstance(record, records.DeviceRows):

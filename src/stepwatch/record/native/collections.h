@@ -74,7 +74,7 @@ static PyObject *run_as_own(PyObject *Py_UNUSED(module), PyObject *work)
     if (ident && PySet_Add(own_threads, ident) == 0) {
         count_at_work(1);
         result = PyObject_CallNoArgs(work);
-        if (PySet_Discard(own_threads, ident) == 1) /* not so in a fork */
+        if (PySet_Discard(own_threads, ident) == 1) /* it may have been forgotten */
             count_at_work(-1);
     }
     Py_XDECREF(ident);
@@ -86,10 +86,9 @@ static PyObject *idle(PyObject *Py_UNUSED(module), PyObject *args)
     PyObject *wait, *arguments;
     if (!PyArg_ParseTuple(args, "OO!", &wait, &PyTuple_Type, &arguments))
         return NULL;
-    int is_own = is_own_thread();
-    count_at_work(-is_own);
+    count_at_work(-is_own_thread());
     PyObject *result = PyObject_Call(wait, arguments, NULL);
-    count_at_work(is_own);
+    count_at_work(is_own_thread());
     return result;
 }
 
@@ -112,6 +111,11 @@ static PyObject *forget_own_threads(PyObject *Py_UNUSED(module), PyObject *Py_UN
     PySet_Clear(own_threads);
     count_at_work(-threads_at_work);
     Py_RETURN_NONE;
+}
+
+static PyObject *is_any_at_work(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(threads_at_work);
 }
 
 static int prepare_collections(PyObject *module)

@@ -152,6 +152,7 @@ static PyMethodDef functions[] = {
     {"idle", idle, METH_VARARGS, NULL},
     {"with_usual_thresholds", with_usual_thresholds, METH_VARARGS, NULL},
     {"collect_soon", collect_soon, METH_NOARGS, NULL},
+    {"is_any_at_work", is_any_at_work, METH_NOARGS, NULL},
     {"forget_own_threads", forget_own_threads, METH_NOARGS, NULL},
     {"now_ns", now_ns, METH_NOARGS, NULL},
     {"set_hook", set_hook, METH_VARARGS, NULL},

@@ -48,7 +48,7 @@ static int next_turn(void)
 static void die_of(int number, int waits)
 {
     if (timers_owner == getpid())
-        timer_delete(watch_of(number)->timer);
+        timer_settime(watch_of(number)->timer, 0, &(struct itimerspec){{0, 0}, {0, 0}}, NULL);
     tell_watcher(-number, waits);
     signal(number, SIG_DFL);
     kill(getpid(), number);
