@@ -12,8 +12,10 @@ import torch
 from harness import TINY_MODEL, notes_on_the_script
 
 import stepwatch
+from stepwatch._stderr import write_stderr
 from stepwatch.record import _core, twin
 from stepwatch.record.events import Event
+from stepwatch.record.threads import Flag, start_thread
 
 asked = []
 
@@ -116,6 +118,16 @@ def test_what_a_handler_raises_in_a_hook_at_a_finalizer_reaches_the_script(recor
             del iterator
             for _ in range(10):
                 fitness()
+
+
+def test_our_threads_call_no_stderr_of_the_scripts(monkeypatch, capfd):
+    class Window:
+        write = flush = staticmethod(asked.append)
+
+    asked.clear(), monkeypatch.setattr(sys, "stderr", Window())
+    done = Flag()
+    assert start_thread(lambda: (write_stderr("said"), done.set()), "a test") and done.wait(60)
+    assert (asked, capfd.readouterr().err) == ([], "said")
 
 
 def test_a_run_under_gevent_is_recorded_as_any_other(workspace):

@@ -1,14 +1,18 @@
 import contextlib
 import os
 import sys
+from types import MethodDescriptorType
 from typing import Any
 
 
 def write_stderr(text: str) -> None:
     """Never raise, and leave nothing buffered: failing again at exit would change the status."""
+    stream: Any = sys.stderr
     threads = sys.modules.get("stepwatch.record.threads")
-    # What the script has put in its place may be a window, or otherwise bound to its thread.
-    stream: Any = sys.__stderr__ if threads and threads.is_own_thread() else sys.stderr
+    is_native = type(getattr(type(stream), "write", None)) is MethodDescriptorType
+    # One that the script has written may be a window, or otherwise bound to its thread.
+    if not is_native and threads and threads.is_own_thread():
+        stream = sys.__stderr__
     with contextlib.suppress(Exception):
         if id(stream) != id(sys.__stderr__):
             stream.write(text)
