@@ -14,9 +14,9 @@ NO_TORCH_TESTS := tests/record tests/store tests/traces tests/analysis/test_stat
 C_TESTS := tests/record tests/test_sampling.py tests/test_endings.py tests/test_faults.py \
 	tests/windows/test_steps.py
 
-.PHONY: demo test lint bench diagnosis uplot clean
+.PHONY: demo test lint bench diagnosis differential uplot clean
 .PHONY: emulated test-emulated gpu gpu-rehearsal
-.PHONY: faults fuzz sanitize soak installs pythons oldest newest
+.PHONY: faults fuzz sanitize soak installs others pythons oldest newest
 
 demo: .venv/installed
 	$(BIN)/stepwatch run examples/digits.py
@@ -37,6 +37,9 @@ bench: .venv/installed .venv-peers/installed
 
 diagnosis: .venv/installed
 	$(BIN)/python diagnosis/run.py $(ONLY)
+
+differential: .venv/installed
+	$(BIN)/python differential/run.py $(ONLY)
 
 emulated: .venv-cuda/installed
 	$(CUDA)/python diagnosis/run.py --emulated $(ONLY)
@@ -76,6 +79,12 @@ soak: .venv/installed
 
 installs: .venv/installed
 	$(BIN)/python checks/installs.py
+
+# torch comes first, so that nothing else can pull in another version.
+others:
+	checks/venv.sh others $(PYTHON) --constraint constraints.txt torch
+	checks/venv.sh others $(PYTHON) --constraint constraints.txt . pytest
+	.venv-others/bin/python checks/others.py $(ONLY)
 
 pythons:
 	for version in 3.10 3.11 3.12 3.13; do \
