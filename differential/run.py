@@ -17,6 +17,7 @@ A script declares the rest in comments between its docstring and its first impor
   # display: virtual        it has an X display
   # mount: read-only        its folder is a tmpfs in a mount namespace, and turns read-only or
                             full once it has printed "ready"
+  # limit: why              it is known to differ, and docs/limits.md says so
   # needs: git              programs; the modules that it imports need no declaration
 
 A script is skipped where something that it needs is absent.
@@ -62,6 +63,7 @@ _DECLARATIONS = {
     "trap": r"\w+",
     "display": r"virtual",
     "mount": r"read-only|full",
+    "limit": r".+",
     "needs": r".+",
 }
 _PROGRAMS = {
@@ -425,8 +427,8 @@ def check(script: Script, options: argparse.Namespace) -> tuple[str, list[str]]:
     ]
     judged = Script(script.path, {}, script.modules) if options.control else script
     differing = [(found, each) for each in endings if (found := differences(judged, alone, each))]
-    verdict = "differs" if differing else "same"
-    title = f"{verdict.upper() if differing else verdict:8} {script.name}"
+    verdict = "same" if not differing else "limit" if judged.get("limit") else "differs"
+    title = f"{verdict.upper() if verdict == 'differs' else verdict:8} {script.name}"
     lines = [f"{title}: {len(differing)} of {len(endings)} differ", *output * options.show]
     if endings:
         found, shown = differing[0] if differing else ([], endings[0])
@@ -468,7 +470,7 @@ def main() -> int:
         signal.signal(number, lambda *_: _stopping.set())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
-    counts = dict.fromkeys(("same", "differs", "broken", "skipped"), 0)
+    counts = dict.fromkeys(("same", "limit", "differs", "broken", "skipped"), 0)
     with ThreadPoolExecutor(options.jobs) as pool:
         for verdict, lines in pool.map(lambda script: check(script, options), scripts):
             if _stopping.is_set():

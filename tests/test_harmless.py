@@ -15,7 +15,7 @@ runner = runpy.run_path(RUNNER)
 QUICK = [
     script
     for script in runner["all_scripts"]()
-    if script.get("group") == "known" or "torch" not in script.modules
+    if script.get("group") == "known" or not ("torch" in script.modules or script.get("limit"))
 ]
 
 # It tells the sides apart by the variable that stepwatch sets.

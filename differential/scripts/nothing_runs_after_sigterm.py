@@ -1,6 +1,7 @@
 """Terminates a trainer and then asks its thread to publish, which a dead process cannot do."""
 
 # group: signals
+# limit: a thread that wakes as the signal comes runs until it is stopped, a moment later
 
 import multiprocessing
 import threading

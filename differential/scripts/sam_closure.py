@@ -1,6 +1,7 @@
 """Has a sharpness-aware optimizer that checks its closure's type and keeps state on the closure."""
 
 # group: closures
+# limit: `is` and `type()` tell the wrapper from the closure
 
 import _tiny
 import torch

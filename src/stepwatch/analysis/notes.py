@@ -203,7 +203,7 @@ def _on_function_profiles(run: StoredRun, status: Status) -> Iterator[str]:
 def _on_files(run: StoredRun, status: Status) -> Iterator[str]:
     if run.unreadable_files:
         yield f"These files are damaged and were left out: {listed(run.unreadable_files)}."
-    if run.turned_read_only or any(process.stopped_writing for process in run.processes):
+    if run.has_stopped_early:
         yield "Recording stopped early, as the folder could not be written to. The rest is lost."
     could_finish = status != "running" and not run.turned_read_only
     finished = [x for x in run.processes if could_finish and not x.stopped_writing]

@@ -126,7 +126,16 @@ def _loader_workers(
     meters: list[WorkerMeter] = []
 
     def wrap_fetch(original: _Function) -> _Function:
-        return functools.wraps(original)(lambda *args: meters[-1].fetch(original, *args))
+        @functools.wraps(original)
+        def fetch(*args: Any) -> Any:
+            try:
+                with meters[-1]:
+                    return original(*args)
+            except BaseException as error:  # whose traceback torch puts into its message
+                faults.hide_this_frame(error)
+                raise
+
+        return fetch
 
     # Made here, once, and put in place only in a worker.
     kinds = fetching._MapDatasetFetcher, fetching._IterableDatasetFetcher

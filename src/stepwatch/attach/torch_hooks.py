@@ -47,7 +47,11 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
         @functools.wraps(original)
         @uncompiled_wrapper
         def __next__(iterator: Any) -> Any:
-            return fetch(iterator)
+            try:
+                return fetch(iterator)
+            except BaseException as error:
+                faults.hide_this_frame(error)
+                raise
 
         return __next__
 

@@ -67,7 +67,10 @@ class OpenRun:
             report = (opened := open_run([folder])).report()
             write_text(str(folder / PAGE_NAME), [opened.page(report)])
         except Exception as error:
-            say(f"no {'page' if report else 'report'}: {error}.")
+            # A process that can't write there has said so.
+            was_told = opened.run.has_stopped_early if report else not folder.exists()
+            if not (self.quiet and was_told):
+                say(f"no {'page' if report else 'report'}: {error}.")
             return report, False
         return report, True
 

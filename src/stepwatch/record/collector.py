@@ -1,7 +1,8 @@
 """Takes what the core has logged, in the background, and hands it to each recording."""
 
+import builtins
 import functools
-import os
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,7 +16,7 @@ from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
 from stepwatch.record.signals import signals
 from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
-from stepwatch.record.unpatched import thread
+from stepwatch.record.unpatched import getpid, thread
 from stepwatch.record.watchdog import Watchdog
 from stepwatch.store.frozen import frozen_file, header
 from stepwatch.store.records import DeviceSlices, End, Outcome, SpanTotals, Stage, storable
@@ -34,7 +35,7 @@ class Collector:
         self._background = Background(self._tick, self._finish_interrupted)
         self._has_failed = self._samples_resources = False
         self._resources: ResourceSampler | None = None
-        self._sampled_ns = 0
+        self._sampled_ns, self._open = 0, builtins.open
         self._notes: list[str] = []
         self._training_thread_id: int | None = None
         self._profilers = Profilers(self._notes.append)
@@ -193,7 +194,7 @@ class Collector:
         if rank := identity.rank_and_world_size():
             self._last_resort.put_off(self._watchdog.limit_ns / 1e9)
             for recording in self._open_recordings()[:1]:
-                path = frozen_file(recording.launch_file.parent, rank[0], os.getpid())
+                path = frozen_file(recording.launch_file.parent, rank[0], getpid())
                 prepare = functools.partial(self._last_resort.prepare, path, header(ident))
                 recording.in_folder("watching for hangs", prepare)
 
@@ -246,7 +247,8 @@ class Collector:
         )
 
     def _sample_resources(self, now_ns: int) -> None:
-        if not self._samples_resources:
+        # psutil would use up a mock that the script has put there for a while.
+        if not self._samples_resources or builtins.open not in (self._open, io.open):
             return
         self._sampled_ns, self._samples_resources = now_ns, False
         with faults.contained("resource sampling"):

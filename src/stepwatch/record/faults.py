@@ -63,6 +63,13 @@ def pass_on_if_the_scripts(error: Exception) -> None:
         raise error
 
 
+@uncompiled
+def hide_this_frame(error: BaseException) -> None:
+    """For a wrapper, before a bare `raise`. From Python 3.11, the traceback then leaves it out."""
+    if error.__traceback__:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
 @contextlib.contextmanager
 def contained(part: str) -> Iterator[None]:
     try:

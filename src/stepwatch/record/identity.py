@@ -4,29 +4,30 @@ import os
 import sys
 
 from stepwatch.record.threads import is_own_thread
+from stepwatch.record.unpatched import getpid
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 _remembered: tuple[int, int] | None = None
-_remembered_in, _first_process = 0, os.getpid()
+_remembered_in, _first_process = 0, getpid()
 
 
 def remember(rank: tuple[int, int] | None) -> None:
     """A short job may have destroyed its process group before anything is written."""
     global _remembered, _remembered_in
-    _remembered, _remembered_in = rank, os.getpid()
+    _remembered, _remembered_in = rank, getpid()
 
 
 def is_in_a_group() -> bool:
     """Whether this process, and not the one that it was forked from, has joined one."""
-    return bool(_remembered) and _remembered_in == os.getpid()
+    return bool(_remembered) and _remembered_in == getpid()
 
 
 def is_helper() -> bool:
     """Whether it is a fork, or was started by multiprocessing."""
     processes = sys.modules.get("multiprocessing.process")
-    return os.getpid() != _first_process or bool(processes and processes.parent_process())
+    return getpid() != _first_process or bool(processes and processes.parent_process())
 
 
 def attempt() -> int:

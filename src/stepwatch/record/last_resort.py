@@ -12,6 +12,7 @@ from stepwatch.record import faults
 from stepwatch.record.core import core
 from stepwatch.record.signals import signals
 from stepwatch.record.threads import start_thread
+from stepwatch.record.unpatched import getpid
 
 _MOST_HEADER = 64  # bytes
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -21,7 +22,7 @@ class LastResort:
     def __init__(self) -> None:
         self._file: tuple[Path, int, int] | None = None  # with its descriptor and inode
         self._is_off = False
-        self._process = os.getpid()
+        self._process = getpid()
 
     def put_off(self, seconds: float) -> None:
         signals.put_off_dump(int(seconds))
@@ -65,5 +66,5 @@ class LastResort:
             if os.fstat(file[1]).st_ino == file[2]:
                 os.close(file[1])
             # A signal can wake a frozen process, whose stacks should then stay.
-            if self._process == os.getpid() and file[0].stat().st_size < _MOST_HEADER:
+            if self._process == getpid() and file[0].stat().st_size < _MOST_HEADER:
                 file[0].unlink()

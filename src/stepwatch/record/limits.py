@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from stepwatch.record import faults
+from stepwatch.record.unpatched import getpid
 
 _NO_LIMIT = 1 << 60
 
@@ -26,7 +27,7 @@ class Limits:
 
     def cores(self) -> float:
         affinity = getattr(os, "sched_getaffinity", None)
-        limits = [float(len(affinity(os.getpid())) if affinity else os.cpu_count() or 1)]
+        limits = [float(len(affinity(getpid())) if affinity else os.cpu_count() or 1)]
         for folder in self._cgroups("cpu"):
             quota = _numbers(folder / "cpu.max") or (
                 _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")

@@ -51,6 +51,7 @@ class Recording:
         self._was_signalled = False
         self._started_ns = core.now_ns() - round(age_s * 1e9)
         self._started_at = time.time() - age_s
+        self._id = own_launch.owner if own_launch else this_process(self._started_at)
         self._timeline = Timeline(core.now_ns())
         self.totals, self.position = self._timeline.totals, self._timeline.position
         self._outbox: Outbox | None = None
@@ -215,7 +216,7 @@ class Recording:
                 self._info, rank=number, world_size=size, versions=versions
             )
         return records.Process(
-            id=self._own_launch.owner if self._own_launch else this_process(self._started_at),
+            id=self._id,
             parent_pid=os.getppid(),
             rank=rank[0] if rank else 0,
             started_at=self._started_at,

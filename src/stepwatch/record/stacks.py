@@ -1,11 +1,11 @@
 """Chooses the C module that reads stacks, or its Python twin where that was not built."""
 
-import os
 import threading
 from typing import TYPE_CHECKING, Any
 
 from stepwatch.record.core import CORE_NAME
 from stepwatch.record.stored import stored
+from stepwatch.record.unpatched import getpid
 
 if TYPE_CHECKING:
     from stepwatch.record import _stacks as stacks
@@ -29,7 +29,7 @@ def known_threads() -> dict[int, tuple[str, int]]:
         attributes = stored(each)
         # The main thread's is stale after a fork.
         is_main = each is vars(threading)["_main_thread"]
-        native_id = os.getpid() if is_main else attributes.get("_native_id") or 0
+        native_id = getpid() if is_main else attributes.get("_native_id") or 0
         if type(each).__name__ != "_DummyThread":
             threads[ident] = str(attributes.get("_name", "")), native_id
     return threads

@@ -1,14 +1,20 @@
-"""Python's own threads, locks and clock, whatever the script has put in their place.
+"""Python's own threads, locks, clock and pid, whatever the script has put in their place.
 
 gevent, eventlet and tests replace the functions of these modules. A new copy has the originals.
 """
 
+import os
+import sys
+from collections.abc import Callable
 from importlib.machinery import BuiltinImporter
 from importlib.util import module_from_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["thread", "time"]
+__all__ = ["getpid", "thread", "time"]
+
+# It is the copy in `os` that gets replaced.
+getpid: Callable[[], int] = sys.modules[os.name].getpid
 
 
 def _new_copy(name: str) -> ModuleType:

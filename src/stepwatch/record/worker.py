@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from stepwatch.record.core import core
 from stepwatch.record.unpatched import time
@@ -19,8 +18,9 @@ class WorkerMeter:
         """`keep` is called once the worker has proved worth recording, if it is not at first."""
         self._started_ns, self._keep = core.now_ns(), keep
         self._first_fetch_ns: int | None = None
-        self._batches = self._busy_ns = self._cpu_ns = 0
-        self._is_fetching = self.is_start_sampled = False
+        self._batches = self._busy_ns = self._cpu_ns = self._depth = 0
+        self._fetch_began = 0, 0  # on the clock, and in CPU time
+        self.is_start_sampled = False
         # Workers that are started anew for each epoch would fill the folder. Later ones are kept
         # at random, and ever more rarely, unless they live long.
         process = sys.modules["multiprocessing.process"].current_process()
@@ -30,24 +30,22 @@ class WorkerMeter:
         # One shows how they all start.
         self.is_kept = self._is_chosen and worker_id == 0
 
-    def fetch(self, original: Callable[..., Any], *args: Any) -> Any:
-        if self._is_fetching:  # the dataset has a loader of its own
-            return original(*args)
-        started_ns = core.now_ns()
-        if not self.is_kept and self._is_worth_keeping(started_ns):
-            self.is_kept = True
-            self._keep()
-            started_ns = core.now_ns()
-        self._is_fetching, cpu_ns = True, time.process_time_ns()
-        self._first_fetch_ns = self._first_fetch_ns or started_ns
-        try:
-            batch = original(*args)
-            self._batches += 1
-            return batch
-        finally:
-            self._is_fetching = False
-            self._busy_ns += core.now_ns() - started_ns
-            self._cpu_ns += time.process_time_ns() - cpu_ns
+    def __enter__(self) -> None:
+        """Around each fetch. They nest where the dataset has a loader of its own."""
+        if not self._depth:
+            if not self.is_kept and self._is_worth_keeping(core.now_ns()):
+                self.is_kept = True
+                self._keep()
+            self._fetch_began = core.now_ns(), time.process_time_ns()
+            self._first_fetch_ns = self._first_fetch_ns or self._fetch_began[0]
+        self._depth += 1
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._batches += kind is None
+            self._busy_ns += core.now_ns() - self._fetch_began[0]
+            self._cpu_ns += time.process_time_ns() - self._fetch_began[1]
 
     def totals(self) -> WorkerTotals:
         figures = self._first_fetch_ns, self._batches, self._busy_ns, self._cpu_ns

@@ -127,6 +127,10 @@ class StoredRun:
         """Then no process could write its end, or say that it had stopped writing."""
         return any(each.end and each.end.is_kept_elsewhere for each in self.launches)
 
+    @property
+    def has_stopped_early(self) -> bool:
+        return self.turned_read_only or any(each.stopped_writing for each in self.processes)
+
 
 def check_run(path: str | os.PathLike[str]) -> Path:
     folder = Path(os.path.expanduser(path))

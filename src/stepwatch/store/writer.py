@@ -1,11 +1,13 @@
 """Appends to one process's rank file."""
 
 import os
+import sys
 from pathlib import Path
 
 from stepwatch.store.folder import STOPPED_SUFFIX, rank_file_name
 from stepwatch.store.frames import FILE_HEADER
 
+_system = sys.modules[os.name]  # tests and gevent replace the copies of its functions in `os`
 _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
@@ -28,13 +30,15 @@ class RankFile:
         path = self._folder / rank_file_name(rank, self._token)
         if self._path and path != self._path:
             self._path = self._path.rename(path)
-        descriptor = os.open(path, _APPEND | (0 if self._path else os.O_CREAT | os.O_EXCL), 0o666)
+        descriptor = _system.open(
+            path, _APPEND | (0 if self._path else os.O_CREAT | os.O_EXCL), 0o666
+        )
         self._path = path
         try:
             while self._unwritten:
-                del self._unwritten[: os.write(descriptor, self._unwritten)]
+                del self._unwritten[: _system.write(descriptor, self._unwritten)]
         finally:
-            os.close(descriptor)
+            _system.close(descriptor)
 
     def mark_stopped(self) -> None:
         """By renaming, which needs no free space."""

@@ -9,6 +9,8 @@ static const char *const hook_names[HOOK_COUNT] = {
 };
 static PyObject *hooks[HOOK_COUNT];
 
+#define FRAMES_TO_WAKE 100
+
 static int recording, awake;
 
 /* Hooks contain their own faults, so an error from one is the script's: Ctrl-C, say. */
@@ -52,5 +54,12 @@ static inline int wake(void)
     if (awake)
         return 0;
     awake = 1;
-    return call_hook(ON_WAKE, NULL, NULL, NULL);
+    /* Starting takes many frames, and the script may be close to its limit. */
+    int limit = Py_GetRecursionLimit();
+    int raised = limit < INT_MAX - FRAMES_TO_WAKE ? limit + FRAMES_TO_WAKE : limit;
+    Py_SetRecursionLimit(raised);
+    int result = call_hook(ON_WAKE, NULL, NULL, NULL);
+    if (Py_GetRecursionLimit() == raised)
+        Py_SetRecursionLimit(limit);
+    return result;
 }
