@@ -23,6 +23,9 @@ def extension(name: str, libraries: list[str]) -> Extension:
 
 modules = [extension("core", [])]
 if sys.platform == "linux":
-    modules += [extension("signals", ["dl", "rt"]), extension("stacks", ["dl", "pthread"])]
+    modules += [
+        extension("signals", ["dl", "pthread", "rt"]),
+        extension("stacks", ["dl", "pthread"]),
+    ]
 
 setup(ext_modules=modules, options={"bdist_wheel": {"py_limited_api": "cp310"}})

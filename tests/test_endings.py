@@ -245,6 +245,45 @@ def test_other_threads_stop_at_an_unhandled_sigterm(workspace):
     assert_kept(workspace, "interrupted")
 
 
+def test_a_fork_made_while_the_process_dies_does_not_outlive_it(workspace):
+    """An audit hook runs on our writer's thread, and so is sure to fork at that time."""
+    script = """
+    def fork(event, arguments):
+        if event == "open" and str(arguments[0]).endswith(".frames") and is_sent:
+            os.write(1, b"forking")
+            if not os.fork():
+                os.write(1, b", and lives"), os._exit(0)
+            os.wait()
+    is_sent = False
+    train(), stepwatch.attach.session.write_now(), sys.addaudithook(fork)
+    is_sent = True; os.kill(os.getpid(), signal.SIGTERM)
+    """
+    done = workspace.run(workspace.write(MARKED_STEPS, script), exit_code=-signal.SIGTERM)
+    assert "forking" in done.stdout and "lives" not in done.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_handler_that_was_set_before_any_import(workspace, number):
+    first = f"import signal; signal.signal({number}, lambda *_: print('handled'))"
+    script = workspace.write(first, MARKED_STEPS, f"train(); os.kill(os.getpid(), {number})")
+    assert workspace.run(script).stdout == "handled\n"
+    assert_kept(workspace, "interrupted")
+
+
+def test_a_failed_command_is_not_called_running_for_a_child_that_waits_for_its_end(workspace):
+    script = """
+    (gone, there), (trained, tell) = os.pipe(), os.pipe()
+    if not os.fork():
+        os.close(there), train(), stepwatch.attach.session.write_now(), os.close(tell)
+        os.read(gone, 1), os._exit(0)
+    os.close(tell), os.read(trained, 1), os._exit(1)
+    """
+    assert (
+        "failed (exit 1)"
+        in workspace.run(workspace.write(MARKED_STEPS, script), exit_code=1).stderr
+    )
+
+
 def test_sigterm_to_a_whole_job_with_loader_workers(workspace):
     loop = f"""
     for step, x in enumerate(batches(1000, num_workers=2), 1):

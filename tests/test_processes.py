@@ -164,6 +164,23 @@ def test_a_script_without_torch_sees_nothing_of_us(workspace, form):
     assert "no Python process imported torch" in notes_of(workspace.report())
 
 
+@pytest.mark.parametrize(
+    ("command", "is_in_place"),
+    [
+        (["--", sys.executable, "-u"], True),
+        (["--", "./program"], True),
+        (["--", sys.executable, "-W", "ignore", "-I"], False),
+        (["--", "env", sys.executable], False),
+    ],
+)
+def test_which_commands_take_the_place_of_stepwatch(workspace, command, is_in_place):
+    source = "import os; print(os.getpid())"
+    workspace.write(f"#!{sys.executable}", source, name="program")
+    (workspace.folder / "program").chmod(0o755)
+    process = workspace.start_run(*command, workspace.write(source), "-I")
+    assert (int(workspace.finish(process).stdout) == process.pid) == is_in_place
+
+
 def test_the_users_own_sitecustomize_still_runs(workspace):
     workspace.write("MINE = True; print('customised')", name="site/sitecustomize.py")
     script = workspace.write(

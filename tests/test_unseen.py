@@ -162,6 +162,24 @@ def test_brief_workers_and_pools_leave_few_files(workspace):
     assert len(list(workspace.out.glob("*.frames"))) == 2, "the loop's, and one worker's"
 
 
+def test_one_slow_sample_is_named_whichever_worker_has_it(workspace):
+    script = """
+    def read_huge_file():
+        time.sleep(3)
+    class Uneven(torch.utils.data.Dataset):
+        def __len__(self):
+            return 40
+        def __getitem__(self, index):
+            read_huge_file() if index == 13 else time.sleep(0.005)
+            return torch.ones(4)
+    for x in torch.utils.data.DataLoader(Uneven(), num_workers=2):
+        train_on(x)
+    """
+    workspace.run(workspace.write(TINY_MODEL, script))
+    shares = {x.function: x.share for x in workspace.report().worker_functions}
+    assert shares["read_huge_file"] > 0.7
+
+
 def test_workers_that_are_busy_are_all_recorded(workspace):
     script = """
     class Slow(torch.utils.data.Dataset):

@@ -30,6 +30,8 @@ def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
     unended = [process for process in trainers if not _has_ended(process, run.launches)]
     if run.turned_read_only and not open_launches:
         unended = []
+    if any(map(_is_held_by_its_report, run.launches)):
+        unended = [each for each in unended if not is_alive(each.info.id)]
     if len(unended) < len(trainers) and not open_launches:
         unended = [each for each in unended if not each.unread_bytes]  # which may have lost its end
     if any(is_running(launch.owner) for launch in open_launches) or any(
@@ -109,6 +111,12 @@ def _last_attempt(
     commands = {x.owner.host: x for x in in_order if not x.in_process and x.owner.host in hosts}
     launches = [*commands.values(), *(each for each in in_order if each.owner in owners)]
     return replace(run, launches=launches), trainers
+
+
+def _is_held_by_its_report(launch: Launch) -> bool:
+    """A command that was cut short waits for its report, and its children may wait for its end."""
+    was_cut_short = launch.end is not None and launch.end.outcome != "complete"
+    return launch.is_in_place and was_cut_short and bool(is_alive(launch.owner))
 
 
 def _has_ended(process: StoredProcess, launches: list[Launch]) -> bool:

@@ -19,6 +19,7 @@ from stepwatch.record.live_totals import Meter
 from stepwatch.record.recording import Recording
 from stepwatch.record.sampler import hiding_our_interval
 from stepwatch.record.threads import with_usual_thresholds
+from stepwatch.record.unpatched import thread
 from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.folder import read_launch
 from stepwatch.store.records import Launch, Outcome, Settings
@@ -39,6 +40,7 @@ class _Session:
         self._collector, self._windows = Collector(), Switchboard()
         self._forked_ns: int | None = None  # while those two are still the parent's
         self._worker: WorkerMeter | None = None
+        self._leaving = thread.RLock()
         self._environment = ChildEnvironment()
         self._patches = Patches()
 
@@ -111,6 +113,7 @@ class _Session:
         if meter.is_kept or not self.is_idle_fork:
             meter.is_start_sampled = True
             self._wake()
+        meter.keep_once_busy()
         return meter
 
     # Each page that a fork touches is copied, and most forks are brief and record nothing. So it
@@ -124,7 +127,7 @@ class _Session:
         self._windows.before_fork()
 
     def after_fork(self) -> None:
-        self._forked_ns, self._worker = core.now_ns(), None
+        self._forked_ns, self._worker, self._leaving = core.now_ns(), None, thread.RLock()
         facts.take()
         core.start()
         core.watch_edges(0)
@@ -142,10 +145,13 @@ class _Session:
             self._collector.wake()
 
     def _leave_the_parent(self) -> None:
+        with self._leaving:
+            forked_ns, self._forked_ns = self._forked_ns, None
+            if forked_ns is not None:
+                self._start_anew(forked_ns)
+
+    def _start_anew(self, forked_ns: int) -> None:
         """Threads and their locks did not come along."""
-        forked_ns, self._forked_ns = self._forked_ns, None
-        if forked_ns is None:
-            return
         inherited = [each for each in self._collector.recordings if each.is_open]
         own_facts, age_s = facts.take(), (core.now_ns() - forked_ns) / 1e9
         self._collector.close()

@@ -40,10 +40,6 @@ class OpenRun:
     upload: Upload | None
     quiet: bool
 
-    def start_uploading(self) -> None:
-        if self.upload:
-            self.upload.start()
-
     def close(self, ending: Ending | None) -> None:
         """With no ending, the report goes by what the processes wrote."""
         if ending:

@@ -17,7 +17,7 @@ from stepwatch.cli.closing import OpenRun
 from stepwatch.cli.messages import say
 from stepwatch.cli.supervisor import exit_like, supervise
 from stepwatch.cli.target import Target, find_target
-from stepwatch.cli.watcher import become, become_watched, can_watch
+from stepwatch.cli.watcher import become, become_watched, open_listener
 from stepwatch.cli.window_options import window_options, window_settings
 from stepwatch.record.joining import belongs_with, has_other_nodes
 from stepwatch.record.launch import describe_launch
@@ -94,8 +94,10 @@ def run(
 
     job = "nodes" * has_other_nodes(target.command)
     launch = describe_launch(target.command, target.script, settings, in_process=False, job=job)
-    launch = replace(launch, is_in_place=target.is_python and can_watch())
     upload = Upload(out, lambda text: say(f"warning: {text}")) if out and is_url(out) else None
+    # Only a parent keeps the job open for the last upload after a crash.
+    listener = open_listener() if target.is_our_python and not upload else None
+    launch = replace(launch, is_in_place=listener is not None)
     joins = functools.partial(belongs_with, launch)
     try:
         launch_file = claim(
@@ -112,9 +114,10 @@ def run(
     variables = os.environ | environment.joining([str(launch_file)], os.environ)
     try:
         with _starting(target):
-            if launch.is_in_place:
-                become_watched(target.command, variables, opened)
-            opened.start_uploading()
+            if listener:
+                become_watched(target.command, variables, listener, opened)
+            if upload:
+                upload.start()
             ending = supervise(target.command, variables)
     except InputError:
         with contextlib.suppress(OSError):  # nothing ran, so the folder is free to use again

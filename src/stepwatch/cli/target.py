@@ -14,7 +14,7 @@ from pathlib import Path
 from stepwatch._errors import InputError
 
 _FORMS = "give a script, `-m module` or `-- command`"
-_PYTHON, _SKIPS_THE_SHIM = re.compile(r"python[\d.]*"), re.compile(r"-[bBdiOPqsuvx]*[EIS]")
+_SKIPS_THE_SHIM = re.compile(r"-[bBdiOPqsuvx]*[EIS]")
 _MAX_SHEBANG = 256
 
 
@@ -25,18 +25,19 @@ class Target:
     script: str | None = None
 
     @property
-    def is_python(self) -> bool:
-        """Whether it is Python that will run our start-up shim, or a program written for that."""
+    def is_our_python(self) -> bool:
+        """Whether it runs in this Python and environment, and will run our start-up shim."""
         program, *arguments = self.command
         with contextlib.suppress(OSError), open(shutil.which(program) or program, "rb") as file:
             if (line := file.readline(_MAX_SHEBANG)).startswith(b"#!"):
                 words = [x for x in os.fsdecode(line[2:]).split() if Path(x).name != "env"]
                 program, *arguments = *words, program
-        path = os.path.realpath(shutil.which(program) or program)
-        options = itertools.takewhile(lambda each: each.startswith("-"), arguments)
+        found, own = Path(shutil.which(program) or program), Path(sys.executable)
+        ends_options = "-c", "-m", self.script, self.command[0]
+        options = itertools.takewhile(lambda x: x not in ends_options, arguments)
         return (
-            bool(_PYTHON.fullmatch(os.path.basename(path)))
-            and _is_binary(path)
+            found.resolve() == own.resolve()
+            and found.parent.resolve() == own.parent.resolve()
             and not any(map(_SKIPS_THE_SHIM.match, options))
         )
 

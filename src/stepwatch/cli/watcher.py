@@ -10,7 +10,6 @@ import select
 import signal
 import socket
 import struct
-import sys
 from typing import NoReturn
 
 from stepwatch.attach.environment import watched_by
@@ -23,9 +22,16 @@ _POLL_S = 0.2  # where the kernel can't tell us of a process's end
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
 
 
-def can_watch() -> bool:
-    # A container ends with its first process, and that adopts the watcher as a child.
-    return "report_to" in vars(signals) and os.getpid() != 1
+def open_listener() -> socket.socket | None:
+    """On which a watcher would hear of the command's end. None where there can be no watcher."""
+    # A container ends with its first process, and that would adopt the watcher as a child.
+    if "report_to" in vars(signals) and os.getpid() != 1:
+        with contextlib.suppress(OSError):
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind(f"\0stepwatch-{os.urandom(16).hex()}")
+            listener.listen()
+            return listener
+    return None
 
 
 def become(command: list[str], variables: dict[str, str]) -> NoReturn:
@@ -34,11 +40,11 @@ def become(command: list[str], variables: dict[str, str]) -> NoReturn:
     os.execvpe(command[0], command, variables)
 
 
-def become_watched(command: list[str], variables: dict[str, str], run: OpenRun) -> NoReturn:
-    pid, name = os.getpid(), f"stepwatch-{os.urandom(16).hex()}"
-    listener, pidfd = socket.socket(socket.AF_UNIX), _open_pidfd(pid)
-    listener.bind("\0" + name)
-    listener.listen()
+def become_watched(
+    command: list[str], variables: dict[str, str], listener: socket.socket, run: OpenRun
+) -> NoReturn:
+    pid, address = os.getpid(), listener.getsockname()
+    pidfd = _open_pidfd(pid)
     # Twice, so that the script has no child that it does not know of.
     if not (first := os.fork()):
         try:
@@ -50,10 +56,10 @@ def become_watched(command: list[str], variables: dict[str, str], run: OpenRun) 
     with contextlib.suppress(ChildProcessError):  # SIGCHLD is ignored
         os.waitpid(first, 0)
     try:
-        become(command, variables | watched_by(pid, name, signals.__file__))
+        become(command, variables | watched_by(pid, address[1:].decode(), signals.__file__))
     finally:  # nothing ran, so there is nothing to report
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect("\0" + name)
+            connection.connect(address)
 
 
 def _open_pidfd(pid: int) -> int | None:
@@ -71,12 +77,9 @@ def _detach(keep: set[int | None]) -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - keep - {nowhere}:
         os.dup2(nowhere, descriptor)  # not closed, since objects here still hold the number
-    if remote := sys.modules.get("fsspec.asyn"):  # whose thread did not come along
-        remote.reset_lock()
 
 
 def _watch(listener: socket.socket, pidfd: int | None, run: OpenRun) -> None:
-    run.start_uploading()
     owner, events = run.launch.owner, select.poll()
     events.register(listener, select.POLLIN)
     if pidfd is not None:

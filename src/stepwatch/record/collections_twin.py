@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwatch.record.unpatched import thread
 
-_OUT_OF_REACH = 2**31 - 1
+_OUT_OF_REACH = 2_147_483_047  # a value that no script would choose
 _get, _set = gc.get_threshold, gc.set_threshold  # under names that our own wrappers leave alone
 
 own_threads: set[int] = set()

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from stepwatch.record.core import core
+from stepwatch.record.threads import sleep, start_thread
 from stepwatch.record.unpatched import time
 from stepwatch.store.records import WorkerTotals
 
@@ -24,18 +25,31 @@ class WorkerMeter:
         # Workers that are started anew for each epoch would fill the folder. Later ones are kept
         # at random, and ever more rarely, unless they live long.
         process = sys.modules["multiprocessing.process"].current_process()
-        passes = (getattr(process, "_identity", ()) or (1,))[-1] / max(1, worker_count)
+        started = (getattr(process, "_identity", ()) or (1,))[-1]
+        passes = max(0, started - 1 - worker_id) // max(1, worker_count) + 1
         draw = int.from_bytes(os.urandom(4), "little") / 2**32
         self._is_chosen = draw * passes <= _ALWAYS_KEPT_PASSES
-        # One shows how they all start.
-        self.is_kept = self._is_chosen and worker_id == 0
+        # One shows how they all start, and they take turns at that.
+        self.is_kept = self._is_chosen and worker_id == (passes - 1) % max(1, worker_count)
+
+    def keep_once_busy(self) -> None:
+        """From a thread, since a single fetch may be what takes the time, or may never end."""
+
+        def watch() -> None:
+            while not self.is_kept:
+                sleep(_WORTH_RECORDING_NS / 2e9)
+                in_fetch_ns = core.now_ns() - self._fetch_began[0] if self._depth else 0
+                if self._busy_ns + in_fetch_ns >= _WORTH_RECORDING_NS:
+                    self._begin_keeping()
+
+        if self._is_chosen and not self.is_kept:
+            start_thread(watch, "sampling a loader's worker")
 
     def __enter__(self) -> None:
         """Around each fetch. They nest where the dataset has a loader of its own."""
         if not self._depth:
-            if not self.is_kept and self._is_worth_keeping(core.now_ns()):
-                self.is_kept = True
-                self._keep()
+            if not self.is_kept and core.now_ns() - self._started_ns >= _LONG_LIFE_NS:
+                self._begin_keeping()
             self._fetch_began = core.now_ns(), time.process_time_ns()
             self._first_fetch_ns = self._first_fetch_ns or self._fetch_began[0]
         self._depth += 1
@@ -51,6 +65,6 @@ class WorkerMeter:
         figures = self._first_fetch_ns, self._batches, self._busy_ns, self._cpu_ns
         return WorkerTotals(self._started_ns, *figures, self.is_start_sampled)
 
-    def _is_worth_keeping(self, now_ns: int) -> bool:
-        is_busy = self._is_chosen and self._busy_ns >= _WORTH_RECORDING_NS
-        return is_busy or now_ns - self._started_ns >= _LONG_LIFE_NS
+    def _begin_keeping(self) -> None:
+        self.is_kept = True
+        self._keep()

@@ -71,8 +71,9 @@ class _JoiningLoader:
 
 
 def _tell_the_watcher_of_the_end() -> None:
+    """The command may never import torch, and so never get the hooks of exits.py."""
     pid, _, rest = os.environ.get("STEPWATCH_WATCHER", "").partition(":")
-    if pid != str(os.getpid()) or sys.version_info < (3, 10) or "t" in sys.abiflags:
+    if pid != str(os.getpid()):
         return
     socket_name, _, path = rest.partition(":")
     importing, name = sys.modules["_frozen_importlib_external"], "stepwatch.record._signals"
@@ -82,20 +83,29 @@ def _tell_the_watcher_of_the_end() -> None:
     except ImportError:  # the watcher then finds out for itself
         return
     sys.modules.pop(name, None)
+    below = sys.modules["_signal"]
+    set_handler, watched = below.signal, (below.SIGINT, below.SIGTERM)
 
     def _exit(status: int) -> "Any":
         signals.report_exit(status)
         original(status)
+
+    def signal(number: int, handler: "Any") -> "Any":
+        previous = set_handler(number, handler)
+        if number in watched:
+            signals.watch(number, True)
+        return previous
 
     def at_exit() -> None:
         if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
             signals.expect_interrupt()
 
     _exit.__module__, _exit.__qualname__ = "os", "_exit"  # where pickle is to find it
-    os._exit = _exit
+    signal.__doc__ = set_handler.__doc__
+    os._exit, vars(below)["signal"] = _exit, signal
     atexit.register(at_exit)
     signals.report_to(socket_name)
-    for number in (sys.modules["_signal"].SIGINT, sys.modules["_signal"].SIGTERM):
+    for number in watched:
         signals.watch(number, False)
 
 

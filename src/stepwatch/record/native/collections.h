@@ -3,6 +3,8 @@
  * While one of ours is at work, the thresholds are out of reach. They serve better than
  * gc.disable(), which scripts call themselves and would race with.
  */
+#define OUT_OF_REACH 2147483047 /* a value that no script would choose */
+
 static PyObject *own_threads, *get_threshold, *set_threshold, *out_of_reach, *usual_thresholds;
 static int threads_at_work, are_raised, is_collection_asked;
 
@@ -23,7 +25,7 @@ static void fit_thresholds(int raise)
     PyErr_Fetch(&type, &value, &traceback);
     int was_enabled = PyGC_Disable();
     PyObject *found = PyObject_CallNoArgs(get_threshold);
-    if (found && PyLong_AsLong(PyTuple_GetItem(found, 0)) != INT_MAX) {
+    if (found && PyLong_AsLong(PyTuple_GetItem(found, 0)) != OUT_OF_REACH) {
         PyObject *earlier = usual_thresholds;
         usual_thresholds = found;
         found = earlier;
@@ -123,7 +125,7 @@ static int prepare_collections(PyObject *module)
     PyObject *gc = PyImport_ImportModule("gc");
     int ready = gc && (get_threshold = PyObject_GetAttrString(gc, "get_threshold")) &&
                 (set_threshold = PyObject_GetAttrString(gc, "set_threshold")) &&
-                (out_of_reach = Py_BuildValue("iii", INT_MAX, INT_MAX, INT_MAX)) &&
+                (out_of_reach = Py_BuildValue("iii", OUT_OF_REACH, INT_MAX, INT_MAX)) &&
                 (own_threads = PySet_New(NULL));
     Py_XDECREF(gc);
     return ready ? PyModule_AddObjectRef(module, "own_threads", own_threads) : -1;

@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -120,6 +121,13 @@ static void handle(int number, siginfo_t *info, void *context)
     errno = saved_errno;
 }
 
+/* The thread that forked would have been dead by then, so this process must not exist. */
+static void die_if_forked_late(void)
+{
+    if (fatal_signal)
+        kill(getpid(), SIGKILL);
+}
+
 static int read_action(int number, struct sigaction *action)
 {
     if (number == SIGINT || number == SIGTERM)
@@ -134,13 +142,15 @@ static PyObject *watch(PyObject *Py_UNUSED(module), PyObject *args)
     int number, was_replaced;
     if (!PyArg_ParseTuple(args, "ip", &number, &was_replaced) || read_action(number, &action) < 0)
         return NULL;
+    if (action.sa_sigaction == handle)
+        Py_RETURN_NONE;
     Watch *watch = watch_of(number);
     int is_default = action.sa_handler == SIG_DFL;
     if (was_replaced || is_default)
         watch->is_installed = 0;
     /* A container's first process ignores signals that it has no handler for. */
     int ignored = action.sa_handler == SIG_IGN || (is_default && getpid() == 1);
-    if (watch->is_installed || ignored || action.sa_sigaction == handle)
+    if (watch->is_installed || ignored)
         Py_RETURN_NONE;
 
     watch->previous = action;
@@ -244,5 +254,6 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__signals(void)
 {
+    pthread_atfork(NULL, NULL, die_if_forked_late);
     return PyModule_Create(&definition);
 }
