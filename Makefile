@@ -87,19 +87,19 @@ others:
 	.venv-others/bin/python checks/others.py $(ONLY)
 
 pythons:
-	for version in 3.10 3.11 3.12 3.13; do \
+	for version in 3.10 3.11 3.12 3.13 3.14; do \
 		checks/venv.sh $$version python$$version . 'fsspec[http]' requests hypothesis pandas \
 			polars pytest && \
 		.venv-$$version/bin/pytest --quiet $(NO_TORCH_TESTS) || exit 1; \
 	done
 
 oldest:
-	checks/venv.sh oldest python3.10 '.[dev]' torch==2.9.1 'lightning==2.5.*' \
-		'pytorch-lightning==2.5.*'
+	checks/venv.sh oldest python3.10 '.[dev]' torch==2.4.1 'lightning==2.2.*' \
+		'pytorch-lightning==2.2.*' 'transformers==4.45.*' 'accelerate==0.34.*'
 	.venv-oldest/bin/pytest --numprocesses 2 $(ONLY)
 
 newest:
-	checks/venv.sh newest python3.13 '.[dev]' torch==2.14.1
+	checks/venv.sh newest python3.14 '.[dev]' torch==2.14.1
 	.venv-newest/bin/pytest --numprocesses 2 $(ONLY)
 
 uplot:

@@ -47,6 +47,7 @@ def main() -> None:
             eval_strategy="steps",
             eval_steps=options.steps,
             save_only_model=True,
+            report_to=[],
             dataloader_pin_memory=torch.cuda.is_available(),
         )
         trainer = Trainer(

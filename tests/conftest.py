@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import itertools
+import multiprocessing
 import os
 import sys
 
@@ -14,6 +15,9 @@ from stepwatch.record.core import core
 
 # Tests run side by side, where torch's threads would spin for each other and dwarf any fault.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# From Python 3.14 the default is a fork server, which can't be given a test's local classes.
+multiprocessing.set_start_method("fork", force=True)
 
 settings.register_profile(
     "seeded",

@@ -19,7 +19,8 @@ timeout = datetime.timedelta(seconds=8 if "timeout" in options else 600)
 dist.init_process_group(backend, timeout=timeout)
 norm = nn.BatchNorm1d(4) if "buffers" in options else nn.Identity()
 net = nn.Sequential(nn.Linear(4, 4), norm, nn.Linear(4, 1)).to(device)
-model = nn.parallel.DistributedDataParallel(net, init_sync=False)
+unsynced = {{"init_sync": False}} if torch.__version__ >= "2.6" else {{}}
+model = nn.parallel.DistributedDataParallel(net, **unsynced)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 class Batches(torch.utils.data.Dataset):
     def __len__(self):

@@ -8,9 +8,11 @@ import torch
 from harness import AFTER_IMPORTS, BEFORE_IMPORTS
 from torch.utils.data import DataLoader
 
+from stepwatch.attach.versions import version_of
+
 # Lightning 2.6 changed the clock of its table, and which characters its file names keep.
 like_lightning_2_6 = pytest.mark.skipif(
-    lightning.__version__.startswith("2.5"), reason="ours follow Lightning 2.6"
+    version_of("lightning") < (2, 6), reason="ours follow Lightning 2.6"
 )
 
 MS = {"data": 3, "forward": 5, "backward": 7, "optimizer": 2, "evaluation": 4}

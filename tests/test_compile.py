@@ -14,9 +14,10 @@ import contextlib, hashlib, io, json, sys, warnings, torch
 from torch.utils.data import DataLoader
 
 IS_OLD = torch.__version__ < "2.13"  # which can't test a span's truth
+CAN_SET_MODES = torch.__version__ >= "2.5"
 if sys.argv[1] == "bare":
     span, iterate = (lambda *a, **k: contextlib.nullcontext()), (lambda x: x)
-    timer = contextlib.nullcontext() if IS_OLD else None
+    timer = None
     decorate = lambda name: lambda function: function
 else:
     from stepwatch import iterate, span
@@ -40,13 +41,15 @@ class Net(torch.nn.Module):
         self.first, self.second, self.breaks = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1), breaks
         self.drop = torch.nn.Dropout(0.1)
     def forward(self, x):
-        self.drop.train()
+        if CAN_SET_MODES:
+            self.drop.train()
         with span("first"):
             x = self.drop(self.first(x))
             if self.breaks:
                 torch._dynamo.graph_break()
             x = x.cos()
-        with timer if IS_OLD else timer or contextlib.nullcontext(), span("second", sync=True):
+        has_timer = timer is not None if IS_OLD else timer
+        with timer if has_timer else contextlib.nullcontext(), span("second", sync=True):
             for scale in iterate([1, 2]):
                 x = x * scale
             return self.second(decorated(x)).square().mean()

@@ -307,6 +307,6 @@ def test_memory_retries_and_utilisation(device, recorded, monkeypatch):
 
 def test_torchs_accelerator_module_is_not_needed(monkeypatch):
     """Up to torch 2.5 it is absent, and in 2.6 asking it for the device starts the driver."""
-    monkeypatch.delattr(torch, "accelerator")
+    monkeypatch.delattr(torch, "accelerator", raising=False)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     assert initialised_check() is torch.cuda.is_initialized

@@ -111,7 +111,7 @@ def test_a_snippet_runs(named_files, page, source):
     loader, train_on = names["batches"](20), names["train_on"]
     names |= {"loader": loader, "source": loader, "read_shards": loader.__iter__, "batch": None}
     names |= {"train_step": train_on, "train": lambda: [train_on(x) for x in loader]}
-    names |= {"augment": lambda x: x, "args": transformers.TrainingArguments(use_cpu=True)}
+    names |= {"augment": lambda x: x, "args": transformers.TrainingArguments("saved", use_cpu=True)}
     exec(source, names)
     if isinstance(profiler := names.get("profiler"), stepwatch.Profiler):
         assert profiler.report().steps.count == 20

@@ -671,7 +671,7 @@ class TestInference:
         report = profiler.report()
         assert counts(report) == (0, 0, 0)
         assert [span.name for span in report.spans] == ["all"]
-        assert "No step was found: the script used no DataLoader" in notes_of(report)
+        assert "No step was found: no DataLoader batch" in notes_of(report)
 
 
 class TestMarkedSteps:

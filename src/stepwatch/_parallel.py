@@ -10,7 +10,6 @@ import queue
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 _Item = TypeVar("_Item")
@@ -79,6 +78,9 @@ def map_in_processes(
     on_progress: OnProgress,
 ) -> Iterator[_Result | WorkerDied]:
     """In the items' order. `function` must be importable by its name."""
+    # Not at the top: it can't be imported at exit, when a window may still need a Worker.
+    from concurrent.futures import ThreadPoolExecutor
+
     workers = [Worker(function) for _ in range(processes)]
     free = queue.SimpleQueue[Worker[_Item, _Result]]()
     for worker in workers:

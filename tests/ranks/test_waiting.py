@@ -8,6 +8,11 @@ from loop_parts import Parts
 from rank_parts import LEAVE, LOOPBACK, RANK, kinds, torchrun
 from simulated_device import SimulatedDevice
 
+from stepwatch.attach.versions import version_of
+
+HAS_FSDP2 = version_of("torch") >= (2, 6)
+with_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="torch has no public fully_shard before 2.6")
+
 MODELS = {
     "ddp": "model = DDP(net)",
     "fsdp2": "from torch.distributed.fsdp import fully_shard\nmodel = fully_shard(net)",
@@ -19,7 +24,7 @@ MODELS = {
     [
         ("ddp", "data", 0, "in data"),  # the other waits in the broadcast of buffers
         ("ddp", "backward", 1, "in backward"),
-        ("fsdp2", "between", 1, "between steps"),
+        pytest.param("fsdp2", "between", 1, "between steps", marks=with_fsdp2),
     ],
 )
 def test_the_rank_phase_and_function_are_named(workspace, model, place, rank, words):
@@ -74,12 +79,12 @@ def test_a_collective_of_the_scripts_own_is_named(workspace):
 
 
 def test_weights_and_collectives_are_the_same_with_and_without(workspace):
-    script = """
+    script = f"""
+    from torch.distributed import fsdp
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-    from torch.distributed.fsdp import fully_shard
     model = DDP(net)
     model.register_comm_hook(None, allreduce_hook)
-    sharded = fully_shard(nn.Linear(4, 1))
+    sharded = fsdp.fully_shard(nn.Linear(4, 1)) if {HAS_FSDP2} else nn.Linear(4, 1)
     with torch.profiler.profile() as theirs:
         train(model, 3)
         with model.no_sync():
@@ -87,9 +92,10 @@ def test_weights_and_collectives_are_the_same_with_and_without(workspace):
         train(sharded, 3)
         dist.all_gather_object([None, None], rank)
     issued = [x.name for x in theirs.events() if x.name.startswith("c10d::")]
-    weights = [x.tolist() for x in (*net.state_dict().values(), sharded.weight.full_tensor())]
+    whole = sharded.weight.full_tensor() if {HAS_FSDP2} else sharded.weight
+    weights = [x.tolist() for x in (*net.state_dict().values(), whole)]
     total = dist.group.WORLD._get_sequence_number_for_group()
-    with open(f"{sys.argv[1]}-{rank}", "w") as file:
+    with open(f"{{sys.argv[1]}}-{{rank}}", "w") as file:
         file.write(repr((issued, total, weights)))
     """
     script = workspace.write(RANK, script, LEAVE)
@@ -166,6 +172,7 @@ def test_a_wait_that_is_queued_from_the_loss_itself_is_sync(clock, recorded, gro
     assert seen == [2] * 5 and len(loss._backward_hooks) == 3
 
 
+@with_fsdp2
 def test_fsdp2s_last_wait_is_sync_where_the_model_returns_its_loss(
     clock, monkeypatch, recorded, group_of_one
 ):
@@ -226,3 +233,17 @@ def test_schemes_are_noticed_when_they_are_used(recorded, group_of_one, monkeypa
         for x in torch.utils.data.DataLoader(torch.ones(3, 1)):
             x.requires_grad_().sum().backward()
     assert f"Not yet covered: {scheme}." in notes_of(profiler.report())
+
+
+@pytest.mark.skipif(HAS_FSDP2, reason="FSDP2 is covered from torch 2.6")
+def test_the_prototype_of_fsdp2_is_not_covered(recorded, group_of_one, monkeypatch):
+    from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed.device_mesh import init_device_mesh
+
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with recorded() as profiler:
+        fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
+        for x in torch.utils.data.DataLoader(torch.ones(3, 1)):
+            x.requires_grad_().sum().backward()
+    assert "Not yet covered: FSDP2 before torch 2.6." in notes_of(profiler.report())

@@ -19,6 +19,8 @@ from stepwatch.record.spans import make_span
 ROUNDS = 150
 HOOKS = ("make_span", "on_wake", "on_edge", "grad_enabled", "wrap_closure", "on_step", "on_span")
 GIVEN = np.ones(3)
+# From Python 3.12 they are immortal, and their counts mean nothing.
+CONSTANTS = (None, True, False) if sys.version_info < (3, 12) else ()
 
 
 def answer(*arguments, **keywords):
@@ -91,7 +93,7 @@ def kept_by(ways):
             with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, RuntimeError):
                 way()
         gc.collect()
-        watched = (GIVEN, answer, fail, nest.__code__, None, True, False, core.Probe, core.SpanBase)
+        watched = (GIVEN, answer, fail, nest.__code__, core.Probe, core.SpanBase, *CONSTANTS)
         return np.array([*map(sys.getrefcount, watched), tracemalloc.get_traced_memory()[0] // 16])
 
     tracemalloc.start()

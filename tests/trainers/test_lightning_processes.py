@@ -5,6 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
+import lightning
 import pytest
 from lightning_parts import SCRIPT, files_in
 
@@ -112,9 +113,13 @@ def test_a_signal_ends_the_fit_as_it_does_without_us_and_leaves_reports(workspac
             trainer_with(profiler, callbacks=[Signalling()]).fit(Net(), loader(50))
         except SystemExit as ending:
             print(ending.code)
+        else:
+            print("returned")
     """
     done = workspace.python(workspace.write(SCRIPT, ALL_KINDS, script))
     expected = "KeyboardInterrupt 3 1" if name == "SIGINT" else "SIGTERMException 4 None"
+    if name == "SIGINT" and lightning.__version__.startswith("2.2."):
+        expected = "KeyboardInterrupt 3 returned"  # as it does without us
     assert (done.returncode, done.stdout.splitlines()) == (0, [expected] * 6), done.stderr
     for kind in ("simple", "advanced", "pytorch"):
         assert "run_training_batch" in (workspace.folder / kind / "fit-x.txt").read_text()

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from harness import notes_of, phases_ms
 from lightning_parts import MS, Net, Optimizer, loader, nothing, ticking
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
+from stepwatch.attach.versions import version_of
 from stepwatch.transformers import StepwatchCallback
 
 LENGTH = 8
@@ -53,6 +55,7 @@ def trainer_with(callbacks, spend=nothing, batches=12, kind=Trainer, **arguments
     optimizer = Optimizer(model.parameters(), spend)
     optimizer.param_groups[0]["lr"] = 0.1
     defaults = {"save_strategy": "no", "num_train_epochs": 1, "disable_tqdm": True, "use_cpu": True}
+    defaults["report_to"] = []  # transformers 4 reports to all that is installed
     sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
     return kind(
         model,
@@ -76,11 +79,17 @@ def test_phases(clock, recorded, is_given, cycle):
         def save_model(self, *args, **kwargs):
             super().save_model(*args, **kwargs)
             clock.tick(50)
+            done["saves"] += 1
 
+    def spend(part):
+        clock.tick(MS[part])
+        done[part] += 1
+
+    done = Counter()
     profiler = StepwatchCallback("out", quiet=True)
     trainer = trainer_with(
         [Logging(), *[profiler] * is_given],
-        ticking(clock),
+        spend,
         kind=Saving,
         gradient_accumulation_steps=cycle,
         num_train_epochs=2,
@@ -94,17 +103,27 @@ def test_phases(clock, recorded, is_given, cycle):
         with recorded() as profiler:
             trainer.train()
     report, updates = profiler.report(), trainer.state.global_step
-    steps = report.steps
-    assert (steps.count, steps.updates, steps.validation_batches) == (24, updates, 6)
+    steps, batches = report.steps, done["forward"]
+    # Older Trainers may stop within an epoch, and save once more at the end.
+    assert version_of("transformers") < (5, 0) or (batches, done["data"], done["saves"]) == (
+        24,
+        30,
+        2,
+    )
+    assert (steps.count, steps.updates, steps.validation_batches) == (batches, updates, 6)
     assert phases_ms(report) == {
-        **{name: 24 * MS[name] for name in ("data", "forward", "backward")},
+        **{name: batches * MS[name] for name in ("forward", "backward")},
+        "data": (done["data"] - 6) * MS["data"],
         "optimizer": updates * MS["optimizer"],
         "hooks": updates // 2 * 11,
         "validation": 6 * 7,
-        "checkpoint": 100,
+        "checkpoint": done["saves"] * 50,
     }
     assert steps.tokens_per_s == pytest.approx(steps.samples_per_s * LENGTH)
-    assert report.stage == "train" and ("fetched ahead" in notes_of(report)) == (cycle > 1)
+    in_groups = hasattr(Trainer, "get_batch_samples")
+    assert report.stage == "train"
+    assert ("fetched ahead" in notes_of(report)) == (cycle > 1 and in_groups)
+    assert ("This Trainer has no" in notes_of(report)) == (not in_groups)
     assert "tokens/s" in str(report)
 
 
@@ -120,6 +139,19 @@ def test_evaluate_and_predict_are_stages(clock, recorded, capfd):
         assert (evaluate.stage, predict.stage, predict.steps.count) == ("evaluate", "predict", 5)
         assert phases_ms(evaluate) == {"data": 3 * 3, "forward": 3 * 4}
     assert "predict: complete" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 5}, {"num_train_epochs": 2}])
+def test_loading_the_best_model_is_no_part_of_the_last_step(clock, limit):
+    class Loading(Trainer):
+        def _load_best_model(self):
+            loads.append(clock.tick(1000))
+
+    callback, loads = StepwatchCallback("out", quiet=True), []
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    trainer_with([callback], ticking(clock), 3, Loading, **options | limit).train()
+    report = callback.report()
+    assert loads and report.steps.count == limit.get("max_steps", 6) and report.loop_s < 1
 
 
 def test_a_slow_callback_is_named():

@@ -20,7 +20,8 @@ from stepwatch.windows.actions import TRANSITIONS
 SMALL = st.integers(0, 5)
 ARGUMENTS = st.fixed_dictionaries(
     {"wait": SMALL, "warmup": SMALL, "active": st.integers(1, 5)},
-    optional={"repeat": SMALL, "skip_first": SMALL, "skip_first_wait": st.integers(-1, 2)},
+    optional={"repeat": SMALL, "skip_first": SMALL}
+    | ({"skip_first_wait": st.integers(-1, 2)} if torch.__version__ >= "2.6" else {}),
 )
 
 
@@ -100,8 +101,13 @@ def test_each_pair_of_actions_saves_what_torch_would(recorded, capfd, first, the
     if (first, then) == ("RECORD", "WARMUP"):  # torch forgets to prepare again, and crashes later
         assert ours == []
         return
+
+    def save_and_clear(window):
+        saver(theirs)(window)
+        window.events().clear()  # which torch 2.4 would add to the next window's
+
     with torch.profiler.profile(
-        schedule=lambda step: ProfilerAction[then if step else first], on_trace_ready=saver(theirs)
+        schedule=lambda step: ProfilerAction[then if step else first], on_trace_ready=save_and_clear
     ) as reference:
         run(reference)
     assert ours == theirs

@@ -47,7 +47,7 @@ def _on_missing_steps(run: StoredRun, loops: list[Loop], status: Status) -> Iter
         yield "No step was found: the run ended before one was finished."
         return
     elif any("torch" in process.info.versions for process in run.processes):
-        cause = "the script used no DataLoader batch and made no backward pass or optimizer step"
+        cause = "no DataLoader batch, backward pass or optimizer step was seen"
     elif any(launch.in_process for launch in run.launches):
         cause = "torch was never imported"
     else:

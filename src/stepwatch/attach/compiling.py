@@ -10,7 +10,8 @@ is_on: Callable[[], bool] = bool
 
 def _use_torchs(torch: ModuleType) -> None:
     global is_on
-    is_on = torch.compiler.is_dynamo_compiling
+    # This runs inside the script's import of any torch, however old.
+    is_on = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 
 
 when_imported("torch", _use_torchs)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from stepwatch.attach import compiling
+from stepwatch.attach import compiling, versions
 from stepwatch.attach.patches import Patches, Wrap
 from stepwatch.record import facts, faults, identity
 from stepwatch.record.collectives import collectives
@@ -25,6 +25,10 @@ _SCHEMES = {
     "torch.distributed.fsdp.fully_sharded_data_parallel": (
         "FullyShardedDataParallel.__init__",
         "FSDP1",
+    ),
+    "torch.distributed._composable.fsdp._fsdp_param_group": (
+        "FSDPParamGroup.__init__",
+        "FSDP2 before torch 2.6",
     ),
     "torch.distributed.pipelining.stage": ("_PipelineStageBase.__init__", "pipeline parallelism"),
     "torch.distributed.tensor.parallel.style": ("ColwiseParallel.__init__", "tensor parallelism"),
@@ -136,6 +140,19 @@ def _fsdp(patches: Patches, module: ModuleType) -> None:
     """Where a device's stream waits for a layer's parameters."""
     patches.wrap(module, "foreach_all_gather_copy_out", _waiting("foreach_all_gather_copy_out"))
 
+    def wrap(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def __init__(*args: Any, **kwargs: Any) -> None:
+            # Without `_hook_first`, the wait at the end of a pass looks like work.
+            if not versions.may_rely_on_torch("FSDP2's ranks are not compared."):
+                facts.add(Parallelism("FSDP2 on this version of torch"))
+            original(*args, **kwargs)
+
+        return __init__
+
+    if not versions.knows_torch():
+        patches.wrap(module.FSDPParamGroup, "__init__", wrap)
+
 
 def _wrap_backward(run: _Function) -> _Function:
     @uncompiled_wrapper
@@ -154,7 +171,6 @@ def _wrap_backward(run: _Function) -> _Function:
 def _mark_end_of_work(outputs: Any, options: dict[str, Any]) -> list[Any]:
     """DDP and FSDP2 wait in a callback at the pass's end. One queued earlier runs before it."""
     torch, thread = sys.modules["torch"], core.thread_number()
-    roots = [each for each in outputs if getattr(each, "grad_fn", None)]
     is_compiled = getattr(
         sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False
     )
@@ -170,12 +186,13 @@ def _mark_end_of_work(outputs: Any, options: dict[str, Any]) -> list[Any]:
         if unqueued:
             torch.autograd.Variable._execution_engine.queue_callback(unqueued.pop())
 
-    return [_hook_first(each, queue) for each in roots]
+    with torch._C.DisableTorchFunction():  # a subclass or a mode would be asked
+        return [_hook_first(each, queue) for each in outputs if getattr(each, "grad_fn", None)]
 
 
 def _hook_first(tensor: Any, hook: _Function) -> Any:
     """A tensor's hooks run before its node's, and FSDP2 queues its callback from one of them."""
-    if not (hooks := tensor._backward_hooks):
+    if not (hooks := getattr(tensor, "_backward_hooks", None)) or not versions.knows_torch():
         return tensor.grad_fn.register_prehook(hook)
     handle = sys.modules["torch"].utils.hooks.RemovableHandle(hooks)
     ordered = {handle.id: hook, **hooks}

@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, Protocol
 
+from stepwatch.attach import versions
 from stepwatch.attach.patches import Patches
 from stepwatch.record import faults
-from stepwatch.record.threads import start_thread
+from stepwatch.record.threads import Flag, start_thread
 from stepwatch.record.uncompiled import uncompiled
 from stepwatch.store.records import WindowSettings
 
@@ -52,7 +53,7 @@ class Kineto:
         self.thread = 0
         self.was_taken_over = False  # by another thread's profiler, which has spoilt our window
         self._lock = threading.RLock()
-        self._is_own_call = False
+        self._is_own_call = self._is_watching = False
         self._locals = threading.local()
         self._others: set[int] = set()  # threads on which the script's profiler is at work
         self.profile: Any = None
@@ -61,6 +62,8 @@ class Kineto:
     # The script's own profilers
 
     def watch(self, patches: Patches, torch: ModuleType) -> None:
+        if not versions.may_hook("torch"):
+            return
         module = torch.autograd.profiler
         prepare, enable = module._prepare_profiler, module._enable_profiler
 
@@ -103,6 +106,7 @@ class Kineto:
         patches.wrap(module, "_prepare_profiler", wrap_start)
         patches.wrap(module, "_enable_profiler", wrap_start)
         patches.wrap(module, "_disable_profiler", wrap_stop)
+        self._is_watching = True
 
     def _make_way(self) -> bool:
         """Return whether we were in the way."""
@@ -121,6 +125,8 @@ class Kineto:
         """Prepare a window, or return why that can't be done."""
         torch = sys.modules["torch"]
         with self._own_call():
+            if not self._is_watching:  # the script's own profiler could then crash with ours
+                return "stepwatch can't share this torch's profiler safely"
             if self.user:
                 return "another stepwatch profiler had a window open"
             is_on = getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
@@ -181,6 +187,9 @@ class Kineto:
                     return
                 elif not self._is_started:
                     profile.start_trace()
+                if not self._keep and not hasattr(profile.profiler, "_ensure_function_events"):
+                    # torch 2.4 builds Python's events as it stops, which training would wait for.
+                    profile.profiler._parse_kineto_results = lambda results: []
                 profile.stop_trace()
                 if export_to and not self.was_taken_over:
                     profile.export_chrome_trace(export_to)
@@ -239,7 +248,7 @@ def _open_a_session_elsewhere(torch: ModuleType) -> bool:
 
     The thread that does is left asleep, since it could not stop either.
     """
-    done, has_begun = threading.Event(), []
+    done, has_begun = Flag(), []
 
     def begin() -> None:
         try:
@@ -249,7 +258,7 @@ def _open_a_session_elsewhere(torch: ModuleType) -> bool:
             has_begun.append(True)
         finally:
             done.set()
-        threading.Event().wait()
+        Flag().wait()
 
     return start_thread(begin, "taking windows", done.set) and done.wait() and bool(has_begun)
 

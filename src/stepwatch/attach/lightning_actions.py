@@ -94,6 +94,8 @@ def _of_callbacks(key: str, hook: str, trainer: Any) -> Timer:
 def _has_key(callback: Any, key: str) -> bool:
     """A `state_key` of the script's own is not asked for."""
     found = defined(type(callback), "state_key")
+    if type(found) is str:
+        return found == key
     module = _module_of(found.fget if type(found) is property else None)
     return module.startswith(LIGHTNING_PACKAGES) and callback.state_key == key
 

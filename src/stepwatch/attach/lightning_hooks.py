@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from stepwatch.attach import compiling, trainers
+from stepwatch.attach import compiling, trainers, versions
 from stepwatch.attach.lightning_actions import Timer, timer_for
 from stepwatch.attach.patches import Patches
 from stepwatch.attach.trainers import Action, timed
@@ -42,6 +43,8 @@ class Timers(dict[str, Timer]):
 
 def watch_stage(patches: Patches, trainer: Any) -> Timers:
     """One call of fit, validate, test or predict, until `patches` are undone."""
+    if not versions.may_hook(package_of(trainer) or "torch"):
+        return Timers()
     name, model = trainer.state.fn.value, trainer.lightning_module
     is_fit = name == "fit"
     if is_fit and any(getattr(each, "_early_exit", False) for each in trainer.callbacks):
@@ -68,10 +71,21 @@ def watch_stage(patches: Patches, trainer: Any) -> Timers:
     patches.wrap(type(trainer), "_run_stage", timed(loop_of))
     if is_fit:
         patches.wrap(type(trainer.fit_loop.epoch_loop.val_loop), "run", timed(evaluation))
+    if not _names_its_saves(type(trainer)):
+        saving = timer_for("save_checkpoint", trainer)
+        patches.wrap(
+            type(trainer), "save_checkpoint", timed(lambda x: saving if x is trainer else None)
+        )
     for kind in dict.fromkeys(map(type, trainer.loggers)):
         for method in ("log_metrics", "save"):
             patches.wrap(kind, method, timed(functools.partial(writing, kind, method)))
     return Timers(trainer)
+
+
+def _names_its_saves(trainer_type: type) -> bool:
+    """Whether it tells its profiler of a checkpoint, which Lightning 2.2 does not."""
+    methods = (inspect.unwrap(vars(x).get("save_checkpoint", object)) for x in trainer_type.__mro__)
+    return any("profiler" in x.__code__.co_names for x in methods if inspect.isfunction(x))
 
 
 def watch_trainers(patches: Patches, trainer_type: type) -> None:
@@ -112,18 +126,22 @@ def package_of(trainer: Any) -> str | None:
 def on_failure(patches: Patches, trainer: Any, call: Callable[[BaseException], None]) -> None:
     """Lightning tells a profiler nothing of an exception, Ctrl-C or SIGTERM."""
 
-    def wrap_interrupt(original: _Function) -> _Function:
+    def wrap(original: _Function) -> _Function:
         @functools.wraps(original)
-        def _interrupt(failed: Any, exception: BaseException) -> None:
+        def on_exception(failed: Any, exception: BaseException) -> None:
             try:
                 original(failed, exception)  # first, as it may save a checkpoint
             finally:
-                if failed is trainer:
+                if failed is trainer or failed is trainer.strategy:
                     call(exception)
 
-        return _interrupt
+        return on_exception
 
-    patches.wrap(sys.modules[f"{package_of(trainer)}.trainer.call"], "_interrupt", wrap_interrupt)
+    calls = sys.modules[f"{package_of(trainer)}.trainer.call"]
+    if hasattr(calls, "_interrupt"):
+        patches.wrap(calls, "_interrupt", wrap)
+    else:  # Lightning 2.2 tells the strategy after the callbacks
+        patches.wrap(type(trainer.strategy), "on_exception", wrap)
     if hasattr(trainer.strategy.launcher, "_wrapping_function"):  # which has no such handling
         from multiprocessing.util import Finalize
 

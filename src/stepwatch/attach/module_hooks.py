@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from stepwatch.attach import versions
 from stepwatch.attach.patches import Patches
 from stepwatch.record import faults
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
@@ -30,6 +31,8 @@ def listen_to_modules(patches: Patches, listener: Listener) -> None:
         if not _listeners:
             _patches.undo()
 
+    if not versions.may_rely_on_torch("Modules are not named in traces."):
+        return
     if not _listeners:
         _patches.undo()
         _install()
@@ -82,7 +85,7 @@ def _install() -> None:
 
     def wrap_switch(set_callback: _Function) -> _Function:
         @uncompiled
-        def _maybe_set_eval_frame(callback: Any) -> Any:
+        def set_eval_frame(callback: Any) -> Any:
             nonlocal compiled_in
             caller = id(sys._getframe(1))
             if is_active and compiled_in is None and callback is not None:
@@ -93,7 +96,7 @@ def _install() -> None:
                 switch(original, _call_impl)
             return set_callback(callback)
 
-        return _maybe_set_eval_frame
+        return set_eval_frame
 
     def undo() -> None:
         nonlocal is_active
@@ -101,6 +104,8 @@ def _install() -> None:
         switch(_call_impl, original)
 
     if frames := sys.modules.get("torch._dynamo.eval_frame"):
-        _patches.wrap(frames, "_maybe_set_eval_frame", wrap_switch)
+        # torch 2.4 has only the second.
+        name = next(x for x in ("_maybe_set_eval_frame", "set_eval_frame") if hasattr(frames, x))
+        _patches.wrap(frames, name, wrap_switch)
     _patches.on_undo(undo)
     switch(original, _call_impl)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from stepwatch.attach import versions
 from stepwatch.attach.imports import when_imported
 from stepwatch.record import faults
 
@@ -26,7 +27,8 @@ class Patches:
     def after_import(self, name: str, install: Callable[["Patches", ModuleType], None]) -> None:
         def install_safely(module: ModuleType) -> None:
             with faults.contained(f"the hook for {name} ({install.__name__.strip('_')})"):
-                install(self, module)
+                if versions.may_hook(name):
+                    install(self, module)
 
         self.on_undo(when_imported(name, install_safely))
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from stepwatch.attach import distributed_hooks, exits, settings_hooks, torch_hooks, trainers
 from stepwatch.attach.environment import ChildEnvironment, inherited_launch_files
 from stepwatch.attach.patches import Patches
+from stepwatch.attach.versions import is_too_old
 from stepwatch.record import facts, faults, identity
 from stepwatch.record.collector import Collector
 from stepwatch.record.core import core
@@ -166,7 +167,7 @@ class _Session:
             facts.add(fact)
         if not inherited:
             self._collector.close()
-        elif "torch" in sys.modules:
+        elif "torch" in sys.modules and not is_too_old("torch"):
             self._collector.time_device()
 
 

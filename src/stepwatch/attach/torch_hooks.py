@@ -9,6 +9,7 @@ from typing import Any
 
 from stepwatch.attach import checkpoint_hooks
 from stepwatch.attach.compile_hooks import compiling
+from stepwatch.attach.dynamo import optimizer_hooks
 from stepwatch.attach.patches import Patches
 from stepwatch.record import faults
 from stepwatch.record.core import core
@@ -115,8 +116,9 @@ def _optimizers(patches: Patches, torch: ModuleType) -> None:
         return __init__
 
     core.set_hook("wrap_closure", _wrap_closure)
-    patches.on_undo(module.register_optimizer_step_pre_hook(core.before_optimizer).remove)
-    patches.on_undo(module.register_optimizer_step_post_hook(core.after_optimizer).remove)
+    before, after = optimizer_hooks(torch)
+    patches.on_undo(module.register_optimizer_step_pre_hook(before).remove)
+    patches.on_undo(module.register_optimizer_step_post_hook(after).remove)
     patches.wrap(module.Optimizer, "__init__", wrap_setup)
 
 

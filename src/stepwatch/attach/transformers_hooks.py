@@ -5,16 +5,19 @@ Callbacks hear of no fetch, no start of an evaluation and no exception, so metho
 
 import contextlib
 import functools
+import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from stepwatch.attach import trainers
+from stepwatch.attach import trainers, versions
 from stepwatch.attach.patches import Patches
 from stepwatch.attach.trainers import Action, timed
 from stepwatch.record import facts, faults
+from stepwatch.record.batches import look_into
 from stepwatch.record.core import core
 from stepwatch.record.events import Event
+from stepwatch.record.stored import defined, stored
 from stepwatch.store import rows
 from stepwatch.store.records import Note, Tokens
 
@@ -26,6 +29,13 @@ _CALLS = {
     "_clip_grad_norm": (rows.OTHER, Event.PART),
     "_save_checkpoint": (rows.CHECKPOINT, Event.PART),
     "log": (rows.HOOKS, Event.PART),
+}
+
+# What the report says where a Trainer lacks one. Clipping is in the same phase without its span.
+_IF_MISSING = {
+    "get_batch_samples": "This Trainer has no get_batch_samples(), so data is the DataLoader's "
+    "time alone, and a batch's copy to the device counts as other.",
+    "_clip_grad_norm": None,
 }
 
 _shared = Patches()  # for recordings and callbacks alike, since the order of the two matters
@@ -68,7 +78,7 @@ def _stage(name: str, trainer: Any, recorders: list[Any]) -> Iterator[None]:
         for recorder in recorders:
             stack.enter_context(recorder.recording(name))
         stack.callback((patches := Patches()).undo)
-        if core.is_recording():
+        if core.is_recording() and versions.may_hook("transformers"):
             with faults.contained("watching transformers"):
                 _watch_stage(patches, name, trainer)
         yield
@@ -83,8 +93,10 @@ def _watch_stage(patches: Patches, name: str, trainer: Any) -> None:
     def wrap(method: str, action: Callable[[], Any]) -> None:
         if hasattr(owner, method):
             patches.wrap(owner, method, timed(lambda each: action() if each is trainer else None))
-        else:
-            facts.add(Note(f"This Trainer has no {method}(), so that time is in another phase."))
+            return
+        usual = f"This Trainer has no {method}(), so that time is in another phase."
+        if text := _IF_MISSING.get(method, usual):
+            facts.add(Note(text))
 
     calls = _CALLS | {
         "prediction_step": (rows.FORWARD, Event.EXTRA_BATCH if trains else Event.BATCH)
@@ -92,11 +104,46 @@ def _watch_stage(patches: Patches, name: str, trainer: Any) -> None:
     if trains:
         calls["_evaluate"] = rows.VALIDATION, Event.VALIDATE  # for an evaluate() of the user's own
         _count_tokens(patches, owner)
+    else:
+        del calls["get_batch_samples"]
     for method, (phase, code) in calls.items():
         label = f"[Trainer]{method.lstrip('_').replace('evaluate', 'evaluation')}"
         wrap(method, functools.partial(Action, label, phase, code))
-    wrap("_finalize_training", trainers.end_loop)
     _watch_callbacks(patches, trainer.callback_handler)
+    if hasattr(owner, "_finalize_training"):
+        wrap("_finalize_training", trainers.end_loop)
+    elif trains:
+        _end_after_last_epoch(patches, trainer)
+
+
+def _end_after_last_epoch(patches: Patches, trainer: Any) -> None:
+    """An older Trainer goes straight on from there, to load its best model, say."""
+    has_ended_epoch = False
+
+    def note_event(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def call_event(self: Any, event: str, *args: Any, **kwargs: Any) -> Any:
+            nonlocal has_ended_epoch
+            if self is trainer.callback_handler and event in ("on_epoch_begin", "on_epoch_end"):
+                has_ended_epoch = event == "on_epoch_end"
+            return original(self, event, *args, **kwargs)
+
+        return call_event
+
+    @contextlib.contextmanager
+    def ending() -> Iterator[None]:
+        yield
+        with faults.contained("following the trainer"):
+            is_last = (trainer.state.epoch or 0) >= trainer.state.num_train_epochs
+            if is_last or trainer.control.should_training_stop:
+                trainers.end_loop()
+
+    def after_epoch(each: Any) -> Any:
+        return ending() if each is trainer and has_ended_epoch else None
+
+    handlers = sys.modules["transformers.trainer_callback"].CallbackHandler
+    patches.wrap(handlers, "call_event", note_event)
+    patches.wrap(type(trainer), "_maybe_log_save_evaluate", timed(after_epoch))
 
 
 def _watch_callbacks(patches: Patches, handler: Any) -> None:
@@ -106,7 +153,9 @@ def _watch_callbacks(patches: Patches, handler: Any) -> None:
     def action_for(callback: Any, event: str, seen: dict[str, int]) -> Action | None:
         name = type(callback).__name__
         number = seen[name] = seen.get(name, 0) + 1
-        if getattr(getattr(callback, event, None), "__func__", None) is getattr(base, event, base):
+        if event not in stored(callback) and defined(type(callback), event) is vars(base).get(
+            event, base
+        ):
             return None
         return Action(trainers.callback_action(name, number, event), rows.HOOKS)
 
@@ -158,9 +207,10 @@ def _count_tokens(patches: Patches, owner: type) -> None:
     @faults.guarded("counting tokens")
     def count(inputs: Any) -> None:
         nonlocal batches, tokens
-        ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
-        if isinstance(ids, sys.modules["torch"].Tensor):
-            batches, tokens = batches + 1, tokens + ids.numel()
+        held: Any = inputs if issubclass(type(inputs), dict) else look_into(inputs)
+        ids = dict.get(held, "input_ids") if issubclass(type(held), dict) else None
+        if type(array := look_into(ids)) is tuple:
+            batches, tokens = batches + 1, tokens + math.prod(array[0])
             if batches > written / 4:
                 write()
 

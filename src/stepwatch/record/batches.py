@@ -8,7 +8,7 @@ from stepwatch.record.stored import defined, stored
 
 
 @faults.guarded("measuring batches")
-def look_into(value: object) -> tuple[object, bool] | dict[Any, Any] | None:
+def look_into(value: object) -> tuple[Any, bool] | dict[Any, Any] | None:
     """An array's shape and whether it is on a device; or the dict that a UserDict holds."""
     kind = type(value)
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):

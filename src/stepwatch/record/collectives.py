@@ -3,9 +3,7 @@
 The count is the group's own sequence number, so it includes those that DDP makes in C++.
 """
 
-import os
 import sys
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +12,7 @@ from typing import Any
 
 from stepwatch.record import faults
 from stepwatch.record.code_facts import describe_function
+from stepwatch.record.unpatched import getpid, thread
 from stepwatch.store.records import CollectiveCall, Function, Progress
 
 _PART = "counting collectives"
@@ -30,7 +29,7 @@ class Collectives:
     def __init__(self) -> None:
         self._group: Callable[[], Any] = _no_group
         # Held while the collector has the group, so that it is never the last to let go of it.
-        self._reading = threading.RLock()
+        self._reading = thread.RLock()
         self._process = self._thread = 0
         self._count: int | None = None
         self._earlier = self._watched_from = 0
@@ -39,21 +38,21 @@ class Collectives:
 
     def watch(self, group: Any) -> None:
         """Call before the default group changes. Counts go on from those of the earlier ones."""
-        if self._process != os.getpid():
+        if self._process != getpid():
             self.forget()
         with self._reading:
             self._read()
             self._group = _no_group
             if group is None or group.size() < 2 or group.name() not in _COUNTING_BACKENDS:
                 return
-            self._process, self._thread = os.getpid(), threading.get_ident()
+            self._process, self._thread = getpid(), thread.get_ident()
             self._group, self._earlier = weakref.ref(group), self._count or 0
             self._calls.clear()
             self._read()
             self._watched_from = self._count or 0
 
     def forget(self) -> None:
-        self._group, self._count, self._reading = _no_group, None, threading.RLock()
+        self._group, self._count, self._reading = _no_group, None, thread.RLock()
         self._process = 0
 
     @faults.guarded(_PART)
@@ -66,7 +65,7 @@ class Collectives:
     @faults.guarded(_PART)
     def note_call(self, group: Any, name: str) -> None:
         """Other threads' calls come in no fixed order, and so can't be compared."""
-        if group is not self._group() or threading.get_ident() != self._thread:
+        if group is not self._group() or thread.get_ident() != self._thread:
             return
         frame: FrameType | None = sys._getframe(1)
         function = caller = None
@@ -83,7 +82,7 @@ class Collectives:
     @faults.guarded(_PART)
     def progress(self, passes: int, *, with_calls: bool) -> Progress | None:
         """None in a process that has had no group of its own."""
-        if self._process != os.getpid():
+        if self._process != getpid():
             return None
         if self._reading.acquire(blocking=False):  # a signal may have stopped its holder
             try:

@@ -231,7 +231,8 @@ class Collector:
                 for record in others:
                     recording.add_record(record)
         signal_number = signals.take_seen()
-        notes = [self._notes.pop(0) for _ in range(len(self._notes))]
+        # Those from installing the hooks wait for the first recording.
+        notes = [self._notes.pop(0) for _ in range(len(self._notes) if self.recordings else 0)]
         for recording in self.recordings:
             if signal_number:
                 recording.add_signal(signal_number)

@@ -36,6 +36,13 @@ def warn(message: str) -> None:
         write_stderr(f"stepwatch: warning: {message}\n")
 
 
+def note(message: str) -> None:
+    """Warn once, and have the report say it too."""
+    if _listener and message not in _warned:
+        _listener(message)
+    warn(message)
+
+
 def may_pass(error: OSError) -> bool:
     """Whether the same call may well work a little later."""
     return error.errno in _PASSING

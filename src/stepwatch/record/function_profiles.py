@@ -4,16 +4,13 @@ One profiler runs for as long as any chosen span is open on a thread, and a span
 difference between two snapshots. Pausing a parent's profiler for a child would lose its open calls.
 """
 
-import _thread
 import cProfile
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
-from stepwatch.record import faults
+from stepwatch.record import faults, unpatched
 from stepwatch.record.call_counts import CallCounts
 
 _MAX_UNFOLDED = 64
@@ -37,18 +34,18 @@ class FunctionProfiles:
         self._threads: dict[int, _ThreadProfile] = {}
         self._ended: deque[tuple[str, _Snapshot, _Snapshot, float]] = deque()
         self._counts: dict[str, CallCounts] = {}
-        self._lock = threading.RLock()
+        self._lock = unpatched.thread.RLock()
         self._skipped: set[str] = set()
 
     def enter(self, name: str) -> None:
-        ident = _thread.get_ident()
+        ident = unpatched.thread.get_ident()
         if thread := self._threads.get(ident):
             is_outermost = name not in [each[0] for each in thread.open]
             before = thread.profile.getstats() if is_outermost else None
-            thread.open.append((name, before, perf_counter()))
+            thread.open.append((name, before, unpatched.time.perf_counter()))
             return
         thread = _ThreadProfile()
-        thread.open.append((name, [], perf_counter()))
+        thread.open.append((name, [], unpatched.time.perf_counter()))
         try:  # not `faults.contained`, whose own end would be profiled
             is_enabled = enable_on_this_thread(thread.profile, clear=True)
         except Exception:
@@ -66,7 +63,7 @@ class FunctionProfiles:
             )
 
     def exit(self, name: str) -> None:
-        ident = _thread.get_ident()
+        ident = unpatched.thread.get_ident()
         thread = self._threads.get(ident)
         at = len(thread.open) - 1 if thread else -1
         while thread and at >= 0 and thread.open[at][0] != name:
@@ -78,7 +75,7 @@ class FunctionProfiles:
             thread.profile.disable()
             del self._threads[ident]
         if before is not None:
-            elapsed_s = perf_counter() - started_s
+            elapsed_s = unpatched.time.perf_counter() - started_s
             self._ended.append((name, before, thread.profile.getstats(), elapsed_s))
         if not thread.open and len(self._ended) > _MAX_UNFOLDED:
             with faults.contained("function profiling"):
@@ -86,7 +83,7 @@ class FunctionProfiles:
 
     def stop(self) -> None:
         """Spans that are open on this thread end now."""
-        thread = self._threads.get(_thread.get_ident())
+        thread = self._threads.get(unpatched.thread.get_ident())
         while thread and thread.open:
             self.exit(thread.open[-1][0])
 
@@ -118,7 +115,11 @@ def enable_on_this_thread(profile: cProfile.Profile, clear: bool = False) -> boo
 
 def _confine_to_this_thread(monitoring: Any) -> None:
     """From Python 3.12, cProfile takes every thread's calls as one thread's."""
-    tool, owner, current = monitoring.PROFILER_ID, _thread.get_ident(), _thread.get_ident
+    tool, owner, current = (
+        monitoring.PROFILER_ID,
+        unpatched.thread.get_ident(),
+        unpatched.thread.get_ident,
+    )
 
     def confined(callback: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: callback(*args) if current() == owner else None

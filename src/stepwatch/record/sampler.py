@@ -50,7 +50,9 @@ class StackSampler:
     def __init__(self, add_note: Callable[[str], None]) -> None:
         self._add_note = add_note
         self.table = StackTable()
-        self._is_prompt = stacks.find_interval(round(sys.getswitchinterval() * 1e6))
+        self._is_prompt = sys.version_info < (3, 15) and stacks.find_interval(
+            round(sys.getswitchinterval() * 1e6)
+        )
         self._rate = SampleRate()
         self._raw: list[_Raw] = []
         self._codes: Codes = {}

@@ -44,7 +44,8 @@ def append(location: str, text: str) -> None:
         return
     system, path = file_system(location)
     make_parent(system, path)
-    with system.open(path, "a", encoding="utf-8", errors="backslashreplace") as remote:
+    mode = "a" if system.exists(path) else "w"  # not every file system makes a file to append to
+    with system.open(path, mode, encoding="utf-8", errors="backslashreplace") as remote:
         remote.write(text)
 
 
