@@ -1,6 +1,7 @@
 """Compiles a whole training step, and counts the graphs, which a break or a guard would add to."""
 
 # group: copying
+# limit: our hook makes the break that the optimizer would make, and Dynamo counts it differently
 
 import time
 
