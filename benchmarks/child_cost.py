@@ -8,13 +8,13 @@ from pathlib import Path
 from processes import compile_our_source
 from results import Result, median_with_interval
 
-RUNS, ROUNDS = 6, 6
+RUNS, ROUNDS = 18, 6
 MOST = 1.1
 
 # Each does one round for each line that it is sent. A run is short, since the first workers of a
 # run are the ones that are recorded most closely.
 START = """
-import io, multiprocessing, sys, time, torch
+import gc, io, multiprocessing, sys, time, torch
 torch.set_num_threads(1)
 model = torch.nn.Linear(8, 1)
 def task(number):
@@ -30,6 +30,7 @@ def workers():
         model(batch).sum().backward()
 print(flush=True)
 for _ in sys.stdin:
+    gc.collect()  # or one side may have a full collection due, which each of its forks would run
     start = time.perf_counter()
     globals()[sys.argv[1]]()
     print(time.perf_counter() - start, flush=True)

@@ -10,6 +10,7 @@ from stepwatch.record.unpatched import time
 from stepwatch.store.records import WorkerTotals
 
 _ALWAYS_KEPT_PASSES = 8
+_PASSES_SAMPLED_FROM_THE_START = 3  # which costs 10 ms, even if the worker does nothing
 _LONG_LIFE_NS = 600_000_000_000
 _WORTH_RECORDING_NS = 200_000_000  # of fetching, beside which the start of recording is 3%
 
@@ -30,16 +31,19 @@ class WorkerMeter:
         draw = int.from_bytes(os.urandom(4), "little") / 2**32
         self._is_chosen = draw * passes <= _ALWAYS_KEPT_PASSES
         # One shows how they all start, and they take turns at that.
-        self.is_kept = self._is_chosen and worker_id == (passes - 1) % max(1, worker_count)
+        has_the_turn = worker_id == (passes - 1) % max(1, worker_count)
+        self.is_kept = has_the_turn and draw * passes <= _PASSES_SAMPLED_FROM_THE_START
 
     def keep_once_busy(self) -> None:
         """From a thread, since a single fetch may be what takes the time, or may never end."""
 
         def watch() -> None:
+            short_by_ns = _WORTH_RECORDING_NS
             while not self.is_kept:
-                sleep(_WORTH_RECORDING_NS / 2e9)
+                sleep(max(short_by_ns, _WORTH_RECORDING_NS / 2) / 1e9)
                 in_fetch_ns = core.now_ns() - self._fetch_began[0] if self._depth else 0
-                if self._busy_ns + in_fetch_ns >= _WORTH_RECORDING_NS:
+                short_by_ns = _WORTH_RECORDING_NS - self._busy_ns - in_fetch_ns
+                if short_by_ns <= 0:
                     self._begin_keeping()
 
         if self._is_chosen and not self.is_kept:
