@@ -4,7 +4,6 @@ Training must end with the same weights, and what was written must open. Each tr
 which the first call of one function raises, on whichever thread that is.
 """
 
-import _thread
 import argparse
 import contextlib
 import gc
@@ -25,6 +24,7 @@ from types import CodeType, FrameType
 import torch
 
 import stepwatch
+from stepwatch.record.unpatched import thread
 
 _SOURCE = os.path.dirname(stepwatch.__file__) + os.sep
 _TIMEOUT_S, _AT_ONCE = 60, 3
@@ -131,7 +131,7 @@ def _trace_every_thread(on_call: Callable[[str], None]) -> None:
     def start_traced(work: Callable[..., None], arguments: tuple[object, ...]) -> int:
         return start(lambda: (sys.settrace(trace), work(*arguments)), ())
 
-    start, _thread.start_new_thread = _thread.start_new_thread, start_traced
+    start, thread.start_new_thread = thread.start_new_thread, start_traced
     sys.settrace(trace)
 
 

@@ -126,7 +126,7 @@ def test_a_function_is_the_users_own_unless_it_is_installed():
     assert seen.traits == Trait.GENERATOR | Trait.SEES_TORCH | Trait.NUMPY_ONLY
 
 
-def simulate_sampling(cost_ns, seconds, fixed_hz=None, one_off_ns=0):
+def simulate_sampling(cost_ns, seconds, fixed_hz=None, one_off_ns=0, forks_per_s=0):
     now_s, taken, cpu_ns, rates = 0.0, 0, 0, []
     rate = SampleRate(lambda: now_s)
     rate.fix(fixed_hz)
@@ -135,6 +135,8 @@ def simulate_sampling(cost_ns, seconds, fixed_hz=None, one_off_ns=0):
         rates.append(1e9 / rate.period_ns)
         samples = 1 if one_off_ns and now_s == 1 else round(rates[-1])
         taken, cpu_ns = taken + samples, cpu_ns + samples * cost_ns
+        for _ in range(forks_per_s):
+            rate.count_fork()
         rate.adjust(taken, cpu_ns, one_off_ns * (now_s == 1))
     return rates, cpu_ns / 1e9 / seconds
 
@@ -152,6 +154,12 @@ def test_dear_samples_lower_the_rate_to_the_budget(cost_ns):
 @pytest.mark.parametrize(("one_off_ms", "least_hz"), [(10, 99), (300, 35)])
 def test_a_slow_start_or_a_collection_is_not_taken_for_the_cost_of_a_sample(one_off_ms, least_hz):
     assert min(simulate_sampling(100_000, 3, one_off_ns=one_off_ms * 10**6)[0]) > least_hz
+
+
+def test_forks_use_up_the_credit_of_a_young_run_but_not_its_budget():
+    usual, few, many = (simulate_sampling(400_000, 3, forks_per_s=x)[0] for x in (0, 2, 40))
+    assert few[1] == usual[1] == 100
+    assert many[2] == pytest.approx(0.005 / 430e-6)
 
 
 def test_a_rate_that_was_asked_for_stays():

@@ -126,6 +126,7 @@ class _Session:
 
     def before_fork(self) -> None:
         self._windows.before_fork()
+        self._collector.before_fork()
 
     def after_fork(self) -> None:
         self._forked_ns, self._worker, self._leaving = core.now_ns(), None, thread.RLock()
@@ -247,7 +248,7 @@ def _ensure_session() -> _Session:
     return _session
 
 
-@faults.guarded("preparing windows for forks")
+@faults.guarded("preparing for forks")
 def _before_fork() -> None:
     if _session:
         _session.before_fork()

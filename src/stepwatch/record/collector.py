@@ -53,6 +53,9 @@ class Collector:
     def profiles_functions(self) -> bool:
         return self._profilers.has_functions
 
+    def before_fork(self) -> None:
+        self._profilers.count_fork()
+
     def time_device(self) -> None:
         """Call once torch is imported."""
         self._device_timer = DeviceTimer()

@@ -48,6 +48,10 @@ class Profilers:
             self._functions.stop()
         self.fit([], may_sample=False)
 
+    def count_fork(self) -> None:
+        if self._sampler:
+            self._sampler.count_fork()
+
     def take_samples(self) -> list[Sample]:
         if not self._sampler:
             return []

@@ -11,6 +11,7 @@ _YOUNG_S = 2.0  # after which the rate falls as the root of the age, and so samp
 _BUDGET = 0.005  # of the wall time
 _CREDIT_NS = 80_000_000  # so that a short run has enough samples, even dear ones
 _HANDOVER_NS = 30_000  # what passing the GIL to us and back costs the other thread
+_FORK_NS = 2_000_000  # what being recorded adds to a fork, in pages that both sides must copy
 _USUAL_NS = 100_000  # for a sample, until some have been measured
 
 
@@ -28,6 +29,10 @@ class SampleRate:
     def fix(self, hz: float | None) -> None:
         self._is_fixed = hz is not None
         self.period_ns = 1e9 / hz if hz else self.period_ns
+
+    def count_fork(self) -> None:
+        """A loop that keeps forking has spent its credit on that."""
+        self._credit_ns -= _FORK_NS
 
     def adjust(self, taken: int, sampler_cpu_ns: int, processing_ns: int) -> None:
         """The first two are totals, read at one moment. The last is since the previous call."""

@@ -78,6 +78,9 @@ class StackSampler:
     def stop(self) -> None:
         self._turn = None
 
+    def count_fork(self) -> None:
+        self._rate.count_fork()
+
     def _run(self, turn: object) -> None:
         stacks.wake_promptly()
         # Our own generator, since the script's has been seeded.
