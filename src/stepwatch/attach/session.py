@@ -109,8 +109,8 @@ class _Session:
         if not self.is_idle_fork:
             self.collector.write_before_exec()
 
-    def _become_a_worker(self, worker_id: int, worker_count: int) -> WorkerMeter:
-        meter = self._worker = WorkerMeter(worker_id, worker_count, self._wake)
+    def _become_a_worker(self, worker_id: int, worker_count: int, is_first: bool) -> WorkerMeter:
+        meter = self._worker = WorkerMeter(worker_id, worker_count, is_first, self._wake)
         if meter.is_kept or not self.is_idle_fork:
             meter.is_start_sampled = True
             self._wake()

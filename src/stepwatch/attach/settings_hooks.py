@@ -18,6 +18,7 @@ from stepwatch.record.worker import WorkerMeter
 from stepwatch.store.records import LoaderPass, LoaderSettings, OptimizerSettings, storable
 
 _Function = Callable[..., Any]
+_OnWorkerStart = Callable[[int, int, bool], WorkerMeter]
 
 _MAX_ALIKE = 8  # a loop may open a loader, or build an optimizer, in every step
 _MAX_KINDS = 256
@@ -34,17 +35,21 @@ class _Repeats:
         return self._counts[settings] <= _MAX_ALIKE
 
 
-def install(patches: Patches, on_worker_start: Callable[[int, int], WorkerMeter]) -> None:
-    patches.after_import("torch", _loader_settings)
-    patches.after_import("torch", _optimizer_settings)
+def install(patches: Patches, on_worker_start: _OnWorkerStart) -> None:
+    had_workers: set[str] = set()  # the names of datasets' types, which a forked worker inherits
+
+    def loader_settings(patches: Patches, torch: ModuleType) -> None:
+        _loader_settings(patches, torch, had_workers)
 
     def loader_workers(patches: Patches, torch: ModuleType) -> None:
-        _loader_workers(patches, torch, on_worker_start)
+        _loader_workers(patches, torch, had_workers, on_worker_start)
 
+    patches.after_import("torch", loader_settings)
+    patches.after_import("torch", _optimizer_settings)
     patches.after_import("torch", loader_workers)
 
 
-def _loader_settings(patches: Patches, torch: ModuleType) -> None:
+def _loader_settings(patches: Patches, torch: ModuleType, had_workers: set[str]) -> None:
     repeats, is_compiling = _Repeats(), torch.compiler.is_dynamo_compiling
 
     @faults.guarded("reading a loader's settings")
@@ -59,6 +64,8 @@ def _loader_settings(patches: Patches, torch: ModuleType) -> None:
             pin_memory=bool(given.get("pin_memory")),
             is_persistent=bool(given.get("persistent_workers")),
         )
+        if workers and len(had_workers) < _MAX_KINDS:
+            had_workers.add(type(given.get("dataset")).__name__)
         if repeats.is_new(settings) or workers:
             pids = [worker.pid for worker in workers]
             facts.add(LoaderPass(time_ns, settings, pids, torch.get_num_threads()))
@@ -119,7 +126,7 @@ def _optimizer_settings(patches: Patches, torch: ModuleType) -> None:
 
 
 def _loader_workers(
-    patches: Patches, torch: ModuleType, on_start: Callable[[int, int], WorkerMeter]
+    patches: Patches, torch: ModuleType, had_workers: set[str], on_start: _OnWorkerStart
 ) -> None:
     fetching = sys.modules["torch.utils.data._utils.fetch"]
 
@@ -143,7 +150,9 @@ def _loader_workers(
 
     @faults.guarded("sampling a loader's worker")
     def start(args: tuple[Any, ...], names: tuple[str, ...]) -> None:
-        meters.append(on_start(args[names.index("worker_id")], args[names.index("num_workers")]))
+        given = dict(zip(names, args, strict=False))
+        is_first_pass = type(given["dataset"]).__name__ not in had_workers
+        meters.append(on_start(given["worker_id"], given["num_workers"], is_first_pass))
         for kind, (original, wrapper) in timed.items():
             kind.fetch = wrapper if kind.fetch is original else wrap_fetch(kind.fetch)
 

@@ -36,6 +36,9 @@ class Background:
                 self._delay_death()
         return self._has_thread
 
+    def slow_down(self) -> None:
+        self._tick_s = min(_TICK_S, self._tick_s * 1.1)
+
     def stop(self) -> None:
         signals.allow_death()
         self._has_thread = False
@@ -85,7 +88,7 @@ class Background:
                 self._do_now(item[0])
                 item[1].set()
             if self._has_thread and time.monotonic() >= due_at:
-                self._tick_s = min(_TICK_S, self._tick_s * 1.1)
+                self.slow_down()
                 due_at = time.monotonic() + self._tick_s
                 self._do_now(self._tick)
                 core.collect_soon()

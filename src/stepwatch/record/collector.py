@@ -54,7 +54,9 @@ class Collector:
         return self._profilers.has_functions
 
     def before_fork(self) -> None:
+        """After each, our threads pay for a copy of every page that they write to."""
         self._profilers.count_fork()
+        self._background.slow_down()
 
     def time_device(self) -> None:
         """Call once torch is imported."""

@@ -10,13 +10,14 @@ from stepwatch.record.unpatched import time
 from stepwatch.store.records import WorkerTotals
 
 _ALWAYS_KEPT_PASSES = 8
-_PASSES_SAMPLED_FROM_THE_START = 3  # which costs 10 ms, even if the worker does nothing
 _LONG_LIFE_NS = 600_000_000_000
 _WORTH_RECORDING_NS = 200_000_000  # of fetching, beside which the start of recording is 3%
 
 
 class WorkerMeter:
-    def __init__(self, worker_id: int, worker_count: int, keep: Callable[[], object]) -> None:
+    def __init__(
+        self, worker_id: int, worker_count: int, is_first_pass: bool, keep: Callable[[], object]
+    ) -> None:
         """`keep` is called once the worker has proved worth recording, if it is not at first."""
         self._started_ns, self._keep = core.now_ns(), keep
         self._first_fetch_ns: int | None = None
@@ -30,9 +31,10 @@ class WorkerMeter:
         passes = max(0, started - 1 - worker_id) // max(1, worker_count) + 1
         draw = int.from_bytes(os.urandom(4), "little") / 2**32
         self._is_chosen = draw * passes <= _ALWAYS_KEPT_PASSES
-        # One shows how they all start, and they take turns at that.
+        # One shows how they all start, and they take turns at that. It costs 10 ms, even in a
+        # worker that does nothing.
         has_the_turn = worker_id == (passes - 1) % max(1, worker_count)
-        self.is_kept = has_the_turn and draw * passes <= _PASSES_SAMPLED_FROM_THE_START
+        self.is_kept = self._is_chosen and has_the_turn and (is_first_pass or draw * passes <= 1)
 
     def keep_once_busy(self) -> None:
         """From a thread, since a single fetch may be what takes the time, or may never end."""
