@@ -174,7 +174,34 @@ def test_workers_are_sampled_and_their_waiting_left_out(workspace, arguments):
 def test_workers_of_many_epochs_leave_few_files(workspace):
     loop = "for _ in range(60):\n    for x in batches(2, num_workers=1): train_on(x)"
     workspace.run(workspace.write(TINY_MODEL, loop))
-    assert 9 <= len(list(workspace.out.glob("*.frames"))) <= 42
+    assert 2 <= len(list(workspace.out.glob("*.frames"))) <= 18
+
+
+LATER_EPOCHS = """
+import time
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 3
+    def __getitem__(self, index):
+        time.sleep(0.11)
+        return next(iter(batches(1)))
+class Quick(list):
+    pass
+def epoch(dataset):
+    options = {"num_workers": 1, "batch_size": None, "multiprocessing_context": "fork"}
+    for x in torch.utils.data.DataLoader(dataset, **options):
+        train_on(x)
+for _ in range(7):
+    epoch(Slow())
+epoch(Quick(batches(1)))
+"""
+
+
+def test_later_workers_are_recorded_if_they_are_busy_or_have_a_new_dataset(workspace):
+    workspace.run(workspace.write(TINY_MODEL, LATER_EPOCHS))
+    workers = [each.worker for each in read_run(workspace.out).processes if each.worker]
+    assert sorted(each.batches for each in workers) == [1] + [3] * 7
+    assert all(each.is_start_sampled for each in workers if each.batches == 1)
 
 
 def test_a_rate_of_0_takes_no_samples_in_any_process(workspace):

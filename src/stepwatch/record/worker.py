@@ -31,10 +31,10 @@ class WorkerMeter:
         passes = max(0, started - 1 - worker_id) // max(1, worker_count) + 1
         draw = int.from_bytes(os.urandom(4), "little") / 2**32
         self._is_chosen = draw * passes <= _ALWAYS_KEPT_PASSES
-        # One shows how they all start, and they take turns at that. It costs 10 ms, even in a
-        # worker that does nothing.
-        has_the_turn = worker_id == (passes - 1) % max(1, worker_count)
-        self.is_kept = self._is_chosen and has_the_turn and (is_first_pass or draw * passes <= 1)
+        # A thread adds several percent to the life of a brief worker, so most passes have none.
+        self._is_watched = self._is_chosen and (is_first_pass or draw * passes <= 1)
+        # One shows how they all start, and they take turns at that.
+        self.is_kept = self._is_watched and worker_id == (passes - 1) % max(1, worker_count)
 
     def keep_once_busy(self) -> None:
         """From a thread, since a single fetch may be what takes the time, or may never end."""
@@ -48,13 +48,13 @@ class WorkerMeter:
                 if short_by_ns <= 0:
                     self._begin_keeping()
 
-        if self._is_chosen and not self.is_kept:
+        if self._is_watched and not self.is_kept:
             start_thread(watch, "sampling a loader's worker")
 
     def __enter__(self) -> None:
         """Around each fetch. They nest where the dataset has a loader of its own."""
         if not self._depth:
-            if not self.is_kept and core.now_ns() - self._started_ns >= _LONG_LIFE_NS:
+            if not self.is_kept and self._has_proved_worth_keeping():
                 self._begin_keeping()
             self._fetch_began = core.now_ns(), time.process_time_ns()
             self._first_fetch_ns = self._first_fetch_ns or self._fetch_began[0]
@@ -70,6 +70,11 @@ class WorkerMeter:
     def totals(self) -> WorkerTotals:
         figures = self._first_fetch_ns, self._batches, self._busy_ns, self._cpu_ns
         return WorkerTotals(self._started_ns, *figures, self.is_start_sampled)
+
+    def _has_proved_worth_keeping(self) -> bool:
+        if self._is_chosen and not self._is_watched and self._busy_ns >= _WORTH_RECORDING_NS:
+            return True
+        return core.now_ns() - self._started_ns >= _LONG_LIFE_NS
 
     def _begin_keeping(self) -> None:
         self.is_kept = True
