@@ -25,7 +25,8 @@ def pools():
         with multiprocessing.get_context("fork").Pool(2) as pool:
             pool.map(task, range(4))
 def workers():
-    loader = torch.utils.data.DataLoader(torch.randn(256, 8), batch_size=8, num_workers=16)
+    options = {"batch_size": 8, "num_workers": 16, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(torch.randn(256, 8), **options)
     for batch in loader:
         model(batch).sum().backward()
 print(flush=True)

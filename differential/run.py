@@ -88,6 +88,8 @@ _VARIABLES = {
 _MARK = "DIFFERENTIAL_FOLDER"
 _PROMPT = "prompt> "
 _TORCH_LOG_STAMP = re.compile(r"(?<=^[IWE])\d{4} [\d:.]+ \d+", re.MULTILINE)  # time and pid
+# From Python 3.12. It names a pid, and docs/limits.md says that our threads can cause it.
+_FORK_WARNING = re.compile(r"^.*This process \(pid=\d+\) is multi-threaded.*\n.*\n", re.MULTILINE)
 _GRACE_S = 3
 _DIFF_LINES = 14
 
@@ -376,7 +378,7 @@ def run(script: Script, watched: bool, timeout_s: float) -> Ending:
             ending.report = _reported_status(place)
     ending.stdout = ending.stdout.replace(str(place.folder), "FOLDER")
     stderr = _TORCH_LOG_STAMP.sub("", ending.stderr.replace(str(place.folder), "FOLDER"))
-    ending.stderr, warnings = _without_warnings(stderr)
+    ending.stderr, warnings = _without_warnings(_FORK_WARNING.sub("", stderr))
     ending.warnings += warnings
     return ending
 

@@ -89,7 +89,7 @@ def test_an_end_that_an_older_kernel_does_not_tell_of(workspace, ending, status)
     """With no pidfd, and with the status gone once the parent has waited."""
     older = """
     import os, sys, stepwatch.cli.main, stepwatch.cli.watcher
-    del os.pidfd_open
+    vars(os).pop("pidfd_open", None)
     stepwatch.cli.watcher._found_by_the_kernel = lambda *_: None
     stepwatch.cli.main.main()
     """

@@ -21,7 +21,9 @@ class Shards(torch.utils.data.IterableDataset):
 
 def epoch(corrupt):
     for number, batch in enumerate(
-        torch.utils.data.DataLoader(Shards(corrupt), None, num_workers=2)
+        torch.utils.data.DataLoader(
+            Shards(corrupt), None, num_workers=2, multiprocessing_context="fork"
+        )
     ):
         _tiny.train_on(model, optimizer, batch)
         if number == 20:

@@ -17,7 +17,12 @@ model, optimizer = _tiny.setup()
 model.insert(1, torch.nn.Dropout(0.3))
 for persistent in (False, True):
     loader = _tiny.loader(
-        10, shuffle=True, num_workers=2, collate_fn=augment, persistent_workers=persistent
+        10,
+        shuffle=True,
+        num_workers=2,
+        multiprocessing_context="fork",
+        collate_fn=augment,
+        persistent_workers=persistent,
     )
     for _ in range(2):
         for batch in loader:

@@ -35,21 +35,38 @@ class _Repeats:
         return self._counts[settings] <= _MAX_ALIKE
 
 
+class _Passes:
+    """A forked worker inherits this, and so knows if its type of dataset has had workers before."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self.is_first = True
+
+    @faults.guarded("reading a loader's settings")
+    def begin(self, loader: object) -> None:
+        given = stored(loader)
+        if given.get("num_workers"):
+            name = type(given.get("dataset")).__name__
+            self.is_first = name not in self._seen and len(self._seen) < _MAX_KINDS
+            if self.is_first:
+                self._seen.add(name)
+
+
 def install(patches: Patches, on_worker_start: _OnWorkerStart) -> None:
-    had_workers: set[str] = set()  # the names of datasets' types, which a forked worker inherits
+    passes = _Passes()
 
     def loader_settings(patches: Patches, torch: ModuleType) -> None:
-        _loader_settings(patches, torch, had_workers)
+        _loader_settings(patches, torch, passes)
 
     def loader_workers(patches: Patches, torch: ModuleType) -> None:
-        _loader_workers(patches, torch, had_workers, on_worker_start)
+        _loader_workers(patches, torch, passes, on_worker_start)
 
     patches.after_import("torch", loader_settings)
     patches.after_import("torch", _optimizer_settings)
     patches.after_import("torch", loader_workers)
 
 
-def _loader_settings(patches: Patches, torch: ModuleType, had_workers: set[str]) -> None:
+def _loader_settings(patches: Patches, torch: ModuleType, passes: _Passes) -> None:
     repeats, is_compiling = _Repeats(), torch.compiler.is_dynamo_compiling
 
     @faults.guarded("reading a loader's settings")
@@ -64,8 +81,6 @@ def _loader_settings(patches: Patches, torch: ModuleType, had_workers: set[str])
             pin_memory=bool(given.get("pin_memory")),
             is_persistent=bool(given.get("persistent_workers")),
         )
-        if workers and len(had_workers) < _MAX_KINDS:
-            had_workers.add(type(given.get("dataset")).__name__)
         if repeats.is_new(settings) or workers:
             pids = [worker.pid for worker in workers]
             facts.add(LoaderPass(time_ns, settings, pids, torch.get_num_threads()))
@@ -77,6 +92,7 @@ def _loader_settings(patches: Patches, torch: ModuleType, had_workers: set[str])
             if is_compiling():
                 return original(loader)
             time_ns, is_reused = core.now_ns(), stored(loader).get("_iterator") is not None
+            passes.begin(loader)
             iterator = original(loader)
             note(loader, iterator, time_ns, is_reused)
             return iterator
@@ -126,7 +142,7 @@ def _optimizer_settings(patches: Patches, torch: ModuleType) -> None:
 
 
 def _loader_workers(
-    patches: Patches, torch: ModuleType, had_workers: set[str], on_start: _OnWorkerStart
+    patches: Patches, torch: ModuleType, passes: _Passes, on_start: _OnWorkerStart
 ) -> None:
     fetching = sys.modules["torch.utils.data._utils.fetch"]
 
@@ -150,9 +166,8 @@ def _loader_workers(
 
     @faults.guarded("sampling a loader's worker")
     def start(args: tuple[Any, ...], names: tuple[str, ...]) -> None:
-        given = dict(zip(names, args, strict=False))
-        is_first_pass = type(given["dataset"]).__name__ not in had_workers
-        meters.append(on_start(given["worker_id"], given["num_workers"], is_first_pass))
+        worker_id, count = args[names.index("worker_id")], args[names.index("num_workers")]
+        meters.append(on_start(worker_id, count, passes.is_first))
         for kind, (original, wrapper) in timed.items():
             kind.fetch = wrapper if kind.fetch is original else wrap_fetch(kind.fetch)
 
