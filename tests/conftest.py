@@ -40,6 +40,12 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_runtest_setup():
+    """So would what earlier tests have imported and kept."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_make_parametrize_id(val, argname):
     """Workers must agree on the ids, and compressed bytes hold the time."""
     return argname if isinstance(val, bytes) else None

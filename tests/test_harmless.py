@@ -39,7 +39,8 @@ def compare(*arguments):
 def test_a_script_ends_as_it_does_alone(script):
     if absent := runner["missing"](script):
         pytest.skip(f"needs {', '.join(absent)}")
-    done = compare(script.name)
+    # Each worker of torch 2.4 takes over half a second to start.
+    done = compare("--timeout", "300", script.name)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"{script.name}: 0 of 1 differ" in done.stdout
 

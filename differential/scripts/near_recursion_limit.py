@@ -19,4 +19,5 @@ def descend(levels):
 
 
 sys.setrecursionlimit(400)
-print("depth", depth(), "total", descend(depth() - 12), "limit", sys.getrecursionlimit())
+room = 12 if sys.version_info >= (3, 11) else 20  # where calls in C count too
+print("depth", depth(), "total", descend(depth() - room), "limit", sys.getrecursionlimit())
