@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 BENCHMARKS = (
+    "sample_accuracy",
     "span_cost",
     "step_cost",
     "real_step",

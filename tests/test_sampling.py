@@ -1,6 +1,5 @@
 """Stack sampling of real threads and processes. Bounds are wide, since samples are random."""
 
-import sys
 import threading
 import time
 
@@ -102,13 +101,6 @@ def test_a_call_that_keeps_the_gil_is_weighted_by_its_time(recorded):
         train(15, after=lambda: (add_up(), nap(0.05)))
     found = by_name(profiler.report().functions)
     assert found["add_up"].total_s == pytest.approx(sum(spent), rel=0.3)
-
-
-def test_the_script_never_sees_the_shortened_switch_interval(recorded):
-    before, seen = sys.getswitchinterval(), set()
-    with recorded(sample_rate=1000):
-        train(20, after=lambda: seen.update(sys.getswitchinterval() for _ in range(100_000)))
-    assert seen == {before}
 
 
 def test_samples_have_their_thread_and_span(recorded):

@@ -230,9 +230,9 @@ def test_a_trainer_that_is_too_old_is_a_plain_loop(workspace, name, adapter):
 
 NEWER_PYTHON = """
 import json, sys, time, stepwatch
-from stepwatch.record import sampler
+from stepwatch.record.stacks import stacks
 searches = []
-sampler.stacks.find_interval = searches.append
+stacks.Sampler = lambda *arguments: searches.append(arguments)
 sys.version_info = (3, 15, 0, "final", 0)
 with stepwatch.profile("out", quiet=True):
     for _ in stepwatch.iterate(range(5)):
@@ -242,7 +242,7 @@ print(json.dumps(searches))
 """
 
 
-def test_a_newer_pythons_memory_is_not_searched(workspace):
+def test_a_newer_pythons_memory_is_not_read(workspace):
     done = workspace.python(workspace.write(NEWER_PYTHON))
     assert json.loads(done.stdout) == [], done.stderr
     assert "The sampler had to wait for the GIL" in notes_of(workspace.report())

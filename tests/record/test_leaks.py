@@ -14,6 +14,7 @@ import pytest
 from stepwatch.record import _core as core
 from stepwatch.record import _stacks
 from stepwatch.record.events import Event, bits
+from stepwatch.record.frame_layouts import known_layout
 from stepwatch.record.spans import make_span
 
 ROUNDS = 150
@@ -49,6 +50,15 @@ def on_another_thread():
     thread.start(), thread.join()
 
 
+def use_a_sampler():
+    sampler = _stacks.Sampler(known_layout(), core.tags)
+    sampler.set_period(1000)
+    sampler.watch(GIVEN.size, 0)
+    thread = threading.Thread(target=sampler.run, args=(sampler.next_turn(),))
+    thread.start(), thread.join()  # it returns once it has seen this thread
+    assert sampler.read_own() and sampler.take()
+
+
 def fetching(batch):
     return lambda: core.Probe(lambda _: batch, Event.FETCH, fetches=True)(GIVEN)
 
@@ -76,7 +86,12 @@ WAYS = [
     core.thread_tags,
     lambda: _stacks.read_stacks({}, set()),
     lambda: _stacks.read_stacks({}, {threading.get_ident()}),
-    lambda: _stacks.wait_until(0, (threading.get_native_id(),)),
+    core.span_names,
+    use_a_sampler,
+    lambda: _stacks.Sampler(known_layout(), GIVEN),
+    lambda: _stacks.globals_at(id(globals())),
+    lambda: _stacks.code_of(id(nest), id(nest.__code__)),
+    lambda: _stacks.code_under(id(globals()), id(nest.__code__)),
     lambda: core.SpanBase("open at the end").__enter__(),
     core.stop,
     core.drain_spans,

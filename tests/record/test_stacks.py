@@ -24,9 +24,8 @@ both = pytest.mark.parametrize("stacks", [_stacks, stacks_twin])
 def own_stack(stacks, table):
     codes = {}
     packed = stacks.read_stacks(codes, set())[threading.get_ident()]
-    table.use_codes(codes)
-    node = table.number(packed)
-    table.use_codes({})
+    with table.reading(codes):
+        node = table.number(packed)
     return StackTree([table.since((0, 0, 0))[0]]).stack(node)
 
 
@@ -73,17 +72,6 @@ def test_a_full_table_keeps_the_frames_that_it_knows(monkeypatch):
         found.append(len(nest(depth).frames))
         monkeypatch.setattr(stack_table, "_MAX_NODES", 1)
     assert table.is_full and found[1] == found[0] - 1
-
-
-def test_the_switch_interval_is_as_the_script_set_it():
-    before = sys.getswitchinterval()
-    try:
-        sys.setswitchinterval(0.02)
-        assert _stacks.find_interval(20_000)
-        _stacks.wait_until(time.monotonic_ns(), ())
-        assert sys.getswitchinterval() == pytest.approx(0.02)
-    finally:
-        sys.setswitchinterval(before)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from stepwatch.record.core import core
 from stepwatch.record.events import NO_SIGN_OF_A_LOOP, bits
 from stepwatch.record.live_totals import Meter
 from stepwatch.record.recording import Recording
-from stepwatch.record.sampler import hiding_our_interval
 from stepwatch.record.threads import with_usual_thresholds
 from stepwatch.record.unpatched import thread
 from stepwatch.record.worker import WorkerMeter
@@ -63,7 +62,6 @@ class _Session:
         torch_hooks.install(self._patches)
         distributed_hooks.install(self._patches)
         trainers.install(self._patches, lambda stage: self.collector.change_stage(stage))
-        self._patches.wrap(sys, "getswitchinterval", hiding_our_interval)
         for name in ("get_threshold", "set_threshold"):
             self._patches.wrap_everywhere(gc, name, with_usual_thresholds)
         self._patches.after_import("torch", self._device_timing)

@@ -9,6 +9,7 @@ _Result = TypeVar("_Result")
 
 span_cache: dict[str, Any]
 own_threads: set[int]  # their idents
+tags: object  # `thread_tags` for the C sampler, which the twin has no use for
 
 class SpanBase:
     """Totals for one name. Calls nest per thread, and a recursive call adds to the total once."""
@@ -50,6 +51,9 @@ def span(name: str, *, sync: bool = False) -> Span:
 def span(name: Callable[..., Any], *, sync: bool = False) -> Callable[..., Any]: ...
 def drain_spans() -> list[tuple[str, int, int, int, int, dict[int, int]]]:
     """Take each used span's name, calls, total, self time, maximum and calls by bucket."""
+
+def span_names() -> dict[int, str]:
+    """By their ids, for the C sampler: the spans that are open, or closed since the last drain."""
 
 def drain_calls(shortest_ns: int, /) -> list[tuple[int, int, int, str]]:
     """Take single calls of spans, in the order that they ended: start, end, thread and name.

@@ -1,21 +1,42 @@
 from types import CodeType
 from typing import Any
 
-def find_interval(current_us: int, /) -> bool:
-    """Return whether `wait_until` will get the GIL promptly. Give the switch interval."""
+from typing_extensions import Self
 
-def usual_interval_s(seen_s: float, /) -> float:
-    """The script's own switch interval, given one that may have been read during our wait."""
+from stepwatch.record.frame_layouts import Layout
+from stepwatch.record.sample import RawSample
+
+class Sampler:
+    """Reads every thread's frames without the GIL. `tags` is the core's."""
+
+    def __new__(cls, layout: Layout, tags: object, /) -> Self: ...
+    def read_own(self) -> list[tuple[int, int, int, int]]:
+        """This thread's frames as the layout gives them, or none if that makes no sense.
+
+        Each has its code's id, its instruction's offset, and the ids of its function and globals.
+        """
+
+    def set_period(self, period_ns: float, /) -> None: ...
+    def next_turn(self) -> int:
+        """End any `run`, and return the turn for the next."""
+
+    def run(self, turn: int, /) -> int:
+        """Sample until the turn is over, a new thread is seen, or the process was suspended.
+
+        Return the length of that suspension in nanoseconds, or 0.
+        """
+
+    def watch(self, ident: int, native_id: int, /) -> None:
+        """A thread's state is read only if its native id is known. With -1, it is not sampled."""
+
+    def take(self) -> tuple[list[RawSample], dict[int, tuple[int, int]], int, int, int]:
+        """The samples since the last call, and for each code its function's and globals' ids.
+
+        Three totals follow: the moments sampled, those that were late, and the CPU time taken.
+        """
 
 def wake_promptly() -> None:
     """Name this thread "stepwatch-stack", and ask the scheduler to run it as soon as it wakes."""
-
-def wait_until(due_ns: int, thread_ids: tuple[int, ...], /) -> tuple[int, int]:
-    """Sleep until a time on the monotonic clock, and take the GIL.
-
-    Return a bit for each of the first 64 threads that was runnable just before that, or -1 if
-    that can't be told; and how long the GIL took to come.
-    """
 
 def read_stacks(
     codes: dict[int, tuple[CodeType, dict[str, Any]]], skipped: set[int], /
@@ -26,3 +47,12 @@ def read_stacks(
     in `codes`, with its globals; or their texts and modules, if no module holds them. No frame is
     kept, since that would keep its tensors.
     """
+
+# These take any number for an id, and give None unless the object is there and alive.
+
+def globals_at(address: int, /) -> dict[str, Any] | None:
+    """As `read_stacks` gives them."""
+
+def code_of(function: int, code: int, /) -> CodeType | None: ...
+def code_under(globals: int, code: int, /) -> CodeType | None:
+    """Search what the globals lead to: functions, classes, closures and objects."""

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from stepwatch.store.samples import SAMPLE
 
+# Its time and weight; its thread's ident, packed stack and number; its span's id; and its state.
+RawSample = tuple[int, float, int, bytes, int, int, int]
+
 
 @dataclass(slots=True)
 class Sample:

@@ -1,69 +1,35 @@
 """Samples every thread's stack, from a thread of its own."""
 
-import functools
-import random
-import sys
 from collections.abc import Callable
-from typing import Final, NamedTuple
+from typing import Final
 
 from stepwatch.record import facts
 from stepwatch.record.core import core
-from stepwatch.record.sample import Sample
+from stepwatch.record.sample import RawSample, Sample
 from stepwatch.record.sample_rate import SampleRate
-from stepwatch.record.stack_table import Codes, StackTable
+from stepwatch.record.stack_sources import GilSource, best_source
+from stepwatch.record.stack_table import StackTable
 from stepwatch.record.stacks import known_threads, stacks
 from stepwatch.record.threads import start_thread
-from stepwatch.record.unpatched import thread, time
+from stepwatch.record.unpatched import time
 from stepwatch.store.records import Suspension
-from stepwatch.store.samples import NO_THREAD, State
+from stepwatch.store.samples import State
 
-_MAX_WATCHED: Final = 64
-_SUSPENDED_NS: Final = 3_000_000_000
-_MAX_BACKLOG: Final = 8192
-_GIL_WAS_HELD_NS: Final = 20_000
-_IN_ONE_CALL_NS: Final = 1_000_000
 _IN_BACKWARD: Final = "_engine_run_backward"
-_LATE_NS: Final = 500_000
-_MIN_SAMPLES_TO_JUDGE: Final = 200
-
-
-def hiding_our_interval(getter: Callable[[], float]) -> Callable[[], float]:
-    @functools.wraps(getter)
-    def getswitchinterval() -> float:
-        return stacks.usual_interval_s(getter())
-
-    return getswitchinterval
-
-
-class _Raw(NamedTuple):
-    time_ns: int
-    weight_ns: float
-    waited_ns: int  # for the GIL
-    watched: dict[int, int]
-    names: dict[int, str]  # a thread may have ended by the time that this is read
-    runnable: int
-    stacks: dict[int, bytes | None]
-    tags: dict[int, tuple[int, str | None]]
+_ONE_MOMENT_NS: Final = 400_000  # threads are read in turn, and two moments are further apart
+_MIN_MOMENTS_TO_JUDGE: Final = 200
+_OFTEN_LATE: Final = 0.15
 
 
 class StackSampler:
     def __init__(self, add_note: Callable[[str], None]) -> None:
         self._add_note = add_note
         self.table = StackTable()
-        self._is_prompt = sys.version_info < (3, 15) and stacks.find_interval(
-            round(sys.getswitchinterval() * 1e6)
-        )
-        self._rate = SampleRate()
-        self._raw: list[_Raw] = []
-        self._codes: Codes = {}
-        self._lock = thread.allocate_lock()
-        self._watched: dict[int, int] = {}  # each thread's bit
-        self._names: dict[int, str] = {}
+        self._source, self._rate = best_source(), SampleRate()
+        self._names: dict[int, str] = {}  # a thread may have ended when its samples are read
         self._not_autograd: set[int] = set()
-        self._taken = self._late = 0
-        self._spent = 0, 0  # samples, and the CPU time that they took
-        self._turn: object | None = None  # a thread ends once this is no longer its own
-        if not self._is_prompt:
+        self._turn = 0  # a thread ends once this is no longer its own
+        if isinstance(self._source, GilSource):
             add_note(
                 "The sampler had to wait for the GIL here, so Python code that runs for under "
                 "5 ms at a time is booked to the next call that releases it."
@@ -71,105 +37,78 @@ class StackSampler:
 
     def start(self, fixed_hz: float | None) -> None:
         self._rate.fix(fixed_hz)
+        self._source.set_period(self._rate.period_ns)
         if not self._turn:
-            turn = self._turn = object()
+            turn = self._turn = self._source.next_turn()
             start_thread(lambda: self._run(turn), "stack sampling")
 
     def stop(self) -> None:
-        self._turn = None
+        self._turn = 0
+        self._source.next_turn()
 
     def count_fork(self) -> None:
         self._rate.count_fork()
 
-    def _run(self, turn: object) -> None:
+    def _run(self, turn: int) -> None:
         stacks.wake_promptly()
-        # Our own generator, since the script's has been seeded.
-        jitter, thread_ids, thread_count = random.Random().random, self._watch(), 0
-        due_ns, cpu_before_ns = time.monotonic_ns(), time.thread_time_ns() - self._spent[1]
-        while self._turn is turn:
-            # Moments are drawn whatever the script does, and so can't fall in with its steps.
-            period_ns = self._rate.period_ns
-            due_ns += int(period_ns * (0.5 + jitter()))
-            runnable, waited_ns = core.idle(stacks.wait_until, (due_ns, thread_ids))
-            if self._turn is not turn:
-                return
-            with self._lock:
-                found = stacks.read_stacks(self._codes, core.own_threads)
-                now_ns, tags = core.now_ns(), core.thread_tags()
-                # A call that kept the GIL also stands for the moments that passed meanwhile.
-                late_ns, missed = time.monotonic_ns() - due_ns, 0.0
-                if late_ns > period_ns / 2:
-                    missed = int(late_ns / period_ns + jitter() - 0.5) * period_ns
-                    due_ns += int(missed)
-                # This thread overslept, and not for want of the GIL: so did all the others.
-                if (stopped_ns := late_ns - waited_ns) > _SUSPENDED_NS:
-                    facts.add(Suspension(now_ns, stopped_ns))
-                    missed = 0
-                if len(self._raw) < _MAX_BACKLOG:
-                    timing = now_ns, period_ns + missed, waited_ns
-                    threads = self._watched, self._names
-                    self._raw.append(_Raw(*timing, *threads, runnable, found, tags))
-            self._taken += 1
-            self._late += late_ns - waited_ns > _LATE_NS
-            if len(found) != thread_count or not self._taken % 16:
-                thread_ids, thread_count = self._watch(), len(found)
-                self._spent = self._taken, time.thread_time_ns() - cpu_before_ns
+        while self._turn == turn:
+            self._names |= self._watch()
+            if stopped_ns := self._source.run(turn):
+                facts.add(Suspension(core.now_ns(), stopped_ns))
 
-    def _watch(self) -> tuple[int, ...]:
+    def _watch(self) -> dict[int, str]:
         threads = known_threads()
-        self._names = {ident: name for ident, (name, _) in threads.items()}
-        self._watched = {ident: bit for bit, ident in enumerate(list(threads)[:_MAX_WATCHED])}
-        return tuple(native_id for _, native_id in threads.values())
+        self._source.watch({ident: native_id for ident, (_, native_id) in threads.items()})
+        return {ident: name for ident, (name, _) in threads.items()}
 
     # The rest runs on the collector's thread.
 
     def take(self) -> list[Sample]:
-        started_ns = time.thread_time_ns()
-        with self._lock:
-            raw, self._raw = self._raw, []
-            codes, self._codes = self._codes, {}
-        self.table.use_codes(codes)
-        samples = [sample for each in raw for sample in self._samples_of(each)]
-        self.table.use_codes({})
-        if self.table.is_full:
+        started_ns, table, current = time.thread_time_ns(), self.table, self._watch()
+        names, self._names = self._names | current, current
+        with self._source.take() as batch, table.reading(batch.codes):
+            raw, idents = batch.samples, {each[2] for each in batch.samples}
+            if not idents <= names.keys():
+                raw = self._graft_autograd(raw, names)
+            threads = {ident: table.name(names.get(ident)) for ident in idents}
+            spans = {x: table.name(batch.span_names.get(x)) for x in {each[5] for each in raw}}
+            samples = [
+                Sample(time_ns, weight_ns, table.number(stack), number, threads[x], spans[y], state)
+                for time_ns, weight_ns, x, stack, number, y, state in raw
+                if x not in core.own_threads  # a new one is sampled once
+            ]
+        if table.is_full:
             self._add_note("There were too many different stacks. New ones lack their last frames.")
-        if self._late > 0.15 * max(self._taken, _MIN_SAMPLES_TO_JUDGE):
+        if batch.late_moments > _OFTEN_LATE * max(batch.moments, _MIN_MOMENTS_TO_JUDGE):
             self._add_note(
                 "The sampler often had to wait for a core, which favours functions that block "
                 "over those that compute."
             )
-        self._rate.adjust(*self._spent, time.thread_time_ns() - started_ns)
+        self._rate.adjust(batch.moments, batch.cpu_ns, time.thread_time_ns() - started_ns)
+        self._source.set_period(self._rate.period_ns)
         return samples
 
-    def _samples_of(self, raw: _Raw) -> list[Sample]:
-        time_ns, weight_ns, waited_ns, watched, known, runnable, found, tags = raw
-        if waited_ns > _IN_ONE_CALL_NS and self._is_prompt:
-            time_ns -= waited_ns // 2  # a collection, for one, is over once we have the GIL
-        gil = State.GIL_HELD if waited_ns > _GIL_WAS_HELD_NS and runnable >= 0 else 0
-        table, samples = self.table, []
-        packed = {ident: stack for ident, stack in found.items() if stack}
-        grafted = self._graft_autograd(packed, known)
-        for ident, stack in packed.items():
-            state = gil
-            if ident in watched and runnable >= 0 and ident != grafted:
-                state |= State.RUNNING if runnable >> watched[ident] & 1 else State.BLOCKED
-            number, span = tags.get(ident, (NO_THREAD, None))
-            names = table.name(known.get(ident)), table.name(span)
-            samples.append(Sample(time_ns, weight_ns, table.number(stack), number, *names, state))
-        return samples
-
-    def _graft_autograd(self, packed: dict[int, bytes], known: dict[int, str]) -> int | None:
+    def _graft_autograd(self, raw: list[RawSample], known: dict[int, str]) -> list[RawSample]:
         """Put what an autograd thread runs on top of the thread that waits for it."""
-        foreign = [ident for ident in packed if ident not in known]
-        waiting = [
-            ident
-            for ident, stack in packed.items()
-            if foreign and ident in known and self.table.innermost_name(stack) == _IN_BACKWARD
-        ]
-        if not waiting:
-            self._not_autograd = set(foreign)
-            return None
-        working = [ident for ident in foreign if ident not in self._not_autograd]
-        for ident in working:
-            packed[waiting[0]] = packed.pop(ident) + packed[waiting[0]]
-        return waiting[0] if working else None
+        moments: list[dict[int, RawSample]] = []
+        last_ns = 0
+        for sample in raw:
+            if sample[0] - last_ns > _ONE_MOMENT_NS or sample[2] in moments[-1]:
+                moments.append({})
+            moments[-1][sample[2]], last_ns = sample, sample[0]
+        for moment in moments:
+            foreign = moment.keys() - known.keys() - core.own_threads
+            waiting = [
+                ident
+                for ident, sample in moment.items()
+                if foreign and ident in known and self.table.is_in(_IN_BACKWARD, sample[3])
+            ]
+            if not waiting:
+                self._not_autograd = foreign
+                continue
+            for ident in foreign - self._not_autograd:
+                *_, above, _, _, state = moment.pop(ident)
+                time_ns, weight_ns, waiter, stack, number, span, _ = moment[waiting[0]]
+                state &= State.GIL_HELD
+                moment[waiter] = time_ns, weight_ns, waiter, above + stack, number, span, state
+        return [sample for moment in moments for sample in moment.values()]

@@ -1,30 +1,43 @@
 """Gives each distinct stack a number, as a node in a tree of frames."""
 
+import contextlib
+import itertools
 import re
+import struct
 import weakref
+from collections.abc import Iterator, Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepwatch.record.accelerator import initialised_check
 from stepwatch.record.code_facts import callee_at, describe_function, forget_code, line_at
 from stepwatch.store.records import Function, Stacks, storable
 from stepwatch.store.samples import COPYING_CALLS, NODE, READING_CALLS
 
-Codes = dict[int, tuple[CodeType, dict[str, Any]]]
+Code = tuple[CodeType, dict[str, Any]]  # with its globals
 
+_FRAME = struct.Struct("qq")  # in a packed stack: its code's id, and its instruction's offset
 # Compilers and imports have so many stacks that theirs would fill the table. They end here.
 _ENDLESS = re.compile(r"convert_frame\.py$|compile_fx\.py$|^<frozen importlib")
 _LIBRARY_FRAMES_WHEN_SHORT = 3
 _MAX_NODES = 30_000
 _MAX_NAMES = 30_000
-_MAX_REMEMBERED = 4096
+_MAX_REMEMBERED_BYTES = 2 << 20
+_MAX_PLACES = 16384
+
+
+class _Described(NamedTuple):
+    code: "weakref.ref[CodeType]"  # weak, since Dynamo frees a compiled graph when its code goes
+    function: Function
+    is_last: bool  # no frame inside it is kept
+    is_first: bool  # nor one outside it: a forked worker still has its parent's
 
 
 def _may_use_a_device(code: CodeType) -> bool:
-    if (COPYING_CALLS | READING_CALLS).isdisjoint(code.co_names):
-        return False
     is_initialised = initialised_check()
-    return bool(is_initialised and is_initialised())
+    if not (is_initialised and is_initialised()):
+        return False
+    return not (COPYING_CALLS | READING_CALLS).isdisjoint(code.co_names)
 
 
 class StackTable:
@@ -32,88 +45,128 @@ class StackTable:
         self._functions: dict[Function, int] = {}
         self._nodes: dict[tuple[int, int, int, int], int] = {}
         self._names: dict[str, int] = {}
-        self._codes: Codes = {}
-        # Weak, since Dynamo frees a compiled graph when its code goes.
-        self._described: dict[int, tuple[weakref.ref[CodeType], Function]] = {}
-        self._places: dict[tuple[int, int, bool], tuple[int, int]] = {}
-        self._stacks: dict[bytes, int] = {}
+        self._codes: Mapping[int, Code] = {}
+        self._described: dict[int, _Described] = {}
+        self._places: dict[tuple[int, int], tuple[int, int]] = {}
+        # The outer parts of stacks too, so that a new one costs only its new frames. Each has its
+        # node, and whether frames inside it are left out.
+        self._stacks: dict[bytes, tuple[int, bool]] = {}
+        self._remembered_bytes = 0
         self.is_full = False
 
-    def use_codes(self, codes: Codes) -> None:
-        """Give the code of the stacks that will be numbered next, and afterwards none."""
-        self._codes = codes
-        forget_code()
-        has_stale_id = any(
-            key in self._described and self._described[key][0]() is not code
-            for key, (code, _) in codes.items()
-        )
-        if has_stale_id or len(self._places) > 4 * _MAX_REMEMBERED:
+    @contextlib.contextmanager
+    def reading(self, codes: Mapping[int, Code]) -> Iterator[None]:
+        """Around the numbering of the stacks whose code this is."""
+        for key in self._described.keys() & codes:
+            if not self._described[key].code():  # other code has its address now
+                self._described, self._places, self._stacks = {}, {}, {}
+                break
+        if len(self._places) > _MAX_PLACES:
             self._described, self._places, self._stacks = {}, {}, {}
-        if len(self._stacks) > _MAX_REMEMBERED:
-            self._stacks = {}
+        if self._remembered_bytes > _MAX_REMEMBERED_BYTES:
+            self._stacks, self._remembered_bytes = {}, 0
+        self._codes = codes
+        try:
+            yield
+        finally:
+            self._codes = {}
+            forget_code()
 
     def number(self, packed: bytes) -> int:
-        if packed not in self._stacks:
-            self._stacks[packed] = self._add(memoryview(packed).cast("q").tolist())
-        return self._stacks[packed]
+        known = self._stacks.get(packed)
+        return known[0] if known else self._add(packed)
 
     def name(self, text: str | None) -> int:
         if not text or (text not in self._names and len(self._names) >= _MAX_NAMES):
             return 0
         return self._names.setdefault(text, len(self._names) + 1)
 
-    def innermost_name(self, packed: bytes) -> str:
-        return self._codes[memoryview(packed).cast("q")[0]][0].co_name
+    def is_in(self, name: str, packed: bytes) -> bool:
+        """Whether the innermost frame is that of a function with this name."""
+        described = self._describe(_FRAME.unpack_from(packed)[0])
+        return bool(described and described.function.name == name)
 
     def since(self, sent: tuple[int, int, int]) -> tuple[Stacks | None, tuple[int, int, int]]:
         """What was added after the sizes in `sent`, and the sizes now."""
         sizes = len(self._functions), len(self._nodes), len(self._names)
         if sizes == sent:
             return None, sizes
-        nodes = b"".join(NODE.pack(*node) for node in list(self._nodes)[sent[1] :])
-        names = [storable(name) for name in list(self._names)[sent[2] :]]
-        return Stacks(list(self._functions)[sent[0] :], nodes, names), sizes
+        functions, nodes, names = (
+            list(itertools.islice(reversed(table), size - done))[::-1]
+            for table, size, done in zip(self._tables, sizes, sent, strict=True)
+        )
+        packed = b"".join(itertools.starmap(NODE.pack, nodes))
+        return Stacks(functions, packed, list(map(storable, names))), sizes
 
-    def _add(self, words: list[int]) -> int:
-        frames: list[tuple[Function, tuple[int, int]]] = []  # the innermost first
-        for key, offset in zip(words[::2], words[1::2], strict=True):
-            function = self._describe(key)
-            is_marking = (function.package, function.name) == ("stepwatch", "_on_edge")
-            if is_marking or (function.package and _ENDLESS.search(function.file)):
-                frames.clear()
-            if function.package != "stepwatch":
-                frames.append((function, self._place(key, offset, function, not frames)))
-            if (function.package, function.name) == ("torch", "_worker_loop"):
-                break  # a forked worker still has its parent's frames
+    @property
+    def _tables(self) -> tuple[dict[Any, int], ...]:
+        return self._functions, self._nodes, self._names
+
+    def _add(self, packed: bytes) -> int:
         if len(self._nodes) > _MAX_NODES * 2 // 3:  # the rest is kept for the user's frames
-            own_at = next((at for at, (each, _) in enumerate(frames) if not each.package), 0)
-            del frames[: max(0, own_at - _LIBRARY_FRAMES_WHEN_SHORT)]
-        node = 0
-        for function, place in reversed(frames):
-            is_full = len(self._nodes) >= _MAX_NODES
-            if not is_full:
-                self._functions.setdefault(function, len(self._functions))
-            child = (node, self._functions.get(function, -1), *place)
-            if is_full and child not in self._nodes:
-                self.is_full = True
+            packed = self._shortened(packed)
+        start = 0
+        while start < len(packed) and packed[start:] not in self._stacks:
+            start += _FRAME.size
+        node, is_ended = self._stacks.get(packed[start:], (0, False))
+        is_whole = True  # or the missing code may be found another time
+        for at in range(start - _FRAME.size, -1, -_FRAME.size):
+            if is_ended:
                 break
-            node = self._nodes.setdefault(child, len(self._nodes) + 1)
+            key, offset = _FRAME.unpack_from(packed, at)
+            described = self._describe(key)
+            place = described and self._place(key, offset, described.function)
+            if described and place:
+                is_ended = described.is_last
+                if described.function.package != "stepwatch":
+                    child = self._child(0 if described.is_first else node, described, place)
+                    node, is_ended = child or node, is_ended or not child
+            else:
+                is_whole = False
+            if is_whole:
+                self._stacks[packed[at:]] = node, is_ended
+                self._remembered_bytes += len(packed) - at
         return node
 
-    def _describe(self, key: int) -> Function:
-        if key not in self._described:
-            code, names = self._codes[key]
-            self._described[key] = weakref.ref(code), describe_function(code, names)
-        return self._described[key][1]
+    def _child(self, parent: int, described: _Described, place: tuple[int, int]) -> int:
+        """0 if the table is full."""
+        if len(self._nodes) < _MAX_NODES:
+            function = self._functions.setdefault(described.function, len(self._functions))
+            return self._nodes.setdefault((parent, function, *place), len(self._nodes) + 1)
+        node = self._nodes.get((parent, self._functions.get(described.function, -1), *place), 0)
+        self.is_full |= not node
+        return node
 
-    def _place(
-        self, key: int, offset: int, function: Function, is_innermost: bool
-    ) -> tuple[int, int]:
-        place = key, offset, is_innermost
-        if place not in self._places:
-            code, names = self._codes[key]
+    def _shortened(self, packed: bytes) -> bytes:
+        for depth, (key, _) in enumerate(_FRAME.iter_unpack(packed)):
+            if (described := self._describe(key)) and not described.function.package:
+                return packed[max(0, depth - _LIBRARY_FRAMES_WHEN_SHORT) * _FRAME.size :]
+        return packed
+
+    def _describe(self, key: int) -> _Described | None:
+        if key not in self._described:
+            if not (found := self._codes.get(key)):
+                return None
+            function = describe_function(*found)
+            name = function.package, function.name
+            is_endless = bool(function.package and _ENDLESS.search(function.file))
+            self._described[key] = _Described(
+                weakref.ref(found[0]),
+                function,
+                is_last=is_endless or name == ("stepwatch", "_on_edge"),
+                is_first=name == ("torch", "_worker_loop"),
+            )
+        return self._described[key]
+
+    def _place(self, key: int, offset: int, function: Function) -> tuple[int, int] | None:
+        """Its line, and the name of what it calls."""
+        if (key, offset) not in self._places:
+            if not (found := self._codes.get(key)):
+                return None
+            code, names = found
             # Taking code apart is slow. Of libraries' calls, only those on a device are told apart.
             is_telling = not function.package or _may_use_a_device(code)
-            callee = callee_at(code, offset, names) if is_innermost and is_telling else ""
-            self._places[place] = line_at(code, offset), self.name(callee)
-        return self._places[place]
+            is_inside = is_telling and offset < len(code.co_code)
+            callee = callee_at(code, offset, names) if is_inside else ""
+            self._places[key, offset] = line_at(code, offset), self.name(callee)
+        return self._places[key, offset]

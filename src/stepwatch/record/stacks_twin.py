@@ -1,4 +1,4 @@
-"""native/stacks.c in Python. It can neither hurry the GIL nor see whether a thread runs."""
+"""What native/stacks.c does with the GIL, in Python."""
 
 import gc
 import sys
@@ -7,26 +7,12 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from stepwatch.record.stored import stored
-from stepwatch.record.unpatched import time
 
 _MAX_DEPTH = 200
 
 
-def find_interval(current_us: int, /) -> bool:
-    return False
-
-
-def usual_interval_s(seen_s: float, /) -> float:
-    return seen_s
-
-
 def wake_promptly() -> None:
     """Python has no way to ask for that."""
-
-
-def wait_until(due_ns: int, thread_ids: tuple[int, ...], /) -> tuple[int, int]:
-    time.sleep(max(0, due_ns - time.monotonic_ns()) / 1e9)
-    return -1, max(0, time.monotonic_ns() - due_ns)
 
 
 def read_stacks(

@@ -3,7 +3,7 @@
 from stepwatch.record.code_facts import describe_function, line_at
 from stepwatch.record.core import core
 from stepwatch.record.counting import Counts, counts
-from stepwatch.record.stack_table import Codes
+from stepwatch.record.stack_table import Code
 from stepwatch.record.stacks import known_threads, stacks
 from stepwatch.record.timeline import Position
 from stepwatch.store.records import Function, Stall, ThreadStack, storable
@@ -82,7 +82,7 @@ class Watchdog:
 
 def _stacks(training: int | None) -> list[ThreadStack]:
     """The training thread's first, even if it has ended."""
-    codes: Codes = {}
+    codes: dict[int, Code] = {}
     # Not by frames, whose locals would end on this thread if their calls returned meanwhile.
     found, known = stacks.read_stacks(codes, core.own_threads), known_threads()
     others = [ident for ident, packed in found.items() if packed and ident != training]

@@ -14,6 +14,8 @@
 
 #include "clock.h"
 #include "collections.h"
+#include "tags.h"
+
 #include "threads.h"
 
 #include "counter.h"
@@ -140,6 +142,7 @@ static PyMethodDef functions[] = {
      "Time a block (`with span(name):`) or a function (`@span(name)`).\n\n"
      "With `sync=True`, wait for the device at both ends."},
     {"drain_spans", drain_spans, METH_NOARGS, NULL},
+    {"span_names", span_names, METH_NOARGS, NULL},
     {"drain_calls", drain_calls, METH_O, NULL},
     {"mark", FAST(mark), METH_FASTCALL, NULL},
     {"mark_for", mark_for, METH_VARARGS, NULL},
@@ -187,15 +190,17 @@ static int add_type(PyObject *module, PyType_Spec *spec)
 
 PyMODINIT_FUNC PyInit__core(void)
 {
-    PyObject *module = NULL;
-    int ready = (span_cache = PyDict_New()) && (busy_spans = PyList_New(0)) &&
+    PyObject *module = NULL, *capsule = PyCapsule_New(&tags, TAGS_CAPSULE, NULL);
+    int ready = capsule && (span_cache = PyDict_New()) && (busy_spans = PyList_New(0)) &&
                 (shape_name = PyUnicode_InternFromString("shape")) &&
                 (is_cpu_name = PyUnicode_InternFromString("is_cpu")) &&
                 (generation_name = PyUnicode_InternFromString("generation")) &&
                 (module = PyModule_Create(&definition)) && prepare_collections(module) == 0 &&
                 PyModule_AddObjectRef(module, "span_cache", span_cache) == 0 &&
+                PyModule_AddObjectRef(module, "tags", capsule) == 0 &&
                 add_type(module, &span_spec) == 0 && bind_span_methods_once(module) == 0 &&
                 add_type(module, &probe_spec) == 0;
+    Py_XDECREF(capsule);
     if (!ready)
         Py_CLEAR(module);
     return module;

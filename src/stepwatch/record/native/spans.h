@@ -45,6 +45,7 @@ static inline void close_span(Thread *thread, Py_ssize_t at, int64_t time)
     OpenSpan closed = thread->stack[at];
     if (at < --thread->depth)
         memmove(thread->stack + at, thread->stack + at + 1, (thread->depth - at) * sizeof closed);
+    thread->tag->span = thread->depth ? (uintptr_t)thread->stack[thread->depth - 1].span : 0;
 
     Span *span = closed.span;
     int outermost = 1;
@@ -105,6 +106,7 @@ static PyObject *span_enter(PyObject *self, PyObject *Py_UNUSED(unused))
     ((Span *)self)->open++;
     Py_INCREF(self);
     thread->stack[thread->depth++] = (OpenSpan){(Span *)self, time, 0};
+    thread->tag->span = (uintptr_t)self;
     Py_INCREF(self);
     return self;
 }
@@ -310,6 +312,28 @@ static PyObject *drain_spans(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(un
         }
     }
     return rows;
+}
+
+static int name_span(PyObject *names, Span *span)
+{
+    PyObject *key = PyLong_FromVoidPtr(span);
+    int result = key ? PyDict_SetItem(names, key, span->name) : -1;
+    Py_XDECREF(key);
+    return result;
+}
+
+static PyObject *span_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    PyObject *names = PyDict_New();
+    int failed = !names;
+    for (Py_ssize_t i = 0; !failed && i < PyList_Size(busy_spans); i++)
+        failed = name_span(names, (Span *)PyList_GetItem(busy_spans, i));
+    for (Thread *thread = threads; thread; thread = thread->next)
+        for (Py_ssize_t i = 0; !failed && i < thread->depth; i++)
+            failed = name_span(names, thread->stack[i].span);
+    if (failed)
+        Py_CLEAR(names);
+    return names;
 }
 
 static void drop_calls(Call *dropped, Py_ssize_t count)

@@ -1,89 +1,40 @@
-/* Takes the GIL at a set moment, and reads every thread's stack.
+/* Reads threads' stacks: without the GIL for samples, and with it where the moment is no matter.
  *
- * stacks_twin.py is the same in Python, less what needs C. _stacks.pyi documents both.
+ * _stacks.pyi documents it, and stacks_twin.py has in Python the part that needs no C.
  */
 #include <Python.h>
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <link.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
 #define MAX_DEPTH 200
-#define MAX_THREADS 64
-#define CPU_CLOCK(thread_id) ((clockid_t)(~(unsigned)(thread_id) << 3 | 6))
-#define HURRIED_US 47 /* a value that no script would choose */
 
-static PyObject *back_name, *lasti_name, *globals_name;
+static PyObject *back_name, *lasti_name, *globals_name, *constants_name;
 
-/* The interpreter's switch interval: how long a thread waits before it demands the GIL. Its
- * setter needs the GIL, so we find the word itself, and shorten it only while we wait. */
-static volatile unsigned long *interval;
-static unsigned long usual_interval;
-
-static int set_interval_us(unsigned long us)
+static int64_t read_clock(clockid_t clock)
 {
-    PyObject *setter = PySys_GetObject("setswitchinterval"); /* which rounds down */
-    PyObject *result = setter ? PyObject_CallFunction(setter, "d", (us + 0.5) / 1e6) : NULL;
-    Py_XDECREF(result);
-    return result != NULL;
+    struct timespec time;
+    return clock_gettime(clock, &time) ? -1 : (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static unsigned long *interpreter_words(size_t *count)
-{
-#ifdef __GLIBC__
-    void *runtime = dlsym(RTLD_DEFAULT, "_PyRuntime");
-    ElfW(Sym) *symbol = NULL;
-    Dl_info info;
-    if (runtime && dladdr1(runtime, &info, (void **)&symbol, RTLD_DL_SYMENT) && symbol) {
-        *count = symbol->st_size / sizeof(unsigned long);
-        return runtime;
-    }
-#endif
-    *count = 0;
-    return NULL;
-}
+#include "peek.h"
+#include "tags.h"
 
-/* The word is the one that follows the setter through two unlikely values. */
-static PyObject *find_interval(PyObject *Py_UNUSED(module), PyObject *current_us)
-{
-    const unsigned long first = 987654319, second = 912345677;
-    unsigned long before = PyLong_AsUnsignedLong(current_us);
-    if (PyErr_Occurred())
-        return NULL;
-    size_t count, at = 0;
-    volatile unsigned long *words = interpreter_words(&count);
-    if (!interval && count && set_interval_us(first)) {
-        while (at < count && words[at] != first)
-            at++;
-        if (at < count && set_interval_us(second) && words[at] == second)
-            interval = words + at;
-        set_interval_us(before);
-    }
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(interval != NULL);
-}
+#include "frames.h"
 
-/* Also mends it after a fork, or a script's save and restore, caught it shortened. */
-static void restore_interval(void)
-{
-    if (interval && usual_interval && *interval == HURRIED_US)
-        *interval = usual_interval;
-}
-
-static PyObject *usual_interval_s(PyObject *Py_UNUSED(module), PyObject *seen_s)
-{
-    long seen_us = (long)(PyFloat_AsDouble(seen_s) * 1e6 + 0.5);
-    if (PyErr_Occurred())
-        return NULL;
-    int is_ours = usual_interval && seen_us == HURRIED_US;
-    return is_ours ? PyFloat_FromDouble(1e-6 * usual_interval) : Py_NewRef(seen_s);
-}
+#include "codes.h"
+#include "sampler.h"
 
 /* From Linux 6.6, a thread that wakes waits for the running one's time slice to end, or for it to
  * block: just where it would then be sampled. From 6.12, a shorter slice of our own goes first. */
@@ -96,94 +47,11 @@ static PyObject *wake_promptly(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
         uint32_t priority;
         uint64_t runtime_ns, deadline_ns, period_ns;
     } settings = {sizeof settings, SCHED_OTHER, 0, getpriority(PRIO_PROCESS, 0), 0, 100000, 0, 0};
+    prctl(PR_SET_TIMERSLACK, 1); /* or we would wake together with a sleep of the script's */
     pthread_setname_np(pthread_self(), "stepwatch-stack");
     if (sched_getscheduler(0) == SCHED_OTHER)
         syscall(SYS_sched_setattr, 0, &settings, 0);
     Py_RETURN_NONE;
-}
-
-static int64_t read_clock(clockid_t clock)
-{
-    struct timespec time;
-    return clock_gettime(clock, &time) ? -1 : (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
-/* Whether it runs or only waits for a core, as it does when we have taken that. */
-static int is_runnable(int thread_id, int64_t cpu_ns)
-{
-    if (read_clock(CPU_CLOCK(thread_id)) > cpu_ns)
-        return 1;
-    char text[128];
-    snprintf(text, sizeof text, "/proc/self/task/%d/stat", thread_id);
-    int file = open(text, O_RDONLY | O_CLOEXEC);
-    if (file < 0)
-        return 0;
-    ssize_t length = read(file, text, sizeof text - 1);
-    close(file);
-    text[length > 0 ? length : 0] = 0;
-    char *name_end = strrchr(text, ')');
-    return name_end && name_end[1] && name_end[2] == 'R';
-}
-
-static PyObject *wait_until(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    static int64_t last_cpu_ns[MAX_THREADS];
-    long long due_ns;
-    PyObject *watched;
-    if (!PyArg_ParseTuple(args, "LO!", &due_ns, &PyTuple_Type, &watched))
-        return NULL;
-    int thread_ids[MAX_THREADS], count = 0;
-    for (; count < MAX_THREADS && count < PyTuple_Size(watched); count++)
-        thread_ids[count] = (int)PyLong_AsLong(PyTuple_GetItem(watched, count));
-    if (PyErr_Occurred())
-        return NULL;
-
-    uint64_t runnable = 0;
-    struct timespec due = {due_ns / 1000000000, due_ns % 1000000000};
-    PyThreadState *state = PyEval_SaveThread();
-    while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &due, NULL) == EINTR) {
-    }
-    for (int i = 0; i < count; i++) {
-        int64_t cpu_ns = read_clock(CPU_CLOCK(thread_ids[i]));
-        if (cpu_ns >= 0 && cpu_ns != last_cpu_ns[i] && is_runnable(thread_ids[i], cpu_ns))
-            runnable |= (uint64_t)1 << i;
-        last_cpu_ns[i] = cpu_ns;
-    }
-    int64_t asked_ns = read_clock(CLOCK_MONOTONIC);
-    if (interval && *interval > HURRIED_US) {
-        usual_interval = *interval;
-        *interval = HURRIED_US;
-    }
-    PyEval_RestoreThread(state);
-    restore_interval();
-    long long waited_ns = read_clock(CLOCK_MONOTONIC) - asked_ns;
-    int was_enabled = PyGC_Disable(); /* this thread does not count as at work yet */
-    PyObject *result = Py_BuildValue("KL", (unsigned long long)runnable, waited_ns);
-    if (was_enabled)
-        PyGC_Enable();
-    return result;
-}
-
-/* Globals that no module holds could end on our thread, and their objects with them. Of those,
- * only the texts and modules are kept. */
-static PyObject *lasting_globals(PyObject *frame)
-{
-    PyObject *globals = PyObject_GetAttr(frame, globals_name), *key, *value;
-    if (!globals)
-        return NULL;
-    PyObject *name = PyDict_GetItemString(globals, "__name__");
-    PyObject *module = name && PyUnicode_CheckExact(name)
-                           ? PyDict_GetItem(PyImport_GetModuleDict(), name)
-                           : NULL;
-    if (module && PyModule_Check(module) && PyModule_GetDict(module) == globals)
-        return globals;
-    PyObject *kept = PyDict_New();
-    for (Py_ssize_t at = 0; kept && PyDict_Next(globals, &at, &key, &value);)
-        if (PyUnicode_CheckExact(key) && (PyUnicode_CheckExact(value) || PyModule_Check(value)) &&
-            PyDict_SetItem(kept, key, value) < 0)
-            Py_CLEAR(kept);
-    Py_DECREF(globals);
-    return kept;
 }
 
 static int remember_code(PyObject *codes, PyObject *code, PyObject *frame)
@@ -191,7 +59,9 @@ static int remember_code(PyObject *codes, PyObject *code, PyObject *frame)
     PyObject *key = PyLong_FromVoidPtr(code), *globals = NULL, *both = NULL;
     int known = key ? PyDict_Contains(codes, key) : -1;
     if (known == 0) {
-        globals = lasting_globals(frame);
+        PyObject *all = PyObject_GetAttr(frame, globals_name);
+        globals = all ? lasting_globals(all) : NULL;
+        Py_XDECREF(all);
         both = globals ? PyTuple_Pack(2, code, globals) : NULL;
         known = both ? PyDict_SetItem(codes, key, both) : -1;
     }
@@ -247,11 +117,11 @@ static PyObject *read_stacks(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef functions[] = {
-    {"find_interval", find_interval, METH_O, NULL},
-    {"usual_interval_s", usual_interval_s, METH_O, NULL},
     {"wake_promptly", wake_promptly, METH_NOARGS, NULL},
-    {"wait_until", wait_until, METH_VARARGS, NULL},
     {"read_stacks", read_stacks, METH_VARARGS, NULL},
+    {"globals_at", globals_at, METH_O, NULL},
+    {"code_of", code_of, METH_VARARGS, NULL},
+    {"code_under", code_under, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -261,9 +131,17 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__stacks(void)
 {
+    PyObject *module = NULL, *type = NULL;
+    gil_holder = dlsym(RTLD_DEFAULT, "_PyThreadState_UncheckedGet");
     int ready = (back_name = PyUnicode_InternFromString("f_back")) &&
                 (lasti_name = PyUnicode_InternFromString("f_lasti")) &&
                 (globals_name = PyUnicode_InternFromString("f_globals")) &&
-                pthread_atfork(NULL, NULL, restore_interval) == 0;
-    return ready ? PyModule_Create(&definition) : NULL;
+                (constants_name = PyUnicode_InternFromString("co_consts")) && prepare_codes() &&
+                (module = PyModule_Create(&definition)) &&
+                (type = PyType_FromSpec(&sampler_spec)) &&
+                PyModule_AddType(module, (PyTypeObject *)type) == 0;
+    Py_XDECREF(type);
+    if (!ready)
+        Py_CLEAR(module);
+    return module;
 }

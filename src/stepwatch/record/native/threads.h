@@ -23,10 +23,25 @@ typedef struct Thread {
     int64_t changed_ns;
     Py_ssize_t depth, capacity;
     OpenSpan *stack;
+    Tag *tag;
 } Thread;
 
 static Thread *threads, *last_thread;
 static int32_t thread_count;
+static Tags tags;
+static Tag unread_tag; /* shared by the threads that found no slot */
+
+static Tag *new_tag(const Thread *thread)
+{
+    int at = 0;
+    while (at < MAX_TAGS && tags.slots[at].ident)
+        at++;
+    Tag *tag = at < MAX_TAGS ? tags.slots + at : &unread_tag;
+    tag->number = thread->number;
+    tag->ident = thread->ident;
+    tags.used += at == tags.used && at < MAX_TAGS;
+    return tag;
+}
 
 static void drop_open_spans(Thread *thread)
 {
@@ -35,6 +50,7 @@ static void drop_open_spans(Thread *thread)
         span->open--;
         Py_DECREF(span);
     }
+    thread->tag->span = 0;
 }
 
 static void free_thread(PyObject *capsule)
@@ -45,6 +61,7 @@ static void free_thread(PyObject *capsule)
     *link = thread->next;
     last_thread = NULL;
     drop_open_spans(thread);
+    thread->tag->ident = 0;
     free(thread->stack);
     free(thread);
 }
@@ -67,6 +84,7 @@ static Thread *find_thread(uint64_t state_id)
     thread->state_id = state_id;
     thread->ident = PyThread_get_thread_ident();
     thread->number = thread_count++;
+    thread->tag = new_tag(thread);
     thread->next = threads;
     threads = thread;
     int failed = PyDict_SetItemString(owner, "stepwatch.thread", capsule);

@@ -1,0 +1,488 @@
+/* Samples every thread at random moments, and takes no GIL for it. */
+#define MAX_THREADS 1024
+#define LOG_BYTES (1 << 20)
+#define MAX_HINTS 2048
+#define CPU_CLOCK(thread_id) ((clockid_t)(~(unsigned)(thread_id) << 3 | 6))
+#define SUSPENDED_NS 3000000000
+#define LATE_NS 500000
+#define OWN_THREAD (-1) /* in place of a native id */
+
+enum { RUNNING = 1, BLOCKED = 2, GIL_HELD = 4 }; /* as in store/samples.py */
+
+typedef struct {
+    int64_t time_ns;
+    double weight_ns;
+    unsigned long ident;
+    uintptr_t span;
+    int32_t number, state, depth;
+    int64_t words[]; /* as `read_stacks` packs them */
+} Entry;
+
+/* The collector swaps it for an empty one. */
+typedef struct {
+    size_t length;
+    int hint_count;
+    Frame hints[MAX_HINTS]; /* one for each code, by its hash */
+    _Alignas(Entry) char entries[LOG_BYTES];
+} Log;
+
+typedef struct {
+    unsigned long ident;
+    int native_id, was_seen, is_announced;
+    int64_t cpu_ns;
+    uintptr_t root;
+    Entry *last; /* in the current log */
+} Watched;
+
+typedef struct {
+    PyObject_HEAD
+    Layout layout;
+    const Tags *tags;
+    pid_t process;
+    volatile long turn;
+    volatile double period_ns;
+    int64_t due_ns;
+    uint64_t random;
+    pthread_mutex_t lock; /* guards all that follows */
+    long taken, late;
+    int64_t cpu_ns;
+    Log *log, *spare;
+    int count;
+    Watched *watched;
+} Sampler;
+
+/* Only what the sampling thread uses. */
+typedef struct {
+    Memory memory;
+    Walk walk;
+    uintptr_t own_state;
+    ThreadState states[MAX_THREADS];
+} Desk;
+
+/* Our own generator, since the script's has been seeded. */
+static double draw(Sampler *sampler)
+{
+    sampler->random = sampler->random * 6364136223846793005u + 1442695040888963407u;
+    return (double)(sampler->random >> 11) / (double)((uint64_t)1 << 53);
+}
+
+/* Whether it runs or only waits for a core, as it does when we have taken that. */
+static int is_runnable(int thread_id, int64_t cpu_ns)
+{
+    if (read_clock(CPU_CLOCK(thread_id)) > cpu_ns)
+        return 1;
+    char text[128];
+    snprintf(text, sizeof text, "/proc/self/task/%d/stat", thread_id);
+    int file = open(text, O_RDONLY | O_CLOEXEC);
+    if (file < 0)
+        return 0;
+    ssize_t length = read(file, text, sizeof text - 1);
+    close(file);
+    text[length > 0 ? length : 0] = 0;
+    char *name_end = strrchr(text, ')');
+    return name_end && name_end[1] && name_end[2] == 'R';
+}
+
+static int list_threads(Desk *desk)
+{
+    ThreadState own, *state = desk->states, *end = desk->states + MAX_THREADS;
+    if (!read_state(desk->memory.self, desk->own_state, &own))
+        return 0;
+    /* The older ones first, so that the main thread is never the one left out. */
+    for (int link = OLDER_THREAD; link >= NEWER_THREAD; link -= (int)WORD) {
+        uintptr_t from = own.address, at = STATE_FIELD(&own, link);
+        while (at && state < end && read_state(desk->memory.self, at, state) &&
+               STATE_FIELD(state, WORD - link) == from) { /* or it has just ended */
+            from = at;
+            at = STATE_FIELD(state++, link);
+        }
+    }
+    return (int)(state - desk->states);
+}
+
+static Watched *watched_with(Sampler *sampler, unsigned long ident)
+{
+    for (int i = 0; i < sampler->count; i++)
+        if (sampler->watched[i].ident == ident)
+            return sampler->watched + i;
+    if (sampler->count == MAX_THREADS)
+        return NULL;
+    sampler->watched[sampler->count] = (Watched){.ident = ident};
+    return sampler->watched + sampler->count++;
+}
+
+static void add_hint(Log *log, const Frame *frame)
+{
+    size_t at = (frame->code >> 4) * 2654435761u % MAX_HINTS;
+    while (log->hints[at].code && log->hints[at].code != frame->code)
+        at = (at + 1) % MAX_HINTS;
+    if (log->hints[at].code || log->hint_count < MAX_HINTS - 1) {
+        log->hint_count += !log->hints[at].code;
+        log->hints[at] = *frame;
+    }
+}
+
+static Entry *add_entry(Log *log, const Entry *head, const Walk *walk)
+{
+    size_t size = sizeof *head + 2 * walk->depth * sizeof *head->words;
+    if (log->length + size > LOG_BYTES)
+        return NULL;
+    Entry *entry = (Entry *)(log->entries + log->length);
+    log->length += size;
+    *entry = *head;
+    entry->time_ns = walk->time_ns;
+    entry->depth = walk->depth;
+    for (int i = 0; i < walk->depth; i++) {
+        entry->words[2 * i] = (int64_t)walk->frames[i].code;
+        entry->words[2 * i + 1] = walk->frames[i].offset;
+        add_hint(log, walk->frames + i);
+    }
+    return entry;
+}
+
+static void tag_entry(const Tags *tags, Entry *entry)
+{
+    for (int i = 0; i < tags->used; i++)
+        if (tags->slots[i].ident == entry->ident) {
+            entry->number = tags->slots[i].number;
+            entry->span = tags->slots[i].span;
+        }
+}
+
+static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watched *watched,
+                          double weight_ns, int is_gil_taken)
+{
+    int64_t cpu_ns = watched->native_id ? read_clock(CPU_CLOCK(watched->native_id)) : -1;
+    if (watched->native_id && cpu_ns < 0) /* it has ended, and a new one has its ident */
+        watched->native_id = watched->is_announced = 0;
+    int has_run = cpu_ns < 0 || cpu_ns != watched->cpu_ns;
+    watched->cpu_ns = cpu_ns;
+
+    Entry head = {0, weight_ns, watched->ident, 0, -1, BLOCKED | GIL_HELD * is_gil_taken, 0};
+    Entry *last = watched->last, *entry = NULL;
+    tag_entry(sampler->tags, &head);
+    /* Most threads sleep, and only those that may run a loop need each moment apart. */
+    int is_as_before = !has_run && last && head.number < 0 && last->state & BLOCKED;
+    if (!is_as_before) {
+        Walk *walk = &desk->walk;
+        if (!walk_frames(&sampler->layout, &desk->memory, state, watched->root, walk) ||
+            !walk->depth)
+            return;
+        watched->root = walk->root ? walk->root : watched->root;
+        if (cpu_ns < 0)
+            head.state = GIL_HELD * walk->has_gil;
+        else if (has_run && is_runnable(watched->native_id, cpu_ns))
+            head.state = RUNNING | GIL_HELD * walk->has_gil;
+        entry = add_entry(sampler->log, &head, walk);
+    }
+    if (entry)
+        watched->last = entry;
+    else if (last) /* a full log means that one call keeps the GIL from the collector */
+        last->weight_ns += weight_ns;
+}
+
+/* Returns whether there is a thread that Python has not been asked about. */
+static int sample_threads(Sampler *sampler, Desk *desk, double weight_ns)
+{
+    const Layout *layout = &sampler->layout;
+    int count = list_threads(desk), is_gil_taken = 0, has_new = 0, kept = 0;
+    for (int i = 0; i < count; i++) {
+        Watched *watched = watched_with(sampler, STATE_FIELD(desk->states + i, layout->ident));
+        is_gil_taken |=
+            watched && watched->native_id != OWN_THREAD && has_gil(layout, desk->states + i);
+    }
+    for (int i = 0; i < count; i++) {
+        Watched *watched = watched_with(sampler, STATE_FIELD(desk->states + i, layout->ident));
+        /* A thread that is starting has its parent's ident, or none. */
+        if (!watched || watched->was_seen || !watched->ident)
+            continue;
+        watched->was_seen = 1;
+        if (watched->native_id != OWN_THREAD)
+            sample_thread(sampler, desk, desk->states + i, watched, weight_ns, is_gil_taken);
+        has_new |= !watched->is_announced;
+        watched->is_announced = 1;
+    }
+    for (int i = 0; i < sampler->count; i++)
+        if (sampler->watched[i].was_seen) {
+            sampler->watched[i].was_seen = 0;
+            sampler->watched[kept++] = sampler->watched[i];
+        }
+    sampler->count = kept;
+    return has_new;
+}
+
+/* Returns how long the process was suspended, if that is why it has ended. */
+static int64_t sample_until_news(Sampler *sampler, Desk *desk, long turn)
+{
+    int64_t stopped_ns = 0, cpu_ns = read_clock(CLOCK_THREAD_CPUTIME_ID);
+    for (int has_new = 0; !has_new && !stopped_ns;) {
+        /* Moments are drawn whatever the script does, and so can't fall in with its steps. */
+        double period_ns = sampler->period_ns, weight_ns = period_ns;
+        int64_t asleep_ns = read_clock(CLOCK_MONOTONIC);
+        int64_t due_ns = sampler->due_ns + (int64_t)(period_ns * (0.5 + draw(sampler)));
+        struct timespec due = {due_ns / 1000000000, due_ns % 1000000000};
+        while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &due, NULL) == EINTR) {
+        }
+        if (sampler->turn != turn)
+            break;
+        int64_t now_ns = read_clock(CLOCK_MONOTONIC), late_ns = now_ns - due_ns;
+        int64_t overslept_ns = asleep_ns > due_ns ? now_ns - asleep_ns : late_ns;
+        /* A late sample also stands for the moments that have passed meanwhile. */
+        int64_t missed = late_ns > period_ns / 2 ? late_ns / period_ns + draw(sampler) - 0.5 : 0;
+        sampler->due_ns = due_ns + (int64_t)(missed * period_ns);
+        if (overslept_ns > SUSPENDED_NS)
+            stopped_ns = overslept_ns;
+        else
+            weight_ns += missed * period_ns;
+
+        pthread_mutex_lock(&sampler->lock);
+        has_new = sample_threads(sampler, desk, weight_ns);
+        sampler->late += overslept_ns > LATE_NS;
+        if (++sampler->taken % 8 == 0 || has_new) {
+            int64_t before_ns = cpu_ns;
+            sampler->cpu_ns += (cpu_ns = read_clock(CLOCK_THREAD_CPUTIME_ID)) - before_ns;
+        }
+        pthread_mutex_unlock(&sampler->lock);
+    }
+    return stopped_ns;
+}
+
+static Desk *new_desk(void)
+{
+    Desk *desk = malloc(sizeof *desk);
+    if (desk) {
+        memset(desk->walk.links, 0, sizeof desk->walk.links);
+        desk->memory.self = own_thread_id();
+        desk->own_state = (uintptr_t)PyThreadState_Get();
+    }
+    return desk;
+}
+
+static PyObject *sampler_run(PyObject *self, PyObject *turn_number)
+{
+    Sampler *sampler = (Sampler *)self;
+    long turn = PyLong_AsLong(turn_number);
+    Desk *desk = PyErr_Occurred() ? NULL : new_desk();
+    if (!desk)
+        return PyErr_Occurred() ? NULL : PyErr_NoMemory();
+    PyThreadState *state = PyEval_SaveThread();
+    int64_t stopped_ns = sample_until_news(sampler, desk, turn);
+    free(desk);
+    PyEval_RestoreThread(state);
+    return PyLong_FromLongLong(stopped_ns);
+}
+
+static PyObject *sampler_next_turn(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    Sampler *sampler = (Sampler *)self;
+    sampler->due_ns = read_clock(CLOCK_MONOTONIC);
+    return PyLong_FromLong(++sampler->turn);
+}
+
+static PyObject *sampler_set_period(PyObject *self, PyObject *period_ns)
+{
+    double value = PyFloat_AsDouble(period_ns);
+    if (!(value >= 1))
+        return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "the period is too short");
+    ((Sampler *)self)->period_ns = value;
+    Py_RETURN_NONE;
+}
+
+/* The script must not wait with us, if the sampling thread has lost its core with the lock. */
+static int lock_sampler(Sampler *sampler)
+{
+    if (sampler->process != getpid()) { /* the lock may have come along held */
+        PyErr_SetString(PyExc_RuntimeError, "this sampler is the parent process's");
+        return 0;
+    }
+    while (pthread_mutex_trylock(&sampler->lock) != 0) {
+        Py_BEGIN_ALLOW_THREADS
+        pthread_mutex_lock(&sampler->lock);
+        pthread_mutex_unlock(&sampler->lock);
+        Py_END_ALLOW_THREADS
+    }
+    return 1;
+}
+
+static PyObject *sampler_watch(PyObject *self, PyObject *args)
+{
+    Sampler *sampler = (Sampler *)self;
+    unsigned long ident;
+    int native_id;
+    if (!PyArg_ParseTuple(args, "ki", &ident, &native_id) || !lock_sampler(sampler))
+        return NULL;
+    Watched *watched = watched_with(sampler, ident);
+    if (watched) {
+        watched->native_id = native_id;
+        watched->is_announced = 1;
+    }
+    pthread_mutex_unlock(&sampler->lock);
+    Py_RETURN_NONE;
+}
+
+static PyObject *entries_of(const Log *log)
+{
+    PyObject *entries = PyList_New(0);
+    for (size_t at = 0; entries && at < log->length;) {
+        const Entry *entry = (const Entry *)(log->entries + at);
+        Py_ssize_t size = 2 * entry->depth * sizeof *entry->words;
+        PyObject *row = Py_BuildValue("LdkNiKi", (long long)entry->time_ns, entry->weight_ns,
+                                      entry->ident,
+                                      PyBytes_FromStringAndSize((char *)entry->words, size),
+                                      entry->number, (unsigned long long)entry->span, entry->state);
+        if (!row || PyList_Append(entries, row) < 0)
+            Py_CLEAR(entries);
+        Py_XDECREF(row);
+        at += sizeof *entry + size;
+    }
+    return entries;
+}
+
+/* Empties them. */
+static PyObject *hints_of(Log *log)
+{
+    PyObject *hints = PyDict_New();
+    for (Frame *hint = log->hints; log->hint_count; hint++) {
+        if (!hint->code)
+            continue;
+        PyObject *key = hints ? PyLong_FromVoidPtr((void *)hint->code) : NULL;
+        PyObject *both = key ? Py_BuildValue("KK", (unsigned long long)hint->function,
+                                             (unsigned long long)hint->globals)
+                             : NULL;
+        if (!both || PyDict_SetItem(hints, key, both) < 0)
+            Py_CLEAR(hints);
+        Py_XDECREF(key);
+        Py_XDECREF(both);
+        hint->code = 0;
+        log->hint_count--;
+    }
+    return hints;
+}
+
+static PyObject *sampler_take(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    Sampler *sampler = (Sampler *)self;
+    if (!lock_sampler(sampler))
+        return NULL;
+    Log *full = sampler->log;
+    sampler->log = sampler->spare;
+    sampler->spare = full;
+    for (int i = 0; i < sampler->count; i++)
+        sampler->watched[i].last = NULL;
+    long taken = sampler->taken, late = sampler->late;
+    long long cpu_ns = sampler->cpu_ns;
+    pthread_mutex_unlock(&sampler->lock);
+
+    int was_enabled = PyGC_Disable(); /* a finalizer could let another thread in here */
+    PyObject *hints = hints_of(full), *entries = hints ? entries_of(full) : NULL;
+    full->length = 0;
+    PyObject *all = entries ? Py_BuildValue("OOllL", entries, hints, taken, late, cpu_ns) : NULL;
+    Py_XDECREF(hints);
+    Py_XDECREF(entries);
+    if (was_enabled)
+        PyGC_Enable();
+    return all;
+}
+
+static PyObject *sampler_read_own(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    const Layout *layout = &((Sampler *)self)->layout;
+    Desk *desk = new_desk();
+    if (!desk)
+        return PyErr_NoMemory();
+    ThreadState state;
+    Walk *walk = &desk->walk;
+    int holds = read_state(desk->memory.self, desk->own_state, &state) &&
+                walk_once(layout, &desk->memory, &state, 0, walk) && walk->has_gil &&
+                STATE_FIELD(&state, layout->ident) == PyThread_get_thread_ident();
+    if (holds && layout->pile_end != ABSENT) {
+        Frame top;
+        uintptr_t at = frame_ending_at(layout, &desk->memory, STATE_FIELD(&state, layout->pile_end));
+        holds = read_frame(layout, &desk->memory, at, &top) == THREAD &&
+                top.code == walk->frames[0].code;
+    }
+    Py_BEGIN_ALLOW_THREADS
+    holds = holds && read_state(desk->memory.self, state.address, &state) &&
+            !has_gil(layout, &state);
+    Py_END_ALLOW_THREADS
+    PyObject *frames = PyList_New(0);
+    for (int i = 0; holds && frames && i < walk->depth; i++) {
+        const Frame *frame = walk->frames + i;
+        PyObject *row = Py_BuildValue("KLKK", (unsigned long long)frame->code,
+                                      (long long)frame->offset, (unsigned long long)frame->function,
+                                      (unsigned long long)frame->globals);
+        if (!row || PyList_Append(frames, row) < 0)
+            Py_CLEAR(frames);
+        Py_XDECREF(row);
+    }
+    free(desk);
+    return frames;
+}
+
+static void sampler_dealloc(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+    free(((Sampler *)self)->log);
+    free(((Sampler *)self)->spare);
+    free(((Sampler *)self)->watched);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
+}
+
+/* Its entries are not cleared, so that their pages cost nothing until they are used. */
+static Log *new_log(void)
+{
+    Log *log = malloc(sizeof *log);
+    return log ? memset(log, 0, offsetof(Log, entries)) : NULL;
+}
+
+static PyObject *sampler_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    Layout at;
+    PyObject *capsule;
+    if (!PyArg_ParseTuple(args, "(iiiiiiiiiiiiiii)O", &at.ident, &at.status, &at.top, &at.pile_end,
+                          &at.top_in_call, &at.caller, &at.code, &at.function, &at.globals,
+                          &at.instruction, &at.owner, &at.variables, &at.stack_size,
+                          &at.variable_count, &at.bytecode, &capsule))
+        return NULL;
+    const int in_state[] = {at.ident, at.status, at.top, at.pile_end},
+              in_code[] = {at.stack_size, at.variable_count, at.bytecode, 0};
+    for (int i = 0; i < 4; i++)
+        if (in_state[i] < ABSENT || in_state[i] >= (int)(STATE_WORDS * WORD) ||
+            in_code[i] < ABSENT || in_code[i] >= CODE_BYTES)
+            return PyErr_Format(PyExc_ValueError, "a field lies beyond what is copied");
+    const Tags *tags = PyCapsule_GetPointer(capsule, TAGS_CAPSULE);
+    Sampler *sampler = tags ? (Sampler *)PyType_GenericAlloc(type, 0) : NULL;
+    if (!sampler)
+        return NULL;
+    sampler->layout = at;
+    sampler->tags = tags;
+    sampler->process = getpid();
+    sampler->period_ns = 1e9;
+    sampler->random = (uint64_t)read_clock(CLOCK_MONOTONIC);
+    pthread_mutex_init(&sampler->lock, NULL);
+    if ((sampler->log = new_log()) && (sampler->spare = new_log()) &&
+        (sampler->watched = malloc(MAX_THREADS * sizeof(Watched))))
+        return (PyObject *)sampler;
+    Py_DECREF(sampler);
+    return PyErr_NoMemory();
+}
+
+static PyMethodDef sampler_methods[] = {
+    {"run", sampler_run, METH_O, NULL},
+    {"next_turn", sampler_next_turn, METH_NOARGS, NULL},
+    {"set_period", sampler_set_period, METH_O, NULL},
+    {"watch", sampler_watch, METH_VARARGS, NULL},
+    {"take", sampler_take, METH_NOARGS, NULL},
+    {"read_own", sampler_read_own, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+static PyType_Slot sampler_slots[] = {
+    {Py_tp_new, sampler_new},
+    {Py_tp_dealloc, sampler_dealloc},
+    {Py_tp_methods, sampler_methods},
+    {0, NULL},
+};
+static PyType_Spec sampler_spec = {
+    "stepwatch.record._stacks.Sampler", sizeof(Sampler), 0, Py_TPFLAGS_DEFAULT, sampler_slots,
+};
