@@ -47,6 +47,8 @@ TORCHS = {
     "torch:amp.GradScaler._maybe_opt_step": ALL,
     "torch:autograd.Variable._execution_engine": ALL,
     "torch:autograd._engine_run_backward": ALL,
+    "torch:autograd.Variable._execution_engine.run_backward": ALL,
+    "torch._dynamo.convert_frame:FRAME_COUNTER": ALL,
     "torch.optim.optimizer:_use_grad": ALL,
     "torch.serialization:_legacy_save": ALL,
     "torch.serialization:_open_zipfile_writer": ALL,

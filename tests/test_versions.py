@@ -230,7 +230,7 @@ def test_a_trainer_that_is_too_old_is_a_plain_loop(workspace, name, adapter):
 
 NEWER_PYTHON = """
 import json, sys, time, stepwatch
-from stepwatch.record.stacks import stacks
+from stepwatch.record.sampler import stacks
 searches = []
 stacks.Sampler = lambda *arguments: searches.append(arguments)
 sys.version_info = (3, 15, 0, "final", 0)

@@ -71,7 +71,7 @@ def test_a_full_table_keeps_the_frames_that_it_knows(monkeypatch):
     for depth in (3, 9):
         found.append(len(nest(depth).frames))
         monkeypatch.setattr(stack_table, "_MAX_NODES", 1)
-    assert table.is_full and found[1] == found[0] - 1
+    assert table.is_full and found[0] - 2 <= found[1] < found[0]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from stepwatch.attach.dynamo import note_missing_rules
+from stepwatch.attach.fronts import put_up_all
 from stepwatch.attach.patches import Patches
 from stepwatch.record import facts, faults
 from stepwatch.record.core import core
@@ -76,6 +77,14 @@ def _callers_compile_id() -> object:
 
 
 def compiling(patches: Patches, dynamo: ModuleType) -> None:
+    try:
+        _log_compiles(patches, dynamo)
+    except Exception:
+        put_up_all()  # nothing would announce the first compile
+        raise
+
+
+def _log_compiles(patches: Patches, dynamo: ModuleType) -> None:
     compiles, graph_task = _Compiles(), sys.modules["torch"]._C._current_graph_task_id
 
     def logging_first(code: int, note: _Function) -> Callable[[_Function], _Function]:
@@ -84,6 +93,8 @@ def compiling(patches: Patches, dynamo: ModuleType) -> None:
             def run_callbacks(*args: Any) -> Any:
                 # On a device, a backward graph is compiled on autograd's thread.
                 core.mark(code, IN_BACKWARD * (graph_task() != -1))
+                with faults.contained("keeping hooks out of compiled code"):
+                    put_up_all()
                 with faults.contained("reading failed guards"):
                     note(*args[:1])
                 return original(*args)

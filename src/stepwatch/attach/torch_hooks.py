@@ -10,6 +10,7 @@ from typing import Any
 from stepwatch.attach import checkpoint_hooks
 from stepwatch.attach.compile_hooks import compiling
 from stepwatch.attach.dynamo import optimizer_hooks
+from stepwatch.attach.fronts import before_compiling
 from stepwatch.attach.patches import Patches
 from stepwatch.record import faults
 from stepwatch.record.core import core
@@ -43,9 +44,10 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
         return __iter__
 
     def wrap_next(original: _Function) -> _Function:
-        fetch = core.Probe(original, Event.FETCH, fetches=True)
+        return core.MethodProbe(original, Event.FETCH, fetches=True)
 
-        @functools.wraps(original)
+    def front(fetch: _Function) -> _Function:
+        @functools.wraps(fetch)
         @uncompiled_wrapper
         def __next__(iterator: Any) -> Any:
             try:
@@ -75,15 +77,20 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
     patches.on_undo(lambda: core.set_hook("grad_enabled", None))
     patches.wrap(loading.DataLoader, "__iter__", wrap_iter)
     patches.wrap(loading._BaseDataLoaderIter, "__next__", wrap_next)
+    before_compiling(patches, lambda: patches.wrap(loading._BaseDataLoaderIter, "__next__", front))
     patches.wrap(loading._MultiProcessingDataLoaderIter, "_shutdown_workers", wrap_shutdown)
 
 
 def _backward(patches: Patches, torch: ModuleType) -> None:
-    # Every way to run a backward pass comes through here, and Dynamo knows none of it by identity.
-    def wrap(run: _Function) -> _Function:
-        return core.Probe(run, Event.BACKWARD, keyword="accumulate_grad", code_if_false=Event.GRAD)
+    # Every way to run a backward pass comes through here. The engine's objects hold no state.
+    def wrap(engine: Any) -> Any:
+        logged = type(type(engine).__name__, (type(engine),), {"__module__": "torch._C"})()
+        logged.run_backward = core.Probe(
+            engine.run_backward, Event.BACKWARD, keyword="accumulate_grad", code_if_false=Event.GRAD
+        )
+        return logged
 
-    patches.wrap(torch.autograd, "_engine_run_backward", wrap)
+    patches.wrap(torch.autograd.Variable, "_execution_engine", wrap)
 
 
 @faults.guarded("timing closures")
@@ -115,10 +122,19 @@ def _optimizers(patches: Patches, torch: ModuleType) -> None:
 
         return __init__
 
+    def put_up_fronts(handles: tuple[Any, Any]) -> None:
+        for handle, front in zip(handles, optimizer_hooks(torch), strict=True):
+            if handle.id in (hooks := handle.hooks_dict_ref()):
+                hooks[handle.id] = front  # in its place, since a step may be going through them
+
     core.set_hook("wrap_closure", _wrap_closure)
-    before, after = optimizer_hooks(torch)
-    patches.on_undo(module.register_optimizer_step_pre_hook(before).remove)
-    patches.on_undo(module.register_optimizer_step_post_hook(after).remove)
+    handles = (
+        module.register_optimizer_step_pre_hook(core.before_optimizer),
+        module.register_optimizer_step_post_hook(core.after_optimizer),
+    )
+    for handle in handles:
+        patches.on_undo(handle.remove)
+    before_compiling(patches, functools.partial(put_up_fronts, handles))
     patches.wrap(module.Optimizer, "__init__", wrap_setup)
 
 

@@ -24,7 +24,7 @@ class Probe:
     """Calls `function`, between the events `code` and `code + 1`.
 
     It has the function's attributes and class, equals it, and is pickled and copied as it.
-    It does not bind as a method: Dynamo would call it without `self`. Wrap it in a function.
+    It does not bind as a method.
 
     Calls inside another with the same code are not logged. The second event's detail is -1 after
     an exception. With `fetches`, the first's is the id of the first argument, and the second's
@@ -42,6 +42,9 @@ class Probe:
     @property
     def __wrapped__(self) -> Callable[..., Any]: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+class MethodProbe(Probe):
+    """Binds as a function does. Dynamo would call it without `self`, and so must not meet it."""
 
 @overload
 def span(name: str, *, sync: bool = False) -> Span:
@@ -117,7 +120,15 @@ def set_hook(
     hook: Callable[..., Any] | None,
     /,
 ) -> None: ...
-def set_codes(optimizer: int, gc: int, /) -> None: ...
+def last_lull() -> tuple[int, int, int]:
+    """The latest whole backward pass's length, that so far of one under way or else -1, and the
+    time since either began. The twin knows of none."""
+
+def wait_for_lull(timeout_s: float, /) -> None:
+    """Until a backward pass begins. One thread can wait at a time."""
+
+def end_wait_for_lull() -> None: ...
+def set_codes(optimizer: int, gc: int, backward: int, /) -> None: ...
 def watch_edges(code_bits: int, /) -> None: ...
 def ignore_until_awake(code_bits: int, /) -> None:
     """These events do not wake it, and are dropped before that. `start()` undoes this."""
@@ -135,8 +146,8 @@ def set_alarm(at: int | None, /) -> None: ...
 def call_soon() -> bool:
     """Have the main thread call `soon` between two instructions. The twin can't, and says so."""
 
-def skip_measuring(iterator_id: int, /) -> None:
-    """Log size 0 for this iterator's batches after its first. 0 stands for no iterator.
+def skip_measuring(iterator_id: int, full_batches: int = ..., /) -> None:
+    """Log size 0 for this iterator's full batches after its first. 0 stands for no iterator.
 
     Reading a shape costs a microsecond or more. Only the latest call counts.
     """

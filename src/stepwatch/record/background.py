@@ -5,7 +5,7 @@ The script's signal handlers never run there, so nothing that they raise can cut
 
 from collections.abc import Callable
 
-from stepwatch.record import faults
+from stepwatch.record import faults, lulls
 from stepwatch.record.core import core
 from stepwatch.record.signals import signals
 from stepwatch.record.threads import Flag, Mailbox, start_thread
@@ -13,23 +13,24 @@ from stepwatch.record.unpatched import thread, time
 
 Job = Callable[[], None]
 
-_TICK_S = 0.75  # with time to write, a kill loses under a second
-_FIRST_TICK_S = 0.2  # so that a run of seconds shows how its memory grows
+_TICK_S, _PATIENCE_S = 0.8, 0.15  # with time to write, a kill loses under a second
+_FIRST_GLANCE_S = 0.2  # so that a run of seconds shows how its memory grows
 _LAST_JOB_S = 2.0  # by when the signal has ended the process in any case
 
 
 class Background:
-    def __init__(self, tick: Job, before_dying: Job) -> None:
-        self._tick, self._before_dying = tick, before_dying
+    def __init__(self, tick: Job, glance: Job, before_dying: Job) -> None:
+        """`glance` is a cheap job that comes between the ticks of a young run."""
+        self._tick, self._glance, self._before_dying = tick, glance, before_dying
         self._jobs = Mailbox[tuple[Job, Flag] | None]()
         self._lock = thread.RLock()  # for jobs that are done before there is a thread
         self._thread_id: int | None = None
         self._has_thread = False
-        self._tick_s = _TICK_S
+        self._glance_s = _TICK_S
 
     def start(self, *, hurry: bool = False) -> bool:
         if hurry:
-            self._tick_s = _FIRST_TICK_S
+            self._glance_s = _FIRST_GLANCE_S
         if not self._has_thread:
             self._has_thread = start_thread(self._run, "writing as the run goes on", self.stop)
             if self._has_thread:
@@ -37,7 +38,7 @@ class Background:
         return self._has_thread
 
     def slow_down(self) -> None:
-        self._tick_s = min(_TICK_S, self._tick_s * 1.1)
+        self._glance_s = min(_TICK_S, self._glance_s * 1.1)
 
     def stop(self) -> None:
         signals.allow_death()
@@ -55,6 +56,7 @@ class Background:
             return True
         done, deadline, interruption = Flag(), time.monotonic() + timeout_s, None
         self._jobs.put((job, done))
+        lulls.hurry()
         while not done.is_set and time.monotonic() < deadline:
             try:
                 done.wait(deadline - time.monotonic())
@@ -80,15 +82,19 @@ class Background:
 
     def _run(self) -> None:
         self._thread_id = thread.get_ident()
-        due_at = time.monotonic()
+        due_at = tick_at = time.monotonic()
         while True:
             if self._jobs.wait(due_at - time.monotonic()):
                 if not (item := self._jobs.get()):
                     return
                 self._do_now(item[0])
                 item[1].set()
-            if self._has_thread and time.monotonic() >= due_at:
+            if self._has_thread and (now := time.monotonic()) >= due_at:
                 self.slow_down()
-                due_at = time.monotonic() + self._tick_s
-                self._do_now(self._tick)
+                is_tick = now >= tick_at
+                tick_at = now + _TICK_S if is_tick else tick_at
+                due_at = now + self._glance_s
+                due_at = tick_at if due_at > tick_at - self._glance_s / 2 else due_at
+                with lulls.patience(0 if self._jobs else _PATIENCE_S):
+                    self._do_now(self._tick if is_tick else self._glance)
                 core.collect_soon()

@@ -1,7 +1,8 @@
 """Looks into a batch that is no plain tensor or container, and runs none of the script's code."""
 
 import sys
-from typing import Any
+from collections.abc import Sized
+from typing import Any, cast
 
 from stepwatch.record import faults
 from stepwatch.record.stored import defined, stored
@@ -20,6 +21,26 @@ def look_into(value: object) -> tuple[Any, bool] | dict[Any, Any] | None:
         return attributes["shape"], False
     data = attributes.get("data")
     return data if issubclass(type(data), dict) else None
+
+
+def stored_length(source: object) -> int:
+    """Of one of torch's samplers or datasets, or 0 where only the script's code could tell."""
+    kind, attributes = type(source), stored(source)
+    if any(kind is each for each in (list, tuple, range)):  # `in` would ask its metaclass
+        return len(cast(Sized, source))
+    if kind is sys.modules["torch"].Tensor:
+        seen = look_into(source)
+        return seen[0][0] if isinstance(seen, tuple) and seen[0] else 0
+    data = sys.modules["torch.utils.data"]
+    if kind is data.TensorDataset:
+        tensors = attributes.get("tensors")
+        return stored_length(tensors[0]) if type(tensors) is tuple and tensors else 0
+    if kind is data.Subset:
+        return stored_length(attributes.get("indices"))
+    is_whole = attributes.get("_num_samples") is None
+    if is_whole and (kind is data.SequentialSampler or kind is data.RandomSampler):
+        return stored_length(attributes.get("data_source"))
+    return 0
 
 
 def shape_of_tensor(tensor: Any) -> tuple[tuple[int, ...], bool] | None:

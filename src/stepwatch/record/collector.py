@@ -11,6 +11,7 @@ from stepwatch.record.background import Background
 from stepwatch.record.core import core
 from stepwatch.record.device_timer import DeviceTimer
 from stepwatch.record.last_resort import LastResort
+from stepwatch.record.lulls import make_way
 from stepwatch.record.profilers import Profilers
 from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
@@ -21,7 +22,7 @@ from stepwatch.record.watchdog import Watchdog
 from stepwatch.store.frozen import frozen_file, header
 from stepwatch.store.records import DeviceSlices, End, Outcome, SpanTotals, Stage, storable
 
-_RESOURCE_INTERVAL_NS = 190_000_000  # at every tick, unless a full log makes them come faster
+_RESOURCE_INTERVAL_NS = 100_000_000  # at every tick, unless a full log makes them come faster
 _JOB_TIMEOUT_S = 15.0
 _FULL_LOG_TIMEOUT_S = 5.0
 
@@ -32,7 +33,7 @@ class Collector:
     def __init__(self) -> None:
         self.recordings: list[Recording] = []
         self._device_timer: DeviceTimer | None = None
-        self._background = Background(self._tick, self._finish_interrupted)
+        self._background = Background(self._tick, self._glance, self._finish_interrupted)
         self._has_failed = self._samples_resources = False
         self._resources: ResourceSampler | None = None
         self._sampled_ns, self._open = 0, builtins.open
@@ -167,8 +168,15 @@ class Collector:
                 with faults.contained("recording"):
                     recording.finish(now_ns, outcome, even_if_empty=even_if_empty)
 
+    def _glance(self) -> None:
+        make_way()
+        self._sample_resources(now_ns := core.now_ns())
+        for recording in self._open_recordings():
+            recording.keep_resources(now_ns)
+
     def _tick(self, *, everything: bool = False) -> None:
         self._collect()
+        make_way()
         if self._device_timer and core.is_recording():
             self._device_timer.look_again()
         now_ns = core.now_ns()
@@ -177,6 +185,7 @@ class Collector:
         with self._stopping_on_error():
             ident = self._watch(now_ns)
             for recording in self._open_recordings():
+                make_way()
                 recording.flush(now_ns, everything=everything)
             if ident:
                 self._put_off_last_resort(ident)
@@ -218,7 +227,9 @@ class Collector:
     def _collect(self) -> None:
         with self._stopping_on_error():
             # First, so that no event before a sample is still to come.
+            make_way()
             samples = self._profilers.take_samples()
+            make_way()
             events, lost = core.drain_events()
             if lost:
                 self._notes.append("Events came too fast to keep, so some steps are missing.")

@@ -8,6 +8,7 @@ from operator import sub
 
 from stepwatch.record.events import EVENT
 from stepwatch.record.guided import GuidedRules
+from stepwatch.record.lulls import make_way
 from stepwatch.record.sample import Sample
 from stepwatch.record.segmenter import Segmenter
 from stepwatch.store.records import Excerpt
@@ -58,15 +59,18 @@ class Excerpts:
                 self._first_left -= 1
                 yield first
             first += 1
-        if max(row_ns[first:], default=0) <= self._slowest_ns[0]:
+        least_ns = self._slowest_ns[0]
+        if max(row_ns[first:], default=0) <= least_ns:
             return
-        longest = sorted(range(first, len(row_ns)), key=row_ns.__getitem__, reverse=True)
+        slower = [index for index, ns in enumerate(row_ns) if ns > least_ns and index >= first]
+        longest = sorted(slower, key=row_ns.__getitem__, reverse=True)
         for index in itertools.islice(filter(is_step, longest), _AT_ONCE):
             if row_ns[index] > self._slowest_ns[0]:
                 heapq.heapreplace(self._slowest_ns, row_ns[index] * _CLEARLY_SLOWER)
                 yield index
 
     def _keep(self, row: bytes, end_ns: int) -> None:
+        make_way()
         start_ns, *phase_ns, _, _, flags = ROW.unpack(row)
         times = self._times()
         first, stop = bisect_left(times, start_ns), bisect_right(times, end_ns) + 1

@@ -12,6 +12,7 @@ from stepwatch.record.call_counts import CallCounts
 from stepwatch.record.call_log import Call, CallLog
 from stepwatch.record.collectives import collectives
 from stepwatch.record.core import CORE_NAME, core
+from stepwatch.record.lulls import make_way
 from stepwatch.record.outbox import Outbox
 from stepwatch.record.profile_files import ProfileFiles
 from stepwatch.record.resources import combine_samples
@@ -87,6 +88,12 @@ class Recording:
     def add_resources(self, sample: Resources) -> None:
         self.totals.resources = sample
         self._resources = combine_samples(self._resources, sample) if self._resources else sample
+
+    def keep_resources(self, now_ns: int) -> None:
+        """Between flushes. Otherwise the next reading would be merged with this one."""
+        if self._resources and self._is_due(self._summarised_ns, _INTERVAL_SHARE_OF_AGE, now_ns):
+            self.add_record(self._resources)
+            self._resources = None
 
     def add_profiles(self, profiles: dict[str, CallCounts]) -> None:
         for span in profiles.keys() & self.settings.functions:
@@ -197,6 +204,7 @@ class Recording:
         self._pending += self._profiles.prepare(self._describe().rank)
 
     def _send(self, *, final: bool = False) -> None:
+        make_way()
         pending, self._pending = self._pending, []
         info = self._describe()
         if info != self._info:

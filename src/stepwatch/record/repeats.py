@@ -174,9 +174,10 @@ def _find_runs(events: bytes) -> Iterator[_Run]:
     count = len(events) // EVENT.size
     if count < _MIN_REPEATS:
         return
-    shapes, zeros = bytearray(events), bytes(count)
-    for byte in range(8):  # of each event's time
-        shapes[byte :: EVENT.size] = zeros
+    import numpy as np
+
+    shapes = bytearray(events)
+    np.frombuffer(shapes, np.int64)[:: EVENT.size // 8] = 0  # each event's time
     at = 0
     while at + _MIN_REPEATS <= count:
         start, longest = at * EVENT.size, _MAX_PERIOD * EVENT.size

@@ -9,6 +9,7 @@ import psutil
 from stepwatch.record.accelerator import Accelerator
 from stepwatch.record.limits import Limits, scheduler_times_s
 from stepwatch.record.nvml import Utilization
+from stepwatch.record.unpatched import times
 from stepwatch.store.records import Resources
 
 _LIMITS_INTERVAL_NS = 30_000_000_000
@@ -32,7 +33,7 @@ class ResourceSampler:
         self._utilization: Utilization | None = None
 
     def sample(self, now_ns: int, accelerator: Accelerator | None) -> Resources:
-        cpu = self._process.cpu_times()
+        cpu = times()
         # Workers that have ended are in the totals that the system keeps for a process's children.
         worker_cpu_s = cpu.children_user + cpu.children_system
         read_bytes = _read_bytes(self._process)

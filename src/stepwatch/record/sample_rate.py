@@ -6,18 +6,20 @@ from collections.abc import Callable
 
 from stepwatch.record.unpatched import time
 
-_FIRST_HZ, _LAST_HZ = 100.0, 2.0
-_YOUNG_S = 2.0  # after which the rate falls as the root of the age, and so samples grow as it
+# 2,500 samples put a share within 3 points, all but three times in a thousand.
+_YOUNG_HZ, _YOUNG_S = 125.0, 20.0
+# After that the rate falls as the root of the age, and so samples grow as it.
+_HZ_AT_ONE_SECOND, _LAST_HZ = 141.0, 2.0
 _BUDGET = 0.005  # of the wall time
-_CREDIT_NS = 80_000_000  # so that a short run has enough samples, even dear ones
-_HANDOVER_NS = 30_000  # what passing the GIL to us and back costs the other thread
-_FORK_NS = 2_000_000  # what being recorded adds to a fork, in pages that both sides must copy
+_CREDIT_NS = 250_000_000  # so that a short run has enough samples, even dear ones
+_FORK_NS = 6_000_000  # after a fork, each page that we write to is copied
 _USUAL_NS = 100_000  # for a sample, until some have been measured
 
 
 class SampleRate:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.period_ns = 1e9 / _FIRST_HZ
+    def __init__(self, is_worker: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        self.period_ns = 1e9 / _YOUNG_HZ
+        self._young_s = 0 if is_worker else _YOUNG_S  # the samples of several are added up
         self._is_fixed = False
         self._clock = clock
         self._started_s = self._adjusted_s = clock()
@@ -41,14 +43,14 @@ class SampleRate:
         self._credit_ns += (now_s - self._adjusted_s) * 1e9 * _BUDGET
         if samples > 0:
             cost_ns = max(0, sampler_cpu_ns - self._sampler_cpu_ns) + self._processing_ns
-            cost_ns += samples * _HANDOVER_NS
             self._costs_ns.append(cost_ns / samples)
             self._credit_ns -= cost_ns
             self._sampler_cpu_ns, self._taken, self._processing_ns = sampler_cpu_ns, taken, 0
         self._credit_ns, self._adjusted_s = min(max(self._credit_ns, 0), _CREDIT_NS), now_s
         if self._is_fixed:
             return
-        hz = _FIRST_HZ * math.sqrt(_YOUNG_S / max(_YOUNG_S, now_s - self._started_s))
+        age_s = max(now_s - self._started_s, 1)
+        hz = _YOUNG_HZ if age_s <= self._young_s else _HZ_AT_ONE_SECOND / math.sqrt(age_s)
         allowance_ns = _BUDGET * 1e9 + self._credit_ns / 2  # for the next second
-        hz = min(hz, allowance_ns / min(self._costs_ns))
+        hz = min(hz, _YOUNG_HZ, allowance_ns / min(self._costs_ns))
         self.period_ns = 1e9 / max(hz, _LAST_HZ)

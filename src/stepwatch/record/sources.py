@@ -1,12 +1,13 @@
 """Logs passes over a source of batches, and the end of a step."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from stepwatch.record import faults
-from stepwatch.record.batches import look_into
+from stepwatch.record.batches import look_into, stored_length
 from stepwatch.record.core import core
 from stepwatch.record.events import RAISED, UNKNOWN_SIZE, Event
 from stepwatch.record.stored import defined, stored
@@ -39,8 +40,8 @@ _watched: dict[int, weakref.ref[Any]] = {}
 @faults.guarded("measuring batches")
 def _describe(source: object, iterator: object) -> None:
     iterator_id, settings = id(iterator), stored(source)
-    can_skip = "batch_sampler" in settings and _describe_sampler(settings["batch_sampler"])
-    core.skip_measuring(iterator_id if can_skip else 0)
+    full = _describe_sampler(settings) if "batch_sampler" in settings else 0
+    core.skip_measuring(iterator_id if full else 0, full)
     if type(iterator).__weakrefoffset__:
         # No Python code, in which a signal handler could run and have its exception discarded.
         dropped = functools.partial(core.on_dropped, Event.DROPPED, iterator_id)
@@ -50,18 +51,22 @@ def _describe(source: object, iterator: object) -> None:
         _watched[iterator_id] = weakref.ref(iterator, dropped)
 
 
-def _describe_sampler(sampler: Any) -> bool:
-    """Return whether its batches need no measuring, being full or of no stated size."""
-    settings = stored(sampler)
+def _describe_sampler(loader: dict[str, Any]) -> int:
+    """Return how many of its batches need no measuring, being full or of no stated size."""
+    settings = stored(sampler := loader["batch_sampler"])
     size: Any = settings.get("batch_size")
     if not (type(size) is int and 0 < size < _MAX_BATCH_SIZE):
         core.mark(Event.BATCH_SIZE, UNKNOWN_SIZE)
-        return True
+        return sys.maxsize
     is_torchs_own = str(defined(type(sampler), "__module__")).startswith("torch.")
     all_full = is_torchs_own and settings.get("drop_last") is True
     core.mark(Event.BATCH_SIZE, size << 1 | all_full)
-    # Its length would spare measuring all but the last, but asking for it runs the script's code.
-    return all_full
+    if all_full:
+        return sys.maxsize
+    # The script's own collate function may leave samples out.
+    collate = getattr(sys.modules.get("torch.utils.data"), "default_collate", ())
+    is_plain = is_torchs_own and loader.get("collate_fn") is collate
+    return stored_length(settings.get("sampler")) // size if is_plain else 0
 
 
 class _TimedIterator(Generic[_Batch]):

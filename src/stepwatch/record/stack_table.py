@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from stepwatch.record.accelerator import initialised_check
 from stepwatch.record.code_facts import callee_at, describe_function, forget_code, line_at
+from stepwatch.record.lulls import make_way
 from stepwatch.store.records import Function, Stacks, storable
 from stepwatch.store.samples import COPYING_CALLS, NODE, READING_CALLS
 
@@ -103,6 +104,7 @@ class StackTable:
         return self._functions, self._nodes, self._names
 
     def _add(self, packed: bytes) -> int:
+        make_way()
         if len(self._nodes) > _MAX_NODES * 2 // 3:  # the rest is kept for the user's frames
             packed = self._shortened(packed)
         start = 0

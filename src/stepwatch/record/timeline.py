@@ -8,6 +8,7 @@ from stepwatch.record.events import ALL_THREADS, EVENT, IN_BACKWARD, NO_SIGN_OF_
 from stepwatch.record.excerpts import Excerpts
 from stepwatch.record.guided import GuidedRules
 from stepwatch.record.live_totals import LiveTotals
+from stepwatch.record.lulls import make_way
 from stepwatch.record.repeats import FastRules
 from stepwatch.record.sample import Sample
 from stepwatch.store.records import Excerpt, Rows
@@ -56,6 +57,7 @@ class _ThreadTimeline:
         self._pass_on(events, rows)
 
     def _pass_on(self, events: bytes, rows: bytes) -> None:
+        make_way()
         self.excerpts.add(events, rows)
         self._totals.add(self._number, rows)
 

@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import operator
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from stepwatch.record import collections_twin as _collections
@@ -15,8 +17,8 @@ from stepwatch.record.unpatched import thread as _threading
 from stepwatch.record.unpatched import time
 
 _BUCKETS = 768
-_LOG_FULL = _MAX_CALLS = 16384
-_LOG_LIMIT = 16 * _LOG_FULL
+_LOG_FULL, _MAX_CALLS = 65536, 16384
+_LOG_LIMIT = 4 * _LOG_FULL
 _BATCH_DEPTH = 3
 _BATCH_BREADTH = 8
 _STATES, _COLUMNS = 32, 128
@@ -35,7 +37,7 @@ _hooks: dict[str, Any] = dict.fromkeys(
 _now: Callable[[], int] = time.perf_counter_ns
 _recording = _awake = False
 _edge_codes = _ignored_codes = _optimizer_code = _gc_code = _lost_events = _shortest_call_ns = 0
-_unmeasured = 0, itertools.count()
+_unmeasured = 0, itertools.count(), 0
 _rules = [0] * (_STATES * _COLUMNS)
 _counts = [0, 0, 0, 0]
 _alarm: int | None = None
@@ -284,15 +286,15 @@ def _describe_batch(batch: Any, depth: int) -> int:
     return 0
 
 
-def skip_measuring(iterator_id: int, /) -> None:
+def skip_measuring(iterator_id: int, full_batches: int = sys.maxsize, /) -> None:
     global _unmeasured
-    _unmeasured = iterator_id, itertools.count()
+    _unmeasured = iterator_id, itertools.count(), full_batches
 
 
 @uncompiled
 def _describe_fetch(iterator_id: int, batch: object) -> int:
-    skipped_id, fetched = _unmeasured
-    measures = iterator_id != skipped_id or next(fetched) == 0
+    skipped_id, fetched, full_batches = _unmeasured
+    measures = iterator_id != skipped_id or not 0 < next(fetched) < full_batches
     no_grad = BATCH_NO_GRAD if _call_hook("grad_enabled") is False else 0
     return (_describe_batch(batch, _BATCH_DEPTH) if measures or _edge_codes else 0) << 1 | no_grad
 
@@ -355,6 +357,11 @@ class Probe:
     __call__._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
+class MethodProbe(Probe):
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
 def now_ns() -> int:
     return _now()
 
@@ -367,7 +374,15 @@ def set_hook(name: str, hook: Callable[..., Any] | None, /) -> None:
     _now = _hooks["clock"] or time.perf_counter_ns
 
 
-def set_codes(optimizer: int, gc: int, /) -> None:
+def last_lull() -> tuple[int, int, int]:
+    return 0, -1, 0
+
+
+def end_wait_for_lull() -> None:
+    """With no lull to tell of, nobody waits."""
+
+
+def set_codes(optimizer: int, gc: int, backward: int, /) -> None:
     global _optimizer_code, _gc_code
     _optimizer_code, _gc_code = optimizer, gc
 

@@ -11,10 +11,11 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["getpid", "thread", "time"]
+__all__ = ["getpid", "thread", "time", "times"]
 
-# It is the copy in `os` that gets replaced.
+# It is the copies in `os` that get replaced.
 getpid: Callable[[], int] = sys.modules[os.name].getpid
+times: Callable[[], os.times_result] = sys.modules[os.name].times
 
 
 def _new_copy(name: str) -> ModuleType:

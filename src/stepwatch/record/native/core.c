@@ -19,6 +19,7 @@
 #include "threads.h"
 
 #include "counter.h"
+#include "lulls.h"
 
 #include "events.h"
 #include "spans.h"
@@ -48,11 +49,13 @@ static PyObject *set_hook(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *set_codes(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    int optimizer, gc;
-    if (!PyArg_ParseTuple(args, "ii", &optimizer, &gc) || !check_code(optimizer) || !check_code(gc))
+    int optimizer, gc, backward;
+    if (!PyArg_ParseTuple(args, "iii", &optimizer, &gc, &backward) || !check_code(optimizer) ||
+        !check_code(gc))
         return NULL;
     optimizer_code = optimizer;
     gc_code = gc;
+    lull.code = backward;
     Py_RETURN_NONE;
 }
 
@@ -112,6 +115,7 @@ static PyObject *start(PyObject *module, PyObject *Py_UNUSED(unused))
     drop_calls(calls, call_count);
     log_length = lost_events = call_count = shortest_call_ns = 0;
     awake = ignored_codes = 0;
+    forget_lulls();
     recording = 1;
     Py_RETURN_NONE;
 }
@@ -157,6 +161,9 @@ static PyMethodDef functions[] = {
     {"collect_soon", collect_soon, METH_NOARGS, NULL},
     {"is_any_at_work", is_any_at_work, METH_NOARGS, NULL},
     {"forget_own_threads", forget_own_threads, METH_NOARGS, NULL},
+    {"last_lull", last_lull, METH_NOARGS, NULL},
+    {"wait_for_lull", wait_for_lull, METH_O, NULL},
+    {"end_wait_for_lull", end_wait_for_lull, METH_NOARGS, NULL},
     {"now_ns", now_ns, METH_NOARGS, NULL},
     {"set_hook", set_hook, METH_VARARGS, NULL},
     {"set_codes", set_codes, METH_VARARGS, NULL},
@@ -199,7 +206,7 @@ PyMODINIT_FUNC PyInit__core(void)
                 PyModule_AddObjectRef(module, "span_cache", span_cache) == 0 &&
                 PyModule_AddObjectRef(module, "tags", capsule) == 0 &&
                 add_type(module, &span_spec) == 0 && bind_span_methods_once(module) == 0 &&
-                add_type(module, &probe_spec) == 0;
+                add_probe_types(module) == 0;
     Py_XDECREF(capsule);
     if (!ready)
         Py_CLEAR(module);

@@ -1,6 +1,6 @@
 /* The log of timed events. Codes mean nothing here, except that `code + 1` ends `code`. */
-#define LOG_FULL 16384
-#define LOG_LIMIT (16 * LOG_FULL)
+#define LOG_FULL 65536
+#define LOG_LIMIT (4 * LOG_FULL)
 #define RAISED (-1)
 #define ALL_THREADS (-1)
 
@@ -43,6 +43,7 @@ static int append_event(Thread *thread, int32_t number, int code, int64_t detail
     }
     Event event = {now(), detail, code, number};
     event_log[log_length++] = event;
+    note_lull(code, event.time_ns);
     return (edge_codes >> code & 1) && !thread->in_edge_hook ? call_edge_hook(thread, event) : 0;
 }
 

@@ -28,8 +28,6 @@ typedef struct {
 } ThreadState;
 
 #define STATE_FIELD(state, offset) ((state)->words[(offset) / (int)WORD])
-#define NEWER_THREAD 0
-#define OLDER_THREAD WORD
 
 typedef struct {
     uintptr_t code, function, globals;

@@ -85,24 +85,25 @@ static int64_t describe_batch(PyObject *batch, int depth)
 
 static struct {
     intptr_t iterator;
-    int has_fetched;
+    long long fetched, full_batches;
 } unmeasured;
 
 static PyObject *skip_measuring(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    long long iterator;
-    if (!PyArg_ParseTuple(args, "L", &iterator))
+    long long iterator, full_batches = LLONG_MAX;
+    if (!PyArg_ParseTuple(args, "L|L", &iterator, &full_batches))
         return NULL;
     unmeasured.iterator = (intptr_t)iterator;
-    unmeasured.has_fetched = 0;
+    unmeasured.fetched = 0;
+    unmeasured.full_batches = full_batches;
     Py_RETURN_NONE;
 }
 
 static int64_t describe_fetch(PyObject *iterator, PyObject *batch)
 {
     int is_skipped = (intptr_t)iterator == unmeasured.iterator;
-    int measures = edge_codes || !is_skipped || !unmeasured.has_fetched;
-    unmeasured.has_fetched |= is_skipped;
+    long long index = is_skipped ? unmeasured.fetched++ : 0;
+    int measures = edge_codes || index == 0 || index >= unmeasured.full_batches;
     int64_t detail = measures ? describe_batch(batch, BATCH_DEPTH) << 1 : 0;
     if (hooks[GRAD_ENABLED] && !PyErr_Occurred()) {
         PyObject *enabled = PyObject_CallNoArgs(hooks[GRAD_ENABLED]);
@@ -181,6 +182,9 @@ static PyObject *probe_getattr(PyObject *self, PyObject *name)
     for (size_t i = 0; i < sizeof own / sizeof *own; i++)
         if (PyUnicode_CompareWithASCIIString(name, own[i]) == 0)
             return PyObject_GenericGetAttr(self, name);
+    if (PyUnicode_CompareWithASCIIString(name, "__get__") == 0 &&
+        PyType_GetSlot(Py_TYPE(self), Py_tp_descr_get))
+        return PyObject_GenericGetAttr(self, name);
     return PyObject_GetAttr(((Probe *)self)->function, name);
 }
 
@@ -250,5 +254,34 @@ static PyType_Slot probe_slots[] = {
 };
 static PyType_Spec probe_spec = {
     "stepwatch.record._core.Probe", sizeof(Probe), 0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, probe_slots,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE, probe_slots,
 };
+
+static PyObject *method_type;
+
+static PyObject *probe_bind(PyObject *self, PyObject *object, PyObject *Py_UNUSED(type))
+{
+    if (!object || object == Py_None)
+        return Py_NewRef(self);
+    return PyObject_CallFunctionObjArgs(method_type, self, object, NULL);
+}
+
+static PyType_Slot method_probe_slots[] = {{Py_tp_descr_get, probe_bind}, {0, NULL}};
+static PyType_Spec method_probe_spec = {
+    "stepwatch.record._core.MethodProbe", sizeof(Probe), 0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_METHOD_DESCRIPTOR, method_probe_slots,
+};
+
+static int add_probe_types(PyObject *module)
+{
+    PyObject *types = PyImport_ImportModule("types"), *plain = NULL, *method = NULL;
+    int ready = types && (method_type = PyObject_GetAttrString(types, "MethodType")) &&
+                (plain = PyType_FromSpec(&probe_spec)) &&
+                (method = PyType_FromSpecWithBases(&method_probe_spec, plain)) &&
+                PyModule_AddType(module, (PyTypeObject *)plain) == 0 &&
+                PyModule_AddType(module, (PyTypeObject *)method) == 0;
+    Py_XDECREF(types);
+    Py_XDECREF(plain);
+    Py_XDECREF(method);
+    return ready ? 0 : -1;
+}

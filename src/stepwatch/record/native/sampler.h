@@ -1,10 +1,13 @@
 /* Samples every thread at random moments, and takes no GIL for it. */
-#define MAX_THREADS 1024
 #define LOG_BYTES (1 << 20)
 #define MAX_HINTS 2048
 #define CPU_CLOCK(thread_id) ((clockid_t)(~(unsigned)(thread_id) << 3 | 6))
 #define SUSPENDED_NS 3000000000
 #define LATE_NS 500000
+#define ALL_THE_TIME 0.97 /* less what our own samples take from it */
+#define ANSWERS 127
+#define ALWAYS_ASKED 8
+#define ASKED_EVERY 6
 #define OWN_THREAD (-1) /* in place of a native id */
 
 enum { RUNNING = 1, BLOCKED = 2, GIL_HELD = 4 }; /* as in store/samples.py */
@@ -28,8 +31,8 @@ typedef struct {
 
 typedef struct {
     unsigned long ident;
-    int native_id, was_seen, is_announced;
-    int64_t cpu_ns;
+    int native_id, was_seen, is_announced, blocks_with_gil;
+    int64_t cpu_ns, seen_ns;
     uintptr_t root;
     Entry *last; /* in the current log */
 } Watched;
@@ -51,12 +54,18 @@ typedef struct {
     Watched *watched;
 } Sampler;
 
+typedef struct {
+    uintptr_t place;
+    unsigned samples;
+    int runs;
+} Answer;
+
 /* Only what the sampling thread uses. */
 typedef struct {
     Memory memory;
     Walk walk;
-    uintptr_t own_state;
-    ThreadState states[MAX_THREADS];
+    Answer answers[ANSWERS];
+    Threads threads;
 } Desk;
 
 /* Our own generator, since the script's has been seeded. */
@@ -66,11 +75,8 @@ static double draw(Sampler *sampler)
     return (double)(sampler->random >> 11) / (double)((uint64_t)1 << 53);
 }
 
-/* Whether it runs or only waits for a core, as it does when we have taken that. */
-static int is_runnable(int thread_id, int64_t cpu_ns)
+static int is_runnable(int thread_id)
 {
-    if (read_clock(CPU_CLOCK(thread_id)) > cpu_ns)
-        return 1;
     char text[128];
     snprintf(text, sizeof text, "/proc/self/task/%d/stat", thread_id);
     int file = open(text, O_RDONLY | O_CLOEXEC);
@@ -83,21 +89,24 @@ static int is_runnable(int thread_id, int64_t cpu_ns)
     return name_end && name_end[1] && name_end[2] == 'R';
 }
 
-static int list_threads(Desk *desk)
+/* A thread that stands still may only wait for a core, as it does when we have taken that. Asking
+ * costs as much as the rest of a sample, so where a thread often is, the last answer stands for
+ * some more. All code with the GIL counts as one place, until some of it is seen to block. */
+static int is_running(Desk *desk, Watched *watched)
 {
-    ThreadState own, *state = desk->states, *end = desk->states + MAX_THREADS;
-    if (!read_state(desk->memory.self, desk->own_state, &own))
-        return 0;
-    /* The older ones first, so that the main thread is never the one left out. */
-    for (int link = OLDER_THREAD; link >= NEWER_THREAD; link -= (int)WORD) {
-        uintptr_t from = own.address, at = STATE_FIELD(&own, link);
-        while (at && state < end && read_state(desk->memory.self, at, state) &&
-               STATE_FIELD(state, WORD - link) == from) { /* or it has just ended */
-            from = at;
-            at = STATE_FIELD(state++, link);
-        }
-    }
-    return (int)(state - desk->states);
+    if (read_clock(CPU_CLOCK(watched->native_id)) > watched->cpu_ns)
+        return 1;
+    const Walk *walk = &desk->walk;
+    int is_anywhere = walk->has_gil && !watched->blocks_with_gil;
+    uintptr_t place = watched->ident + walk->has_gil +
+                      (is_anywhere ? 0 : walk->frames[0].code + walk->frames[0].offset);
+    Answer *answer = desk->answers + place % ANSWERS;
+    if (answer->place != place)
+        *answer = (Answer){place, 0, 0};
+    if (++answer->samples <= ALWAYS_ASKED || answer->samples % ASKED_EVERY == 0)
+        answer->runs = is_runnable(watched->native_id);
+    watched->blocks_with_gil |= walk->has_gil && !answer->runs;
+    return answer->runs;
 }
 
 static Watched *watched_with(Sampler *sampler, unsigned long ident)
@@ -156,7 +165,10 @@ static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watc
     if (watched->native_id && cpu_ns < 0) /* it has ended, and a new one has its ident */
         watched->native_id = watched->is_announced = 0;
     int has_run = cpu_ns < 0 || cpu_ns != watched->cpu_ns;
+    int64_t now_ns = read_clock(CLOCK_MONOTONIC);
+    double busy_share = (double)(cpu_ns - watched->cpu_ns) / (now_ns - watched->seen_ns + 1);
     watched->cpu_ns = cpu_ns;
+    watched->seen_ns = now_ns;
 
     Entry head = {0, weight_ns, watched->ident, 0, -1, BLOCKED | GIL_HELD * is_gil_taken, 0};
     Entry *last = watched->last, *entry = NULL;
@@ -171,7 +183,7 @@ static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watc
         watched->root = walk->root ? walk->root : watched->root;
         if (cpu_ns < 0)
             head.state = GIL_HELD * walk->has_gil;
-        else if (has_run && is_runnable(watched->native_id, cpu_ns))
+        else if (has_run && (busy_share > ALL_THE_TIME || is_running(desk, watched)))
             head.state = RUNNING | GIL_HELD * walk->has_gil;
         entry = add_entry(sampler->log, &head, walk);
     }
@@ -185,20 +197,21 @@ static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watc
 static int sample_threads(Sampler *sampler, Desk *desk, double weight_ns)
 {
     const Layout *layout = &sampler->layout;
-    int count = list_threads(desk), is_gil_taken = 0, has_new = 0, kept = 0;
+    ThreadState *states = desk->threads.states;
+    int count = list_threads(desk->memory.self, &desk->threads), is_gil_taken = 0, has_new = 0, kept = 0;
     for (int i = 0; i < count; i++) {
-        Watched *watched = watched_with(sampler, STATE_FIELD(desk->states + i, layout->ident));
+        Watched *watched = watched_with(sampler, STATE_FIELD(states + i, layout->ident));
         is_gil_taken |=
-            watched && watched->native_id != OWN_THREAD && has_gil(layout, desk->states + i);
+            watched && watched->native_id != OWN_THREAD && has_gil(layout, states + i);
     }
     for (int i = 0; i < count; i++) {
-        Watched *watched = watched_with(sampler, STATE_FIELD(desk->states + i, layout->ident));
+        Watched *watched = watched_with(sampler, STATE_FIELD(states + i, layout->ident));
         /* A thread that is starting has its parent's ident, or none. */
         if (!watched || watched->was_seen || !watched->ident)
             continue;
         watched->was_seen = 1;
         if (watched->native_id != OWN_THREAD)
-            sample_thread(sampler, desk, desk->states + i, watched, weight_ns, is_gil_taken);
+            sample_thread(sampler, desk, states + i, watched, weight_ns, is_gil_taken);
         has_new |= !watched->is_announced;
         watched->is_announced = 1;
     }
@@ -252,8 +265,10 @@ static Desk *new_desk(void)
     Desk *desk = malloc(sizeof *desk);
     if (desk) {
         memset(desk->walk.links, 0, sizeof desk->walk.links);
+        memset(desk->answers, 0, sizeof desk->answers);
         desk->memory.self = own_thread_id();
-        desk->own_state = (uintptr_t)PyThreadState_Get();
+        desk->threads.count = 0;
+        desk->threads.states[0].address = (uintptr_t)PyThreadState_Get();
     }
     return desk;
 }
@@ -392,7 +407,7 @@ static PyObject *sampler_read_own(PyObject *self, PyObject *Py_UNUSED(unused))
         return PyErr_NoMemory();
     ThreadState state;
     Walk *walk = &desk->walk;
-    int holds = read_state(desk->memory.self, desk->own_state, &state) &&
+    int holds = read_state(desk->memory.self, desk->threads.states[0].address, &state) &&
                 walk_once(layout, &desk->memory, &state, 0, walk) && walk->has_gil &&
                 STATE_FIELD(&state, layout->ident) == PyThread_get_thread_ident();
     if (holds && layout->pile_end != ABSENT) {

@@ -34,6 +34,8 @@ static int64_t read_clock(clockid_t clock)
 #include "frames.h"
 
 #include "codes.h"
+#include "thread_list.h"
+
 #include "sampler.h"
 
 /* From Linux 6.6, a thread that wakes waits for the running one's time slice to end, or for it to
