@@ -239,9 +239,9 @@ class Collector:
                 self._notes.append(f"Span names after the first {MAX_NAMES:,} are {OVERFLOW_NAME}.")
             others = [*facts.take(), *filter(None, [self._take_device_slices()])]
             profiles = self._profilers.take_call_counts()
-            for recording in self._open_recordings():
-                if not self._has_failed:
-                    recording.add_events(events, samples)
+            for index, recording in enumerate(self._open_recordings()):
+                if not self._has_failed:  # each gives the samples phases by its own rules
+                    recording.add_events(events, [x.copy() for x in samples] if index else samples)
                 recording.add_spans(spans, calls)
                 recording.add_profiles(profiles)
                 for record in others:

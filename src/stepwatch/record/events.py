@@ -6,6 +6,7 @@ from typing import Final
 from stepwatch.store import rows
 
 EVENT: Final = struct.Struct("=qqii")  # time_ns, detail, code, thread
+CODE_AT: Final = EVENT.pack(0, 0, 1, 0).index(1)  # the byte of an event that holds its code
 
 
 class Event:

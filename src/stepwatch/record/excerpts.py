@@ -59,10 +59,8 @@ class Excerpts:
                 self._first_left -= 1
                 yield first
             first += 1
-        least_ns = self._slowest_ns[0]
-        if max(row_ns[first:], default=0) <= least_ns:
-            return
-        slower = [index for index, ns in enumerate(row_ns) if ns > least_ns and index >= first]
+        is_slower = map(int(self._slowest_ns[0]).__lt__, row_ns[first:])
+        slower = itertools.compress(itertools.count(first), is_slower)
         longest = sorted(slower, key=row_ns.__getitem__, reverse=True)
         for index in itertools.islice(filter(is_step, longest), _AT_ONCE):
             if row_ns[index] > self._slowest_ns[0]:
@@ -78,7 +76,9 @@ class Excerpts:
             return
         events = self._events[first * EVENT.size : stop * EVENT.size]
         slices = _replayed(events, start_ns, end_ns, is_guided=bool(flags & Flag.GUIDED))
-        found_ns = [sum(ns for x, ns in slices if x == phase) for phase in range(len(PHASES))]
+        found_ns = [0] * len(PHASES)
+        for phase, ns in slices:
+            found_ns[phase] += ns
         # Out of their context the rules may judge otherwise, and then the totals alone are right.
         error_ns = sum(map(abs, map(sub, found_ns, phase_ns)))
         shares_fetch = flags & Flag.GUIDED and flags & Flag.SHARED_FETCH

@@ -201,7 +201,8 @@ class Recording:
         if self._resources:
             self._pending.append(self._resources)
         self._spans, self._resources = {}, None
-        self._pending += self._profiles.prepare(self._describe().rank)
+        if self.settings.functions:
+            self._pending += self._profiles.prepare(self._describe().rank)
 
     def _send(self, *, final: bool = False) -> None:
         make_way()

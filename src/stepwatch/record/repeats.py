@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stepwatch.record.events import EVENT
+from stepwatch.record.events import CODE_AT, EVENT
 from stepwatch.record.sample import Sample, samples_before
 from stepwatch.record.segmenter import Segmenter
 from stepwatch.record.stepper import Stepper
@@ -191,6 +191,9 @@ def _find_runs(events: bytes) -> Iterator[_Run]:
                 while shapes.startswith(steps, start + repeats * (again - start)):
                     repeats += stride
         period = (again - start) // EVENT.size
-        if repeats >= _MIN_REPEATS:
-            yield _Run(start, bytes(shapes[start:again]), repeats)
+        if repeats > _MIN_REPEATS:
+            # Always from the same event, wherever the log was cut, so that one template serves.
+            codes = shapes[start + CODE_AT : again : EVENT.size]
+            shift = codes.index(min(codes)) * EVENT.size
+            yield _Run(start + shift, bytes(shapes[start + shift : again + shift]), repeats - 1)
         at += max(_SEARCH_STRIDE, repeats * period)

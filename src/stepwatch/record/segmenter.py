@@ -28,6 +28,13 @@ _GAP = len(rows.PHASES)
 _HELD_GC, _HELD_COMPILE, _HELD_SYNC, _HELD_OTHER = range(_GAP + 1, _GAP + 5)
 _NO_TIMES: Final[list[float]] = [0] * (_HELD_OTHER + 1)
 _HELD = {_HELD_GC: rows.GC, _HELD_COMPILE: rows.COMPILE, _HELD_SYNC: rows.SYNC, _HELD_OTHER: OTHER}
+_HELD_BY = {
+    Event.GC: _HELD_GC,
+    Event.COMPILE: _HELD_COMPILE,
+    Event.STALL: _HELD_OTHER,
+    Event.SYNC: _HELD_SYNC,
+}
+_OUTERMOST_PHASE = list(map((PHASE_OF | _HELD_BY).get, range(CODE_COUNT)))
 
 # Whatever runs inside these is part of them, except for collections and compiling.
 _SEALED = frozenset({rows.DATA, rows.CHECKPOINT, rows.COMPILE, _HELD_COMPILE})
@@ -78,17 +85,10 @@ class Segmenter:
             Event.TRAIN_MODE: self._enter_train_mode,
             Event.DROPPED: self._drop_pass,
         }
-        self._handlers = [handlers.get(code) for code in range(CODE_COUNT)]
-        outermost = PHASE_OF | {
-            Event.GC: _HELD_GC,
-            Event.COMPILE: _HELD_COMPILE,
-            Event.STALL: _HELD_OTHER,
-            Event.SYNC: _HELD_SYNC,
-        }
-        self._outermost_phase = [outermost.get(code) for code in range(CODE_COUNT)]
+        self._handlers = list(map(handlers.get, range(CODE_COUNT)))
 
     def feed(self, events: Iterable[tuple[int, int, int, int]]) -> None:
-        calls, handlers, outermost_phase = self._calls, self._handlers, self._outermost_phase
+        calls, handlers, outermost_phase = self._calls, self._handlers, _OUTERMOST_PHASE
         for time_ns, detail, code, _ in events:
             if time_ns > self.now_ns:
                 self._segment.times[self._phase] += time_ns - self.now_ns

@@ -4,7 +4,15 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stepwatch.record.events import ALL_THREADS, EVENT, IN_BACKWARD, NO_SIGN_OF_A_LOOP, Event, Guide
+from stepwatch.record.events import (
+    ALL_THREADS,
+    CODE_AT,
+    EVENT,
+    IN_BACKWARD,
+    NO_SIGN_OF_A_LOOP,
+    Event,
+    Guide,
+)
 from stepwatch.record.excerpts import Excerpts
 from stepwatch.record.guided import GuidedRules
 from stepwatch.record.live_totals import LiveTotals
@@ -15,7 +23,6 @@ from stepwatch.store.records import Excerpt, Rows
 from stepwatch.store.rows import ROW
 
 _MAX_THREADS = 256
-_CODE_AT = EVENT.pack(0, 0, 1, 0).index(1)  # the byte of an event that holds its code
 _COLLECTIONS = bytes([Event.GC, Event.GC + 1])  # which other threads set off too
 _COMPILING = (Event.COMPILE, Event.COMPILE + 1)
 
@@ -41,7 +48,7 @@ class _ThreadTimeline:
         self.samples: deque[Sample] = deque()
 
     def feed(self, events: bytes) -> None:
-        codes, done = events[_CODE_AT :: EVENT.size], 0
+        codes, done = events[CODE_AT :: EVENT.size], 0
         self.has_trained = self.has_trained or Event.BACKWARD in codes
         if own := len(codes.rstrip(_COLLECTIONS)):
             self.active_ns = EVENT.unpack_from(events, (own - 1) * EVENT.size)[0]
@@ -137,8 +144,11 @@ class Timeline:
             yield from taken
 
     def _claim_samples(self, number: int) -> None:
-        own = [sample.copy() for sample in self._unclaimed if sample.thread == number]
-        self._unclaimed = [sample for sample in self._unclaimed if sample.thread != number]
+        samples = self._unclaimed
+        own = [sample for sample in samples if sample.thread == number]
+        self._unclaimed = (
+            [x for x in samples if x.thread != number] if len(own) < len(samples) else []
+        )
         self._threads[number].samples += own
         self._threads[number].rules.unplaced += own
 
