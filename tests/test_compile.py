@@ -55,7 +55,6 @@ class Net(torch.nn.Module):
             return self.second(decorated(x)).square().mean()
 
 def run(shape):
-    torch.compiler.reset()
     torch.manual_seed(0)
     graphs = []
     def backend(graph, inputs):
@@ -101,6 +100,7 @@ def run(shape):
 
 results = {}
 for shape in sys.argv[2:]:
+    torch.compiler.reset()  # so that each meets the hooks as they are before any compile
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         if sys.argv[1] == "recorded":
@@ -145,6 +145,28 @@ def test_graphs_weights_and_warnings_are_those_of_a_script_without_stepwatch(wor
         counts = {name: shape.pop("counts") for name, shape in recorded.items()}
         assert recorded == bare
         assert counts == {name: [5, 0 if "custom" in name else 5] for name in NAMES}
+
+
+TWO_BLOCKS = """
+import stepwatch, torch
+weight = torch.ones(4, requires_grad=True)
+optimizer = torch.optim.Adam([weight])
+update, graphs = torch.compile(lambda: optimizer.step(), backend="eager"), []
+for block in range(2):
+    with stepwatch.profile(f"block-{block}", quiet=True) as profiler:
+        for x in torch.utils.data.DataLoader(torch.ones(5, 4)):
+            (weight * x).sum().backward()
+            update()
+    graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert profiler.report().steps.updates == 5
+print(*graphs)
+"""
+
+
+def test_a_later_block_compiles_nothing_again(workspace):
+    done = workspace.python(workspace.write(TWO_BLOCKS))
+    first, second = done.stdout.split()
+    assert first == second != "0", done.stderr
 
 
 TRAINING = """

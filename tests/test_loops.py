@@ -233,6 +233,30 @@ class TestSamples:
         rate = self.rate(parts, recorded, parts.loader(4, size=8, short_by=5))
         assert rate == pytest.approx((8 + 8 + 3) / (3 * STEP_MS / 1e3))
 
+    @pytest.mark.parametrize(
+        "dataset",
+        [
+            torch.ones(27, 4),
+            [torch.ones(4)] * 27,
+            torch.utils.data.TensorDataset(torch.ones(27, 4)),
+            torch.utils.data.Subset(torch.ones(99, 4), list(range(27))),
+        ],
+        ids=lambda dataset: type(dataset).__name__,
+    )
+    @pytest.mark.parametrize("shuffle", [False, True])
+    def test_so_it_does_where_the_length_is_stored(self, parts, recorded, dataset, shuffle):
+        rate = self.rate(parts, recorded, DataLoader(dataset, 8, shuffle=shuffle))
+        assert rate == pytest.approx((8 + 8 + 3) / (3 * (STEP_MS - DATA_MS) / 1e3))
+
+    def test_a_collate_function_may_leave_samples_out(self, parts, recorded):
+        rows = [torch.ones(4)] * 15 + [None] + [torch.ones(4)] * 16
+
+        def collate(samples):
+            return torch.stack([each for each in samples if each is not None])
+
+        rate = self.rate(parts, recorded, DataLoader(rows, 8, collate_fn=collate))
+        assert rate == pytest.approx((7 + 8 + 8) / (3 * (STEP_MS - DATA_MS) / 1e3))
+
     def test_an_iterable_dataset_has_each_batch_measured(self, parts, recorded):
         class Stream(torch.utils.data.IterableDataset):
             def __iter__(self):

@@ -1,5 +1,6 @@
 """Stack sampling of real threads and processes. Bounds are wide, since samples are random."""
 
+import platform
 import threading
 import time
 
@@ -75,18 +76,20 @@ def test_functions_have_their_phase_line_and_state(recorded):
 
 
 def test_brief_python_code_is_not_booked_to_the_call_that_releases_the_gil(recorded):
-    """A sampler that waits for the GIL would give `nap` all of it."""
-    spent = []
+    """A sampler that waits for the GIL would give the tensor operations all of it."""
+    spent, matrix = [], torch.ones(96, 96)
 
-    def timed_spin():
-        start = time.perf_counter()
-        spin(0.001)
-        spent.append(time.perf_counter() - start)
+    def work():
+        for _ in range(300):
+            start = time.perf_counter()
+            spin(20e-6)
+            spent.append(time.perf_counter() - start)
+            matrix @ matrix @ matrix
 
-    with recorded(sample_rate=500) as profiler:
-        train(150, after=lambda: [(timed_spin(), nap(0.001)) for _ in range(5)])
+    with recorded(sample_rate=1000) as profiler:
+        train(80, after=work)
     found = by_name(profiler.report().functions)
-    assert found["spin"].total_s == pytest.approx(sum(spent), rel=0.7)
+    assert found["spin"].total_s == pytest.approx(sum(spent), rel=0.35)
 
 
 def test_a_call_that_keeps_the_gil_is_weighted_by_its_time(recorded):
@@ -210,6 +213,49 @@ def test_the_python_twin_samples_and_states_its_bias(workspace):
     assert report.findings[0].where.function == "download"
     assert report.worker_functions[0].blocked_share is None
     assert "wait for the GIL" in notes_of(report)
+
+
+REFUSED = """
+import ctypes, struct
+PROCESS_VM_WRITEV, REFUSE, ALLOW = 311, 0x50001, 0x7FFF0000
+rules = [(0x20, 0, 0, 0), (0x15, 0, 1, PROCESS_VM_WRITEV), (6, 0, 0, REFUSE), (6, 0, 0, ALLOW)]
+program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in rules))
+prctl = ctypes.CDLL(None).prctl
+assert prctl(38, 1, 0, 0, 0) == 0  # no new privileges, and then the filter
+assert prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(program)), 0, 0) == 0
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the call has another number")
+def test_a_sandbox_that_refuses_the_reading_gets_samples_with_a_note(workspace):
+    workspace.run(workspace.write(REFUSED, WORKERS), "fork")
+    report = workspace.report()
+    assert report.findings[0].where.function == "download"
+    assert "wait for the GIL" in notes_of(report)
+
+
+ENDS_AT_ONCE = """
+import os, sys, time
+def compute():
+    end = time.thread_time() + 0.01
+    while time.thread_time() < end:
+        pass
+for x in batches(30):
+    compute()
+    train_on(x)
+if len(sys.argv) > 1:
+    os.execv(sys.executable, [sys.executable, "-c", "import time; time.sleep(0.3); print('on')"])
+"""
+
+
+@pytest.mark.parametrize("arguments", [(), ("exec",)], ids=["exit", "exec"])
+def test_the_last_samples_keep_their_frames_when_the_scripts_code_is_gone(workspace, arguments):
+    done = workspace.run(workspace.write(TINY_MODEL, ENDS_AT_ONCE), *arguments)
+    assert (done.stdout == "on\n") == bool(arguments)
+    process = max(read_run(workspace.out).processes, key=lambda each: len(each.samples))
+    stacks = map(StackTree(process.stacks).stack, process.samples["stack"])
+    paths = [tuple(x.function.name for x in stack.own) for stack in stacks]
+    assert paths.count(("<module>", "compute")) > 15 and ("compute",) not in paths
 
 
 def test_a_fault_in_the_sampler_stops_only_sampling(recorded, monkeypatch, capfd):

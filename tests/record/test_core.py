@@ -21,7 +21,7 @@ from stepwatch.store.records import bucket_middle_ns
 @pytest.fixture(params=[_core, twin], ids=["c", "python"])
 def core(request):
     module = request.param
-    module.set_codes(Event.OPTIMIZER, Event.GC)
+    module.set_codes(Event.OPTIMIZER, Event.GC, Event.BACKWARD)
     module.set_hook("look_into", look_into)
     module.start()
     yield module
@@ -238,9 +238,9 @@ def test_it_wakes_once_and_not_for_a_collection(core):
 def test_a_full_log_asks_for_room_and_counts_what_it_cannot_keep(core):
     kept = []
     core.set_hook("on_full", lambda: kept.extend(logged(core)))
-    for _ in range(40_000):
+    for _ in range(100_000):
         core.mark(Event.STEP)
-    assert len(kept + logged(core)) == 40_000 > len(kept) > 0
+    assert len(kept + logged(core)) == 100_000 > len(kept) > 0
     core.set_hook("on_full", None)
     for _ in range(300_000):
         core.mark(Event.STEP)

@@ -87,6 +87,8 @@ WAYS = [
     lambda: _stacks.read_stacks({}, set()),
     lambda: _stacks.read_stacks({}, {threading.get_ident()}),
     core.span_names,
+    lambda: core.MethodProbe(answer, Event.FETCH).__get__(GIVEN)(),
+    lambda: (core.last_lull(), core.wait_for_lull(1e-6), core.end_wait_for_lull()),
     use_a_sampler,
     lambda: _stacks.Sampler(known_layout(), GIVEN),
     lambda: _stacks.globals_at(id(globals())),

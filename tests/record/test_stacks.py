@@ -114,9 +114,11 @@ def test_a_function_is_the_users_own_unless_it_is_installed():
     assert seen.traits == Trait.GENERATOR | Trait.SEES_TORCH | Trait.NUMPY_ONLY
 
 
-def simulate_sampling(cost_ns, seconds, fixed_hz=None, one_off_ns=0, forks_per_s=0):
+def simulate_sampling(
+    cost_ns, seconds, fixed_hz=None, one_off_ns=0, forks_per_s=0, is_worker=False
+):
     now_s, taken, cpu_ns, rates = 0.0, 0, 0, []
-    rate = SampleRate(lambda: now_s)
+    rate = SampleRate(is_worker, lambda: now_s)
     rate.fix(fixed_hz)
     while now_s < seconds:
         now_s += 1
@@ -131,12 +133,17 @@ def simulate_sampling(cost_ns, seconds, fixed_hz=None, one_off_ns=0, forks_per_s
 
 def test_the_rate_falls_with_age():
     rates, _ = simulate_sampling(10_000, 20_000)
-    assert [rates[at] for at in (0, 2, 200, -1)] == pytest.approx([100, 100, 10, 2])
+    assert [rates[at] for at in (0, 19, 200, -1)] == pytest.approx([125, 125, 10, 2], rel=0.01)
+    assert simulate_sampling(10_000, 20, is_worker=True)[0][-1] == pytest.approx(32, abs=1)
+
+
+def test_samples_as_dear_as_on_a_slow_virtual_machine_keep_the_first_rate():
+    assert set(simulate_sampling(110_000, 20)[0]) == {125}
 
 
 @pytest.mark.parametrize("cost_ns", [200_000, 500_000, 2_000_000])
 def test_dear_samples_lower_the_rate_to_the_budget(cost_ns):
-    assert 0.002 < simulate_sampling(cost_ns, 200)[1] < 0.0065
+    assert 0.002 < simulate_sampling(cost_ns, 600)[1] < 0.0065
 
 
 @pytest.mark.parametrize(("one_off_ms", "least_hz"), [(10, 99), (300, 35)])
@@ -145,9 +152,9 @@ def test_a_slow_start_or_a_collection_is_not_taken_for_the_cost_of_a_sample(one_
 
 
 def test_forks_use_up_the_credit_of_a_young_run_but_not_its_budget():
-    usual, few, many = (simulate_sampling(400_000, 3, forks_per_s=x)[0] for x in (0, 2, 40))
-    assert few[1] == usual[1] == 100
-    assert many[2] == pytest.approx(0.005 / 430e-6)
+    usual, few, many = (simulate_sampling(400_000, 3, forks_per_s=x)[0] for x in (0, 2, 50))
+    assert few[1] == usual[1] == 125
+    assert many[2] == pytest.approx(0.005 / 400e-6)
 
 
 def test_a_rate_that_was_asked_for_stays():

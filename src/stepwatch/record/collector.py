@@ -175,6 +175,8 @@ class Collector:
             recording.keep_resources(now_ns)
 
     def _tick(self, *, everything: bool = False) -> None:
+        if not self.recordings:  # the core's events may be the next collector's by now
+            return
         self._collect()
         make_way()
         if self._device_timer and core.is_recording():

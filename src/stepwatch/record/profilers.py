@@ -36,7 +36,8 @@ class Profilers:
         rates = [x.settings.sample_rate for x in recordings if x.settings.sample_rate != 0]
         if rates and may_sample:
             with faults.contained("stack sampling"):
-                self._sampler = self._sampler or StackSampler(self._add_note)
+                is_worker = any(each.worker for each in recordings)
+                self._sampler = self._sampler or StackSampler(self._add_note, is_worker)
                 for recording in recordings:
                     recording.samples.table = self._sampler.table
                 self._sampler.start(max(filter(None, rates), default=None))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Final
 
-from stepwatch.record import facts, identity
+from stepwatch.record import facts
 from stepwatch.record.core import core
 from stepwatch.record.sample import RawSample, Sample
 from stepwatch.record.sample_rate import SampleRate
@@ -22,10 +22,10 @@ _OFTEN_LATE: Final = 0.15
 
 
 class StackSampler:
-    def __init__(self, add_note: Callable[[str], None]) -> None:
+    def __init__(self, add_note: Callable[[str], None], is_worker: bool = False) -> None:
         self._add_note = add_note
         self.table = StackTable()
-        self._source, self._rate = best_source(), SampleRate(identity.is_loader_worker())
+        self._source, self._rate = best_source(), SampleRate(is_worker)
         self._names: dict[int, str] = {}  # a thread may have ended when its samples are read
         self._not_autograd: set[int] = set()
         self._turn = 0  # a thread ends once this is no longer its own

@@ -144,11 +144,8 @@ class Timeline:
             yield from taken
 
     def _claim_samples(self, number: int) -> None:
-        samples = self._unclaimed
-        own = [sample for sample in samples if sample.thread == number]
-        self._unclaimed = (
-            [x for x in samples if x.thread != number] if len(own) < len(samples) else []
-        )
+        own = [sample for sample in self._unclaimed if sample.thread == number]
+        self._unclaimed = [sample for sample in self._unclaimed if sample.thread != number]
         self._threads[number].samples += own
         self._threads[number].rules.unplaced += own
 
