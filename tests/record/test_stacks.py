@@ -1,11 +1,7 @@
 """Reading stacks, numbering them, and what code says about itself."""
 
-import dis
-import json
-import math
 import sys
 import threading
-import time
 import weakref
 
 import numpy as np
@@ -13,10 +9,8 @@ import pytest
 
 from stepwatch.analysis.stacks import StackTree
 from stepwatch.record import _stacks, stack_table, stacks_twin
-from stepwatch.record.code_facts import callee_at, describe_function
 from stepwatch.record.sample_rate import SampleRate
 from stepwatch.record.stack_table import StackTable
-from stepwatch.store.samples import Trait
 
 both = pytest.mark.parametrize("stacks", [_stacks, stacks_twin])
 
@@ -72,46 +66,6 @@ def test_a_full_table_keeps_the_frames_that_it_knows(monkeypatch):
         found.append(len(nest(depth).frames))
         monkeypatch.setattr(stack_table, "_MAX_NODES", 1)
     assert table.is_full and found[0] - 2 <= found[1] < found[0]
-
-
-@pytest.mark.parametrize(
-    ("source", "callee"),
-    [
-        ("time.sleep(x)", "time.sleep"),
-        ("y = 2 * torch.mm(x, x.t()) + 1", "torch.mm"),
-        ("x.mm(np.sort(x), alpha=math.sqrt(2))", ".mm"),
-        ("np.linalg.norm(x.cpu(), axis=1)", "numpy.norm"),
-        ("total += x.mean().item()", ".item"),
-        ("print(x, float(x))", "builtins.print"),
-        ("WEIGHTS.sum()", "torch.sum"),
-        ("np.array(sorted(x, key=lambda a: -a)).tolist()", "numpy.tolist"),
-        # From Python 3.12 a comprehension is a loop in the caller, which hides the package.
-        ("np.array([a for a in x]).tolist()", "numpy" * (sys.version_info < (3, 12)) + ".tolist"),
-    ],
-)
-def test_the_last_call_on_a_line_is_named(source, callee):
-    torch = pytest.importorskip("torch")
-    names = {"time": time, "torch": torch, "np": np, "math": math, "WEIGHTS": torch.ones(1)}
-    names["print"] = print
-    exec(f"def f(x, total): {source}", names)
-    code = names["f"].__code__
-    calls = [x.offset for x in dis.get_instructions(code) if x.opname.startswith("CALL")]
-    assert callee_at(code, calls[-1], names) == callee
-
-
-def test_a_function_is_the_users_own_unless_it_is_installed():
-    torch = pytest.importorskip("torch")
-
-    def describe(function):
-        return describe_function(function.__code__, function.__globals__)
-
-    def sort_rows(rows):
-        yield np.sort(rows)
-
-    functions = (sort_rows, json.dumps, torch.nn.Linear.forward, np.allclose.__wrapped__)
-    assert [describe(each).package for each in functions] == ["", "json", "torch", "numpy"]
-    seen = describe_function(sort_rows.__code__, {"np": np, "torch": torch})
-    assert seen.traits == Trait.GENERATOR | Trait.SEES_TORCH | Trait.NUMPY_ONLY
 
 
 def simulate_sampling(

@@ -166,8 +166,9 @@ def test_the_demo(workspace, opened):
     done = workspace.run("--operators", str(DEMO), "--epochs", "2", "--workers", "1")
     assert "out/report.html" in done.stderr
     page = opened(workspace.out / "report.html")
-    assert sections(page)[:7] == [
-        *("Verdict", "Steps", "Flame graph", "Functions", "In workers", "Operators", "Modules")
+    assert sections(page)[:9] == [
+        *("Verdict", "Steps", "Flame graph", "Functions", "Lines", "In workers"),
+        *("Lines in workers", "Operators", "Modules"),
     ]
     assert "DigitFiles" in page.inner_text(".settings")
     page.click("text=Loader workers")

@@ -4,11 +4,15 @@ The *spine* is the user's functions that lead to the model, the backward pass or
 A *site* is a function that the spine calls, or else one of the spine's own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
 from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
 
 from stepwatch.analysis.loop import Loop, Mask, has
-from stepwatch.analysis.plain_code import LOGGING, is_logging, plain_code
+from stepwatch.analysis.plain_code import LOGGING, is_logging, plain_code, tensor_work
 from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.records import Function
@@ -24,6 +28,11 @@ _STEP_METHODS = (
 )
 
 _MOST = 0.6
+# A stack is read while it changes, so that now and then its outer lines are later than the rest.
+_TORN = 0.02  # more than the share of stacks that are
+_STRAY = 0.1  # of a line's samples, under which they may all be torn ones from the line before
+
+_Key = TypeVar("_Key", bound=Hashable)
 
 
 class Activity:
@@ -36,19 +45,20 @@ class Activity:
         fetch_calls = self._call_lines(samples.in_phases(DATA), _above_loader)
         self.spine = {
             *(function for function, _ in self._training_calls | fetch_calls),
-            *(stack.own[0].function for stack in samples.stacks if stack.own),
+            *self._outermost(),
             *(function for stack in samples.stacks for function in _trainers_spine(stack)),
         }
         self.model_callers = {function for function, _ in self._model_calls}
         self._step_calls = self._training_calls | fetch_calls | self._model_calls
 
+        self._has_updates = bool(loop.updates)
         self.plain = plain_code(samples)
         before, after = self._around_the_model(loop)
         self.between_steps: Mask = samples.in_phases(OTHER) | after
         after &= ~samples.where(lambda stack: stack.in_model)
         outside = ~samples.where(self._is_part_of_step)
         # With no optimizer to see, what follows the backward pass is an update written by hand.
-        between = (samples.in_phases(OTHER) | after) & outside & bool(loop.updates)
+        between = (samples.in_phases(OTHER) | after) & outside & self._has_updates
         in_gaps = samples.in_phases(FORWARD, OTHER)
         self.host: Mask = (self.plain & in_gaps) | between
         self.host |= self._rest_of_host_sites(in_gaps)
@@ -60,6 +70,25 @@ class Activity:
         in_generator = samples.where(self._is_in_generator) & in_gaps
         self.feeding: Mask = in_generator | (before & outside)
         self.host &= ~self.feeding
+
+    @cached_property
+    def tensor_work(self) -> Mask:
+        return tensor_work(self._samples, self.plain)
+
+    @cached_property
+    def model(self) -> Mask:
+        """What was seen to be the model's own computation. Not all the rest is host code."""
+        samples = self._samples
+        in_a_module = samples.where(_is_in_a_model)
+        expected = in_a_module | samples.where(self._is_part_of_step)
+        expected |= samples.where(self._is_with_the_model)
+        if not samples.seconds(in_a_module):  # so the model is bare tensor operations
+            expected |= samples.in_phases(FORWARD)
+        if not self._has_updates:
+            expected |= self.between_steps
+        in_gaps = samples.in_phases(FORWARD, OTHER) & expected & self.tensor_work
+        training = self._training & ~(self.plain & samples.where(self.is_in_helper))
+        return (in_gaps | training) & ~self.host & ~self.feeding
 
     def site(self, stack: Stack) -> Function | None:
         own = stack.own
@@ -73,8 +102,36 @@ class Activity:
         return bool(stack.own) and stack.own[-1].function not in self.spine
 
     def _call_lines(self, mask: Mask, cut: Callable[[Stack], Stack]) -> set[tuple[Function, int]]:
-        stacks = self._samples.seconds_by(lambda stack: stack, mask)
-        return {(frame.function, frame.line) for stack in stacks for frame in cut(stack).own}
+        def lines(stack: Stack) -> list[tuple[Function, int]]:
+            return [(frame.function, frame.line) for frame in stack.own]
+
+        return self._beyond_doubt(mask, lambda stack: lines(cut(stack)), lines)
+
+    def _outermost(self) -> set[Function]:
+        return self._beyond_doubt(
+            np.ones(len(self._samples), bool),
+            lambda stack: [frame.function for frame in stack.own[:1]],
+            lambda stack: [frame.function for frame in stack.own],
+        )
+
+    def _beyond_doubt(
+        self,
+        mask: Mask,
+        shown: Callable[[Stack], Iterable[_Key]],
+        present: Callable[[Stack], Iterable[_Key]],
+    ) -> set[_Key]:
+        """What these samples show, less what torn stacks explain and most samples contradict."""
+        counts = self._samples.count_by(shown, mask)
+        in_all = self._samples.count_by(present, np.ones(len(mask), bool))
+        most = max(counts.values(), default=0)
+        torn = min(1 + _TORN * most, most / 4)  # where a few samples are all there is, they count
+        return {x for x, count in counts.items() if count > torn or count >= _STRAY * in_all[x]}
+
+    def _is_with_the_model(self, stack: Stack) -> bool:
+        """In `torch.nn`, as most losses are, or in a helper that calls modules itself."""
+        if any(frame.is_torch("nn/functional.py") for frame in stack.below_own):
+            return True
+        return self.is_in_helper(stack) and stack.own[-1].function in self.model_callers
 
     def _is_part_of_step(self, stack: Stack) -> bool:
         """As when tensors are freed on the line that calls `backward()`."""
@@ -181,7 +238,7 @@ def _above_torch(stack: Stack) -> Stack:
 def _above_loader(stack: Stack) -> Stack:
     """Empty unless the loop itself asks a loader, since a generator between them is no spine."""
     for at, frame in enumerate(stack.frames):
-        if frame.function.traits & Trait.GENERATOR and frame.is_own:
+        if frame.function.traits & Trait.GENERATOR and frame.counts_as_own:
             return Stack(stack.frames[:at])
         if frame.is_torch("data/dataloader.py"):
             return Stack(stack.frames[:at])

@@ -1,27 +1,79 @@
 """Finds the user's function that holds most of some samples, and says so in words."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from stepwatch.analysis.calls import Call, calls_in, in_words
 from stepwatch.analysis.loop import Mask
-from stepwatch.analysis.naming import named
+from stepwatch.analysis.naming import local_name, named, place_of
 from stepwatch.analysis.report import Where
 from stepwatch.analysis.samples import Samples, totals_of
 from stepwatch.analysis.stacks import Frame, Stack
 
 _ENOUGH = 0.45  # of the time, for one function to be named and not its caller
+_ALL = 0.97  # for a line to stand beside a figure as if that were its own
+_WORTH_NAMING, _MAX_LINES = 0.15, 3  # of the time, for a line beside the hottest
 
 
 class Culprit(NamedTuple):
+    """Its shares are of all the samples that it was looked for in."""
+
     frame: Frame  # at its hottest line
-    share: float  # of the samples
+    share: float
+    lines: Sequence[tuple[int, float]] = ()  # each with its share, the largest first
+    calls: Sequence[Call] = ()
+    total_s: float = 0.0  # of those samples
 
     @property
     def where(self) -> Where:
         return self.frame.where
 
+    @property
+    def is_all(self) -> bool:
+        return self.share >= _ALL
+
+    @property
+    def name(self) -> str:
+        function = self.frame.function
+        return "the top-level code" if function.name == "<module>" else local_name(function)
+
+    @property
+    def function_in_its_file(self) -> str:
+        """With its line, only if that has all the time."""
+        if self.lines and self.lines[0][1] < _ALL:
+            return f"{self.name} ({os.path.basename(self.frame.function.file)})"
+        return str(self)
+
+    @property
+    def main_call(self) -> Call | None:
+        """The one that holds half of the time, if any does."""
+        return next((each for each in self.calls if each.total_s >= self.total_s / 2), None)
+
+    @property
+    def on_its_calls(self) -> str:
+        """A sentence with a space before it, or nothing."""
+        words = in_words(self.calls, self.total_s)
+        return f" The time goes to {words}." if words else ""
+
+    @property
+    def with_its_share(self) -> str:
+        """As in "80% of that is augment (train.py:33)"."""
+        if self.lines and self.lines[0][1] >= _ALL * self.share:
+            return (
+                f"{self.lines[0][1]:.0%} of that is {named(self.frame.function, self.frame.line)}"
+            )
+        return f"{self.share:.0%} of that is {self}"
+
     def __str__(self) -> str:
-        return named(self.frame.function, self.frame.line)
+        """A line that has only a part of the time is given with that part."""
+        function = self.frame.function
+        if not self.lines or self.lines[0][1] >= _ALL:
+            return named(function, self.frame.line)
+        (line, share), *others = self.lines[:_MAX_LINES]
+        parts = [f"{share:.0%} at {place_of(function.file, line)}"]
+        parts += [f"{x:.0%} at line {number}" for number, x in others if x >= _WORTH_NAMING]
+        return f"{self.name} ({', '.join(parts)})"
 
 
 def where_of(culprit: Culprit | None) -> Where | None:
@@ -37,7 +89,8 @@ def find_culprit(
     """
     by_stack = samples.seconds_by(lambda stack: stack, mask)
     total_s = sum(by_stack.values())
-    paths = [(part.own, s) for stack, s in by_stack.items() if (part := cut(stack)) and part.own]
+    parts = [(part, s) for stack, s in by_stack.items() if (part := cut(stack)) and part.own]
+    paths = [(part.own, seconds) for part, seconds in parts]
     own_s = sum(seconds for _, seconds in paths)
     if not paths or own_s < 0.3 * total_s:
         return None
@@ -50,27 +103,10 @@ def find_culprit(
         holding = [x for x, seconds in inclusive.items() if seconds >= _ENOUGH * own_s]
         function = max(holding, key=lambda each: depths[each], default=function)
 
-    frames = [
-        (next(x for x in reversed(path) if x.function == function)._replace(callee=""), seconds)
-        for path, seconds in paths
-        if any(x.function == function for x in path)
-    ]
-    by_line = totals_of(frames)
-    return Culprit(next(iter(by_line)), sum(by_line.values()) / total_s)
-
-
-def main_callee(samples: Samples, mask: Mask) -> str | None:
-    """The library function that the user's code mostly waits on, if there is one."""
-
-    def callee(stack: Stack) -> str | None:
-        if stack.below_own:
-            function = stack.below_own[0].function
-            is_telling = function.package != "torch" and not function.name.startswith(("<", "_"))
-            return f"{function.package}'s {function.name}()" if is_telling else None
-        package, _, method = (stack.frames[-1].callee if stack.frames else "").partition(".")
-        if package in ("", "__main__", "builtins"):
-            return f"{method}()" if method else None
-        return f"{package}.{method}()" if package == "time" else f"{package}'s {method}()"
-
-    name, seconds = next(iter(samples.seconds_by(callee, mask).items()), (None, 0.0))
-    return name if seconds >= 0.5 * samples.seconds(mask) else None
+    under = [(part, s) for part, s in parts if any(x.function == function for x in part.own)]
+    by_line = totals_of(
+        (next(x.line for x in reversed(part.own) if x.function == function), seconds / total_s)
+        for part, seconds in under
+    )
+    frame = Frame(function, next(iter(by_line)), "")
+    return Culprit(frame, sum(by_line.values()), list(by_line.items()), calls_in(under), total_s)

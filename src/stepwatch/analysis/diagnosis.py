@@ -7,17 +7,16 @@ from typing import Final, NamedTuple
 import msgspec
 
 from stepwatch._units import counted, duration
-from stepwatch.analysis.device.times import DeviceTimes
+from stepwatch.analysis.all_is_well import MIN_SAMPLES, all_is_well
 from stepwatch.analysis.findings import FINDERS
 from stepwatch.analysis.findings.ledger import Ledger
 from stepwatch.analysis.judging import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.subject import Subject
-from stepwatch.store.rows import BACKWARD, DATA, FORWARD, HOOKS, OPTIMIZER, OTHER
 
 _MIN_STEPS, _MIN_LOOP_S = 10, 0.5
 _LONG_ENOUGH_S, _MIN_LONG_STEPS = 5.0, 3  # a few long steps say as much as many short ones
-_MIN_SAMPLES, _MAX_SHORT_LOOPS = 40, 32
+_MAX_SHORT_LOOPS = 32
 THREATS: Final = ("memory_growth",)
 
 
@@ -44,7 +43,7 @@ def diagnose(subjects: list[Subject]) -> Diagnosis:
     notes: list[str] = []
     found = [(ledger, _find_all(ledger, notes)) for ledger in ledgers]
     findings = in_order(_merged(found))
-    verdict = verdict_on(findings) if findings else _all_is_well(ledgers)
+    verdict = verdict_on(findings) if findings else all_is_well(ledgers)
     if notes and not findings:
         verdict = "Nothing to change was found, but not every check could be made."
     by_rank: dict[int, list[Finding]] = {}
@@ -91,7 +90,7 @@ def _worth_judging(subjects: list[Subject]) -> list[Subject]:
 def _has_enough(subject: Subject) -> bool:
     steps, wall_s = len(subject.loop.step_s), subject.loop.wall_s
     if not subject.has_steps:
-        return subject.loop.trains and len(subject.samples) >= 2 * _MIN_SAMPLES
+        return subject.loop.trains and len(subject.samples) >= 2 * MIN_SAMPLES
     return (steps >= _MIN_STEPS and wall_s >= _MIN_LOOP_S) or (
         steps >= _MIN_LONG_STEPS and wall_s >= _LONG_ENOUGH_S
     )
@@ -125,55 +124,6 @@ def _merged(found: list[tuple[Ledger, list[Finding]]]) -> Iterator[Finding]:
         if len(ranks) > 1 and (largest.saving_share or 0) > 1.25 * shares.get("saving_share", 0):
             evidence += f" That is on rank {worst.subject.process.info.rank}, which has the most."
         yield msgspec.structs.replace(largest, rank=only_rank, evidence=evidence, **shares)
-
-
-def _all_is_well(ledgers: list[Ledger]) -> str:
-    ledger = ledgers[0]
-    samples, activity, device = ledger.samples, ledger.activity, ledger.subject.device
-    model = [FORWARD, BACKWARD, OPTIMIZER]
-    if len({each.subject.process.info.rank for each in ledgers}) > 1:
-        return "Nothing to change was found on any rank."
-    if device:
-        return _all_is_well_on(device, ledger)
-    if ledger.queued_s > 0.25 * ledger.steady_s:
-        return "Nothing to change was found in the script, but it often had to wait for a core."
-    if len(samples) < _MIN_SAMPLES:
-        share = ledger.left_s[model].sum() / ledger.steady_s
-        return (
-            f"No phase stands out: forward, backward and optimizer are {share:.0%} of the loop. "
-            "There are too few stack samples to say whether all of that is the model's own work."
-        )
-    trainers = samples.in_phases(OTHER) & samples.where(lambda stack: stack.is_trainers_own)
-    not_model = activity.host | activity.feeding | trainers
-    share = samples.seconds(samples.in_phases(*model, OTHER) & ~not_model) / ledger.steady_s
-    text = f"The run is bound by the model's own computation, which is {share:.0%} of the loop."
-    if share < 0.5:
-        text = f"No one cause stands out. The model's own computation is {share:.0%} of the loop."
-    if samples.seconds(trainers) > 1.5 * ledger.floor_s:
-        own = samples.seconds(trainers) / ledger.steady_s
-        return f"{text} The trainer's own work on each batch is {own:.0%}; larger ones shrink that."
-    if ledger.left_s[DATA] > ledger.floor_s:
-        data = ledger.left_s[DATA] / ledger.steady_s
-        return f"{text} Data is {data:.0%}, mostly what any loader spends on such batches."
-    return f"{text} Nothing else is worth 10% of it."
-
-
-def _all_is_well_on(device: DeviceTimes, ledger: Ledger) -> str:
-    """It claims only what the driver's readings or the device's backlog bear out."""
-    if not device.is_measured:
-        queued = f"The GPU is known to have had work queued {device.queued_share:.0%} of the time"
-        if device.queued_share < 1 - 2 * WORTH_A_FINDING:
-            return f"No cause was found. {queued}, and what it did in the rest is not known."
-        return f"Nothing to change was found. {queued}, be it kernels or copies."
-    share = device.kernel_s[[FORWARD, BACKWARD, OPTIMIZER]].sum() / ledger.steady_s
-    if share < 0.5:
-        return f"No one cause stands out. The model's kernels are {share:.0%} of the loop."
-    text = f"The run is bound by the model's own computation, which is {share:.0%} of the loop"
-    text += " after its warm-up." if ledger.steady_s < 0.97 * ledger.loop.wall_s else "."
-    beside = device.kernel_s[[DATA, HOOKS, OTHER]].sum() / ledger.steady_s
-    if beside >= WORTH_A_FINDING:
-        return f"{text} Kernels between the passes, as for clipping or metrics, are {beside:.0%}."
-    return f"{text} Nothing else is worth 10% of it."
 
 
 def _notes(ledger: Ledger) -> Iterator[str]:

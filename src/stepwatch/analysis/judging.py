@@ -6,14 +6,19 @@ from stepwatch._units import counted
 from stepwatch.analysis.report import Finding
 
 WORTH_A_FINDING: Final = 0.1  # of the loop
+FAR_BELOW: Final = 0.7  # of its phase, under which a saving needs explaining
+_MOST_SAVED = 0.99  # some work always stays, and more would be printed as "100%"
 
 USUAL: Final = 0.15  # an optimizer's cost, as a share of the forward and backward passes
 
 
+def saving(share: float) -> float:
+    return min(_MOST_SAVED, max(0.0, float(share)))
+
+
 def verdict_on(findings: list[Finding]) -> str:
     text = f"{counted(len(findings), 'thing')} to change"
-    shares = [each.saving_share or 0 for each in findings]
-    total = min(max([0.99, *shares]), sum(shares))  # savings may overlap
+    total = saving(sum(each.saving_share or 0 for each in findings))  # savings may overlap
     if total and len({each.rank for each in findings}) == 1:
         about = "up to" if any(each.is_upper_bound for each in findings) else "about"
         text += f", {'together ' * (len(findings) > 1)}worth {about} {total:.0%} of the loop's time"

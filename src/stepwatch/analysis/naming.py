@@ -3,7 +3,7 @@
 import os
 
 from stepwatch._units import listed
-from stepwatch.analysis.report import HotFunction, Where, WorkerFunction
+from stepwatch.analysis.report import HotFunction, HotLine, Where, WorkerFunction, WorkerLine
 from stepwatch.store.records import Function
 
 
@@ -11,8 +11,13 @@ def place_of(file: str, line: int) -> str:
     return f"{os.path.basename(file)}:{line}"
 
 
-def located(each: Where | HotFunction | WorkerFunction) -> str:
+def located(each: Where | HotLine | WorkerLine) -> str:
     return f"{each.function} ({place_of(each.file, each.line)})"
+
+
+def in_its_file(each: Where | HotFunction | WorkerFunction) -> str:
+    """For beside a figure that is the whole function's, and not one line's."""
+    return f"{each.function} ({os.path.basename(each.file)})"
 
 
 def local_name(function: Function) -> str:

@@ -6,6 +6,7 @@ from typing import Final
 
 import numpy as np
 
+from stepwatch.analysis.chance import share_bounds
 from stepwatch.analysis.loop import Mask
 from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.stacks import Frame, Stack
@@ -21,7 +22,9 @@ LOGGING: Final = ("torchmetrics", "tensorboard", "tensorboardX", "wandb", "mlflo
 _CONVERSIONS = ("torch.tensor", "torch.as_tensor", "torch.Tensor", "torch.tolist")
 
 _NEARLY_ALL = 0.85
-_MIN_SAMPLES = 2.5
+# The share of its samples in which a line of tensor operations may have each sign of plain code.
+# The smallest ones keep the GIL while they parse their arguments and wrap their results.
+_TENSORS_HOLD_THE_GIL, _TENSORS_BLOCK = 0.75, 0.4
 
 
 def plain_code(samples: Samples) -> Mask:
@@ -33,24 +36,37 @@ def plain_code(samples: Samples) -> Mask:
 
     # A tensor operation releases the GIL and runs. Python code keeps it, and a sleep stops.
     in_python = samples.in_state(State.GIL_HELD) & samples.in_state(State.RUNNING)
-    found = _nearly_always(samples, _leaf_function, in_python, ~plain)
-    found |= _nearly_always(samples, _leaf_line, in_python, unknown)
-    found |= _nearly_always(samples, _leaf_line, samples.in_state(State.BLOCKED), unknown)
+    found = _nearly_always(samples, _leaf_function, in_python, ~plain, _TENSORS_HOLD_THE_GIL)
+    found |= _nearly_always(samples, _leaf_line, in_python, unknown, _TENSORS_HOLD_THE_GIL)
+    blocked = samples.in_state(State.BLOCKED)
+    found |= _nearly_always(samples, _leaf_line, blocked, unknown, _TENSORS_BLOCK)
     return plain | (unknown & found)
 
 
+def tensor_work(samples: Samples, plain: Mask) -> Mask:
+    """Where tensor operations were seen to run. Some samples are neither this nor plain."""
+    known = samples.where(lambda stack: stack.frames and _is_plain(stack) is False)
+    totals = samples.seconds_by(_leaf_function, ~plain)
+    released = ~plain & (known | ~samples.in_state(State.GIL_HELD))
+    functions = {
+        function
+        for function, seconds in samples.seconds_by(_leaf_function, released).items()
+        if seconds > (1 - _NEARLY_ALL) * totals[function]
+    }
+    return ~plain & (known | samples.where(lambda stack: _leaf_function(stack) in functions))
+
+
 def _nearly_always(
-    samples: Samples, place: Callable[[Stack], object], sign: Mask, within: Mask
+    samples: Samples, place: Callable[[Stack], object], sign: Mask, within: Mask, usual: float
 ) -> Mask:
-    """The samples of those places where `sign` is the rule, and no chance."""
-    if not len(samples):
-        return within
+    """The samples of those places where `sign` is the rule, and surely more so than `usual`."""
     totals = samples.seconds_by(place, within)
-    least_s = _MIN_SAMPLES * float(np.median(samples.weight_s))
+    counts = samples.count_by(lambda stack: [place(stack)], within)
     chosen = {
         key
         for key, seconds in samples.seconds_by(place, within & sign).items()
-        if seconds >= max(_NEARLY_ALL * totals[key], least_s)
+        if (share := seconds / totals[key]) >= _NEARLY_ALL
+        and share_bounds(share, counts[key])[0] > usual
     }
     return samples.where(lambda stack: place(stack) in chosen)
 

@@ -106,14 +106,44 @@ class HotFunction(Struct, frozen=True):
     total_s: float
     share: float  # of the loop
     blocked_share: float | None  # of its own time
+    call: str | None = None  # the one that it spends most in, such as "DataFrame.iloc"
+    call_share: float | None = None  # of its own time
+    inner_call: str | None = None  # further into that library, the function with most of the call
+
+
+class HotLine(Struct, frozen=True):
+    """One line of a `HotFunction`."""
+
+    phase: str
+    function: str
+    file: str
+    line: int
+    total_s: float
+    share: float  # of the loop
+    call: str | None = None
+    call_share: float | None = None
+    inner_call: str | None = None
 
 
 class WorkerFunction(Struct, frozen=True):
     function: str
     file: str
-    line: int
+    line: int  # its hottest
     share: float  # of the loader workers' time at work
     blocked_share: float | None
+    call: str | None = None
+    call_share: float | None = None
+    inner_call: str | None = None
+
+
+class WorkerLine(Struct, frozen=True):
+    function: str
+    file: str
+    line: int
+    share: float  # of the loader workers' time at work
+    call: str | None = None
+    call_share: float | None = None
+    inner_call: str | None = None
 
 
 class FunctionProfile(Struct, frozen=True):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from stepwatch.analysis.bound import bound_of, critical_s
 from stepwatch.analysis.device.times import DeviceTimes
 from stepwatch.analysis.diagnosis import diagnose
-from stepwatch.analysis.functions import hottest_functions, hottest_in_workers
+from stepwatch.analysis.functions import hottest, hottest_in_workers
 from stepwatch.analysis.notes import collect_notes
 from stepwatch.analysis.phases import busy_share, mean_phases, summarise_phases
 from stepwatch.analysis.ranks import Ranks
@@ -35,8 +35,8 @@ def analyse(
     phases = summarise_phases(ranks.ranks, devices)
     status = status or run_status(run, trainers)
     steps = summarise_steps(ranks.ranks, steady.ranks)
-    functions = hottest_functions(subjects, len(ranks.ranks))
-    worker_functions = hottest_in_workers([x.workers for x in subjects])
+    functions, lines = hottest(subjects, len(ranks.ranks))
+    worker_functions, worker_lines = hottest_in_workers([x.workers for x in subjects])
     diagnosis = diagnose(subjects)
     report = RunReport(
         status=status,
@@ -52,7 +52,9 @@ def analyse(
         verdict=diagnosis.verdict,
         findings=diagnosis.findings,
         functions=functions,
+        lines=lines,
         worker_functions=worker_functions,
+        worker_lines=worker_lines,
         function_profiles=[
             FunctionProfile(each.span, x.info.rank, storable(str(x.folder / each.file_name)))
             for x in run.processes

@@ -9,6 +9,7 @@ from stepwatch.analysis.report import (
     Finding,
     FunctionProfile,
     HotFunction,
+    HotLine,
     Phase,
     Resources,
     RunInfo,
@@ -17,6 +18,7 @@ from stepwatch.analysis.report import (
     Steps,
     Where,
     WorkerFunction,
+    WorkerLine,
 )
 from stepwatch.analysis.traces.report import Device, Kernel, Module, Operator
 from stepwatch.store.records import SANITY_CHECK
@@ -114,7 +116,9 @@ class RunReport(Struct, frozen=True, kw_only=True):
     verdict: str
     findings: list[Finding]
     functions: list[HotFunction]
+    lines: list[HotLine] = []
     worker_functions: list[WorkerFunction]
+    worker_lines: list[WorkerLine] = []
     function_profiles: list[FunctionProfile]
     rank_spread: RankSpread | None = None
     stalled: list[Stalled] = []

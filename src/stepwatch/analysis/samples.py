@@ -1,5 +1,6 @@
 """A loop's stack samples as columns, each with its step and its final phase."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -7,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwatch.analysis.library_loops import with_library_loops
 from stepwatch.analysis.loop import EVALUATION_WORK, Floats, Loop, Mask
 from stepwatch.analysis.stacks import Stack, StackTree
 from stepwatch.store.reader import StoredProcess, Table
@@ -80,6 +82,15 @@ class Samples:
             if (found := key(self.stacks[index])) is not None
         )
 
+    def count_by(self, keys: Callable[[Stack], Iterable[_Key]], mask: Mask) -> Counter[_Key]:
+        """How many samples have each key, which is what says how sure a share is."""
+        by_stack = np.bincount(self.stack[mask & (self.weight_s > 0)], minlength=len(self.stacks))
+        counts = Counter[_Key]()
+        for index in np.flatnonzero(by_stack).tolist():
+            for key in set(keys(self.stacks[index])):
+                counts[key] += int(by_stack[index])
+        return counts
+
     def by_span(self, mask: Mask) -> dict[str, Mask]:
         """The largest first."""
         span_s = np.bincount(self.span[mask], self.weight_s[mask])
@@ -106,6 +117,7 @@ def loop_samples(process: StoredProcess, thread: int, loop: Loop, tree: StackTre
     samples = Samples.of(
         rows[in_loop & (rows["thread"] == thread) & (rows["phase"] < len(PHASES))], tree
     )
+    samples.stacks = with_library_loops(samples.stacks)
     if loop.eval_is_forward:
         samples.phase[samples.phase == VALIDATION] = FORWARD
     samples.step = np.searchsorted(loop.step_start_ns, samples.time_ns, side="right") - 1

@@ -20,11 +20,20 @@ _TRAINER_LOOPS = {
 class Frame(NamedTuple):
     function: Function
     line: int
-    callee: str  # of the innermost frame: the native call that it is in, if that is known
+    callee: str  # what it is in, if that is known. Older runs have it for the innermost frame only
+    runs_loop: bool = False  # it is a library's, and that library runs the training loop
 
     @property
     def is_own(self) -> bool:
         return not self.function.package
+
+    @property
+    def counts_as_own(self) -> bool:
+        return self.runs_loop or not self.function.package
+
+    @property
+    def calls_a_module(self) -> bool:
+        return self.function.package == "torch" and self.function.name in _MODULE_CALLS
 
     @property
     def where(self) -> Where:
@@ -41,14 +50,17 @@ class Stack:
 
     @cached_property
     def own(self) -> tuple[Frame, ...]:
-        """The user's frames. A comprehension or lambda counts as the function that it is in."""
+        """The user's frames, and those of a library that runs the loop.
+
+        A comprehension or lambda counts as the function that it is in.
+        """
         frames: list[Frame] = []
         for frame in self.frames:
             function = frame.function
-            if not frame.is_own:
+            if not frame.counts_as_own:
                 continue
             if frames and _is_written_in(function, frames[-1].function):
-                frames[-1] = frames[-1]._replace(line=frame.line)
+                frames[-1] = frames[-1]._replace(line=frame.line, callee=frame.callee)
             else:
                 frames.append(frame)
         return tuple(frames)
@@ -56,14 +68,14 @@ class Stack:
     @cached_property
     def below_own(self) -> tuple[Frame, ...]:
         """The libraries' frames that the user's innermost one has called."""
-        last = max((at for at, frame in enumerate(self.frames) if frame.is_own), default=-1)
+        last = max((at for at, x in enumerate(self.frames) if x.counts_as_own), default=-1)
         return self.frames[last + 1 :]
 
     @cached_property
     def outside_model(self) -> "Stack":
         """Down to where a module is first called."""
         for at, frame in enumerate(self.frames):
-            if frame.function.package == "torch" and frame.function.name in _MODULE_CALLS:
+            if frame.calls_a_module:
                 return Stack(self.frames[:at])
         return self
 
@@ -97,7 +109,12 @@ class Stack:
     @property
     def innermost(self) -> Frame | None:
         """Of the user's own if there is one."""
-        return next(iter(self.own[-1:] or self.frames[-1:]), None)
+        if self.own or not self.frames:
+            return self.own[-1] if self.own else None
+        leaf = self.frames[-1]
+        if len(self.frames) > 1 and _is_written_in(leaf.function, self.frames[-2].function):
+            return self.frames[-2]._replace(line=leaf.line)
+        return leaf
 
 
 def _is_written_in(function: Function, caller: Function) -> bool:

@@ -1,6 +1,5 @@
 """What a function's code says about it: whose it is, and what a given instruction calls."""
 
-import dis
 import functools
 import os
 import re
@@ -10,16 +9,14 @@ from bisect import bisect_right
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from stepwatch.record.bytecode import operation_at
 from stepwatch.store.records import Function, storable
 from stepwatch.store.samples import Trait
 
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _WRITTEN_BY_TORCH = re.compile(r"torchinductor|[/\\]torch[/\\].*\.py:")
 _GENERATOR_FLAGS = 0x20 | 0x200
-_LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
-_LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
-_CALLS = ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX")
-_MAX_CALL_LENGTH = 200  # instructions
+_MAX_REMEMBERED = 256
 # Even as editable installs, these are not the user's own code.
 _NEVER_OWN = frozenset(
     {"torch", "stepwatch", "lightning", "pytorch_lightning", "transformers", "accelerate"}
@@ -32,6 +29,9 @@ _NO_GRAD = frozenset({"no_grad", "inference_mode"})
 _WRITERS = frozenset({"dump", "dumps", "save", "savez", "savez_compressed", "write", "write_bytes"})
 _TORCH_ALIASES = ("torch", "nn", "F", "th", "Tensor")
 _ARRAYS = ("Tensor", "Parameter", "ndarray", "ufunc", "_ArrayFunctionDispatcher")
+_name_of_class = vars(type)["__name__"].__get__  # past any property of a metaclass
+_names_of_module = vars(ModuleType)["__dict__"].__get__
+_module_of_class = vars(type)["__module__"].__get__
 
 
 def describe_function(code: CodeType, names: dict[str, Any]) -> Function:
@@ -65,16 +65,24 @@ def package_of_file(file: str, names: dict[str, Any]) -> str:
     if package in _NEVER_OWN:
         return package
     is_main = package in ("__main__", "__mp_main__")
-    if file.startswith("<eval_with_key>") or _WRITTEN_BY_TORCH.search(file):
+    is_torchs, is_installed = _origin_of(file)
+    if is_torchs:
         return "torch"
     if file.startswith("<"):  # a notebook's cell or `python -c`; else frozen or generated code
         is_typed_in = is_main and (file != "<string>" or "__file__" not in names)
         return "" if is_typed_in else package or "python"
-    if _INSTALLED.search(file):
+    if is_installed:
         program = _main_package()
         package = (program if is_main else package) or "library"
         return "" if package == program and program not in _LAUNCHERS | _NEVER_OWN else package
     return (package or "python") if file.startswith(_standard_folder()) else ""
+
+
+@functools.lru_cache(maxsize=_MAX_REMEMBERED)
+def _origin_of(file: str) -> tuple[bool, bool]:
+    """Whether torch wrote it, and whether it is installed."""
+    is_torchs = file.startswith("<eval_with_key>") or _WRITTEN_BY_TORCH.search(file)
+    return bool(is_torchs), bool(_INSTALLED.search(file))
 
 
 def _main_package() -> str:
@@ -89,63 +97,43 @@ def _standard_folder() -> str:
 
 def _package_of(value: object) -> str:
     """Runs none of the value's own code: a lazy module would load, and a proxy might connect."""
+    if value is None:
+        return ""
     kind = type(value)
     if issubclass(kind, ModuleType):
-        name = object.__getattribute__(value, "__dict__").get("__name__")
-    elif kind in (FunctionType, BuiltinFunctionType, type):
+        name = _names_of_module(value).get("__name__")
+    elif kind is FunctionType or kind is BuiltinFunctionType or kind is type:
         name = value.__module__
     else:  # of other objects, only an array says what its methods are
-        name = kind.__module__ if type.__getattribute__(kind, "__name__") in _ARRAYS else None
+        name = _module_of_class(kind) if _name_of_class(kind) in _ARRAYS else None
     return name.partition(".")[0] if isinstance(name, str) else ""
 
 
+# By line table and not by code, which is slow to hash and must not be kept alive.
+_lines: dict[tuple[bytes, int], tuple[tuple[int, ...], ...]] = {}
+
+
 def line_at(code: CodeType, offset: int) -> int:
-    line = code.co_firstlineno
-    for start, _, number in code.co_lines():
-        if start > offset:
-            break
-        line = number or line
-    return line
-
-
-@functools.lru_cache(maxsize=16)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
-
-
-def forget_code() -> None:
-    _instructions.cache_clear()
+    key = code.co_linetable, code.co_firstlineno
+    if (table := _lines.get(key)) is None:
+        if len(_lines) >= _MAX_REMEMBERED:
+            _lines.clear()
+        table = _lines[key] = tuple(zip(*code.co_lines(), strict=True))[::2] or ((), ())
+    starts, numbers = table
+    at = bisect_right(starts, offset) - 1
+    while at >= 0 and not numbers[at]:  # the compiler's own instructions have no line
+        at -= 1
+    return numbers[at] if at >= 0 else code.co_firstlineno
 
 
 def callee_at(code: CodeType, offset: int, names: dict[str, Any]) -> str:
-    """What native code a frame is in, as "package.method". Either part may be unknown.
+    """What a frame is in, as "package.operation". Either part may be unknown.
 
     A stack shows no native frames, so `torch.mm(a, b)` and `np.sort(a)` look alike without this.
     """
-    instructions = _instructions(code)
-    at = bisect_right([each.offset for each in instructions], offset) - 1
-    at += instructions[at].opname == "PRECALL"
-    if instructions[at].opname not in _CALLS:
+    if not (operation := operation_at(code, offset)):
         return ""
-    # Going back, the call's expression starts where the effects on the stack add up to its result.
-    depth, start = 0, at + 1
-    effects = []
-    while depth < 1 and start > max(0, at - _MAX_CALL_LENGTH):
-        start -= 1
-        each = instructions[start]
-        effects.append(dis.stack_effect(each.opcode, each.arg, jump=False))
-        depth += effects[-1]
-    if depth != 1:  # a branch, or one instruction that also loads something else
-        last = instructions[at - 1]
-        return storable(f".{last.argval}") if last.opname in _LOADS_ATTRIBUTE else ""
-    expression = [each for each in instructions[start:at] if each.opname != "PUSH_NULL"]
-    root, method = expression[0], ""
-    package = _package_of(names.get(root.argval)) if root.opname in _LOADS_GLOBAL else ""
-    # The last name that is loaded with no argument below it on the stack is the one called.
-    depth = 0
-    for each, effect in zip(instructions[start:at], reversed(effects), strict=False):
-        depth += effect
-        is_name = each is root and root.opname in _LOADS_GLOBAL
-        if is_name or (each.opname in _LOADS_ATTRIBUTE and depth <= 2):
-            method = each.argval
-    return storable(f"{package}.{method}") if method else ""
+    packages = {_package_of(names.get(root)) for root in operation.roots}
+    # A tensor on either side makes an operator torch's.
+    package = "torch" if "torch" in packages else packages.pop() if len(packages) == 1 else ""
+    return storable(f"{package}.{operation.name}")

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from stepwatch.record.accelerator import initialised_check
-from stepwatch.record.code_facts import callee_at, describe_function, forget_code, line_at
+from stepwatch.record.code_facts import callee_at, describe_function, line_at
 from stepwatch.record.lulls import make_way
 from stepwatch.store.records import Function, Stacks, storable
 from stepwatch.store.samples import COPYING_CALLS, NODE, READING_CALLS
@@ -71,7 +71,6 @@ class StackTable:
             yield
         finally:
             self._codes = {}
-            forget_code()
 
     def number(self, packed: bytes) -> int:
         known = self._stacks.get(packed)

@@ -9,7 +9,8 @@ from rich.text import Text
 
 from stepwatch._units import count, counted, duration, figure, size
 from stepwatch.analysis.run_report import RunReport, is_on_device, shown_stages
-from stepwatch.render.causes import bound, hottest_functions, verdict
+from stepwatch.render.causes import bound, verdict
+from stepwatch.render.hottest import hottest_lines
 from stepwatch.render.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
 from stepwatch.render.phases import phase_lines, table_of
 from stepwatch.render.ranks import rank_spread
@@ -51,7 +52,7 @@ class _Page:
             self._steps(),
             phase_lines(table_of(report.phases), layout),
             rank_spread(report, layout),
-            hottest_functions(report, layout),
+            hottest_lines(report, layout),
             self._spans(),
             *window_sections(report, layout, sort_by, rows),
             self._resources(),

@@ -6,9 +6,9 @@ from rich.text import Text
 
 from stepwatch._units import duration, figure
 from stepwatch.analysis.live import Live
-from stepwatch.analysis.naming import located
-from stepwatch.analysis.report import HotFunction, WorkerFunction
+from stepwatch.analysis.naming import in_its_file
 from stepwatch.render.causes import bound, evidence_and_advice
+from stepwatch.render.hottest import row_of
 from stepwatch.render.layout import WIDTH, Layout, spaced
 from stepwatch.render.phases import phase_lines, table_of
 from stepwatch.render.ranks import rank_table
@@ -17,6 +17,7 @@ from stepwatch.render.text import fitted
 from stepwatch.render.wording import title_of
 
 _MOST_ROWS, _WORTH_A_ROW = 8, 0.01
+_CALL_WIDTH = 22
 _LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-=+*%#"
 
 
@@ -31,7 +32,7 @@ def top_lines(live: Live, layout: Layout, height: int | None, silent_s: float = 
             ],
             list(_findings(live, layout, rows)),
             list(_phases(live, layout, rows)),
-            list(_functions(live, layout, rows)),
+            list(_lines(live, layout, rows)),
             list(_ranks(live, layout, rows)),
         ]
         if len(lines := spaced(sections)) <= (height or len(lines)):
@@ -64,7 +65,7 @@ def _findings(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
     if not findings:
         yield from layout.labelled("Verdict", live.report.verdict)
     for number, finding in enumerate(findings[: min(3, rows)], 1):
-        place = f", in {located(finding.where)}" if finding.where else ""
+        place = f", in {in_its_file(finding.where)}" if finding.where else ""
         yield Text(fitted(layout.safe(f"{number}. {title_of(finding)}{place}"), WIDTH), "bold")
         if rows > 2 * number + 1:
             yield from evidence_and_advice(finding, layout)
@@ -76,14 +77,16 @@ def _phases(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
     return phase_lines(table._replace(rows=largest), layout)
 
 
-def _functions(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
+def _lines(live: Live, layout: Layout, rows: int) -> Iterator[Text]:
     report = live.report
-    hot: list[tuple[HotFunction | WorkerFunction, str]]
-    hot = [(x, x.phase) for x in report.functions[:rows] if x.share >= _WORTH_A_ROW]
+    hot = [(row_of(x), x.phase) for x in report.lines[:rows] if x.share >= _WORTH_A_ROW]
     waits = any(each.kind == "input" for each in report.findings)
-    hot += [(x, "in workers") for x in report.worker_functions[: 2 * waits]]
-    cells = [[located(x), phase, f"{x.share:.0%}"] for x, phase in hot]
-    return layout.table(["Hottest functions", "Phase", "Share"], cells, left=2)
+    hot += [(row_of(x), "in workers") for x in report.worker_lines[: 2 * waits]]
+    cells = [
+        [x.place, fitted(layout.safe("".join(x.calls[-1:])), _CALL_WIDTH), phase, f"{x.share:.0%}"]
+        for x, phase in hot
+    ]
+    return layout.table(["Hottest lines", "Mostly in", "Phase", "Share"], cells, left=3)
 
 
 def _ranks(live: Live, layout: Layout, rows: int) -> Iterator[Text]:

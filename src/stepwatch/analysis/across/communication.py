@@ -6,7 +6,7 @@ from stepwatch._units import duration
 from stepwatch.analysis.across.collectives import BUFFERS, GRADIENTS, SHARDS, collective_in
 from stepwatch.analysis.across.grid import Grid
 from stepwatch.analysis.culprit import find_culprit, where_of
-from stepwatch.analysis.judging import WORTH_A_FINDING
+from stepwatch.analysis.judging import WORTH_A_FINDING, saving
 from stepwatch.analysis.loop import Mask
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.samples import Samples
@@ -22,7 +22,7 @@ _ADVICE = {
 
 def communication(grid: Grid, subjects: list[Subject]) -> Finding | None:
     shared_s = grid.wait_s.min(axis=0)
-    share = float(shared_s.sum(dtype=float)) / grid.total_s
+    share = saving(shared_s.sum(dtype=float) / grid.total_s)
     if share < WORTH_A_FINDING:
         return None
     # On the rank that waits least, waiting is nearly all transfer.

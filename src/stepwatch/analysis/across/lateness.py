@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from stepwatch.analysis.across.digest import BOTH_PASSES
 from stepwatch.analysis.across.grid import Grid
-from stepwatch.analysis.judging import WORTH_A_FINDING
+from stepwatch.analysis.judging import WORTH_A_FINDING, saving
 from stepwatch.analysis.loop import Floats
 from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, SYNC
 
@@ -81,7 +81,7 @@ def _steady(grid: Grid, late_s: NDArray[np.float32]) -> Lateness | None:
     phase_s = np.maximum(0, weights @ extra_s / weights.sum())
     phase_s[SYNC] = 0
     late = (np.median(np.delete(wait_s, rows, axis=0), axis=0) - wait_s[order[0]])[since:]
-    share = saving_s / grid.total_s
+    share = saving(saving_s / grid.total_s)
     found = Lateness(rows, order[0], typical, since, late, phase_s, share)
     return found._replace(may_be_drift=not is_far_out and _is_within_drift(grid, found))
 
@@ -121,7 +121,7 @@ def _moving(grid: Grid, late_s: NDArray[np.float32]) -> Lateness | None:
         return None
     example, least = int(by_rank_s.argmax()), int(by_rank_s.argmin())
     typical = least if by_rank_s[least] < by_rank_s[example] / 4 else example
-    share = float(saving_s) / grid.total_s
+    share = saving(saving_s / grid.total_s)
     found = Lateness([], example, typical, 0, loss_s, phase_s / len(columns), share)
     lasts = (np.diff(last) != 0).mean() < _SELDOM
     return found._replace(may_be_drift=bool(lasts) and _is_within_drift(grid, found))

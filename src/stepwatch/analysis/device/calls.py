@@ -13,7 +13,7 @@ _LAUNCHING = ("/nn/", "/optim/", "/autograd/", "inductor")
 def called(stack: Stack) -> str:
     """The name of the native call that it is in, unless that is known to be another library's."""
     package, _, name = (stack.frames[-1].callee if stack.frames else "").partition(".")
-    return name if package in ("", "torch") else ""
+    return name if package in ("", "torch") and name.isidentifier() else ""
 
 
 def copies(stack: Stack) -> bool:

@@ -44,7 +44,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     saves = ledger.loop.checkpoints * ledger.subject.has_steps
     evidence = f"{counted(saves, 'checkpoint')} took {duration(total_s / max(1, saves))}"
     evidence = evidence + " each" * (saves > 1) if saves else f"Saving took {duration(total_s)}"
-    evidence += f", in {culprit}." if culprit else "."
+    evidence += f", in {culprit}.{culprit.on_its_calls}" if culprit else "."
     rarer = min(_RARER, saves // 2)
     advice = "Write in the background with torch.distributed.checkpoint.async_save, or save less."
     if rarer > 1:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from stepwatch._units import counted, duration
-from stepwatch.analysis.culprit import find_culprit, main_callee, where_of
+from stepwatch.analysis.culprit import find_culprit, where_of
 from stepwatch.analysis.findings.ledger import Ledger
 from stepwatch.analysis.loop import Mask
 from stepwatch.analysis.report import Finding
@@ -44,11 +44,10 @@ def find(ledger: Ledger) -> Iterator[Finding]:
 def _finding(ledger: Ledger, name: str, own: Mask) -> Finding:
     samples = ledger.samples
     culprit = find_culprit(samples, own, lambda stack: stack.under_trainer)
-    callee = main_callee(samples, own) if culprit else None
     is_blocked = (samples.blocked_share(own) or 0) > 0.5
     total_s = ledger.take(own)
     evidence = f"{_cost(ledger, name, total_s)}, {'waiting' if is_blocked else 'computing'}"
-    evidence += f" in {callee}" * bool(callee) + (f". It is mostly {culprit}." if culprit else ".")
+    evidence += f". It is mostly {culprit}.{culprit.on_its_calls}" if culprit else "."
     advice, share = _advice(ledger, name)
     return ledger.finding(
         "host_code", where_of(culprit), total_s, share and share * total_s, evidence, advice

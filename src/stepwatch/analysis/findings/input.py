@@ -7,13 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from stepwatch._units import counted, duration
+from stepwatch.analysis.calls import Call, in_words, is_public, public_name
 from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
 from stepwatch.analysis.findings.input_advice import Pipeline, advise
 from stepwatch.analysis.findings.ledger import STEP_WORK, Ledger
+from stepwatch.analysis.judging import FAR_BELOW
 from stepwatch.analysis.loop import Mask
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.samples import Samples
 from stepwatch.analysis.stacks import Stack
+from stepwatch.store.records import Function
 from stepwatch.store.rows import DATA
 from stepwatch.store.samples import State, Trait
 
@@ -30,6 +33,8 @@ class _Source(NamedTuple):
     culprit: Culprit | None
     part: str
     where_to_look: Culprit | None = None  # when no function of the user's holds the time
+    stays: str = "what any loader spends on a batch"  # the wait that is not in the saving
+    in_library: str = ""  # the function that holds most, where that is no function of the user's
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:
@@ -44,7 +49,12 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     if ledger.has_enough(sampling) and ledger.cost_s(sampling) > max(waited_s / 3, ledger.floor_s):
         culprit, workers = find_culprit(samples, sampling), 0
         source = _Source(
-            ledger.cost_s(sampling), 0, samples.blocked_share(sampling), culprit, "sampler"
+            ledger.cost_s(sampling),
+            0,
+            samples.blocked_share(sampling),
+            culprit,
+            "sampler",
+            stays="making the batches",
         )
     elif workers:
         source = _in_workers(ledger, fetching, waited_s, stall_s)
@@ -69,6 +79,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     name = source.culprit.frame.function.name if source.culprit else None
     advice, gain_s = advise(pipeline, name, source.part)
     evidence = _evidence(ledger, source, waited_s, stall_s, workers)
+    evidence += _on_the_rest(ledger, source, waited_s)
     ledger.take(feeding)
     ledger.take_phase(DATA)
     yield ledger.finding(
@@ -113,6 +124,8 @@ def _in_this_process(ledger: Ledger, mask: Mask, waited_s: float) -> _Source:
         culprit=culprit,
         part=part,
         where_to_look=find_culprit(samples, mask),
+        stays="torch's own indexing and collating, which any loader does",
+        in_library=_in_library(samples, mask),
     )
 
 
@@ -125,7 +138,7 @@ def _in_workers(ledger: Ledger, fetching: Mask, waited_s: float, stall_s: float)
     if batch_s < _WORKERS_KEEP_UP * count * step_s and not stall_s:
         # Most of the wait is the hand-over, and the way round that is to do without workers.
         saving_s = waited_s - batch_s * ledger.steps
-        return _Source(saving_s, batch_s, 0.0, None, "hand-over", loop_line)
+        return _Source(saving_s, batch_s, 0.0, None, "hand-over", loop_line, "making the batches")
 
     receiving_s = ledger.cost_s(fetching & samples.in_state(State.RUNNING))
     # Workers that compute also slow the training thread, where there are too few cores for both.
@@ -146,6 +159,8 @@ def _in_workers(ledger: Ledger, fetching: Mask, waited_s: float, stall_s: float)
         culprit=find_culprit(workers.samples, workers.fetching, lambda stack: stack.in_fetch),
         part=_part(workers.samples, workers.fetching),
         where_to_look=loop_line,
+        stays="taking batches over from the workers",
+        in_library=_in_library(workers.samples, workers.fetching),
     )
 
 
@@ -224,9 +239,43 @@ def _evidence(
         "source": "in the source of batches",
     }[source.part]
     if source.culprit:
-        text += f". {source.culprit.share:.0%} of that is {source.culprit}, {place}"
+        text += f". {source.culprit.with_its_share}, {place}"
     elif source.part != "source":
         text += f". Most of that is library code, {place}"
     if source.blocked_share is not None:
         text += ", waiting on I/O" if source.blocked_share > 0.5 else ", computing"
-    return text + "."
+    if source.culprit:
+        return f"{text}.{source.culprit.on_its_calls}"
+    return text + "." + f" The time goes to {source.in_library}." * bool(source.in_library)
+
+
+def _in_library(samples: Samples, mask: Mask) -> str:
+    def leaf(stack: Stack) -> Function | None:
+        frames = stack.in_fetch.frames if stack.in_fetch else ()
+        return next((x.function for x in reversed(frames) if is_public(x.function)), None)
+
+    total_s = samples.seconds(mask)
+    calls = [
+        Call(public_name(x), s, x.package, None) for x, s in samples.seconds_by(leaf, mask).items()
+    ]
+    return in_words(calls, total_s)
+
+
+def _on_the_rest(ledger: Ledger, source: _Source, waited_s: float) -> str:
+    """Why the saving is far below what the table of phases gives for data, if it is."""
+    phase_s = float(ledger.subject.paced_s[DATA])
+    if source.saving_s >= FAR_BELOW * phase_s:
+        return ""
+    parts_s = {
+        source.stays: waited_s - source.saving_s,
+        "paid once, as the loader starts": ledger.once_s[DATA],
+        "kernels that the GPU runs for the fetch": ledger.kernel_s[DATA],
+    }
+    parts_s["put down to another cause"] = phase_s - source.saving_s - sum(parts_s.values())
+    largest = sorted(parts_s.items(), key=lambda each: -each[1])
+    rest = " and ".join(
+        f"{ledger.share(seconds):.0%} is {name}"
+        for name, seconds in largest[:2]
+        if seconds >= largest[0][1] / 3
+    )
+    return f" Data is {ledger.share(phase_s):.0%} of the loop, but {rest}."

@@ -5,16 +5,18 @@ On a device it holds that device's timeline, where the host's time is only what 
 
 import dataclasses
 import math
+from functools import cached_property
 
 import numpy as np
 
 from stepwatch._units import duration
 from stepwatch.analysis.activity import Activity
 from stepwatch.analysis.device.times import DeviceTimes
-from stepwatch.analysis.judging import WORTH_A_FINDING
+from stepwatch.analysis.judging import WORTH_A_FINDING, saving
 from stepwatch.analysis.loop import Floats, Mask, ratio
 from stepwatch.analysis.one_offs import first_compiles_s, recompiles, worker_starts
 from stepwatch.analysis.report import Finding, Where
+from stepwatch.analysis.span_places import PlacedSpan, place_spans
 from stepwatch.analysis.steps import warmup_count
 from stepwatch.analysis.subject import Subject
 from stepwatch.store.rows import (
@@ -33,6 +35,8 @@ from stepwatch.store.rows import (
 STEP_WORK = [DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER]
 
 _NEEDED = np.isin(np.arange(len(PHASES)), [DATA, FORWARD, BACKWARD, SYNC, GC])
+
+_NEARLY_ALL = 0.8
 
 MIN_SAMPLES = 6  # behind a finding that rests on samples
 
@@ -71,6 +75,7 @@ class Ledger:
         self.left_s[COMPILE] -= min(
             self.left_s[COMPILE], first_compiles_s(subject, self.recompiles)
         )
+        self.once_s: Floats = paced.phase_s - self.kernel_s - self.left_s
         self.steady_s = float(self.left_s.sum() + self.kernel_s.sum())
         self.floor_s = WORTH_A_FINDING * self.steady_s
 
@@ -91,6 +96,18 @@ class Ledger:
             self.activity = Activity(samples, loop)
         self.queued_s = subject.growth_in_loop("thread_queued_s") or 0.0  # waiting for a core
         self.notes: list[str] = []
+
+    @cached_property
+    def spans(self) -> list[PlacedSpan]:
+        """The user's that are large enough for a finding, the smallest first."""
+        return place_spans(self.subject, self.floor_s)
+
+    @property
+    def spans_in_forward(self) -> list[PlacedSpan]:
+        """The innermost ones, the largest first. Only samples can say if they are the model's."""
+        spans = [x for x in self.spans if x.phase_s[FORWARD] >= _NEARLY_ALL * x.total_s]
+        names = {each.name for each in spans}
+        return [each for each in reversed(spans) if names & each.inside == {each.name}]
 
     def take(self, mask: Mask, seconds: float = math.inf) -> float:
         """Take these samples' time, or as much of it as `seconds`. Return what was taken."""
@@ -170,7 +187,8 @@ class Ledger:
         advice: str,
     ) -> Finding:
         shares = [
-            None if each is None else self.share(each) for each in (saving_s, advice_saving_s)
+            None if each is None else saving(self.share(each))
+            for each in (saving_s, advice_saving_s)
         ]
         return Finding(kind, None, where, shares[0], shares[1], evidence, advice)
 

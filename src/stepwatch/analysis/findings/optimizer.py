@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stepwatch._units import count, counted
 from stepwatch.analysis.culprit import find_culprit, where_of
 from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.judging import USUAL
+from stepwatch.analysis.judging import FAR_BELOW, USUAL
 from stepwatch.analysis.report import Finding
 from stepwatch.store.records import OptimizerSettings
 from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER
@@ -50,7 +50,8 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         f"against {ledger.per_step(model_s)} for the forward and backward passes."
     )
     if is_own:
-        evidence += f" {own_s / total_s:.0%} of that is in {culprit}."
+        evidence += f" Your own code takes {own_s / total_s:.0%} of that"
+        evidence += f", in {culprit}.{culprit.on_its_calls}" if culprit else "."
         advice = "Update whole tensors, all in one call with torch._foreach_*, and do nothing else."
         gain_s = None
     else:
@@ -64,6 +65,11 @@ def find(ledger: Ledger) -> Iterator[Finding]:
             evidence += " They were on the CPU when it was built, and the GPU idles meanwhile."
             advice = "Keep them on the GPU if they fit, or else pass fused=True."
         gain_s = None if share is None else min(saving_s, total_s * share)
+    if saving_s < FAR_BELOW * total_s:
+        evidence += (
+            f" The phase is {ledger.share(total_s):.0%} of the loop, but the rest of it is what "
+            "any optimizer costs."
+        )
     ledger.take_phase(OPTIMIZER)
     yield ledger.finding("optimizer", where_of(culprit), saving_s, gain_s, evidence, advice)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from stepwatch._units import counted, duration
 from stepwatch.analysis.culprit import find_culprit, where_of
 from stepwatch.analysis.findings.ledger import Ledger
+from stepwatch.analysis.judging import FAR_BELOW
 from stepwatch.analysis.naming import place_of
 from stepwatch.analysis.report import Finding, Where
 from stepwatch.store.rows import COMPILE
@@ -28,13 +29,15 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         caller = find_culprit(ledger.samples, ledger.samples.in_phases(COMPILE))
         where, subject = where_of(caller), f"what {caller} calls" if caller else "the same code"
     ledger.take_phase(COMPILE)
+    is_small_part = total_s < FAR_BELOW * ledger.loop.phase_s[COMPILE]
+    rest = " The rest of the phase is first compiles, which are paid once." * bool(is_small_part)
     yield ledger.finding(
         "recompile",
         where,
         total_s,
         total_s * (1 - 1 / len(traced)),
         f"torch.compile compiled {subject} again {counted(len(traced), 'time')}, in "
-        f"{duration(total_s)}." + (f" The last guard that failed: {guard}" if guard else ""),
+        f"{duration(total_s)}.{rest}" + (f" The last guard that failed: {guard}" if guard else ""),
         _advice(guard),
     )
 

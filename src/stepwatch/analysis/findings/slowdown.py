@@ -44,7 +44,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         f"have been slower since about step {ledger.loop.number_of(since):,}. "
         f"The phase that grew is {PHASES[phase]!r}"
     )
-    evidence += f", in {culprit}." if culprit else "."
+    evidence += f", in {culprit}.{culprit.on_its_calls}" if culprit else "."
     advice = "Look for a list, file or cache that each step adds to and then goes through whole."
     if phase == BACKWARD:
         advice = "Look for a tensor that is carried from step to step without detach()."

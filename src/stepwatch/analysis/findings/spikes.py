@@ -111,7 +111,7 @@ def _finding(
         f"{duration(float(np.median((step_s - usual_s)[slow])))} longer than usual."
     )
     if culprit and is_extra_work:
-        evidence += f" Unlike the others, they run {culprit}."
+        evidence += f" Unlike the others, they run {culprit}.{culprit.on_its_calls}"
         advice = "Do that 5 times less often, or in another process."
         return ledger.finding("spikes", culprit.where, total_s, total_s * 0.8, evidence, advice)
     evidence += f" The extra time is in {PHASES[int(_extra_s(ledger, slow).argmax())]}"

@@ -1,11 +1,13 @@
 """Stacks with their time, as samples give them, and flame graphs of them."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from stepwatch.analysis.calls import native_name
 from stepwatch.analysis.loop import Floats, Mask
 from stepwatch.analysis.naming import local_name, place_of
 from stepwatch.analysis.report import WAITING
@@ -24,6 +26,9 @@ class Name(NamedTuple):
 
     @property
     def place(self) -> str:
+        """A library's function has the time of all its lines, and so is shown with none."""
+        if self.kind == "library":
+            return os.path.basename(self.file)
         return place_of(self.file, self.line) if self.file else ""
 
     def __str__(self) -> str:
@@ -41,7 +46,8 @@ _SMALLEST_SHARE = 1e-4
 
 def whole(stack: Stack) -> Path:
     callee = stack.frames[-1].callee if stack.frames else ""
-    return (*map(_named, stack.frames), *[Name(callee, "library")] * bool(callee))
+    called = [Name(native_name(callee), "library")] if callee else []
+    return (*map(_named, stack.frames), *called)
 
 
 def brief(stack: Stack) -> Path:
@@ -59,7 +65,7 @@ def brief(stack: Stack) -> Path:
 def _named(frame: Frame) -> Name:
     function = frame.function
     text = local_name(function)
-    if frame.is_own:
+    if frame.counts_as_own:
         return Name(text, "own", function.file, frame.line)
     return Name(text, "library", function.file, function.line)
 

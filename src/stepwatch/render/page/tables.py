@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stepwatch._units import counted
-from stepwatch.analysis.naming import located
+from stepwatch.analysis.naming import in_its_file, located
+from stepwatch.analysis.report import HotFunction, HotLine, WorkerFunction, WorkerLine
 from stepwatch.analysis.run_report import RunReport, is_on_device
 from stepwatch.analysis.traces.choices import costliest
 from stepwatch.analysis.traces.report import Module, TraceReport, TraceSummary
@@ -48,16 +49,32 @@ def of_run(report: RunReport) -> Iterator[Table]:
         "The innermost function of your own, with the libraries that it calls. From stack samples."
         + without_waiting,
         report.functions,
-        {"Function": located, "Phase": lambda x: x.phase},
+        {"Function": in_its_file, "Phase": lambda x: x.phase, "Largest call": _call},
         ("total_s", "share", "blocked_share"),
+        "total_s",
+    )
+    yield from _table(
+        "Lines",
+        "The lines of those functions, each with its own time." + without_waiting,
+        report.lines,
+        {"Line": located, "Phase": lambda x: x.phase, "Largest call": _call},
+        ("total_s", "share"),
         "total_s",
     )
     yield from _table(
         "In workers",
         "The functions of the training loader's workers, as shares of their time at work.",
         report.worker_functions,
-        {"Function": located},
+        {"Function": in_its_file, "Largest call": _call},
         ("share", "blocked_share"),
+        "share",
+    )
+    yield from _table(
+        "Lines in workers",
+        "The lines of those functions, each with its own share.",
+        report.worker_lines,
+        {"Line": located, "Largest call": _call},
+        ("share",),
         "share",
     )
     yield from _table(
@@ -73,6 +90,12 @@ def of_run(report: RunReport) -> Iterator[Table]:
     kept = report.windows.kept
     steps = counted(sum(each.steps for each in kept), "step")
     yield from _of_operators(report, f"Summed over {counted(len(kept), 'window')}, with {steps}. ")
+
+
+def _call(each: HotFunction | HotLine | WorkerFunction | WorkerLine) -> str:
+    if not each.call:
+        return "-"
+    return f"{each.call}{f' > {each.inner_call}' * bool(each.inner_call)} ({each.call_share:.0%})"
 
 
 def of_traces(report: TraceReport, total: TraceSummary) -> Iterator[Table]:

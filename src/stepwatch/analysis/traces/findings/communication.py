@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from stepwatch._units import counted, size
-from stepwatch.analysis.judging import WORTH_A_FINDING
+from stepwatch.analysis.judging import WORTH_A_FINDING, saving
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.traces.findings.costs import per_step
 from stepwatch.analysis.traces.findings.job import Job
@@ -46,4 +46,4 @@ def find(job: Job) -> Iterator[Finding]:
         )
     else:
         advice = "Spread the model over fewer ranks, or send less in each call."
-    yield Finding("communication", None, None, min(1.0, share), None, evidence, advice)
+    yield Finding("communication", None, None, saving(share), None, evidence, advice)

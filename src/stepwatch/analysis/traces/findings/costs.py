@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from stepwatch._units import duration
-from stepwatch.analysis.judging import WORTH_A_FINDING
+from stepwatch.analysis.judging import WORTH_A_FINDING, saving
 from stepwatch.analysis.report import Finding, Where
 from stepwatch.analysis.traces.idle import explain_idle
 from stepwatch.analysis.traces.intervals import Intervals
@@ -70,7 +70,7 @@ class Costs:
     ) -> Finding:
         if where:
             evidence += f" Most of it is under {where.function} ({where.file}:{where.line})."
-        return Finding(kind, None, where, min(1.0, saving_s / self.wall_s), None, evidence, advice)
+        return Finding(kind, None, where, saving(saving_s / self.wall_s), None, evidence, advice)
 
 
 def per_step(seconds: float, steps: float) -> str:

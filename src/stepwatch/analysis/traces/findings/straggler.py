@@ -4,7 +4,7 @@ from collections import Counter
 from statistics import fmean, median
 from typing import NamedTuple
 
-from stepwatch.analysis.judging import WORTH_A_FINDING
+from stepwatch.analysis.judging import WORTH_A_FINDING, saving
 from stepwatch.analysis.report import Finding
 from stepwatch.analysis.traces.findings.costs import per_step
 from stepwatch.analysis.traces.findings.job import Job
@@ -58,7 +58,7 @@ def find(job: Job) -> Straggling | None:
     if not job.has_left_out_a_start:
         evidence += " That is little to go by: the ranks may only have started profiling apart."
     rank = min(late) if len(late) == 1 else None
-    finding = Finding("straggler", rank, None, min(1.0, share), None, evidence, advice)
+    finding = Finding("straggler", rank, None, saving(share), None, evidence, advice)
     return Straggling(finding, late, job.has_left_out_a_start)
 
 
