@@ -12,6 +12,7 @@ from stepwatch.analysis.device.times import DeviceTimes
 from stepwatch.analysis.findings.ledger import Ledger
 from stepwatch.analysis.judging import WORTH_A_FINDING
 from stepwatch.analysis.loop import Mask
+from stepwatch.analysis.span_places import PlacedSpan
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, HOOKS, OPTIMIZER, OTHER, PHASES
 
 MIN_SAMPLES = 40  # to say anything of what a phase holds
@@ -80,10 +81,20 @@ def _from_samples(ledger: Ledger) -> str:
 
 
 def _models_s(ledger: Ledger) -> float:
-    """A backward pass or an update that no sample fell in is known from its phase."""
+    """Exact times correct the samples: of a backward pass that has none, and of a span."""
     samples = ledger.samples
     unsampled = [x for x in (BACKWARD, OPTIMIZER) if not samples.seconds(samples.in_phases(x))]
-    return samples.seconds(ledger.activity.model) + float(ledger.left_s[unsampled].sum())
+    seen_s = samples.seconds(ledger.activity.model) + float(ledger.left_s[unsampled].sum())
+    for span in _spans_beside_the_model(ledger):
+        seen_s -= max(
+            0.0, span.total_s - samples.seconds(span.holds(samples) & ~ledger.activity.model)
+        )
+    return max(0.0, seen_s)
+
+
+def _spans_beside_the_model(ledger: Ledger) -> list[PlacedSpan]:
+    samples, model = ledger.samples, ledger.activity.model
+    return [x for x in ledger.spans_in_forward if not samples.is_mostly(x.holds(samples), model)]
 
 
 def _rest(ledger: Ledger, count: int) -> Iterator[_Part]:
@@ -101,12 +112,10 @@ def _rest(ledger: Ledger, count: int) -> Iterator[_Part]:
     trainers = rest & samples.where(lambda stack: stack.is_trainers_own)
     yield part("the trainer's own work on each batch, which larger ones shrink", trainers)
     rest &= ~trainers
-    for span in ledger.spans_in_forward:
-        within = span.holds(samples)
-        if not samples.is_mostly(within, activity.model):
-            share = span.total_s / ledger.steady_s
-            yield _Part(f"the span {span.name!r}", share, share)
-            rest &= ~within
+    for span in _spans_beside_the_model(ledger):
+        share = span.total_s / ledger.steady_s
+        yield _Part(f"the span {span.name!r}", share, share)
+        rest &= ~span.holds(samples)
     for site in list(samples.seconds_by(activity.site, rest))[:_MAX_SITES]:
         at_site = rest & activity.at_site(site)
         name = _described(ledger, at_site) if samples.seconds(at_site) else ""

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from stepwatch.analysis.naming import local_name
 from stepwatch.analysis.samples import totals_of
@@ -11,6 +11,8 @@ from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.records import Function
 
 Timed = list[tuple[Stack, float]]  # with seconds
+
+ALL: Final = 0.97  # of some samples, for a line or a call to be named without its share
 
 _NO_PACKAGE = ("", "__main__", "__mp_main__", "builtins")
 _TELLING = 0.25  # of a call's samples. The rest may have stopped short of a public function
@@ -51,6 +53,8 @@ def calls_in(stacks: Iterable[tuple[Stack, float]]) -> list[Call]:
 
 def in_words(calls: Sequence[Call], total_s: float) -> str:
     """As in "Image.resize (60%) and torch.tensor (25%)". Empty if no call is a good part."""
+    if calls and calls[0].total_s >= ALL * total_s:
+        return str(calls[0])
     return " and ".join(
         f"{each} ({each.total_s / total_s:.0%})"
         for each in calls[:2]

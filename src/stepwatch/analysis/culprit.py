@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stepwatch.analysis.calls import Call, calls_in, in_words
+from stepwatch.analysis.calls import ALL, Call, calls_in, in_words
 from stepwatch.analysis.loop import Mask
 from stepwatch.analysis.naming import local_name, named, place_of
 from stepwatch.analysis.report import Where
@@ -12,7 +12,6 @@ from stepwatch.analysis.samples import Samples, totals_of
 from stepwatch.analysis.stacks import Frame, Stack
 
 _ENOUGH = 0.45  # of the time, for one function to be named and not its caller
-_ALL = 0.97  # for a line to stand beside a figure as if that were its own
 _WORTH_NAMING, _MAX_LINES = 0.15, 3  # of the time, for a line beside the hottest
 
 
@@ -31,7 +30,7 @@ class Culprit(NamedTuple):
 
     @property
     def is_all(self) -> bool:
-        return self.share >= _ALL
+        return self.share >= ALL
 
     @property
     def name(self) -> str:
@@ -41,7 +40,7 @@ class Culprit(NamedTuple):
     @property
     def function_in_its_file(self) -> str:
         """With its line, only if that has all the time."""
-        if self.lines and self.lines[0][1] < _ALL:
+        if self.lines and self.lines[0][1] < ALL:
             return f"{self.name} ({os.path.basename(self.frame.function.file)})"
         return str(self)
 
@@ -59,16 +58,15 @@ class Culprit(NamedTuple):
     @property
     def with_its_share(self) -> str:
         """As in "80% of that is augment (train.py:33)"."""
-        if self.lines and self.lines[0][1] >= _ALL * self.share:
-            return (
-                f"{self.lines[0][1]:.0%} of that is {named(self.frame.function, self.frame.line)}"
-            )
-        return f"{self.share:.0%} of that is {self}"
+        share, name = self.share, str(self)
+        if self.lines and self.lines[0][1] >= ALL * share:
+            share, name = self.lines[0][1], named(self.frame.function, self.frame.line)
+        return f"All of that is {name}" if share >= ALL else f"{share:.0%} of that is {name}"
 
     def __str__(self) -> str:
         """A line that has only a part of the time is given with that part."""
         function = self.frame.function
-        if not self.lines or self.lines[0][1] >= _ALL:
+        if not self.lines or self.lines[0][1] >= ALL:
             return named(function, self.frame.line)
         (line, share), *others = self.lines[:_MAX_LINES]
         parts = [f"{share:.0%} at {place_of(function.file, line)}"]
