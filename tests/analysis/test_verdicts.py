@@ -83,6 +83,16 @@ def test_tiny_tensor_operations_are_not_python_code(trained, held, released, is_
     assert [each.where.function for each in findings] == ["augment"] * is_python
 
 
+@pytest.mark.parametrize(("indexing", "is_python"), [(15, True), (50, False)])
+def test_slicing_tensors_in_the_model_is_not_python_code(trained, indexing, is_python):
+    def line(count, callee):
+        frames = [*passes()[0].frames, own("Net.forward", 3, callee)]
+        return Seen("forward", count, frames, IN_PYTHON)
+
+    seen = [*passes(), line(indexing, ".[]"), line(60 - indexing, "")]
+    assert bool(report_with(trained(before_ms=2), seen).findings) == is_python
+
+
 def test_a_few_samples_that_agree_by_chance_make_no_finding(trained):
     def line(number, state):
         return Seen("forward", 4, [*passes()[0].frames, own("Net.forward", number)], state)

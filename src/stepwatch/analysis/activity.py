@@ -30,7 +30,7 @@ _STEP_METHODS = (
 _MOST = 0.6
 # A stack is read while it changes, so that now and then its outer lines are later than the rest.
 _TORN = 0.02  # more than the share of stacks that are
-_STRAY = 0.1  # of a line's samples, under which they may all be torn ones from the line before
+_STRAY = 0.25  # of a line's samples, under which they may all be torn ones from the line before
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -105,14 +105,13 @@ class Activity:
         def lines(stack: Stack) -> list[tuple[Function, int]]:
             return [(frame.function, frame.line) for frame in stack.own]
 
-        return self._beyond_doubt(mask, lambda stack: lines(cut(stack)), lines)
+        callers = self._beyond_doubt(mask, lambda stack: _functions(cut(stack)), _functions)
+        found = self._beyond_doubt(mask, lambda stack: lines(cut(stack)), lines)
+        return {(function, line) for function, line in found if function in callers}
 
     def _outermost(self) -> set[Function]:
-        return self._beyond_doubt(
-            np.ones(len(self._samples), bool),
-            lambda stack: [frame.function for frame in stack.own[:1]],
-            lambda stack: [frame.function for frame in stack.own],
-        )
+        every = np.ones(len(self._samples), bool)
+        return self._beyond_doubt(every, lambda stack: _functions(stack)[:1], _functions)
 
     def _beyond_doubt(
         self,
@@ -207,6 +206,10 @@ class Activity:
             forward & samples.where(lambda stack: side(stack) < 0 and not stack.in_model),
             forward & samples.where(lambda stack: side(stack) > 0),
         )
+
+
+def _functions(stack: Stack) -> list[Function]:
+    return [frame.function for frame in stack.own]
 
 
 def _extreme_lines(

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Final, NamedTuple
 
+from stepwatch._units import listed
 from stepwatch.analysis.naming import local_name
 from stepwatch.analysis.samples import totals_of
 from stepwatch.analysis.stacks import Frame, Stack
@@ -16,7 +17,7 @@ ALL: Final = 0.97  # of some samples, for a line or a call to be named without i
 
 _NO_PACKAGE = ("", "__main__", "__mp_main__", "builtins")
 _TELLING = 0.25  # of a call's samples. The rest may have stopped short of a public function
-_WORTH_NAMING = 0.2  # of the time that a finding is on
+_WORTH_NAMING, _MAX_NAMED = 0.12, 3  # of the time that a finding is on
 
 
 class Call(NamedTuple):
@@ -55,11 +56,8 @@ def in_words(calls: Sequence[Call], total_s: float) -> str:
     """As in "Image.resize (60%) and torch.tensor (25%)". Empty if no call is a good part."""
     if calls and calls[0].total_s >= ALL * total_s:
         return str(calls[0])
-    return " and ".join(
-        f"{each} ({each.total_s / total_s:.0%})"
-        for each in calls[:2]
-        if each.total_s >= _WORTH_NAMING * total_s
-    )
+    large = [each for each in calls[:_MAX_NAMED] if each.total_s >= _WORTH_NAMING * total_s]
+    return listed([f"{each} ({each.total_s / total_s:.0%})" for each in large])
 
 
 def native_name(callee: str) -> str:
@@ -103,8 +101,8 @@ def _seen_as(callee: str, frames: tuple[Frame, ...]) -> str | None:
     entry = functions[0]
     if called := next((x for x in functions if x.name == written and is_public(x)), None):
         return public_name(called)
-    if written.isidentifier() and package not in (*_NO_PACKAGE, entry.package):
-        return None  # native code that calls back, as `np.array(image)` does
+    if written.isidentifier() and package not in _NO_PACKAGE:
+        return None  # a class, or native code that calls back, as `np.array(image)` does
     if frames[0].is_torch("data/dataloader.py"):
         return f"DataLoader.{entry.name}"
     public = next((x for x in functions if x.package == entry.package and is_public(x)), None)

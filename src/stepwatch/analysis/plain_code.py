@@ -38,6 +38,7 @@ def plain_code(samples: Samples) -> Mask:
     in_python = samples.in_state(State.GIL_HELD) & samples.in_state(State.RUNNING)
     found = _nearly_always(samples, _leaf_function, in_python, ~plain, _TENSORS_HOLD_THE_GIL)
     found |= _nearly_always(samples, _leaf_line, in_python, unknown, _TENSORS_HOLD_THE_GIL)
+    found &= ~_indexing_in_the_model(samples, unknown)
     blocked = samples.in_state(State.BLOCKED)
     found |= _nearly_always(samples, _leaf_line, blocked, unknown, _TENSORS_BLOCK)
     return plain | (unknown & found)
@@ -54,6 +55,15 @@ def tensor_work(samples: Samples, plain: Mask) -> Mask:
         if seconds > (1 - _NEARLY_ALL) * totals[function]
     }
     return ~plain & (known | samples.where(lambda stack: _leaf_function(stack) in functions))
+
+
+def _indexing_in_the_model(samples: Samples, within: Mask) -> Mask:
+    """Slicing a tensor keeps the GIL. Indexing a list is too quick to be most of a line."""
+    within = within & samples.where(lambda stack: stack.in_model)
+    indexing = within & samples.where(lambda x: x.frames and x.frames[-1].callee.endswith("[]"))
+    totals = samples.seconds_by(_leaf_line, within)
+    lines = {x for x, s in samples.seconds_by(_leaf_line, indexing).items() if s > totals[x] / 2}
+    return within & samples.where(lambda stack: _leaf_line(stack) in lines)
 
 
 def _nearly_always(

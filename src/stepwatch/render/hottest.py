@@ -16,7 +16,6 @@ from stepwatch.render.text import fitted, padded
 _FUNCTIONS, _LINES = 3, 3  # in a phase, and in a function
 _LARGE_SHARE = 0.05  # from which a row is shown beyond those
 _HOT_SHARE = 0.02
-_ONE_LINE = 0.9  # of a function, for that line to stand for it
 _MOSTLY = 0.5
 _SHARE_WIDTH, _MIN_CALL_WIDTH, _FILE_WIDTH = 6, 18, 30
 _ROOM = WIDTH - LABEL_WIDTH - _SHARE_WIDTH
@@ -56,7 +55,7 @@ def _rows(lines: Sequence[HotLine | WorkerLine]) -> list[Row]:
         if not _is_shown(share, rank < _FUNCTIONS):
             break
         hot = [x for at, x in enumerate(own) if _is_shown(x.share, at < _LINES)]
-        is_whole = sum(x.share for x in hot) >= _ONE_LINE * share
+        is_whole = hot and share - sum(x.share for x in hot) < _HOT_SHARE
         if is_whole and (len(hot) == 1 or name == "<module>"):
             rows += map(row_of, hot)
         elif hot or name != "<module>" or share >= _LARGE_SHARE:
@@ -86,6 +85,7 @@ def _table(titles: tuple[str, str], groups: dict[str, list[Row]], layout: Layout
     for label, group in groups.items():
         for index, row in enumerate(group):
             calls = [layout.safe(each) for each in row.calls] or [""]
+            calls.append(calls[-1].partition(".")[2] or calls[-1])  # without its class
             call = next((each for each in calls if cell_len(each) <= call_width), calls[-1])
             place = _shortened(layout.safe(row.place), width)
             yield Text(line("" if index else label, place, call, f"{row.share:.0%}"))
