@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import time
 from collections import Counter
 
@@ -106,6 +107,7 @@ TABLE = [
     ("callee", "below", "call", "inner"),
     [
         (".iloc[]", [INDEXER, ROW], "DataFrame.iloc", None),
+        (".iloc[]", [library("pandas/core/indexing.py", "__getitem__")], "iloc[...]", None),
         (".table[]", TABLE, "Dataset.__getitem__", "Image.decode_example"),
         ("", TABLE, "Dataset.__getitem__", "Image.decode_example"),  # as older runs have it
         ("PIL.open", [library("PIL/Image.py", "open")], "Image.open", None),
@@ -204,4 +206,4 @@ def test_a_real_run_names_its_lines_and_their_calls(recorded):
                 break
     hottest = profiler.report().lines[0]
     assert (hottest.phase, hottest.line) == ("data", Rows.__getitem__.__code__.co_firstlineno + 1)
-    assert hottest.call == "DataFrame.iloc"
+    assert hottest.call == ("DataFrame.iloc" if sys.version_info >= (3, 11) else "iloc[...]")

@@ -106,6 +106,8 @@ def _seen_as(callee: str, frames: tuple[Frame, ...]) -> str | None:
     if frames[0].is_torch("data/dataloader.py"):
         return f"DataLoader.{entry.name}"
     public = next((x for x in functions if x.package == entry.package and is_public(x)), None)
+    if written.endswith("[]") and written[:-2] and entry.qualified_name == "__getitem__":
+        return native_name(callee)  # Python 3.10 does not say whose method it is
     if public is not entry and written.endswith("[]") and written[:-2]:
         # `frame.iloc[i]` is a private indexer's method, which goes on to the frame's own.
         owners = (local_name(x).rpartition(".")[0] for x in functions if x.package == entry.package)
