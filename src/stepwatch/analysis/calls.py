@@ -99,10 +99,11 @@ def _seen_as(callee: str, frames: tuple[Frame, ...]) -> str | None:
     package, _, written = callee.partition(".")
     functions = [frame.function for frame in frames]
     entry = functions[0]
-    if called := next((x for x in functions if x.name == written and is_public(x)), None):
+    named = (x for x in functions if x.name == written or local_name(x) == f"{written}.__init__")
+    if called := next(filter(is_public, named), None):
         return public_name(called)
     if written.isidentifier() and package not in _NO_PACKAGE:
-        return None  # a class, or native code that calls back, as `np.array(image)` does
+        return None  # an alias, or native code that calls back, as `np.array(image)` does
     if frames[0].is_torch("data/dataloader.py"):
         return f"DataLoader.{entry.name}"
     public = next((x for x in functions if x.package == entry.package and is_public(x)), None)

@@ -12,7 +12,7 @@ from stepwatch.analysis.samples import Samples, totals_of
 from stepwatch.analysis.stacks import Frame, Stack
 
 _ENOUGH = 0.45  # of the time, for one function to be named and not its caller
-_WORTH_NAMING, _MAX_LINES = 0.15, 3  # of the time, for a line beside the hottest
+_WORTH_NAMING, _MAX_LINES = 0.12, 3  # of the time, for a line beside the hottest
 
 
 class Culprit(NamedTuple):
