@@ -71,6 +71,11 @@ static int park_unless_own(PyObject *own_threads, void *Py_UNUSED(frame), int Py
     if (!ident || PySet_Contains(own_threads, ident) != 1)
         park(NULL);
     Py_DECREF(ident);
+    /* With a profile function, Python 3.11 spins for ever on a signal that only the main thread can
+     * handle, such as that of a worker's death. */
+    void (*set)(void *, void *) = dlsym(RTLD_DEFAULT, "PyEval_SetProfile");
+    if (set)
+        set(NULL, NULL);
     return 0;
 }
 
