@@ -98,8 +98,9 @@ def measure(scratch: Path, peers: Path) -> Iterator[Result]:
     step_s = statistics.median(s for bare, _ in measured for s in bare) / STEPS_PER_TURN
     yield Result("Real step: the bare step", f"{step_s * 1e3:.1f} ms")
     share, figure = slowdown(measured, TURNS)
-    yield Result("Real step: slower by", figure, "<= 1%", share <= 0.01)
-    yield Result("Real step: in the first five seconds", slowdown(measured, FIRST_TURNS)[1])
+    yield Result("Real step: slower by", figure, "<= 0.3%", share <= 0.003)
+    share, figure = slowdown(measured, FIRST_TURNS)
+    yield Result("Real step: in the first five seconds", figure, "<= 0.6%", share <= 0.006)
 
 
 if __name__ == "__main__":

@@ -51,4 +51,4 @@ def measure(scratch: Path, peers: Path) -> Iterator[Result]:
         figure = f"{added[tool]:.1f} us ({low:.1f} to {high:.1f})"
         yield Result(f"Step: added by {tool}", figure, *target)
     share = added["stepwatch"] / min(added["pytscope"], added["traceml"])
-    yield Result("Step: against the cheaper peer", f"{share:.2f}", "<= 0.25", share <= 0.25)
+    yield Result("Step: against the cheaper peer", f"{share:.3f}", "<= 0.125", share <= 0.125)

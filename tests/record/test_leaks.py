@@ -88,7 +88,7 @@ WAYS = [
     lambda: _stacks.read_stacks({}, {threading.get_ident()}),
     core.span_names,
     lambda: core.MethodProbe(answer, Event.FETCH).__get__(GIVEN)(),
-    lambda: (core.last_lull(), core.wait_for_lull(1e-6), core.end_wait_for_lull()),
+    lambda: (core.be_patient(1000), core.make_way(), core.be_patient(0)),
     use_a_sampler,
     lambda: _stacks.Sampler(known_layout(), GIVEN),
     lambda: _stacks.globals_at(id(globals())),

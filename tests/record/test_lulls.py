@@ -4,7 +4,6 @@ import threading
 
 import pytest
 
-from stepwatch.record import lulls
 from stepwatch.record.core import core
 from stepwatch.record.events import Event
 
@@ -27,12 +26,16 @@ def worker(patience_s=FOREVER_S):
     """A thread that has had ample time to get past `make_way`, if it is going to."""
 
     def work():
-        with lulls.patience(patience_s):
-            lulls.make_way()
+        core.be_patient(round(patience_s * 1e9))
+        core.make_way()
 
     thread = threading.Thread(target=work)
     thread.start(), thread.join(0.3)
     return thread
+
+
+def hurry():
+    core.be_patient(0)
 
 
 def ends(thread):
@@ -40,13 +43,13 @@ def ends(thread):
     return not thread.is_alive()
 
 
-@pytest.mark.parametrize("wake", [lambda: core.mark(Event.BACKWARD), lulls.hurry])
+@pytest.mark.parametrize("wake", [lambda: core.mark(Event.BACKWARD), hurry])
 def test_work_waits_for_the_next_backward_pass_unless_someone_waits_for_it(clock, wake):
     backward(clock, 5)
     thread = worker()
     core.mark(Event.FETCH)
     assert thread.is_alive()
-    wake()
+    clock.tick(1), wake()
     assert ends(thread)
 
 
@@ -57,7 +60,7 @@ def test_work_goes_on_during_a_pass_but_not_at_its_end(clock):
     clock.tick(2.9)
     thread = worker()
     assert thread.is_alive()
-    lulls.hurry()
+    hurry()
     assert ends(thread)
 
 

@@ -120,14 +120,13 @@ def set_hook(
     hook: Callable[..., Any] | None,
     /,
 ) -> None: ...
-def last_lull() -> tuple[int, int, int]:
-    """The latest whole backward pass's length, that so far of one under way or else -1, and the
-    time since either began. The twin knows of none."""
+def be_patient(patience_ns: int, /) -> None:
+    """Let `make_way` hold up this thread for that long from now. With 0, it holds up none."""
 
-def wait_for_lull(timeout_s: float, /) -> None:
-    """Until a backward pass begins. One thread can wait at a time."""
+def make_way() -> None:
+    """Call between small pieces of work. On the patient thread it waits for a backward pass, if
+    those are long enough and one is likely in time, and during one it offers the GIL."""
 
-def end_wait_for_lull() -> None: ...
 def set_codes(optimizer: int, gc: int, backward: int, /) -> None: ...
 def watch_edges(code_bits: int, /) -> None: ...
 def ignore_until_awake(code_bits: int, /) -> None:

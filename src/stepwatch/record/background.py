@@ -5,7 +5,7 @@ The script's signal handlers never run there, so nothing that they raise can cut
 
 from collections.abc import Callable
 
-from stepwatch.record import faults, lulls
+from stepwatch.record import faults
 from stepwatch.record.core import core
 from stepwatch.record.signals import signals
 from stepwatch.record.threads import Flag, Mailbox, start_thread
@@ -13,7 +13,7 @@ from stepwatch.record.unpatched import thread, time
 
 Job = Callable[[], None]
 
-_TICK_S, _PATIENCE_S = 0.8, 0.15  # with time to write, a kill loses under a second
+_TICK_S, _PATIENCE_NS = 0.8, 150_000_000  # with time to write, a kill loses under a second
 _FIRST_GLANCE_S = 0.2  # so that a run of seconds shows how its memory grows
 _LAST_JOB_S = 2.0  # by when the signal has ended the process in any case
 
@@ -56,7 +56,7 @@ class Background:
             return True
         done, deadline, interruption = Flag(), time.monotonic() + timeout_s, None
         self._jobs.put((job, done))
-        lulls.hurry()
+        core.be_patient(0)  # no backward pass may come while we wait
         while not done.is_set and time.monotonic() < deadline:
             try:
                 done.wait(deadline - time.monotonic())
@@ -95,6 +95,7 @@ class Background:
                 tick_at = now + _TICK_S if is_tick else tick_at
                 due_at = now + self._glance_s
                 due_at = tick_at if due_at > tick_at - self._glance_s / 2 else due_at
-                with lulls.patience(0 if self._jobs else _PATIENCE_S):
-                    self._do_now(self._tick if is_tick else self._glance)
+                core.be_patient(0 if self._jobs else _PATIENCE_NS)
+                self._do_now(self._tick if is_tick else self._glance)
+                core.be_patient(0)
                 core.collect_soon()

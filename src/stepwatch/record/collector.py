@@ -11,7 +11,6 @@ from stepwatch.record.background import Background
 from stepwatch.record.core import core
 from stepwatch.record.device_timer import DeviceTimer
 from stepwatch.record.last_resort import LastResort
-from stepwatch.record.lulls import make_way
 from stepwatch.record.profilers import Profilers
 from stepwatch.record.recording import Recording
 from stepwatch.record.resources import ResourceSampler
@@ -169,7 +168,7 @@ class Collector:
                     recording.finish(now_ns, outcome, even_if_empty=even_if_empty)
 
     def _glance(self) -> None:
-        make_way()
+        core.make_way()
         self._sample_resources(now_ns := core.now_ns())
         for recording in self._open_recordings():
             recording.keep_resources(now_ns)
@@ -178,16 +177,17 @@ class Collector:
         if not self.recordings:  # the core's events may be the next collector's by now
             return
         self._collect()
-        make_way()
+        core.make_way()
         if self._device_timer and core.is_recording():
             self._device_timer.look_again()
         now_ns = core.now_ns()
         if now_ns - self._sampled_ns >= _RESOURCE_INTERVAL_NS:
             self._sample_resources(now_ns)
+        core.make_way()
         with self._stopping_on_error():
             ident = self._watch(now_ns)
             for recording in self._open_recordings():
-                make_way()
+                core.make_way()
                 recording.flush(now_ns, everything=everything)
             if ident:
                 self._put_off_last_resort(ident)
@@ -229,9 +229,9 @@ class Collector:
     def _collect(self) -> None:
         with self._stopping_on_error():
             # First, so that no event before a sample is still to come.
-            make_way()
+            core.make_way()
             samples = self._profilers.take_samples()
-            make_way()
+            core.make_way()
             events, lost = core.drain_events()
             if lost:
                 self._notes.append("Events came too fast to keep, so some steps are missing.")
@@ -241,6 +241,7 @@ class Collector:
                 self._notes.append(f"Span names after the first {MAX_NAMES:,} are {OVERFLOW_NAME}.")
             others = [*facts.take(), *filter(None, [self._take_device_slices()])]
             profiles = self._profilers.take_call_counts()
+            core.make_way()
             for index, recording in enumerate(self._open_recordings()):
                 if not self._has_failed:  # each gives the samples phases by its own rules
                     recording.add_events(events, [x.copy() for x in samples] if index else samples)

@@ -6,9 +6,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import sub
 
+from stepwatch.record.core import core
 from stepwatch.record.events import EVENT
 from stepwatch.record.guided import GuidedRules
-from stepwatch.record.lulls import make_way
 from stepwatch.record.sample import Sample
 from stepwatch.record.segmenter import Segmenter
 from stepwatch.store.records import Excerpt
@@ -68,7 +68,7 @@ class Excerpts:
                 yield index
 
     def _keep(self, row: bytes, end_ns: int) -> None:
-        make_way()
+        core.make_way()
         start_ns, *phase_ns, _, _, flags = ROW.unpack(row)
         times = self._times()
         first, stop = bisect_left(times, start_ns), bisect_right(times, end_ns) + 1

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Final
 
+from stepwatch.record.core import core
 from stepwatch.record.events import (
     BATCH_SIZE_SHIFT,
     CODE_COUNT,
@@ -251,6 +252,7 @@ class GuidedRules:
 
 
 def _packed(group: list[_Row]) -> bytes:
+    core.make_way()
     if len(group) == 1:
         row = group[0]
         return ROW.pack(row.start_ns, *row.times, row.samples, row.batches, row.flags)

@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, under its affinity and its cgroups."""
 
+import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -56,9 +57,10 @@ class Limits:
                 yield from (top / each for each in (group, *group.parents))
 
 
-def _text(path: Path) -> str:
+def _text(path: Path | str) -> str:
     try:
-        return path.read_text()
+        with io.FileIO(path) as file:  # a third of the cost of a text file
+            return file.read().decode()
     except OSError as error:
         if faults.may_pass(error):  # which must not be taken for "no limit"
             raise
@@ -67,7 +69,7 @@ def _text(path: Path) -> str:
     return ""
 
 
-def _numbers(path: Path) -> list[int]:
+def _numbers(path: Path | str) -> list[int]:
     """Empty for a missing file, and for "max"."""
     try:
         return [int(word) for word in _text(path).split()]
@@ -82,5 +84,5 @@ def _named_number(path: Path, name: str) -> int:
 
 def scheduler_times_s(thread_id: int) -> tuple[float, float] | None:
     """How long one of our threads has run, and has waited for a core. Only Linux says."""
-    times = _numbers(Path(f"/proc/self/task/{thread_id}/schedstat"))
+    times = _numbers(f"/proc/self/task/{thread_id}/schedstat")
     return (times[0] / 1e9, times[1] / 1e9) if len(times) >= 2 and times[0] else None

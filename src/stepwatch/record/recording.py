@@ -12,7 +12,6 @@ from stepwatch.record.call_counts import CallCounts
 from stepwatch.record.call_log import Call, CallLog
 from stepwatch.record.collectives import collectives
 from stepwatch.record.core import CORE_NAME, core
-from stepwatch.record.lulls import make_way
 from stepwatch.record.outbox import Outbox
 from stepwatch.record.profile_files import ProfileFiles
 from stepwatch.record.resources import combine_samples
@@ -77,6 +76,7 @@ class Recording:
         wanted = samples if self.settings.sample_rate != 0 else []
         for sample in self._timeline.feed(events, wanted):
             self.samples.merge(sample)
+        core.make_way()
         self.samples.add_single(self._timeline.take_samples())
         if self._timeline.left_out_threads:
             self.add_note("Too many threads ran a loop. The latest ones are not covered.")
@@ -129,12 +129,14 @@ class Recording:
     def flush(self, now_ns: int, *, everything: bool) -> None:
         self._empty_inbox()
         rows = list(self._timeline.changes())
+        core.make_way()
         self._add_rows(rows)
         if self._is_worth_a_file(rows):
             if everything or self._is_due(self._summarised_ns, _INTERVAL_SHARE_OF_AGE, now_ns):
                 self._summarise(now_ns)
             is_due = everything or self._is_due(self._merged_ns, _MERGING_SHARE_OF_AGE, now_ns)
             self._add_samples(now_ns, merged_too=is_due)
+            core.make_way()
             self._add_progress(with_calls=any(isinstance(x, records.Stall) for x in self._pending))
             self._send()
         if self.on_tick:
@@ -205,7 +207,7 @@ class Recording:
             self._pending += self._profiles.prepare(self._describe().rank)
 
     def _send(self, *, final: bool = False) -> None:
-        make_way()
+        core.make_way()
         pending, self._pending = self._pending, []
         info = self._describe()
         if info != self._info:
@@ -213,6 +215,7 @@ class Recording:
             self._info = info
         if not self._outbox:
             self._outbox = Outbox(self.launch_file.parent, self._is_wanted, self._warns)
+        core.make_way()
         self._outbox.send(pending, info.rank)
         if final or self._profiles.is_unsaved:  # a save that is under way may yet fail
             self._outbox.do("saving function profiles", lambda: self._profiles.save(final=final))

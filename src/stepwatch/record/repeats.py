@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from stepwatch.record.core import core
 from stepwatch.record.events import CODE_AT, EVENT
 from stepwatch.record.sample import Sample, samples_before
 from stepwatch.record.segmenter import Segmenter
@@ -112,6 +113,7 @@ class FastRules(Rules):
         template = self._templates[key]
         if not template:
             return None
+        core.make_way()
         rows = _apply(template, events, start_ns=ROW.unpack(last_rows)[0])
         if not rows.startswith(last_rows):  # the same events, in another state
             del self._templates[key]
@@ -134,7 +136,9 @@ def _apply(template: _Template, events: bytes, start_ns: int) -> bytes:
     rows = np.empty(len(lengths) - _SETTLE + 1, ROW_COLUMNS)
     phase_ns = np.zeros((len(rows), len(PHASES)), np.int64)
     for index, (phase, lag) in enumerate(template.intervals):
+        core.make_way()
         phase_ns[:, phase] += lengths[_SETTLE - 1 - lag :][: len(rows), index]
+    core.make_way()
     row_ns = phase_ns.sum(axis=1)
     rows["start_ns"] = start_ns + row_ns.cumsum() - row_ns
     rows["phase_ns"] = phase_ns

@@ -7,6 +7,7 @@ import msgspec
 import psutil
 
 from stepwatch.record.accelerator import Accelerator
+from stepwatch.record.core import core
 from stepwatch.record.limits import Limits, scheduler_times_s
 from stepwatch.record.nvml import Utilization
 from stepwatch.record.unpatched import times
@@ -39,6 +40,7 @@ class ResourceSampler:
         read_bytes = _read_bytes(self._process)
         worker_memory_bytes = workers = 0
         for pid in _worker_pids():
+            core.make_way()
             with contextlib.suppress(psutil.Error):
                 worker = psutil.Process(pid)
                 worker_cpu = worker.cpu_times()
@@ -49,10 +51,12 @@ class ResourceSampler:
                 if read_bytes is not None:
                     read_bytes += _read_bytes(worker) or 0
         self._worker_cpu_s = max(self._worker_cpu_s, worker_cpu_s)
+        core.make_way()
         own_bytes = self._process.memory_info().rss
         if not self._cores or now_ns - self._limits_read_ns > _LIMITS_INTERVAL_NS:
             self._room_bytes = self._limits.free_memory_bytes() + own_bytes + worker_memory_bytes
             self._cores, self._limits_read_ns = self._limits.cores(), now_ns
+        core.make_way()
         thread_s = scheduler_times_s(self._thread_id) if self._thread_id else None
         sample = Resources(
             time_ns=now_ns,

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from stepwatch.record.core import core
 from stepwatch.store.samples import SAMPLE
 
 # Its time and weight; its thread's ident, packed stack and number; its span's id; and its state.
@@ -50,6 +51,7 @@ def samples_before(unplaced: deque[Sample], events: bytes) -> Iterator[tuple[int
     """Take those before the last event, each with the index of the event that follows it."""
     times, index = memoryview(events).cast("q")[::3], 0
     while unplaced and times and unplaced[0].time_ns < times[-1]:
+        core.make_way()
         sample = unplaced.popleft()
         index = bisect_right(times, sample.time_ns, index)
         yield index, sample

@@ -32,6 +32,7 @@ class SampledCode(Mapping[int, Code]):
 
     def end(self) -> None:
         self._hints, self._found = {}, {}
+        core.make_way()
         self._note_running()
 
     def __iter__(self) -> Iterator[int]:

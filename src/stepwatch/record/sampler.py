@@ -77,6 +77,7 @@ class StackSampler:
                 for time_ns, weight_ns, x, stack, number, y, state in raw
                 if x not in core.own_threads  # a new one is sampled once
             ]
+        core.make_way()
         if table.is_full:
             self._add_note("There were too many different stacks. New ones lack their last frames.")
         if batch.late_moments > _OFTEN_LATE * max(batch.moments, _MIN_MOMENTS_TO_JUDGE):

@@ -8,6 +8,7 @@ validation if it lies between `eval()` and `train()`, and otherwise other.
 from collections.abc import Callable, Iterable
 from typing import Final
 
+from stepwatch.record.core import core
 from stepwatch.record.events import (
     BATCH_NO_GRAD,
     BATCH_SIZE_SHIFT,
@@ -232,6 +233,7 @@ class Segmenter:
 
     def _cut(self, flags: int = 0) -> None:
         """Start a new segment now. The gap must have been settled."""
+        core.make_way()
         ended = self._segment
         self._segment = Segment(self.now_ns, _NO_TIMES[:], flags)
         self._has_emitted = True

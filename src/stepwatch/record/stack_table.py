@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from stepwatch.record.accelerator import initialised_check
 from stepwatch.record.code_facts import callee_at, describe_function, line_at
-from stepwatch.record.lulls import make_way
+from stepwatch.record.core import core
 from stepwatch.store.records import Function, Stacks, storable
 from stepwatch.store.samples import COPYING_CALLS, NODE, READING_CALLS
 
@@ -73,6 +73,7 @@ class StackTable:
             self._codes = {}
 
     def number(self, packed: bytes) -> int:
+        core.make_way()
         known = self._stacks.get(packed)
         return known[0] if known else self._add(packed)
 
@@ -103,7 +104,6 @@ class StackTable:
         return self._functions, self._nodes, self._names
 
     def _add(self, packed: bytes) -> int:
-        make_way()
         if len(self._nodes) > _MAX_NODES * 2 // 3:  # the rest is kept for the user's frames
             packed = self._shortened(packed)
         start = 0
@@ -114,6 +114,7 @@ class StackTable:
         for at in range(start - _FRAME.size, -1, -_FRAME.size):
             if is_ended:
                 break
+            core.make_way()
             key, offset = _FRAME.unpack_from(packed, at)
             described = self._describe(key)
             place = described and self._place(key, offset, described.function)

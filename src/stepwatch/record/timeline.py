@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from stepwatch.record.core import core
 from stepwatch.record.events import (
     ALL_THREADS,
     CODE_AT,
@@ -16,7 +17,6 @@ from stepwatch.record.events import (
 from stepwatch.record.excerpts import Excerpts
 from stepwatch.record.guided import GuidedRules
 from stepwatch.record.live_totals import LiveTotals
-from stepwatch.record.lulls import make_way
 from stepwatch.record.repeats import FastRules
 from stepwatch.record.sample import Sample
 from stepwatch.store.records import Excerpt, Rows
@@ -48,6 +48,7 @@ class _ThreadTimeline:
         self.samples: deque[Sample] = deque()
 
     def feed(self, events: bytes) -> None:
+        core.make_way()
         codes, done = events[CODE_AT :: EVENT.size], 0
         self.has_trained = self.has_trained or Event.BACKWARD in codes
         if own := len(codes.rstrip(_COLLECTIONS)):
@@ -64,7 +65,7 @@ class _ThreadTimeline:
         self._pass_on(events, rows)
 
     def _pass_on(self, events: bytes, rows: bytes) -> None:
-        make_way()
+        core.make_way()
         self.excerpts.add(events, rows)
         self._totals.add(self._number, rows)
 

@@ -374,12 +374,12 @@ def set_hook(name: str, hook: Callable[..., Any] | None, /) -> None:
     _now = _hooks["clock"] or time.perf_counter_ns
 
 
-def last_lull() -> tuple[int, int, int]:
-    return 0, -1, 0
+def be_patient(patience_ns: int, /) -> None:
+    """Python can't tell whether another thread wants the GIL."""
 
 
-def end_wait_for_lull() -> None:
-    """With no lull to tell of, nobody waits."""
+def make_way() -> None:
+    """And so nobody waits."""
 
 
 def set_codes(optimizer: int, gc: int, backward: int, /) -> None:

@@ -16,10 +16,8 @@ static int64_t fake_now(void)
     return ns;
 }
 
-static inline int64_t now(void)
+static inline int64_t real_now(void)
 {
-    if (hooks[CLOCK])
-        return fake_now();
 #ifdef _WIN32
     LARGE_INTEGER ticks, rate;
     QueryPerformanceCounter(&ticks);
@@ -31,4 +29,9 @@ static inline int64_t now(void)
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 #endif
+}
+
+static inline int64_t now(void)
+{
+    return hooks[CLOCK] ? fake_now() : real_now();
 }
