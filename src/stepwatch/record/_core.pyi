@@ -123,11 +123,11 @@ def set_hook(
 def be_patient(patience_ns: int, /) -> None:
     """Let `make_way` hold up this thread for that long from now. With 0, it holds up none."""
 
-def make_way() -> None:
-    """Call between small pieces of work. On the patient thread it waits for a backward pass, if
-    those are long enough and one is likely in time, and during one it offers the GIL."""
+def make_way() -> bool:
+    """Call between small pieces of work. The patient thread pauses if another waits for the GIL,
+    unless pauses have cost that thread more than they saved it. Return whether it paused."""
 
-def set_codes(optimizer: int, gc: int, backward: int, /) -> None: ...
+def set_codes(optimizer: int, gc: int, /) -> None: ...
 def watch_edges(code_bits: int, /) -> None: ...
 def ignore_until_awake(code_bits: int, /) -> None:
     """These events do not wake it, and are dropped before that. `start()` undoes this."""

@@ -56,7 +56,7 @@ class Background:
             return True
         done, deadline, interruption = Flag(), time.monotonic() + timeout_s, None
         self._jobs.put((job, done))
-        core.be_patient(0)  # no backward pass may come while we wait
+        core.be_patient(0)
         while not done.is_set and time.monotonic() < deadline:
             try:
                 done.wait(deadline - time.monotonic())

@@ -67,6 +67,7 @@ class StackSampler:
         started_ns, table, current = time.thread_time_ns(), self.table, self._watch()
         names, self._names = self._names | current, current
         with self._source.take() as batch, table.reading(batch.codes):
+            core.make_way()
             raw, idents = batch.samples, {each[2] for each in batch.samples}
             if not idents <= names.keys():
                 raw = self._graft_autograd(raw, names)

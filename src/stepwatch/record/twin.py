@@ -378,11 +378,11 @@ def be_patient(patience_ns: int, /) -> None:
     """Python can't tell whether another thread wants the GIL."""
 
 
-def make_way() -> None:
-    """And so nobody waits."""
+def make_way() -> bool:
+    return False
 
 
-def set_codes(optimizer: int, gc: int, backward: int, /) -> None:
+def set_codes(optimizer: int, gc: int, /) -> None:
     global _optimizer_code, _gc_code
     _optimizer_code, _gc_code = optimizer, gc
 

@@ -19,7 +19,7 @@
 #include "threads.h"
 
 #include "counter.h"
-#include "lulls.h"
+#include "patience.h"
 
 #include "events.h"
 #include "spans.h"
@@ -49,13 +49,11 @@ static PyObject *set_hook(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *set_codes(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    int optimizer, gc, backward;
-    if (!PyArg_ParseTuple(args, "iii", &optimizer, &gc, &backward) || !check_code(optimizer) ||
-        !check_code(gc))
+    int optimizer, gc;
+    if (!PyArg_ParseTuple(args, "ii", &optimizer, &gc) || !check_code(optimizer) || !check_code(gc))
         return NULL;
     optimizer_code = optimizer;
     gc_code = gc;
-    lull.code = backward;
     Py_RETURN_NONE;
 }
 
@@ -115,7 +113,7 @@ static PyObject *start(PyObject *module, PyObject *Py_UNUSED(unused))
     drop_calls(calls, call_count);
     log_length = lost_events = call_count = shortest_call_ns = 0;
     awake = ignored_codes = 0;
-    forget_lulls();
+    memset(&patience, 0, sizeof patience); /* its thread does not come along with a fork */
     recording = 1;
     Py_RETURN_NONE;
 }

@@ -43,7 +43,6 @@ static int append_event(Thread *thread, int32_t number, int code, int64_t detail
     }
     Event event = {now(), detail, code, number};
     event_log[log_length++] = event;
-    note_lull(code, event.time_ns);
     return (edge_codes >> code & 1) && !thread->in_edge_hook ? call_edge_hook(thread, event) : 0;
 }
 

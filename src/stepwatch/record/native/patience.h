@@ -1,0 +1,65 @@
+/* Has a thread of ours work while the script has no need of the GIL: in a long tensor operation, or
+ * a wait for data or a device. Otherwise the script would stand still for all of our work. */
+#define PIECE_NS 30000     /* of work, between two offers of the GIL */
+#define WAKING_NS 1500     /* letting go takes that long only if it wakes a thread */
+#define PAUSES 32          /* each is this part of the time that is left */
+#define HANDOVER_NS 100000 /* what it costs the script to wait for a piece, and to be woken */
+#define FREE_HANDOVERS 16  /* before they must pay their way */
+#define RETRY_NS 8000000000
+
+static struct {
+    unsigned long thread; /* its ident, or 0 */
+    int64_t until_ns, resumed_ns, gained_ns, retry_ns;
+    PyThread_type_lock bell; /* during a pause, which releasing it ends */
+} patience;
+
+/* Returns whether another thread wanted it, in which case we have paused. */
+static int offer_gil(int64_t pause_ns)
+{
+    PyThread_type_lock bell = PyThread_allocate_lock();
+    if (!bell)
+        return 0;
+    PyThread_acquire_lock(patience.bell = bell, NOWAIT_LOCK);
+    int64_t before_ns = real_now();
+    PyThreadState *state = PyEval_SaveThread();
+    int was_wanted = real_now() - before_ns > WAKING_NS;
+    if (was_wanted)
+        PyThread_acquire_lock_timed(bell, pause_ns / 1000, 0);
+    PyEval_RestoreThread(state);
+    patience.bell = patience.bell == bell ? NULL : patience.bell;
+    PyThread_free_lock(bell);
+    return was_wanted;
+}
+
+static PyObject *make_way(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    if (!patience.thread || patience.thread != PyThread_get_thread_ident())
+        Py_RETURN_FALSE;
+    int64_t now_ns = real_now(), worked_ns = now_ns - patience.resumed_ns;
+    if (worked_ns < PIECE_NS || now_ns >= patience.until_ns)
+        Py_RETURN_FALSE;
+    int has_paused = offer_gil((patience.until_ns - now_ns) / PAUSES);
+    patience.resumed_ns = real_now();
+    patience.gained_ns += has_paused ? -HANDOVER_NS : worked_ns;
+    if (patience.gained_ns < 0) { /* the script's operations are too short to work in */
+        patience.thread = 0;
+        patience.retry_ns = now_ns + RETRY_NS;
+    }
+    return PyBool_FromLong(has_paused);
+}
+
+static PyObject *be_patient(PyObject *Py_UNUSED(module), PyObject *nanoseconds)
+{
+    int64_t patience_ns = PyLong_AsLongLong(nanoseconds), now_ns = real_now();
+    if (PyErr_Occurred())
+        return NULL;
+    int is_worth_it = patience_ns > 0 && now_ns >= patience.retry_ns;
+    patience.thread = is_worth_it ? PyThread_get_thread_ident() : 0;
+    patience.until_ns = now_ns + patience_ns;
+    patience.resumed_ns = now_ns;
+    patience.gained_ns = FREE_HANDOVERS * HANDOVER_NS;
+    if (patience.bell)
+        PyThread_release_lock(patience.bell);
+    patience.bell = NULL;
+    Py_RETURN_NONE;
+}

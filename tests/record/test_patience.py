@@ -1,0 +1,68 @@
+"""The collector's work makes way for a thread that waits for the GIL."""
+
+import contextlib
+import threading
+import time
+
+import pytest
+
+from stepwatch.record import _core as core
+
+MINUTE_NS = 60 * 10**9
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    core.start()
+    yield
+    core.be_patient(0), core.stop()
+
+
+@contextlib.contextmanager
+def script(work):
+    is_on = True
+
+    def run():
+        while is_on:
+            work()
+
+    (thread := threading.Thread(target=run)).start()
+    try:
+        yield
+    finally:
+        is_on = False
+        thread.join()
+
+
+def piece(length=100_000):
+    """It keeps the GIL throughout."""
+    sum(range(length))
+    return core.make_way()
+
+
+def test_only_a_patient_thread_pauses():
+    with script(int):
+        assert not any(piece() for _ in range(5))
+        core.be_patient(MINUTE_NS // 60)
+        assert any(piece() for _ in range(200))
+
+
+def test_it_gives_up_where_the_script_always_wants_the_gil():
+    with script(int):
+        for _ in range(20):  # on a busy machine, the script may seldom get as far as waiting
+            core.be_patient(MINUTE_NS // 60)
+            for _ in range(100):
+                piece(5_000)
+            core.be_patient(MINUTE_NS // 60)
+            if not any(piece() for _ in range(20)):
+                return
+        pytest.fail("it still pauses")
+
+
+def test_a_pause_ends_once_someone_waits_for_the_work():
+    with script(lambda: (time.sleep(0.001), core.be_patient(0))):
+        for _ in range(5):  # a pause would otherwise last for hours
+            core.be_patient(10_000 * MINUTE_NS)
+            piece()
+        time.sleep(0.1)
+        assert not piece()
