@@ -13,6 +13,7 @@ BENCHMARKS = (
     "span_cost",
     "step_cost",
     "real_step",
+    "step_instructions",
     "fixed_cost",
     "child_cost",
     "long_run",
