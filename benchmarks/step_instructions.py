@@ -1,4 +1,4 @@
-"""The instructions that a tool adds to a step, counted by Valgrind, which a noisy machine can't move.
+"""The instructions that a tool adds to a step, counted by Valgrind, and so free of noise.
 
 They leave out the kernel's work and cache misses, which `step_cost` and `real_step` include.
 """

@@ -96,6 +96,7 @@ def test_a_functions_share_is_never_beside_one_of_its_lines(loop):
 
 INDEXER = library("pandas/core/indexing.py", "_LocationIndexer.__getitem__")
 ROW = library("pandas/core/frame.py", "DataFrame._ixs")
+NLL_LOSS = "torch.nn.functional.nll_loss"
 TABLE = [
     library("datasets/arrow_dataset.py", "Dataset.__getitem__"),
     library("datasets/features/image.py", "Image.decode_example"),
@@ -112,6 +113,10 @@ TABLE = [
         ("", TABLE, "Dataset.__getitem__", "Image.decode_example"),  # as older runs have it
         ("PIL.open", [library("PIL/Image.py", "open")], "Image.open", None),
         ("numpy.array", [library("PIL/Image.py", "Image.tobytes")], "numpy.array", "Image.tobytes"),
+        ("torch.nll_loss", [library("torch/nn/functional.py", "nll_loss")], NLL_LOSS, None),
+        ("torch.einsum", [library("torch/functional.py", "einsum")], "torch.einsum", None),
+        ("scipy.zoom", [library("scipy/ndimage/_zoom.py", "zoom")], "scipy.ndimage.zoom", None),
+        ("pandas.melt", [library("pandas/core/reshape/melt.py", "melt")], "pandas.melt", None),
         (".model", MODULE, "Linear.forward", None),
         (".model", MODULE[:1], "Module.__call__", None),
         (".item", [], "item()", None),

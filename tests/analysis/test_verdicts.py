@@ -167,3 +167,10 @@ def test_no_saving_is_the_whole_loop(trained, cause):
     report = report_with(profiler, seen) if cause == "after_ms" else profiler.report()
     assert report.findings[0].saving_share == 0.99
     assert "100%" not in as_text(report).partition("Steps")[0]
+
+
+def test_a_helper_that_calls_the_model_is_not_all_the_model(trained):
+    calling = Seen("forward", 40, [own("<module>", 9), own("batch_loss", 8, ".model"), *MODULE])
+    shuffling = Seen("forward", 200, [own("<module>", 9), own("batch_loss", 7, "torch.randperm")])
+    verdict = report_with(trained(before_ms=8), [*passes(), calling, shuffling]).verdict
+    assert NOTHING_ELSE not in verdict and "torch.randperm" in verdict

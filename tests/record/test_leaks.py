@@ -55,7 +55,7 @@ def use_a_sampler():
     sampler.set_period(1000)
     sampler.watch(GIVEN.size, 0)
     thread = threading.Thread(target=sampler.run, args=(sampler.next_turn(),))
-    thread.start(), thread.join()  # it returns once it has seen this thread
+    thread.start(), time.sleep(0.0005), sampler.next_turn(), thread.join()
     assert sampler.read_own() and sampler.take()
 
 

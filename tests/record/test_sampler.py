@@ -112,6 +112,14 @@ def test_a_call_that_keeps_the_gil_is_sampled_while_it_lasts():
     assert sum(x.weight_ns for x, names in found if names and x.state == State.BLOCKED) > 5e7
 
 
+def test_threads_that_start_do_not_make_the_sampler_wait_for_the_gil():
+    with sampling() as found:
+        for _ in range(3):
+            threading.Thread(target=time.sleep, args=(0.3,)).start()
+            keep_the_gil()
+    assert sum(names[-1:] == ("keep_the_gil",) for _, names in found) > 30
+
+
 def test_a_thread_that_computes_without_the_gil_is_told_from_the_one_that_has_it():
     def digest():
         hashlib.pbkdf2_hmac("sha256", b"", b"", 1_500_000)

@@ -81,7 +81,7 @@ class Activity:
         samples = self._samples
         in_a_module = samples.where(_is_in_a_model)
         expected = in_a_module | samples.where(self._is_part_of_step)
-        expected |= samples.where(self._is_with_the_model)
+        expected |= samples.where(_is_in_a_functional)
         if not samples.seconds(in_a_module):  # so the model is bare tensor operations
             expected |= samples.in_phases(FORWARD)
         if not self._has_updates:
@@ -125,12 +125,6 @@ class Activity:
         most = max(counts.values(), default=0)
         torn = min(1 + _TORN * most, most / 4)  # where a few samples are all there is, they count
         return {x for x, count in counts.items() if count > torn or count >= _STRAY * in_all[x]}
-
-    def _is_with_the_model(self, stack: Stack) -> bool:
-        """In `torch.nn`, as most losses are, or in a helper that calls modules itself."""
-        if any(frame.is_torch("nn/functional.py") for frame in stack.below_own):
-            return True
-        return self.is_in_helper(stack) and stack.own[-1].function in self.model_callers
 
     def _is_part_of_step(self, stack: Stack) -> bool:
         """As when tensors are freed on the line that calls `backward()`."""
@@ -250,6 +244,11 @@ def _above_loader(stack: Stack) -> Stack:
 
 def _is_in_a_model(stack: Stack) -> bool:
     return stack.in_model and not is_logging(stack)
+
+
+def _is_in_a_functional(stack: Stack) -> bool:
+    """As most losses are."""
+    return any(frame.is_torch("nn/functional.py") for frame in stack.below_own)
 
 
 def _reads_a_value(stack: Stack) -> bool:

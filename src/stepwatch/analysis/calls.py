@@ -1,8 +1,8 @@
 """What a line spends its time in, named as its author knows it: `DataFrame.iloc`, `torch.mm`."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import Final, NamedTuple
 
 from stepwatch._units import listed
@@ -16,6 +16,7 @@ Timed = list[tuple[Stack, float]]  # with seconds
 ALL: Final = 0.97  # of some samples, for a line or a call to be named without its share
 
 _NO_PACKAGE = ("", "__main__", "__mp_main__", "builtins")
+_INSIDES = ("core", "lib")  # folders whose functions the package itself gives out
 _TELLING = 0.25  # of a call's samples. The rest may have stopped short of a public function
 _WORTH_NAMING, _MAX_NAMED = 0.12, 3  # of the time that a finding is on
 
@@ -74,8 +75,14 @@ def public_name(function: Function) -> str:
     name = local_name(function)
     if "." in name:
         return name
-    module = os.path.basename(function.file).removesuffix(".py")
-    return f"{module if module[:1].isupper() else function.package}.{name}"  # as `Image.open`
+    *folders, module = function.file.removesuffix(".py").replace("\\", "/").split("/")
+    if module[:1].isupper():  # as `Image.open`
+        return f"{module}.{name}"
+    # A package gives out its modules' functions, as in `scipy.ndimage.rotate`.
+    below = list(takewhile(function.package.__ne__, reversed(folders)))[::-1]
+    below = below + [module] * (module == "functional") if 0 < len(below) < len(folders) else []
+    public = takewhile(lambda x: not x.startswith("_") and x not in _INSIDES, below)
+    return ".".join([function.package, *public, name])
 
 
 def seconds_of(timed: Timed) -> float:

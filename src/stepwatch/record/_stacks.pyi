@@ -21,13 +21,13 @@ class Sampler:
         """End any `run`, and return the turn for the next."""
 
     def run(self, turn: int, /) -> int:
-        """Sample until the turn is over, a new thread is seen, or the process was suspended.
+        """Sample until the turn is over, or the process was suspended.
 
         Return the length of that suspension in nanoseconds, or 0.
         """
 
     def watch(self, ident: int, native_id: int, /) -> None:
-        """A thread's state is read only if its native id is known. With -1, it is not sampled."""
+        """Tell of a thread that Python has started. With a native id of -1, it is not sampled."""
 
     def take(self) -> tuple[list[RawSample], dict[int, tuple[int, int]], int, int, int]:
         """The samples since the last call, and for each code its function's and globals' ids.

@@ -11,6 +11,7 @@ class Layout(NamedTuple):
 
     # Of PyThreadState
     thread_id: int
+    native_thread_id: int
     status: int  # `_status`, which says whether it has the GIL
     frame: int  # `frame`, `cframe` or `current_frame`
     datastack_top: int
@@ -31,11 +32,11 @@ class Layout(NamedTuple):
 
 
 _LAYOUTS: Final = {
-    (3, 10): Layout(176, _NO, 24, _NO, _NO, 24, 32, _NO, 48, 96, _NO, _NO, _NO, _NO, _NO),
-    (3, 11): Layout(152, _NO, 56, 304, 8, 48, 32, 0, 8, 56, 69, 72, 68, 76, 184),
-    (3, 12): Layout(136, 24, 56, 240, 0, 8, 0, 16, 24, 56, 70, 72, 64, 72, 192),
-    (3, 13): Layout(152, 32, 72, 240, _NO, 8, 0, 16, 24, 56, 70, 72, 64, 72, 200),
-    (3, 14): Layout(152, 32, 72, 240, _NO, 8, 0, 16, 24, 56, 74, 80, 64, 72, 208),
+    (3, 10): Layout(176, _NO, _NO, 24, _NO, _NO, 24, 32, _NO, 48, 96, _NO, _NO, _NO, _NO, _NO),
+    (3, 11): Layout(152, 160, _NO, 56, 304, 8, 48, 32, 0, 8, 56, 69, 72, 68, 76, 184),
+    (3, 12): Layout(136, 144, 24, 56, 240, 0, 8, 0, 16, 24, 56, 70, 72, 64, 72, 192),
+    (3, 13): Layout(152, 160, 32, 72, 240, _NO, 8, 0, 16, 24, 56, 70, 72, 64, 72, 200),
+    (3, 14): Layout(152, 160, 32, 72, 240, _NO, 8, 0, 16, 24, 56, 74, 80, 64, 72, 208),
 }
 
 

@@ -16,6 +16,7 @@ from stepwatch.store.records import Suspension
 from stepwatch.store.samples import State
 
 _IN_BACKWARD: Final = "_engine_run_backward"
+_IN_THREADING: Final = "_bootstrap"  # which tells a thread that ended before we saw its name
 _ONE_MOMENT_NS: Final = 400_000  # threads are read in turn, and two moments are further apart
 _MIN_MOMENTS_TO_JUDGE: Final = 200
 _OFTEN_LATE: Final = 0.15
@@ -76,7 +77,7 @@ class StackSampler:
             samples = [
                 Sample(time_ns, weight_ns, table.number(stack), number, threads[x], spans[y], state)
                 for time_ns, weight_ns, x, stack, number, y, state in raw
-                if x not in core.own_threads  # a new one is sampled once
+                if x not in core.own_threads  # a new one is sampled at first
             ]
         core.make_way()
         if table.is_full:
@@ -93,17 +94,21 @@ class StackSampler:
     def _graft_autograd(self, raw: list[RawSample], known: dict[int, str]) -> list[RawSample]:
         """Put what an autograd thread runs on top of the thread that waits for it."""
         moments: list[dict[int, RawSample]] = []
-        last_ns = 0
+        last_ns, name_of = 0, self.table.function_name
         for sample in raw:
             if sample[0] - last_ns > _ONE_MOMENT_NS or sample[2] in moments[-1]:
                 moments.append({})
             moments[-1][sample[2]], last_ns = sample, sample[0]
         for moment in moments:
-            foreign = moment.keys() - known.keys() - core.own_threads
+            foreign = {
+                ident
+                for ident in moment.keys() - known.keys() - core.own_threads
+                if name_of(moment[ident][3], outermost=True) != _IN_THREADING
+            }
             waiting = [
                 ident
                 for ident, sample in moment.items()
-                if foreign and ident in known and self.table.is_in(_IN_BACKWARD, sample[3])
+                if foreign and ident not in foreign and name_of(sample[3]) == _IN_BACKWARD
             ]
             if not waiting:
                 self._not_autograd = foreign

@@ -82,10 +82,10 @@ class StackTable:
             return 0
         return self._names.setdefault(text, len(self._names) + 1)
 
-    def is_in(self, name: str, packed: bytes) -> bool:
-        """Whether the innermost frame is that of a function with this name."""
-        described = self._describe(_FRAME.unpack_from(packed)[0])
-        return bool(described and described.function.name == name)
+    def function_name(self, packed: bytes, *, outermost: bool = False) -> str:
+        """Of the innermost frame, by default."""
+        described = self._describe(_FRAME.unpack_from(packed, -_FRAME.size * outermost)[0])
+        return described.function.name if described else ""
 
     def since(self, sent: tuple[int, int, int]) -> tuple[Stacks | None, tuple[int, int, int]]:
         """What was added after the sizes in `sent`, and the sizes now."""

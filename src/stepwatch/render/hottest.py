@@ -49,7 +49,7 @@ def _rows(lines: Sequence[HotLine | WorkerLine]) -> list[Row]:
     for line in lines:
         functions.setdefault((line.function, line.file), []).append(line)
     shares = {key: sum(x.share for x in own) for key, own in functions.items()}
-    rows: list[Row] = []
+    groups: list[list[Row]] = []
     for rank, (name, file) in enumerate(sorted(shares, key=lambda key: -shares[key])):
         share, own = shares[name, file], functions[name, file]
         if not _is_shown(share, rank < _FUNCTIONS):
@@ -57,11 +57,11 @@ def _rows(lines: Sequence[HotLine | WorkerLine]) -> list[Row]:
         hot = [x for at, x in enumerate(own) if _is_shown(x.share, at < _LINES)]
         is_whole = hot and share - sum(x.share for x in hot) < _HOT_SHARE
         if is_whole and (len(hot) == 1 or name == "<module>"):
-            rows += map(row_of, hot)
+            groups += [[row_of(each)] for each in hot]
         elif hot or name != "<module>" or share >= _LARGE_SHARE:
-            rows.append(Row(f"{name} ({os.path.basename(file)})", share))
-            rows += [row_of(x, f"  {place_of(file, x.line)}") for x in hot]
-    return rows
+            below = [row_of(x, f"  {place_of(file, x.line)}") for x in hot]
+            groups.append([Row(f"{name} ({os.path.basename(file)})", share), *below])
+    return [row for group in sorted(groups, key=lambda x: -x[0].share) for row in group]
 
 
 def _is_shown(share: float, is_among_first: bool) -> bool:
@@ -85,10 +85,14 @@ def _table(titles: tuple[str, str], groups: dict[str, list[Row]], layout: Layout
     for label, group in groups.items():
         for index, row in enumerate(group):
             calls = [layout.safe(each) for each in row.calls] or [""]
-            calls.append(calls[-1].partition(".")[2] or calls[-1])  # without its class
+            calls.append(calls[-1].rpartition(".")[2] if _is_dotted(calls[-1]) else calls[-1])
             call = next((each for each in calls if cell_len(each) <= call_width), calls[-1])
             place = _shortened(layout.safe(row.place), width)
             yield Text(line("" if index else label, place, call, f"{row.share:.0%}"))
+
+
+def _is_dotted(call: str) -> bool:
+    return all(each.isidentifier() for each in call.split("."))
 
 
 def _shortened(place: str, width: int) -> str:

@@ -172,6 +172,7 @@ def _without_samples(ledger: Ledger) -> Iterator[Finding]:
             None,
             total_s,
             None,
-            f"Code between the steps takes {ledger.per_step(total_s)}. No stack samples say which.",
-            "Record with stack sampling on, or put stepwatch.span() around the suspects.",
+            f"Code between the steps takes {ledger.per_step(total_s)}. No stack samples say which, "
+            "and it may be part of the update, such as gradient clipping.",
+            "Record with stack sampling on, or put a stepwatch.span() around each suspect alone.",
         )

@@ -17,7 +17,7 @@
 enum { THREAD, GENERATOR, FRAME_OBJECT };
 
 typedef struct {
-    int ident, status, top, pile_end;                                  /* of a thread's state */
+    int ident, native_id, status, top, pile_end;                       /* of a thread's state */
     int top_in_call;                                                   /* of a call from C */
     int caller, code, function, globals, instruction, owner, variables; /* of a frame */
     int stack_size, variable_count, bytecode;                          /* of a code object */

@@ -31,7 +31,7 @@ typedef struct {
 
 typedef struct {
     unsigned long ident;
-    int native_id, was_seen, is_announced, blocks_with_gil;
+    int native_id, was_seen, is_known, blocks_with_gil;
     int64_t cpu_ns, seen_ns;
     uintptr_t root;
     Entry *last; /* in the current log */
@@ -161,9 +161,11 @@ static void tag_entry(const Tags *tags, Entry *entry)
 static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watched *watched,
                           double weight_ns, int is_gil_taken)
 {
-    int64_t cpu_ns = watched->native_id ? read_clock(CPU_CLOCK(watched->native_id)) : -1;
-    if (watched->native_id && cpu_ns < 0) /* it has ended, and a new one has its ident */
-        watched->native_id = watched->is_announced = 0;
+    if (!watched->native_id && sampler->layout.native_id != ABSENT)
+        watched->native_id = (int)STATE_FIELD(state, sampler->layout.native_id);
+    int64_t cpu_ns = watched->native_id > 0 ? read_clock(CPU_CLOCK(watched->native_id)) : -1;
+    if (cpu_ns < 0) /* it may have ended, and a new one have its ident */
+        watched->native_id = watched->is_known = 0;
     int has_run = cpu_ns < 0 || cpu_ns != watched->cpu_ns;
     int64_t now_ns = read_clock(CLOCK_MONOTONIC);
     double busy_share = (double)(cpu_ns - watched->cpu_ns) / (now_ns - watched->seen_ns + 1);
@@ -173,8 +175,9 @@ static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watc
     Entry head = {0, weight_ns, watched->ident, 0, -1, BLOCKED | GIL_HELD * is_gil_taken, 0};
     Entry *last = watched->last, *entry = NULL;
     tag_entry(sampler->tags, &head);
-    /* Most threads sleep, and only those that may run a loop need each moment apart. */
-    int is_as_before = !has_run && last && head.number < 0 && last->state & BLOCKED;
+    /* Most threads sleep. Only those that may run a loop, or be autograd's, need each moment. */
+    int is_as_before =
+        !has_run && last && last->state & BLOCKED && head.number < 0 && watched->is_known;
     if (!is_as_before) {
         Walk *walk = &desk->walk;
         if (!walk_frames(&sampler->layout, &desk->memory, state, watched->root, walk) ||
@@ -193,12 +196,11 @@ static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watc
         last->weight_ns += weight_ns;
 }
 
-/* Returns whether there is a thread that Python has not been asked about. */
-static int sample_threads(Sampler *sampler, Desk *desk, double weight_ns)
+static void sample_threads(Sampler *sampler, Desk *desk, double weight_ns)
 {
     const Layout *layout = &sampler->layout;
     ThreadState *states = desk->threads.states;
-    int count = list_threads(desk->memory.self, &desk->threads), is_gil_taken = 0, has_new = 0, kept = 0;
+    int count = list_threads(desk->memory.self, &desk->threads), is_gil_taken = 0, kept = 0;
     for (int i = 0; i < count; i++) {
         Watched *watched = watched_with(sampler, STATE_FIELD(states + i, layout->ident));
         is_gil_taken |=
@@ -212,8 +214,6 @@ static int sample_threads(Sampler *sampler, Desk *desk, double weight_ns)
         watched->was_seen = 1;
         if (watched->native_id != OWN_THREAD)
             sample_thread(sampler, desk, states + i, watched, weight_ns, is_gil_taken);
-        has_new |= !watched->is_announced;
-        watched->is_announced = 1;
     }
     for (int i = 0; i < sampler->count; i++)
         if (sampler->watched[i].was_seen) {
@@ -221,14 +221,13 @@ static int sample_threads(Sampler *sampler, Desk *desk, double weight_ns)
             sampler->watched[kept++] = sampler->watched[i];
         }
     sampler->count = kept;
-    return has_new;
 }
 
 /* Returns how long the process was suspended, if that is why it has ended. */
-static int64_t sample_until_news(Sampler *sampler, Desk *desk, long turn)
+static int64_t sample_for_turn(Sampler *sampler, Desk *desk, long turn)
 {
     int64_t stopped_ns = 0, cpu_ns = read_clock(CLOCK_THREAD_CPUTIME_ID);
-    for (int has_new = 0; !has_new && !stopped_ns;) {
+    while (!stopped_ns) {
         /* Moments are drawn whatever the script does, and so can't fall in with its steps. */
         double period_ns = sampler->period_ns, weight_ns = period_ns;
         int64_t asleep_ns = read_clock(CLOCK_MONOTONIC);
@@ -249,9 +248,9 @@ static int64_t sample_until_news(Sampler *sampler, Desk *desk, long turn)
             weight_ns += missed * period_ns;
 
         pthread_mutex_lock(&sampler->lock);
-        has_new = sample_threads(sampler, desk, weight_ns);
+        sample_threads(sampler, desk, weight_ns);
         sampler->late += overslept_ns > LATE_NS;
-        if (++sampler->taken % 8 == 0 || has_new) {
+        if (++sampler->taken % 8 == 0) {
             int64_t before_ns = cpu_ns;
             sampler->cpu_ns += (cpu_ns = read_clock(CLOCK_THREAD_CPUTIME_ID)) - before_ns;
         }
@@ -281,7 +280,7 @@ static PyObject *sampler_run(PyObject *self, PyObject *turn_number)
     if (!desk)
         return PyErr_Occurred() ? NULL : PyErr_NoMemory();
     PyThreadState *state = PyEval_SaveThread();
-    int64_t stopped_ns = sample_until_news(sampler, desk, turn);
+    int64_t stopped_ns = sample_for_turn(sampler, desk, turn);
     free(desk);
     PyEval_RestoreThread(state);
     return PyLong_FromLongLong(stopped_ns);
@@ -329,7 +328,7 @@ static PyObject *sampler_watch(PyObject *self, PyObject *args)
     Watched *watched = watched_with(sampler, ident);
     if (watched) {
         watched->native_id = native_id;
-        watched->is_announced = 1;
+        watched->is_known = 1;
     }
     pthread_mutex_unlock(&sampler->lock);
     Py_RETURN_NONE;
@@ -455,14 +454,15 @@ static PyObject *sampler_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 {
     Layout at;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "(iiiiiiiiiiiiiii)O", &at.ident, &at.status, &at.top, &at.pile_end,
-                          &at.top_in_call, &at.caller, &at.code, &at.function, &at.globals,
+    if (!PyArg_ParseTuple(args, "(iiiiiiiiiiiiiiii)O", &at.ident, &at.native_id, &at.status,
+                          &at.top, &at.pile_end, &at.top_in_call,
+                          &at.caller, &at.code, &at.function, &at.globals,
                           &at.instruction, &at.owner, &at.variables, &at.stack_size,
                           &at.variable_count, &at.bytecode, &capsule))
         return NULL;
-    const int in_state[] = {at.ident, at.status, at.top, at.pile_end},
-              in_code[] = {at.stack_size, at.variable_count, at.bytecode, 0};
-    for (int i = 0; i < 4; i++)
+    const int in_state[] = {at.ident, at.native_id, at.status, at.top, at.pile_end},
+              in_code[] = {at.stack_size, at.variable_count, at.bytecode, 0, 0};
+    for (int i = 0; i < 5; i++)
         if (in_state[i] < ABSENT || in_state[i] >= (int)(STATE_WORDS * WORD) ||
             in_code[i] < ABSENT || in_code[i] >= CODE_BYTES)
             return PyErr_Format(PyExc_ValueError, "a field lies beyond what is copied");
