@@ -122,6 +122,7 @@ TORCHS = {
 }
 OTHERS = {
     "Python's": "_DummyThread _active _asdict _children _current_frames _exit _fields _getframe "
+    "_bootstrap _nb_ops "
     "_Decompress _frozen_importlib_external _identity _lsprof _main_thread _native_id _operator "
     "_popen _replace _signal",
     "ours": "_read_view _signals",

@@ -1,6 +1,7 @@
 """The collector's work makes way for a thread that waits for the GIL."""
 
 import contextlib
+import sys
 import threading
 import time
 
@@ -13,9 +14,10 @@ MINUTE_NS = 60 * 10**9
 
 @pytest.fixture(autouse=True)
 def fresh():
-    core.start()
+    usual_s = sys.getswitchinterval()
+    core.start(), sys.setswitchinterval(60)  # so that the GIL passes only when it is offered
     yield
-    core.be_patient(0), core.stop()
+    core.be_patient(0), core.stop(), sys.setswitchinterval(usual_s)
 
 
 @contextlib.contextmanager
@@ -34,27 +36,31 @@ def script(work):
         thread.join()
 
 
-def piece(length=100_000):
-    """It keeps the GIL throughout."""
-    sum(range(length))
+def nap():
+    time.sleep(0.0001)
+
+
+def piece():
+    """It keeps the GIL for long enough that the script waits for it."""
+    sum(range(1_000_000))
     return core.make_way()
 
 
 def test_only_a_patient_thread_pauses():
-    with script(int):
+    with script(nap):
         assert not any(piece() for _ in range(5))
-        core.be_patient(MINUTE_NS // 60)
-        assert any(piece() for _ in range(200))
+        core.be_patient(MINUTE_NS // 10)
+        assert any(piece() for _ in range(50))
 
 
 def test_it_gives_up_where_the_script_always_wants_the_gil():
-    with script(int):
-        for _ in range(20):  # on a busy machine, the script may seldom get as far as waiting
-            core.be_patient(MINUTE_NS // 60)
-            for _ in range(100):
-                piece(5_000)
-            core.be_patient(MINUTE_NS // 60)
-            if not any(piece() for _ in range(20)):
+    with script(nap):
+        for _ in range(20):  # on a busy machine, the script may not have got as far as waiting
+            core.be_patient(MINUTE_NS // 30)
+            for _ in range(18):
+                piece()
+            core.be_patient(MINUTE_NS // 30)
+            if not any(piece() for _ in range(5)):
                 return
         pytest.fail("it still pauses")
 
