@@ -1,8 +1,9 @@
-"""The instructions that a tool adds to a step, counted by Valgrind, and so free of noise.
+"""The instructions that a tool adds to the smallest step, counted by Valgrind.
 
-They leave out the kernel's work and cache misses, which `step_cost` and `real_step` include.
+They leave out the kernel's work and cache misses, which `step_cost` includes.
 """
 
+import itertools
 import json
 import os
 import re
@@ -11,40 +12,28 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from results import Result
 
-# The steps of a short and a long run, whose difference leaves out starting and stopping.
-STEPS = {"smallest": (2000, 14000), "real": (20, 320)}
-TOOLS = {"smallest": ("stepwatch", "pytscope"), "real": ("stepwatch",)}
-BATCH_SIZE = 16  # for a step of about 10 ms
+FEW, MANY = 2000, 14000  # steps. The difference leaves out starting and stopping
 
 
-def _stepper(loop: str) -> Callable[[int], None]:
-    import small_transformer
-    import step_loop
+def _train(steps: int) -> None:
     import torch
+    from step_loop import loader, model, optimizer
 
-    def smallest(steps: int) -> None:
-        for _, (x, y) in zip(range(steps), step_loop.loader, strict=False):
-            step_loop.optimizer.zero_grad()
-            torch.nn.functional.mse_loss(step_loop.model(x), y).backward()
-            step_loop.optimizer.step()
-
-    def real(steps: int) -> None:
-        for x in torch.utils.data.DataLoader([sample] * BATCH_SIZE * steps, BATCH_SIZE):
-            train_on(x)
-
-    train_on, sample = small_transformer.trainer(layers=2), small_transformer.batch(1)[0]
-    return smallest if loop == "smallest" else real
+    for x, y in itertools.islice(loader, steps):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
 
 
-def _step_s(train: Callable[[int], None], steps: int) -> float:
-    train(steps)
+def _step_s(steps: int) -> float:
+    _train(steps)
     start = time.perf_counter()
-    train(steps)
+    _train(steps)
     return (time.perf_counter() - start) / steps
 
 
@@ -59,18 +48,18 @@ def _slow_our_clock(factor: float) -> None:
     )
 
 
-def _run_in_forks(loop: str, tool_name: str, native_step_s: float) -> dict[str, int]:
+def _run_in_forks(tool_name: str, native_step_s: float) -> dict[str, int]:
     """Return the forks' process ids. Each starts with the count so far."""
     import step_loop
 
-    train, pids = _stepper(loop), {}
-    factor = _step_s(train, STEPS[loop][0] // 10) / native_step_s
+    pids = {}
+    factor = _step_s(FEW // 10) / native_step_s
     if tool_name == "stepwatch":
         import stepwatch
 
         _slow_our_clock(factor)
     for name in ("nothing", tool_name):
-        for steps in STEPS[loop]:
+        for steps in (FEW, MANY):
             if not (pid := os.fork()):
                 out = Path(tempfile.mkdtemp(dir="."))
                 is_ours = name == "stepwatch"
@@ -78,14 +67,14 @@ def _run_in_forks(loop: str, tool_name: str, native_step_s: float) -> dict[str, 
                     stepwatch.profile(out, quiet=True) if is_ours else getattr(step_loop, name)(out)
                 )
                 with tool:
-                    train(steps)
+                    _train(steps)
                     os._exit(0)  # before a peer's final report. stepwatch saves its last rows
             assert os.waitpid(pid, 0)[1] == 0
             pids[f"{name} {steps}"] = pid
     return pids
 
 
-def _per_step(loop: str, tool: str, folder: Path, peers: Path) -> tuple[float, float]:
+def _per_step(tool: str, folder: Path, peers: Path) -> tuple[float, float]:
     """Without the tool, and added by it."""
     folder.mkdir()
     python = peers / "python" if tool == "pytscope" else sys.executable
@@ -96,16 +85,15 @@ def _per_step(loop: str, tool: str, folder: Path, peers: Path) -> tuple[float, f
             words, cwd=folder, stdout=subprocess.PIPE, check=True, text=True
         ).stdout
 
-    native_s = output(python, __file__, loop).strip()
+    native_s = output(python, __file__).strip()
     counter = "valgrind", "--tool=cachegrind", "--cache-sim=no", "--fair-sched=yes"
-    pids = json.loads(output(*counter, "--log-file=%p.log", python, __file__, loop, tool, native_s))
+    pids = json.loads(output(*counter, "--log-file=%p.log", python, __file__, tool, native_s))
 
     def count(name: str, steps: int) -> int:
         log = (folder / f"{pids[f'{name} {steps}']}.log").read_text()
         return int(re.findall(r"I\s+refs:\s+([\d,]+)", log)[0].replace(",", ""))
 
-    few, many = STEPS[loop]
-    bare, watched = ((count(x, many) - count(x, few)) / (many - few) for x in ("nothing", tool))
+    bare, watched = ((count(x, MANY) - count(x, FEW)) / (MANY - FEW) for x in ("nothing", tool))
     return bare, watched - bare
 
 
@@ -113,19 +101,17 @@ def measure(scratch: Path, peers: Path) -> Iterator[Result]:
     if not shutil.which("valgrind"):
         yield Result("Instructions", "not counted, since valgrind is not installed")
         return
-    for loop, tools in TOOLS.items():
-        added = {}
-        for tool in tools:
-            bare, added[tool] = _per_step(loop, tool, scratch / f"{loop}-{tool}", peers)
-            figure = f"{added[tool]:,.0f}, or {added[tool] / bare:.2%}"
-            yield Result(f"Instructions: {tool}, {loop} step", figure)
-        if "pytscope" in added:
-            share = added["stepwatch"] / added["pytscope"]
-            yield Result("Instructions: against pytscope", f"{share:.3f}")
+    added = {}
+    for tool in ("stepwatch", "pytscope"):
+        bare, added[tool] = _per_step(tool, scratch / tool, peers)
+        figure = f"{added[tool]:,.0f}, or {added[tool] / bare:.2%}"
+        yield Result(f"Instructions: added by {tool}", figure)
+    share = added["stepwatch"] / added["pytscope"]
+    yield Result("Instructions: against pytscope", f"{share:.3f}", "<= 0.125", share <= 0.125)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        print(_step_s(_stepper(sys.argv[1]), STEPS[sys.argv[1]][0]))
+    if len(sys.argv) == 1:
+        print(_step_s(FEW))
     else:
-        print(json.dumps(_run_in_forks(sys.argv[1], sys.argv[2], float(sys.argv[3]))))
+        print(json.dumps(_run_in_forks(sys.argv[1], float(sys.argv[2]))))
