@@ -3,6 +3,7 @@
 import platform
 import threading
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -115,13 +116,14 @@ def test_samples_have_their_thread_and_span(recorded):
         stop.set()
     (process,) = read_run(profiler.out).processes
     tree = StackTree(process.stacks)
-    seen = {
+    seen = Counter(
         (tree.names[x["thread_name"]], tree.names[x["span"]], stack.frames[-1].function.name)
         for x in process.samples
         if (stack := tree.stack(x["stack"])).frames
-    }
-    assert {(threading.current_thread().name, "rest", "nap"), ("uploader", "", "wait")} <= seen
-    assert {span for _, span, function in seen if function == "nap"} == {"rest"}
+    )
+    assert {(threading.current_thread().name, "rest", "nap"), ("uploader", "", "wait")} <= set(seen)
+    strays = [n for (_, span, function), n in seen.items() if function == "nap" and span != "rest"]
+    assert sum(strays) <= 1  # a span is read a microsecond after the frames
 
 
 def test_work_on_autograds_own_threads_is_the_steps_backward(recorded):

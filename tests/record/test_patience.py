@@ -42,7 +42,9 @@ def nap():
 
 def piece():
     """It keeps the GIL for long enough that the script waits for it."""
-    sum(range(1_000_000))
+    end = time.monotonic() + 0.01
+    while time.monotonic() < end:
+        pass
     return core.make_way()
 
 

@@ -29,7 +29,8 @@ def sampling(hz=1000):
     notes, found = [], []
     sampler = StackSampler(notes.append)
     sampler.start(hz)
-    time.sleep(0.05)
+    while not sampler.take():  # on a busy machine, its thread may be slow to start
+        time.sleep(0.01)
     try:
         yield found
     finally:
@@ -133,7 +134,7 @@ def test_a_thread_that_computes_without_the_gil_is_told_from_the_one_that_has_it
 
 
 def nest(depth):
-    return nest(depth - 1) if depth else time.sleep(0.05)
+    return nest(depth - 1) if depth else time.sleep(0.3)
 
 
 def test_a_deep_stack_keeps_its_innermost_frames():

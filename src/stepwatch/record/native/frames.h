@@ -11,6 +11,7 @@
 #define ATTACHED (1 << 4) /* in a thread's status, while it has the GIL */
 #define LONGEST_CODE (1 << 24)
 #define MAX_TRIES 4
+#define LOST_CORE_NS 100000
 #define LINKS 251
 
 /* A frame's owner. Later ones stand for a call from C, and have no code. */
@@ -40,6 +41,8 @@ typedef struct {
 
 typedef struct {
     int64_t time_ns;
+    const Tag *tag; /* the thread's, if it has one, which is set beforehand */
+    uintptr_t span;
     int has_gil, depth;
     uintptr_t root; /* the outermost frame's address, if that was reached */
     Frame frames[MAX_DEPTH];
@@ -132,10 +135,14 @@ static int walk_once(const Layout *layout, Memory *memory, ThreadState *state, u
                      Walk *walk)
 {
     walk->root = walk->depth = 0;
+    int64_t before_ns = read_clock(CLOCK_MONOTONIC);
     if (!take_snapshot(layout, memory, state))
         return 0;
+    walk->span = walk->tag ? walk->tag->span : 0;
     walk->has_gil = has_gil(layout, state);
     walk->time_ns = read_clock(CLOCK_MONOTONIC);
+    if (root && walk->time_ns - before_ns > LOST_CORE_NS) /* those three may be of a later moment */
+        return 0;
     uintptr_t at = STATE_FIELD(state, layout->top);
     if (layout->top_in_call != ABSENT)
         at = field_at(memory, at + layout->top_in_call, WORD);

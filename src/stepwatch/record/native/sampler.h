@@ -140,6 +140,7 @@ static Entry *add_entry(Log *log, const Entry *head, const Walk *walk)
     log->length += size;
     *entry = *head;
     entry->time_ns = walk->time_ns;
+    entry->span = walk->span;
     entry->depth = walk->depth;
     for (int i = 0; i < walk->depth; i++) {
         entry->words[2 * i] = (int64_t)walk->frames[i].code;
@@ -149,13 +150,12 @@ static Entry *add_entry(Log *log, const Entry *head, const Walk *walk)
     return entry;
 }
 
-static void tag_entry(const Tags *tags, Entry *entry)
+static const Tag *tag_of(const Tags *tags, unsigned long ident)
 {
     for (int i = 0; i < tags->used; i++)
-        if (tags->slots[i].ident == entry->ident) {
-            entry->number = tags->slots[i].number;
-            entry->span = tags->slots[i].span;
-        }
+        if (tags->slots[i].ident == ident)
+            return tags->slots + i;
+    return NULL;
 }
 
 static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watched *watched,
@@ -174,15 +174,18 @@ static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watc
 
     Entry head = {0, weight_ns, watched->ident, 0, -1, BLOCKED | GIL_HELD * is_gil_taken, 0};
     Entry *last = watched->last, *entry = NULL;
-    tag_entry(sampler->tags, &head);
+    const Tag *tag = desk->walk.tag = tag_of(sampler->tags, watched->ident);
+    head.number = tag ? tag->number : -1;
     /* Most threads sleep. Only those that may run a loop, or be autograd's, need each moment. */
     int is_as_before =
         !has_run && last && last->state & BLOCKED && head.number < 0 && watched->is_known;
     if (!is_as_before) {
         Walk *walk = &desk->walk;
         if (!walk_frames(&sampler->layout, &desk->memory, state, watched->root, walk) ||
-            !walk->depth)
+            !walk->depth) {
+            watched->last = NULL; /* it is no longer there */
             return;
+        }
         watched->root = walk->root ? walk->root : watched->root;
         if (cpu_ns < 0)
             head.state = GIL_HELD * walk->has_gil;
@@ -265,6 +268,7 @@ static Desk *new_desk(void)
     if (desk) {
         memset(desk->walk.links, 0, sizeof desk->walk.links);
         memset(desk->answers, 0, sizeof desk->answers);
+        desk->walk.tag = NULL;
         desk->memory.self = own_thread_id();
         desk->threads.count = 0;
         desk->threads.states[0].address = (uintptr_t)PyThreadState_Get();
