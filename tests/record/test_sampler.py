@@ -123,10 +123,13 @@ def test_threads_that_start_do_not_make_the_sampler_wait_for_the_gil():
 
 def test_a_thread_that_computes_without_the_gil_is_told_from_the_one_that_has_it():
     def digest():
+        may_begin.wait()
         hashlib.pbkdf2_hmac("sha256", b"", b"", 1_500_000)
 
+    may_begin = threading.Event()
+    (thread := threading.Thread(target=digest)).start()  # first, for Python 3.10 to know its id
     with sampling() as found:
-        (thread := threading.Thread(target=digest)).start()
+        may_begin.set()
         while thread.is_alive():
             with_objects()
     states = Counter(x.state for x, names in found if names == ("digest",))
