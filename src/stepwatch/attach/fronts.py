@@ -1,6 +1,6 @@
 """Python functions in front of the hooks that every step passes, for Dynamo to trace.
 
-Hooks in C cost a step half as much, so the fronts go up only when something is first compiled.
+Hooks in C cost a step less, so the fronts go up only when something is first compiled.
 """
 
 import sys
