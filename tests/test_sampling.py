@@ -1,6 +1,9 @@
 """Stack sampling of real threads and processes. Bounds are wide, since samples are random."""
 
+import os
 import platform
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -74,6 +77,22 @@ def test_functions_have_their_phase_line_and_state(recorded):
     assert (found["spin"].phase, found["nap"].phase) == ("forward", "other")
     assert (found["nap"].file, found["nap"].line) == (__file__, nap.__code__.co_firstlineno + 1)
     assert found["spin"].blocked_share < 0.2 and found["nap"].blocked_share > 0.5
+
+
+def test_a_thread_that_waits_for_a_core_is_not_blocked(recorded):
+    cores = os.sched_getaffinity(0)
+    rivals = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
+    try:
+        for pid in (0, *(each.pid for each in rivals)):
+            os.sched_setaffinity(pid, {min(cores)})
+        with recorded(sample_rate=500) as profiler:
+            train(30, before=lambda: spin(0.03))
+    finally:
+        os.sched_setaffinity(0, cores)
+        for each in rivals:
+            each.kill()
+            each.wait()
+    assert by_name(profiler.report().functions)["spin"].blocked_share < 0.25  # it has 2/3 to wait
 
 
 def test_brief_python_code_is_not_booked_to_the_call_that_releases_the_gil(recorded):

@@ -31,7 +31,7 @@ typedef struct {
 
 typedef struct {
     unsigned long ident;
-    int native_id, was_seen, is_known, blocks_with_gil;
+    int native_id, was_seen, is_known, blocks_with_gil, was_running;
     int64_t cpu_ns, seen_ns;
     uintptr_t root;
     Entry *last; /* in the current log */
@@ -189,8 +189,10 @@ static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watc
         watched->root = walk->root ? walk->root : watched->root;
         if (cpu_ns < 0)
             head.state = GIL_HELD * walk->has_gil;
-        else if (has_run && (busy_share > ALL_THE_TIME || is_running(desk, watched)))
-            head.state = RUNNING | GIL_HELD * walk->has_gil;
+        else if (has_run ? busy_share > ALL_THE_TIME || is_running(desk, watched)
+                         : watched->was_running && is_runnable(watched->native_id))
+            head.state = RUNNING | GIL_HELD * walk->has_gil; /* even if it has no core */
+        watched->was_running = head.state & RUNNING;
         entry = add_entry(sampler->log, &head, walk);
     }
     if (entry)
