@@ -71,6 +71,32 @@ def mark_for(thread: int, code: int, detail: int, /) -> None:
 def drain_events() -> tuple[bytes, int]:
     """Take the packed events, and the count of those that did not fit."""
 
+def all_concern(thread: int, events: bytes, /) -> bool:
+    """Whether each event is this thread's, or one for all threads."""
+
+def find_runs(events: bytes, max_period: int, min_repeats: int, /) -> list[tuple[int, int, int]]:
+    """Stretches in which events repeat but for their times: the first's index, period and repeats.
+
+    It may miss the start of one, or a short one.
+    """
+
+def repeat_rows(
+    events: bytes, first: int, count: int, phases: bytes, lags: bytes, row: bytes, width: int, /
+) -> bytes:
+    """A row for each of `count` steps, from the event with the index `first`.
+
+    The time before each event of a step goes to its one of the `phases`, its lag in rows later.
+    `row` gives the first start, and what follows the `width` phases in every row.
+    """
+
+def longest_row(
+    rows: bytes, row_size: int, end_ns: int, first: int, skipped: int, below_ns: int, /
+) -> tuple[int, int]:
+    """The index, or -1, and length of the longest row from `first` that is under `below_ns`.
+
+    Rows with one of the `skipped` flags don't count. The last one ends at `end_ns`.
+    """
+
 def before_optimizer(
     optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any], /
 ) -> Any: ...

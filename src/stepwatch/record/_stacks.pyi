@@ -16,6 +16,12 @@ class Sampler:
         Each has its code's id, its instruction's offset, and the ids of its function and globals.
         """
 
+    def read_directly(self) -> bool:
+        """Read this thread without system calls, if it is the process's first. Return whether.
+
+        Call it only where this thread's outermost frame is its first, and so not in a greenlet.
+        """
+
     def set_period(self, period_ns: float, /) -> None: ...
     def next_turn(self) -> int:
         """End any `run`, and return the turn for the next."""

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import sub
@@ -34,38 +35,45 @@ class Excerpts:
 
     def add(self, events: bytes, rows: bytes) -> None:
         """`rows` are those that became final with these events."""
-        self._events += events
         if rows:
-            starts = memoryview(rows).cast("q")[:: ROW.size // 8].tolist()
-            _, *last_ns, _, _, _ = ROW.unpack_from(rows, len(rows) - ROW.size)
-            ends = [*starts[1:], starts[-1] + round(sum(last_ns))]
-            for index in self._chosen(rows, list(map(sub, ends, starts))):
-                self._keep(rows[index * ROW.size :][: ROW.size], ends[index])
-            self._events = self._events[bisect_left(self._times(), starts[-1]) * EVENT.size :]
+            last_ns, *phase_ns, _, _, _ = ROW.unpack_from(rows, len(rows) - ROW.size)
+            end_ns = last_ns + round(sum(phase_ns))
+            starts = memoryview(rows).cast("q")[:: ROW.size // 8]
+            chosen = list(self._chosen(rows, end_ns))
+            needed_ns = starts[min(chosen, default=-1)]
+            is_enough = events and EVENT.unpack_from(events)[0] < needed_ns
+            self._events = events if is_enough else self._events + events
+            for index in chosen:
+                next_ns = starts[index + 1] if index + 1 < len(starts) else end_ns
+                self._keep(rows[index * ROW.size : (index + 1) * ROW.size], next_ns)
+            self._events = self._events[bisect_left(self._times(), last_ns) * EVENT.size :]
+        else:
+            self._events += events
         self._events = self._events[-_MAX_WAITING_EVENTS * EVENT.size :]
 
     def _times(self) -> memoryview:
         return memoryview(self._events).cast("q")[:: EVENT.size // 8]
 
-    def _chosen(self, rows: bytes, row_ns: list[int]) -> Iterator[int]:
-        def is_step(index: int) -> bool:
-            flags = ROW.unpack_from(rows, index * ROW.size)[-1]
-            self._trains |= bool(flags & Flag.TRAINED)
-            return not flags & (Flag.LEAD | Flag.EVALUATION * self._trains)
-
-        first = 0
-        while self._first_left and first < len(row_ns):
-            if is_step(first):
+    def _chosen(self, rows: bytes, end_ns: int) -> Iterator[int]:
+        flags, first = memoryview(rows).cast("I")[ROW.size // 4 - 1 :: ROW.size // 4], 0
+        while self._first_left and first < len(flags):
+            self._trains |= bool(flags[first] & Flag.TRAINED)
+            if not flags[first] & self._no_steps:
                 self._first_left -= 1
                 yield first
             first += 1
-        is_slower = map(int(self._slowest_ns[0]).__lt__, row_ns[first:])
-        slower = itertools.compress(itertools.count(first), is_slower)
-        longest = sorted(slower, key=row_ns.__getitem__, reverse=True)
-        for index in itertools.islice(filter(is_step, longest), _AT_ONCE):
-            if row_ns[index] > self._slowest_ns[0]:
-                heapq.heapreplace(self._slowest_ns, row_ns[index] * _CLEARLY_SLOWER)
-                yield index
+        self._trains = self._trains or any(each & Flag.TRAINED for each in set(flags))
+        row_ns = sys.maxsize
+        for _ in range(_AT_ONCE):
+            index, row_ns = core.longest_row(rows, ROW.size, end_ns, first, self._no_steps, row_ns)
+            if row_ns <= self._slowest_ns[0]:
+                return
+            heapq.heapreplace(self._slowest_ns, row_ns * _CLEARLY_SLOWER)
+            yield index
+
+    @property
+    def _no_steps(self) -> int:
+        return Flag.LEAD | Flag.EVALUATION * self._trains
 
     def _keep(self, row: bytes, end_ns: int) -> None:
         core.make_way()

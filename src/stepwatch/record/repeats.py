@@ -6,7 +6,6 @@ are the same as the rules would give.
 """
 
 import copy
-import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,13 +15,12 @@ from stepwatch.record.events import CODE_AT, EVENT
 from stepwatch.record.sample import Sample, samples_before
 from stepwatch.record.segmenter import Segmenter
 from stepwatch.record.stepper import Stepper
-from stepwatch.store.rows import PHASES, ROW, ROW_COLUMNS
+from stepwatch.store.rows import PHASES, ROW
 
 # Each of a step's intervals is given its own bit, and a row's floats hold 24.
 _MAX_PERIOD = 24
 _MIN_REPEATS = 30
 _SETTLE = 6  # steps after which the rules hold nothing from before
-_SEARCH_STRIDE = 64  # events
 _MAX_TEMPLATES = 64
 _REST_SIZE = 12  # of a row's columns after the phases
 
@@ -34,7 +32,8 @@ class _Run(NamedTuple):
 
 
 class _Template(NamedTuple):
-    intervals: list[tuple[int, int]]  # for each: its phase, and how many rows later it comes out
+    phases: bytes  # of each interval
+    lags: bytes  # how many rows later each comes out
     rest: tuple[int, ...]  # the columns after the phases
 
 
@@ -85,21 +84,21 @@ class FastRules(Rules):
         self._templates: dict[bytes, _Template | None] = {}
 
     def feed(self, events: bytes) -> bytes:
-        rows, done = [], 0
-        # torch imports numpy. A process without it is not made to.
-        for run in _find_runs(events) if "numpy" in sys.modules else ():
+        rows: list[bytes | memoryview] = []
+        done = 0
+        for run in _find_runs(events):
             step_size = len(run.step)
             settled, end = run.start + _SETTLE * step_size, run.start + run.repeats * step_size
             rows.append(super().feed(events[done : settled - step_size]))
-            rows.append(super().feed(events[settled - step_size : settled]))
+            rows.append(last_rows := super().feed(events[settled - step_size : settled]))
             done = settled
-            if (skipped := self._feed_run(events[run.start : end], run, rows[-1])) is not None:
+            if (skipped := self._feed_run(events, run, last_rows)) is not None:
                 rows.append(skipped)
                 done = end
         rows.append(super().feed(events[done:]))
         return b"".join(rows)
 
-    def _feed_run(self, events: bytes, run: _Run, last_rows: bytes) -> bytes | None:
+    def _feed_run(self, events: bytes, run: _Run, last_rows: bytes) -> memoryview | None:
         """`last_rows` is what the rules gave for the last step that they have seen of the run."""
         if len(last_rows) != ROW.size or self.stepper.is_undecided:
             return None
@@ -114,36 +113,20 @@ class FastRules(Rules):
         if not template:
             return None
         core.make_way()
-        rows = _apply(template, events, start_ns=ROW.unpack(last_rows)[0])
-        if not rows.startswith(last_rows):  # the same events, in another state
+        # From the row of the last settling step on.
+        first = (run.start + (_SETTLE - 1) * len(run.step)) // EVENT.size
+        count = run.repeats - _SETTLE + 1
+        rows = core.repeat_rows(events, first, count, *template[:2], last_rows, len(PHASES))
+        is_alike = ROW.unpack(last_rows)[1 + len(PHASES) :] == template.rest
+        if not (is_alike and rows.startswith(last_rows)):  # the same events, in another state
             del self._templates[key]
             return None
-        for index, sample in samples_before(self.unplaced, events[: -_SETTLE * len(run.step)]):
-            sample.phase = template.intervals[index % len(template.intervals)][0]
+        last = run.start + (run.repeats - _SETTLE) * len(run.step)
+        for index, sample in samples_before(self.unplaced, memoryview(events)[run.start : last]):
+            sample.phase = template.phases[index % len(template.phases)]
         # The last steps bring the rules up to date. The rows that they give span the jump.
-        super().feed(events[-_SETTLE * len(run.step) :])
-        return rows[ROW.size :]
-
-
-def _apply(template: _Template, events: bytes, start_ns: int) -> bytes:
-    """The rows of a run, from that of its last settling step on."""
-    import numpy as np
-
-    times = np.frombuffer(events, np.int64)[::3]
-    lengths = np.zeros_like(times)
-    lengths[1:] = times[1:] - times[:-1]
-    lengths = lengths.reshape(-1, len(template.intervals))
-    rows = np.empty(len(lengths) - _SETTLE + 1, ROW_COLUMNS)
-    phase_ns = np.zeros((len(rows), len(PHASES)), np.int64)
-    for index, (phase, lag) in enumerate(template.intervals):
-        core.make_way()
-        phase_ns[:, phase] += lengths[_SETTLE - 1 - lag :][: len(rows), index]
-    core.make_way()
-    row_ns = phase_ns.sum(axis=1)
-    rows["start_ns"] = start_ns + row_ns.cumsum() - row_ns
-    rows["phase_ns"] = phase_ns
-    rows["samples"], rows["batches"], rows["flags"] = template.rest
-    return rows.tobytes()
+        super().feed(events[last : last + _SETTLE * len(run.step)])
+        return memoryview(rows)[ROW.size :]
 
 
 def _learn(trial: Rules, step: bytes) -> _Template | None:
@@ -171,33 +154,15 @@ def _learn(trial: Rules, step: bytes) -> _Template | None:
     ]
     if len(rests) > 1 or any(len(place) != 1 or place[0][1] >= _SETTLE - 1 for place in places):
         return None
-    return _Template([place[0] for place in places], rests.pop())
+    phases, lags = map(bytes, zip(*(place[0] for place in places), strict=True))
+    return _Template(phases, lags, rests.pop())
 
 
 def _find_runs(events: bytes) -> Iterator[_Run]:
-    count = len(events) // EVENT.size
-    if count < _MIN_REPEATS:
-        return
-    import numpy as np
-
-    shapes = bytearray(events)
-    np.frombuffer(shapes, np.int64)[:: EVENT.size // 8] = 0  # each event's time
-    at = 0
-    while at + _MIN_REPEATS <= count:
-        start, longest = at * EVENT.size, _MAX_PERIOD * EVENT.size
-        again = shapes.find(
-            shapes[start : start + longest], start + EVENT.size, start + 2 * longest
-        )
-        repeats = 0
-        if again > 0 and (again - start) % EVENT.size == 0:
-            for stride in (64, 8, 1):
-                steps = shapes[start:again] * stride
-                while shapes.startswith(steps, start + repeats * (again - start)):
-                    repeats += stride
-        period = (again - start) // EVENT.size
-        if repeats > _MIN_REPEATS:
-            # Always from the same event, wherever the log was cut, so that one template serves.
-            codes = shapes[start + CODE_AT : again : EVENT.size]
-            shift = codes.index(min(codes)) * EVENT.size
-            yield _Run(start + shift, bytes(shapes[start + shift : again + shift]), repeats - 1)
-        at += max(_SEARCH_STRIDE, repeats * period)
+    for first, period, repeats in core.find_runs(events, _MAX_PERIOD, _MIN_REPEATS):
+        # Always from the same event, wherever the log was cut, so that one template serves.
+        codes = events[first * EVENT.size + CODE_AT : (first + period) * EVENT.size : EVENT.size]
+        start = (first + codes.index(min(codes))) * EVENT.size
+        step = bytearray(events[start : start + period * EVENT.size])
+        memoryview(step).cast("q")[:: EVENT.size // 8] = memoryview(bytes(8 * period)).cast("q")
+        yield _Run(start, bytes(step), repeats - 1)

@@ -47,7 +47,9 @@ class Sample:
         )
 
 
-def samples_before(unplaced: deque[Sample], events: bytes) -> Iterator[tuple[int, Sample]]:
+def samples_before(
+    unplaced: deque[Sample], events: bytes | memoryview
+) -> Iterator[tuple[int, Sample]]:
     """Take those before the last event, each with the index of the event that follows it."""
     times, index = memoryview(events).cast("q")[::3], 0
     while unplaced and times and unplaced[0].time_ns < times[-1]:

@@ -17,6 +17,7 @@ from stepwatch.store.samples import NO_THREAD
 
 _OWN_THREAD = -1
 _MAX_BACKLOG = 16384
+_PROGRAMS = ("__main__", "<module>"), ("runpy", "_run_module_as_main")  # outermost frames
 
 
 class Batch(NamedTuple):
@@ -114,8 +115,19 @@ def best_source() -> MemorySource | GilSource:
     if layout and hasattr(stacks, "Sampler"):
         sampler = stacks.Sampler(layout, core.tags)
         if _reads_rightly(sampler):
+            if _is_under_the_program():
+                sampler.read_directly()
             return MemorySource(sampler)
     return GilSource()
+
+
+def _is_under_the_program() -> bool:
+    """A greenlet's frames are not, and their memory is unmapped when it ends."""
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+    outermost = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return outermost in _PROGRAMS and "greenlet" not in sys.modules  # one may `exec` a script
 
 
 def _reads_rightly(sampler: "stacks.Sampler") -> bool:

@@ -151,7 +151,7 @@ class Timeline:
         self._threads[number].rules.unplaced += own
 
     def _feed(self, events: bytes) -> None:
-        if len(self._threads) == 1 and _all_concern(min(self._threads), events):
+        if len(self._threads) == 1 and core.all_concern(min(self._threads), events):
             (thread,) = self._threads.values()
             thread.feed(events)
             thread.has_changed = True
@@ -193,14 +193,3 @@ class Timeline:
         for thread in self._threads.values():
             if (final or thread.has_changed) and (rows := thread.changes(end_ns, final=final)):
                 yield rows
-
-
-def _all_concern(thread: int, events: bytes) -> bool:
-    """Compares a byte of every event at a time, which is far faster than unpacking them."""
-    own, shared = EVENT.pack(0, 0, 0, thread), EVENT.pack(0, 0, 0, ALL_THREADS)
-    columns = {at: events[at :: EVENT.size] for at in range(EVENT.size - 4, EVENT.size)}
-    shared_counts = {column.count(shared[at]) for at, column in columns.items()}
-    others = any(
-        column.translate(None, bytes([own[at], shared[at]])) for at, column in columns.items()
-    )
-    return len(shared_counts) == 1 and not others

@@ -11,6 +11,7 @@ from types import MethodType
 from typing import Any
 
 from stepwatch.record import collections_twin as _collections
+from stepwatch.record import columns_twin as _columns
 from stepwatch.record.events import ALL_THREADS, BATCH_NO_GRAD, EVENT, RAISED
 from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.record.unpatched import thread as _threading
@@ -28,6 +29,8 @@ span_cache: dict[str, Any] = {}
 
 own_threads, forget_own_threads = _collections.own_threads, _collections.forget_own_threads
 is_any_at_work = _collections.is_any_at_work
+all_concern, find_runs = _columns.all_concern, _columns.find_runs
+repeat_rows, longest_row = _columns.repeat_rows, _columns.longest_row
 run_as_own, idle = _collections.run_as_own, _collections.idle
 with_usual_thresholds, collect_soon = _collections.with_usual_thresholds, _collections.collect_soon
 

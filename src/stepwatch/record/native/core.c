@@ -3,6 +3,7 @@
  * twin.py is the same in Python, and _core.pyi documents both. The GIL guards all state.
  * The parts are compiled as one unit, so that calls between them are inlined.
  */
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -24,6 +25,7 @@
 #include "events.h"
 #include "spans.h"
 
+#include "columns.h"
 #include "probes.h"
 
 static PyObject *now_ns(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
@@ -149,6 +151,10 @@ static PyMethodDef functions[] = {
     {"mark", FAST(mark), METH_FASTCALL, NULL},
     {"mark_for", mark_for, METH_VARARGS, NULL},
     {"drain_events", drain_events, METH_NOARGS, NULL},
+    {"all_concern", all_concern, METH_VARARGS, NULL},
+    {"find_runs", find_runs, METH_VARARGS, NULL},
+    {"repeat_rows", repeat_rows, METH_VARARGS, NULL},
+    {"longest_row", longest_row, METH_VARARGS, NULL},
     {"before_optimizer", FAST(before_optimizer), METH_FASTCALL, NULL},
     {"after_optimizer", FAST(after_optimizer), METH_FASTCALL, NULL},
     {"on_gc", on_gc, METH_VARARGS, NULL},

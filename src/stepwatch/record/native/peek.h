@@ -7,6 +7,9 @@
  * Returns the bytes copied before the first bad address. */
 static long copy_in(pid_t self, const struct iovec *from, int count, void *into)
 {
+    long copied = copy_lasting(from, count, into);
+    if (copied)
+        return copied;
     struct iovec to = {into, 0};
     for (int i = 0; i < count; i++)
         to.iov_len += from[i].iov_len;
@@ -38,15 +41,18 @@ static int copy_around(Memory *memory, struct iovec first, void *into, const uin
                        int count)
 {
     struct iovec from[1 + BLOCKS] = {first};
+    int blocks = 0;
     for (int i = 0; i < 2 * count; i++) {
-        uintptr_t place = places[i % count];
+        uintptr_t own = places[i % count] & -(uintptr_t)BLOCK, start = own;
         if (i >= count)
-            place += place % BLOCK < BLOCK / 2 ? -BLOCK : BLOCK;
-        memory->starts[i] = place & -(uintptr_t)BLOCK;
-        from[1 + i] = (struct iovec){(void *)memory->starts[i], BLOCK};
+            start += places[i % count] % BLOCK < BLOCK / 2 ? -BLOCK : BLOCK;
+        if (is_lasting(own, BLOCK) && !is_lasting(start, BLOCK))
+            continue;
+        memory->starts[blocks++] = start;
+        from[blocks] = (struct iovec){(void *)start, BLOCK};
     }
     char *to = BLOCK_AT(memory, 0) - first.iov_len;
-    long copied = copy_in(memory->self, from, 1 + 2 * count, to) - (long)first.iov_len;
+    long copied = copy_in(memory->self, from, 1 + blocks, to) - (long)first.iov_len;
     memcpy(into, to, first.iov_len);
     memory->count = copied < 0 ? 0 : copied / BLOCK;
     memory->has_failed = 0;

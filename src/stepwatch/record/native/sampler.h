@@ -8,6 +8,8 @@
 #define ANSWERS 127
 #define ALWAYS_ASKED 8
 #define ASKED_EVERY 6
+#define ASKED_AT_LEAST_EVERY 24
+#define LISTED_EVERY 16 /* a new thread may have the address of one of ours that has ended */
 #define OWN_THREAD (-1) /* in place of a native id */
 
 enum { RUNNING = 1, BLOCKED = 2, GIL_HELD = 4 }; /* as in store/samples.py */
@@ -31,7 +33,7 @@ typedef struct {
 
 typedef struct {
     unsigned long ident;
-    int native_id, was_seen, is_known, blocks_with_gil, was_running;
+    int native_id, was_seen, is_known, blocks_with_gil, was_running, is_still;
     int64_t cpu_ns, seen_ns;
     uintptr_t root;
     Entry *last; /* in the current log */
@@ -56,7 +58,7 @@ typedef struct {
 
 typedef struct {
     uintptr_t place;
-    unsigned samples;
+    unsigned samples, next_asked;
     int runs;
 } Answer;
 
@@ -102,9 +104,12 @@ static int is_running(Desk *desk, Watched *watched)
                       (is_anywhere ? 0 : walk->frames[0].code + walk->frames[0].offset);
     Answer *answer = desk->answers + place % ANSWERS;
     if (answer->place != place)
-        *answer = (Answer){place, 0, 0};
-    if (++answer->samples <= ALWAYS_ASKED || answer->samples % ASKED_EVERY == 0)
+        *answer = (Answer){place, 0, 0, 0};
+    if (++answer->samples <= ALWAYS_ASKED || answer->samples >= answer->next_asked) {
+        unsigned gap = ASKED_EVERY + answer->samples / 8;
+        answer->next_asked = answer->samples + Py_MIN(gap, ASKED_AT_LEAST_EVERY);
         answer->runs = is_runnable(watched->native_id);
+    }
     watched->blocks_with_gil |= walk->has_gil && !answer->runs;
     return answer->runs;
 }
@@ -158,12 +163,40 @@ static const Tag *tag_of(const Tags *tags, unsigned long ident)
     return NULL;
 }
 
+static int64_t cpu_time_of(const Watched *watched)
+{
+    return watched->native_id > 0 ? read_clock(CPU_CLOCK(watched->native_id)) : -1;
+}
+
+/* Mostly only the main thread has run, and then the others' states are as they were. */
+static int update_threads(Sampler *sampler, Desk *desk)
+{
+    Threads *threads = &desk->threads;
+    ThreadState *main = NULL;
+    int is_same = threads->newest && threads->newest == newest_thread(threads->interpreter) &&
+                  sampler->taken % LISTED_EVERY;
+    for (ThreadState *state = threads->states; is_same && state < threads->states + threads->count;
+         state++) {
+        Watched *watched = watched_with(sampler, STATE_FIELD(state, sampler->layout.ident));
+        if (is_lasting(state->address, sizeof state->words))
+            main = state;
+        else if (!watched || !watched->seen_ns)
+            is_same = watched && watched->native_id == OWN_THREAD;
+        else if (watched->native_id != OWN_THREAD)
+            is_same = watched->is_still =
+                watched->cpu_ns >= 0 && cpu_time_of(watched) == watched->cpu_ns;
+    }
+    if (is_same && main && read_state(desk->memory.self, main->address, main))
+        return threads->count;
+    return list_threads(desk->memory.self, threads);
+}
+
 static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watched *watched,
                           double weight_ns, int is_gil_taken)
 {
     if (!watched->native_id && sampler->layout.native_id != ABSENT)
         watched->native_id = (int)STATE_FIELD(state, sampler->layout.native_id);
-    int64_t cpu_ns = watched->native_id > 0 ? read_clock(CPU_CLOCK(watched->native_id)) : -1;
+    int64_t cpu_ns = watched->is_still ? watched->cpu_ns : cpu_time_of(watched);
     if (cpu_ns < 0) /* it may have ended, and a new one have its ident */
         watched->native_id = watched->is_known = 0;
     int has_run = cpu_ns < 0 || cpu_ns != watched->cpu_ns;
@@ -205,7 +238,7 @@ static void sample_threads(Sampler *sampler, Desk *desk, double weight_ns)
 {
     const Layout *layout = &sampler->layout;
     ThreadState *states = desk->threads.states;
-    int count = list_threads(desk->memory.self, &desk->threads), is_gil_taken = 0, kept = 0;
+    int count = update_threads(sampler, desk), is_gil_taken = 0, kept = 0;
     for (int i = 0; i < count; i++) {
         Watched *watched = watched_with(sampler, STATE_FIELD(states + i, layout->ident));
         is_gil_taken |=
@@ -222,7 +255,7 @@ static void sample_threads(Sampler *sampler, Desk *desk, double weight_ns)
     }
     for (int i = 0; i < sampler->count; i++)
         if (sampler->watched[i].was_seen) {
-            sampler->watched[i].was_seen = 0;
+            sampler->watched[i].was_seen = sampler->watched[i].is_still = 0;
             sampler->watched[kept++] = sampler->watched[i];
         }
     sampler->count = kept;
@@ -273,6 +306,8 @@ static Desk *new_desk(void)
         desk->walk.tag = NULL;
         desk->memory.self = own_thread_id();
         desk->threads.count = 0;
+        desk->threads.newest = NULL;
+        desk->threads.interpreter = PyInterpreterState_Get();
         desk->threads.states[0].address = (uintptr_t)PyThreadState_Get();
     }
     return desk;
@@ -439,6 +474,32 @@ static PyObject *sampler_read_own(PyObject *self, PyObject *Py_UNUSED(unused))
     return frames;
 }
 
+static PyObject *sampler_read_directly(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    const Layout *layout = &((Sampler *)self)->layout;
+    pid_t own = own_thread_id();
+    uintptr_t here = (uintptr_t)__builtin_frame_address(0), top = getauxval(AT_RANDOM);
+    ThreadState state;
+    struct {
+        uintptr_t previous, size;
+    } chunk;
+    /* Reading the stack's lowest word has the kernel map it. */
+    if (layout->pile_end == ABSENT || here > top || top - here > FIRST_STACK ||
+        !peek(own, here - STACK_AT_HAND, WORD, &chunk) ||
+        !read_state(own, (uintptr_t)PyThreadState_Get(), &state))
+        Py_RETURN_FALSE;
+    /* The pile's current chunk and its limit lie on either side of its end. */
+    uintptr_t at = STATE_FIELD(&state, layout->pile_end - (int)WORD);
+    int holds = peek(own, at, sizeof chunk, &chunk) &&
+                at + chunk.size == STATE_FIELD(&state, layout->pile_end + (int)WORD);
+    while (holds && chunk.previous)
+        holds = peek(own, at = chunk.previous, sizeof chunk, &chunk);
+    Range ranges[LASTING] = {{state.address, state.address + sizeof state.words},
+                             {here - STACK_AT_HAND, top},
+                             {at, at + chunk.size}};
+    return PyBool_FromLong(holds && set_lasting_for_this_thread(ranges));
+}
+
 static void sampler_dealloc(PyObject *self)
 {
     PyTypeObject *type = Py_TYPE(self);
@@ -495,6 +556,7 @@ static PyMethodDef sampler_methods[] = {
     {"set_period", sampler_set_period, METH_O, NULL},
     {"watch", sampler_watch, METH_VARARGS, NULL},
     {"take", sampler_take, METH_NOARGS, NULL},
+    {"read_directly", sampler_read_directly, METH_NOARGS, NULL},
     {"read_own", sampler_read_own, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -11,6 +11,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -27,6 +28,8 @@ static int64_t read_clock(clockid_t clock)
     struct timespec time;
     return clock_gettime(clock, &time) ? -1 : (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
+
+#include "lasting.h"
 
 #include "peek.h"
 #include "tags.h"
@@ -135,6 +138,8 @@ PyMODINIT_FUNC PyInit__stacks(void)
 {
     PyObject *module = NULL, *type = NULL;
     gil_holder = dlsym(RTLD_DEFAULT, "_PyThreadState_UncheckedGet");
+    newest_thread = dlsym(RTLD_DEFAULT, "PyInterpreterState_ThreadHead");
+    pthread_atfork(NULL, NULL, forget_lasting_after_fork);
     int ready = (back_name = PyUnicode_InternFromString("f_back")) &&
                 (lasti_name = PyUnicode_InternFromString("f_lasti")) &&
                 (globals_name = PyUnicode_InternFromString("f_globals")) &&
