@@ -50,7 +50,8 @@ def rank_and_world_size() -> tuple[int, int] | None:
     if _remembered:
         return _remembered
     for rank_name, size_name in zip(_RANK_VARIABLES, _SIZE_VARIABLES, strict=True):
-        rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
+        rank = os.environ.get(rank_name, "")
+        size = rank and os.environ.get(size_name, "")
         if rank.isdecimal() and size.isdecimal() and int(size) > 1:
             return int(rank), int(size)
     return None
