@@ -1,7 +1,8 @@
 """How much slower a step of about 10 ms is with everything on, by the wall clock.
 
 Two copies of one loop take turns on one core, and only one is recorded. stepwatch's own threads
-may use the other cores, as in a real run.
+may use the other cores, as in a real run. Either copy may be 1% slower for where its memory lies,
+so halfway through a round they change roles, and a new run begins.
 """
 
 import contextlib
@@ -48,38 +49,52 @@ def _train(scratch: Path, difference: str, goes_first: bool) -> None:
         pass
     time.sleep(0.3)
 
-    leave_original_pages_behind()
-    turns, seconds, has_window = Turns(goes_first), [], threading.Event()
-    name = "tool" if turns.has_tool else "bare"
-    tool = stepwatch.profile(scratch / name, quiet=True, on_trace_ready=lambda _: has_window.set())
-    with tool if turns.has_tool or difference == "window" else contextlib.nullcontext():
-        batches = iter(torch.utils.data.DataLoader(samples, size))
-        if takes_window := turns.has_tool and difference == "window":
-            tool.capture(steps=3)
-        for _ in range(WINDOW_STEPS if difference == "window" else 1):
-            train_on(next(batches))
-        assert not takes_window or has_window.wait(60)
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # this thread only
-        for _ in range(TURNS):
-            turns.wait_for_next()
-            start = time.perf_counter()
-            for _ in range(STEPS_PER_TURN):
+    def half(turns: Turns, has_tool: bool) -> list[float]:
+        seconds, has_window, cores = [], threading.Event(), os.sched_getaffinity(0)
+        out = scratch / ("tool" if has_tool else "bare") / str(os.getpid())
+        tool = stepwatch.profile(out, quiet=True, on_trace_ready=lambda _: has_window.set())
+        with tool if has_tool or difference == "window" else contextlib.nullcontext():
+            batches = iter(torch.utils.data.DataLoader(samples, size))
+            if takes_window := has_tool and difference == "window":
+                tool.capture(steps=3)
+            for _ in range(WINDOW_STEPS if difference == "window" else 1):
                 train_on(next(batches))
-            seconds.append(time.perf_counter() - start)
-        turns.hand_over()
-    assert not turns.has_tool or tool.report().functions
-    (scratch / f"{name}.json").write_text(json.dumps(seconds))
+            assert not takes_window or has_window.wait(60)
+            os.sched_setaffinity(0, {max(cores)})  # this thread only
+            for _ in range(TURNS):
+                turns.wait_for_next()
+                start = time.perf_counter()
+                for _ in range(STEPS_PER_TURN):
+                    train_on(next(batches))
+                seconds.append(time.perf_counter() - start)
+            turns.wait_for_next()
+        assert not has_tool or tool.report().functions
+        os.sched_setaffinity(0, cores)
+        turns.wait_for_next()  # so that no run ages while the other copy makes its report
+        return seconds
+
+    leave_original_pages_behind()
+    turns = Turns(goes_first)
+    roles = [turns.has_tool] if difference == "window" else [turns.has_tool, not turns.has_tool]
+    for index, has_tool in enumerate(roles):
+        name = f"{'tool' if has_tool else 'bare'}-{index}.json"
+        (scratch / name).write_text(json.dumps(half(turns, has_tool)))
+    turns.hand_over()
     turns.end()
 
 
 def rounds(scratch: Path, difference: str) -> list[Round]:
+    def mean_of_halves(files: Iterator[Path]) -> list[float]:
+        halves = [json.loads(each.read_text()) for each in files]
+        return list(map(statistics.fmean, zip(*halves, strict=True)))
+
     measured = []
     for index in range(ROUNDS):
         folder = scratch / str(index)
         folder.mkdir()
         turn = "second" if index % 2 else "first"
         subprocess.run([sys.executable, __file__, folder, difference, turn], check=True)
-        bare, tool = (json.loads((folder / f"{x}.json").read_text()) for x in ("bare", "tool"))
+        bare, tool = (mean_of_halves(folder.glob(f"{x}-*.json")) for x in ("bare", "tool"))
         measured.append((bare, tool))
     return measured
 

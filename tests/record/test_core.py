@@ -21,7 +21,7 @@ from stepwatch.store.records import bucket_middle_ns
 @pytest.fixture(params=[_core, twin], ids=["c", "python"])
 def core(request):
     module = request.param
-    module.set_codes(Event.OPTIMIZER, Event.GC)
+    module.set_codes(Event.OPTIMIZER, Event.GC, Event.BACKWARD)
     module.set_hook("look_into", look_into)
     module.start()
     yield module

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from stepwatch.record import _core as core
+from stepwatch.record.events import Event
 
 MINUTE_NS = 60 * 10**9
 
@@ -65,6 +66,37 @@ def test_it_gives_up_where_the_script_always_wants_the_gil():
             if not any(piece() for _ in range(5)):
                 return
         pytest.fail("it still pauses")
+
+
+def test_work_waits_for_a_long_backward_pass():
+    is_inside, seen = False, []
+
+    def run_backward():
+        nonlocal is_inside
+        is_inside = True
+        time.sleep(0.05)
+        is_inside = False
+
+    backward = core.Probe(run_backward, Event.BACKWARD)
+    with script(lambda: (time.sleep(0.2), backward())):
+        core.be_patient(MINUTE_NS)
+        time.sleep(1)  # in which it sees how long they are
+        for _ in range(8):
+            time.sleep(0.07)
+            core.make_way()
+            seen.append(is_inside)
+    assert sum(seen) >= 6  # by chance it would be 2
+
+
+def test_work_goes_on_once_backward_passes_have_stopped():
+    core.be_patient(MINUTE_NS // 100)
+    core.Probe(time.sleep, Event.BACKWARD)(0.01)
+    core.make_way()  # waits for one in vain
+    core.be_patient(MINUTE_NS)
+    (alarm := threading.Timer(15, int)).start()  # another such wait would take 20 seconds
+    piece()
+    assert alarm.is_alive()
+    alarm.cancel()
 
 
 def test_a_pause_ends_once_someone_waits_for_the_work():

@@ -151,9 +151,12 @@ def be_patient(patience_ns: int, /) -> None:
 
 def make_way() -> bool:
     """Call between small pieces of work. The patient thread pauses if another waits for the GIL,
-    unless pauses have cost that thread more than they saved it. Return whether it paused."""
+    unless pauses have cost that thread more than they saved it. Return whether it paused for that.
 
-def set_codes(optimizer: int, gc: int, /) -> None: ...
+    Where backward passes are long, it also waits for the next one.
+    """
+
+def set_codes(optimizer: int, gc: int, backward: int, /) -> None: ...
 def watch_edges(code_bits: int, /) -> None: ...
 def ignore_until_awake(code_bits: int, /) -> None:
     """These events do not wake it, and are dropped before that. `start()` undoes this."""

@@ -19,4 +19,4 @@ __all__ = ["CORE_NAME", "core"]
 
 CORE_NAME = "python" if core.__name__.endswith("twin") else "c"
 
-core.set_codes(Event.OPTIMIZER, Event.GC)
+core.set_codes(Event.OPTIMIZER, Event.GC, Event.BACKWARD)

@@ -385,7 +385,7 @@ def make_way() -> bool:
     return False
 
 
-def set_codes(optimizer: int, gc: int, /) -> None:
+def set_codes(optimizer: int, gc: int, backward: int, /) -> None:
     global _optimizer_code, _gc_code
     _optimizer_code, _gc_code = optimizer, gc
 

@@ -51,11 +51,13 @@ static PyObject *set_hook(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *set_codes(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    int optimizer, gc;
-    if (!PyArg_ParseTuple(args, "ii", &optimizer, &gc) || !check_code(optimizer) || !check_code(gc))
+    int optimizer, gc, backward;
+    if (!PyArg_ParseTuple(args, "iii", &optimizer, &gc, &backward) || !check_code(optimizer) ||
+        !check_code(gc))
         return NULL;
     optimizer_code = optimizer;
     gc_code = gc;
+    backward_code = backward;
     Py_RETURN_NONE;
 }
 

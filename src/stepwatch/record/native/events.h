@@ -14,7 +14,7 @@ typedef struct {
 static Event *event_log;
 static Py_ssize_t log_length, log_capacity, lost_events;
 static uint64_t edge_codes, ignored_codes;
-static int optimizer_code, gc_code;
+static int optimizer_code, gc_code, backward_code;
 
 static int call_edge_hook(Thread *thread, Event event)
 {

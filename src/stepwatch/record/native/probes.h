@@ -133,7 +133,11 @@ static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
     PyObject *result = NULL;
     if (log_event(code, (intptr_t)subject) == 0) {
         thread->inside |= bit;
+        if (probe->code == backward_code)
+            note_backward(1);
         result = PyObject_Call(probe->function, args, keywords);
+        if (probe->code == backward_code)
+            note_backward(0);
         thread->inside &= ~bit;
     }
     int64_t detail = result && probe->fetches ? describe_fetch(subject, result) : 0;
