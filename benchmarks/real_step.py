@@ -1,12 +1,10 @@
 """How much slower a step of about 10 ms is with everything on, by the wall clock.
 
 Two copies of one loop take turns on one core, and only one is recorded. stepwatch's own threads
-may use the other cores, as in a real run. Either copy may be 1% slower for where its memory lies,
-so halfway through a round they change roles, and a new run begins.
+may use the other cores, as in a real run. Halfway they change roles, and a new run begins.
 """
 
 import contextlib
-import json
 import os
 import random
 import statistics
@@ -19,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from results import Result
-from turns import Turns, leave_original_pages_behind
+from turns import Turns, leave_original_pages_behind, read_halves, save_half
 
 ROUNDS = 8
 TURNS, STEPS_PER_TURN = 500, 3
@@ -75,27 +73,20 @@ def _train(scratch: Path, difference: str, goes_first: bool) -> None:
 
     leave_original_pages_behind()
     turns = Turns(goes_first)
-    roles = [turns.has_tool] if difference == "window" else [turns.has_tool, not turns.has_tool]
-    for index, has_tool in enumerate(roles):
-        name = f"{'tool' if has_tool else 'bare'}-{index}.json"
-        (scratch / name).write_text(json.dumps(half(turns, has_tool)))
+    for has_tool in turns.roles(swaps=difference != "window"):
+        save_half(scratch, has_tool, half(turns, has_tool))
     turns.hand_over()
     turns.end()
 
 
 def rounds(scratch: Path, difference: str) -> list[Round]:
-    def mean_of_halves(files: Iterator[Path]) -> list[float]:
-        halves = [json.loads(each.read_text()) for each in files]
-        return list(map(statistics.fmean, zip(*halves, strict=True)))
-
     measured = []
     for index in range(ROUNDS):
         folder = scratch / str(index)
         folder.mkdir()
         turn = "second" if index % 2 else "first"
         subprocess.run([sys.executable, __file__, folder, difference, turn], check=True)
-        bare, tool = (mean_of_halves(folder.glob(f"{x}-*.json")) for x in ("bare", "tool"))
-        measured.append((bare, tool))
+        measured.append(read_halves(folder))
     return measured
 
 

@@ -1,6 +1,5 @@
 """The time added to each step, against pytscope and TraceML."""
 
-import json
 import os
 import statistics
 import subprocess
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from results import Result, median_with_interval
+from turns import read_halves
 
 ROUNDS = 4
 LOOP = str(Path(__file__).with_name("step_loop.py"))
@@ -29,8 +29,7 @@ def _pairs(tool: str, folder: Path, peers: Path, turn: str) -> list[tuple[float,
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{tool} failed:\n{done.stdout}{done.stderr}")
-    bare, watched = (json.loads((folder / f"{name}.json").read_text()) for name in ("bare", "tool"))
-    return list(zip(bare, watched, strict=True))
+    return list(zip(*read_halves(folder), strict=True))
 
 
 def measure(scratch: Path, peers: Path) -> Iterator[Result]:

@@ -6,7 +6,6 @@ are compared, which counts the tool's background threads too.
 """
 
 import contextlib
-import json
 import os
 import sys
 import time
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
-from turns import Turns, leave_original_pages_behind
+from turns import Turns, leave_original_pages_behind, save_half
 
 STEPS_PER_TURN = 20
 TURNS_PER_BLOCK = 150  # over a second, to take in work that is done by the clock
@@ -99,10 +98,12 @@ def main(tool_name: str, scratch: Path, goes_first: bool) -> None:
     if tool is not traceml:  # it has threads already, which a fork would leave behind
         leave_original_pages_behind()
     turns = Turns(goes_first)
-    with (tool if turns.has_tool else nothing)(scratch / "out") as around_step:
-        step_s = train(around_step, turns.wait_for_next)
-        turns.hand_over()
-    (scratch / ("tool.json" if turns.has_tool else "bare.json")).write_text(json.dumps(step_s))
+    for index, has_tool in enumerate(turns.roles(swaps=tool is not traceml)):  # it can't be stopped
+        with (tool if has_tool else nothing)(scratch / f"out-{index}") as around_step:
+            save_half(scratch, has_tool, train(around_step, turns.wait_for_next))
+            turns.wait_for_next()
+        turns.wait_for_next()  # so that no run ages while the other copy makes its report
+    turns.hand_over()
     turns.end()
 
 

@@ -1,7 +1,10 @@
 """Two copies of one process that take turns, so that a drifting machine slows both alike."""
 
+import json
 import os
+import statistics
 import sys
+from pathlib import Path
 
 
 def leave_original_pages_behind() -> None:
@@ -22,6 +25,10 @@ class Turns:
         if self.has_tool != tool_goes_first:
             os.read(self._in, 1)
 
+    def roles(self, *, swaps: bool) -> list[bool]:
+        """Whether it has the tool in each half. A copy may be 1% slower for where its memory lies."""
+        return [self.has_tool, not self.has_tool] if swaps else [self.has_tool]
+
     def hand_over(self) -> None:
         os.write(self._out, b".")
 
@@ -34,3 +41,19 @@ class Turns:
         if not self.has_tool:
             os._exit(0)
         os.wait()
+
+
+def save_half(folder: Path, has_tool: bool, seconds: list[float]) -> None:
+    (folder / f"{'tool' if has_tool else 'bare'}-{os.getpid()}.json").write_text(
+        json.dumps(seconds)
+    )
+
+
+def read_halves(folder: Path) -> tuple[list[float], list[float]]:
+    """Without the tool and with it: each time's mean over the halves."""
+
+    def means(name: str) -> list[float]:
+        halves = [json.loads(each.read_text()) for each in folder.glob(f"{name}-*.json")]
+        return list(map(statistics.fmean, zip(*halves, strict=True)))
+
+    return means("bare"), means("tool")

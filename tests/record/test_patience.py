@@ -78,25 +78,26 @@ def test_work_waits_for_a_long_backward_pass():
         is_inside = False
 
     backward = core.Probe(run_backward, Event.BACKWARD)
-    with script(lambda: (time.sleep(0.2), backward())):
+    with script(lambda: ([nap() for _ in range(1000)], backward())):
         core.be_patient(MINUTE_NS)
-        time.sleep(1)  # in which it sees how long they are
-        for _ in range(8):
-            time.sleep(0.07)
-            core.make_way()
-            seen.append(is_inside)
-    assert sum(seen) >= 6  # by chance it would be 2
+        core.Probe(time.sleep, Event.BACKWARD)(0.01)  # which shows that they are long
+        for _ in range(10):
+            while is_inside:
+                nap()
+            if piece():
+                seen.append(is_inside)
+    assert sum(seen) > len(seen) * 0.6  # by chance it would be a quarter
 
 
 def test_work_goes_on_once_backward_passes_have_stopped():
-    core.be_patient(MINUTE_NS // 100)
-    core.Probe(time.sleep, Event.BACKWARD)(0.01)
-    core.make_way()  # waits for one in vain
-    core.be_patient(MINUTE_NS)
-    (alarm := threading.Timer(15, int)).start()  # another such wait would take 20 seconds
-    piece()
-    assert alarm.is_alive()
-    alarm.cancel()
+    with script(nap):
+        core.be_patient(MINUTE_NS // 10)
+        core.Probe(time.sleep, Event.BACKWARD)(0.01)
+        assert any(piece() for _ in range(50))  # it has waited for one in vain
+        core.be_patient(MINUTE_NS)
+        (alarm := threading.Timer(18, int)).start()  # another such wait would take 20 seconds
+        assert any(piece() for _ in range(50)) and alarm.is_alive()
+        alarm.cancel()
 
 
 def test_a_pause_ends_once_someone_waits_for_the_work():

@@ -151,9 +151,9 @@ def be_patient(patience_ns: int, /) -> None:
 
 def make_way() -> bool:
     """Call between small pieces of work. The patient thread pauses if another waits for the GIL,
-    unless pauses have cost that thread more than they saved it. Return whether it paused for that.
+    unless pauses have cost that thread more than they saved it. Return whether it paused.
 
-    Where backward passes are long, it also waits for the next one.
+    Where backward passes are long, a pause outside one lasts until the next.
     """
 
 def set_codes(optimizer: int, gc: int, backward: int, /) -> None: ...

@@ -62,6 +62,6 @@ def longest_row(
     own = memoryview(rows)[first * row_size :]
     starts = own.cast("q")[:: row_size // 8].tolist()
     flags = own.cast("I")[row_size // 4 - 1 :: row_size // 4]
-    lengths = enumerate(zip(map(sub, [*starts[1:], end_ns], starts), flags), first)  # noqa: B905
+    lengths = enumerate(zip(map(sub, [*starts[1:], end_ns], starts), flags, strict=True), first)
     fitting = ((at, ns) for at, (ns, each) in lengths if 0 <= ns < below_ns and not each & skipped)
     return max(fitting, key=lambda each: each[1], default=(-1, 0))

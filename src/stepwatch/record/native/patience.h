@@ -52,8 +52,8 @@ static int offer_gil(int64_t left_ns)
     int64_t before_ns = real_now();
     PyThreadState *state = PyEval_SaveThread();
     int was_wanted = real_now() - before_ns > WAKING_NS;
-    int is_rung = was_wanted && is_rung_within(bell, has_lulls ? HANDOVER_NS : left_ns / PAUSES);
-    if (has_lulls && !is_rung && !patience.is_in_backward)
+    if (was_wanted && !is_rung_within(bell, has_lulls ? HANDOVER_NS : left_ns / PAUSES) &&
+        has_lulls && !patience.is_in_backward)
         has_waited_in_vain = !is_rung_within(bell, left_ns / LULL_WAITS);
     PyEval_RestoreThread(state);
     patience.has_lulls &= !has_waited_in_vain;
@@ -67,8 +67,7 @@ static PyObject *make_way(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unuse
     if (!patience.thread || patience.thread != PyThread_get_thread_ident())
         Py_RETURN_FALSE;
     int64_t now_ns = real_now(), worked_ns = now_ns - patience.resumed_ns;
-    int awaits_lull = patience.has_lulls && !patience.is_in_backward;
-    if ((worked_ns < PIECE_NS && !awaits_lull) || now_ns >= patience.until_ns)
+    if (worked_ns < PIECE_NS || now_ns >= patience.until_ns)
         Py_RETURN_FALSE;
     int has_paused = offer_gil(patience.until_ns - now_ns);
     patience.resumed_ns = real_now();
