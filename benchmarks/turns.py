@@ -26,7 +26,7 @@ class Turns:
             os.read(self._in, 1)
 
     def roles(self, *, swaps: bool) -> list[bool]:
-        """Whether it has the tool in each half. A copy may be 1% slower for where its memory lies."""
+        """Whether it has the tool in each half. Where its memory lies can slow a copy by 1%."""
         return [self.has_tool, not self.has_tool] if swaps else [self.has_tool]
 
     def hand_over(self) -> None:
