@@ -97,18 +97,19 @@ class Excerpts:
 
 def _replayed(events: bytes, start_ns: int, end_ns: int, is_guided: bool) -> list[tuple[int, int]]:
     """Each phase in turn, with its time. The rules place a probe between each two events."""
-    guided, segmenter = GuidedRules(start_ns, True), Segmenter(start_ns, _ignore, lead=False)
+    guided = GuidedRules(start_ns, True) if is_guided else None
+    segmenter = Segmenter(start_ns, _ignore, lead=False)
     probes: list[Sample] = []
     now_ns = start_ns
     for event in [*EVENT.iter_unpack(events), None]:
         if (until_ns := min(event[0], end_ns) if event else end_ns) > now_ns:
             probes.append(probe := Sample(now_ns, until_ns - now_ns, 0, 0, 0, 0, 0))
             now_ns = until_ns
-            if is_guided:
+            if guided:
                 probe.phase = guided.state[0]
             else:
                 segmenter.place(probe)
-        if event and is_guided:
+        if event and guided:
             guided.feed(EVENT.pack(*event))
         elif event:
             segmenter.feed([event])

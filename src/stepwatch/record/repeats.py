@@ -49,9 +49,11 @@ class Rules:
         """Return the rows that are now final."""
         done = 0
         for index, sample in samples_before(self.unplaced, events):
-            self.segmenter.feed(EVENT.iter_unpack(events[done : index * EVENT.size]))
+            if index * EVENT.size > done:
+                self.segmenter.feed(EVENT.iter_unpack(events[done : index * EVENT.size]))
             self.segmenter.place(sample)
             done = index * EVENT.size
+            core.make_way()
         self.segmenter.feed(EVENT.iter_unpack(events[done:]))
         return self.stepper.take_rows()
 
@@ -124,6 +126,7 @@ class FastRules(Rules):
         last = run.start + (run.repeats - _SETTLE) * len(run.step)
         for index, sample in samples_before(self.unplaced, memoryview(events)[run.start : last]):
             sample.phase = template.phases[index % len(template.phases)]
+        core.make_way()
         # The last steps bring the rules up to date. The rows that they give span the jump.
         super().feed(events[last : last + _SETTLE * len(run.step)])
         return memoryview(rows)[ROW.size :]

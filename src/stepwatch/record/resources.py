@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from typing import Any
 
 import msgspec
 import psutil
@@ -10,11 +11,9 @@ from stepwatch.record.accelerator import Accelerator
 from stepwatch.record.core import core
 from stepwatch.record.limits import Limits, scheduler_times_s
 from stepwatch.record.nvml import Utilization
+from stepwatch.record.stored import stored
 from stepwatch.record.unpatched import times
 from stepwatch.store.records import Resources
-
-if sys.platform == "linux":
-    from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 
 _BLOCK_BYTES = 512
 _LIMITS_INTERVAL_NS = 30_000_000_000
@@ -102,9 +101,12 @@ def combine_samples(earlier: Resources, later: Resources) -> Resources:
 
 
 def _own_read_bytes(process: psutil.Process) -> int | None:
-    if sys.platform == "linux":  # the same count as psutil's, at a tenth of the cost
-        return sum(getrusage(x).ru_inblock for x in (RUSAGE_SELF, RUSAGE_CHILDREN)) * _BLOCK_BYTES
-    return _read_bytes(process)
+    """On Linux, psutil's count can be had without opening a file."""
+    usage: Any = sys.modules.get("resource")  # as psutil imported it: it may be the script's own
+    if not (sys.platform == "linux" and "getrusage" in stored(usage)):
+        return _read_bytes(process)
+    both = usage.RUSAGE_SELF, usage.RUSAGE_CHILDREN
+    return int(sum(usage.getrusage(each).ru_inblock for each in both)) * _BLOCK_BYTES
 
 
 def _read_bytes(process: psutil.Process) -> int | None:

@@ -2,11 +2,12 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import starmap
+from operator import attrgetter
 
-from stepwatch.record.core import core
-from stepwatch.store.samples import SAMPLE
+from stepwatch.store.samples import SAMPLE, SAMPLE_COLUMNS
 
 # Its time and weight; its thread's ident, packed stack and number; its span's id; and its state.
 RawSample = tuple[int, float, int, bytes, int, int, int]
@@ -34,17 +35,12 @@ class Sample:
             self.state,
         )
 
-    def pack(self) -> bytes:
-        return SAMPLE.pack(
-            self.time_ns,
-            self.weight_ns,
-            self.stack,
-            self.thread,
-            self.thread_name,
-            self.span,
-            self.phase,
-            self.state,
-        )
+
+_stored_fields = attrgetter(*(name for name, _ in SAMPLE_COLUMNS))
+
+
+def pack_samples(samples: Iterable[Sample]) -> Iterator[bytes]:
+    return starmap(SAMPLE.pack, map(_stored_fields, samples))
 
 
 def samples_before(
@@ -53,7 +49,6 @@ def samples_before(
     """Take those before the last event, each with the index of the event that follows it."""
     times, index = memoryview(events).cast("q")[::3], 0
     while unplaced and times and unplaced[0].time_ns < times[-1]:
-        core.make_way()
         sample = unplaced.popleft()
         index = bisect_right(times, sample.time_ns, index)
         yield index, sample

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 
-from stepwatch.record.sample import Sample
+from stepwatch.record.sample import Sample, pack_samples
 from stepwatch.record.stack_table import StackTable
 from stepwatch.store.records import Record, Samples
 from stepwatch.store.samples import NO_PHASE, NO_THREAD
@@ -21,7 +21,7 @@ class SampleLog:
         self._sent = (0, 0, 0)
 
     def add_single(self, samples: list[Sample]) -> None:
-        self._single.extend(map(Sample.pack, samples))
+        self._single.extend(pack_samples(samples))
 
     def merge(self, sample: Sample) -> None:
         key = sample.stack, sample.thread_name, sample.span, sample.state
@@ -36,7 +36,7 @@ class SampleLog:
         packed = b"".join(self._single)
         self._single.clear()
         if merged_too:
-            packed += b"".join(map(Sample.pack, self._merged.values()))
+            packed += b"".join(pack_samples(self._merged.values()))
             self._merged = {}
         if packed and self.table:
             stacks, self._sent = self.table.since(self._sent)

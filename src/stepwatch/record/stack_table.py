@@ -73,7 +73,6 @@ class StackTable:
             self._codes = {}
 
     def number(self, packed: bytes) -> int:
-        core.make_way()
         known = self._stacks.get(packed)
         return known[0] if known else self._add(packed)
 

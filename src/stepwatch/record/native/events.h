@@ -29,7 +29,7 @@ static int call_edge_hook(Thread *thread, Event event)
     return result;
 }
 
-static int append_event(Thread *thread, int32_t number, int code, int64_t detail)
+static inline int append_event(Thread *thread, int32_t number, int code, int64_t detail)
 {
     if (log_length == log_capacity) {
         Py_ssize_t capacity = log_capacity ? log_capacity * 2 : 1024;
@@ -46,10 +46,9 @@ static int append_event(Thread *thread, int32_t number, int code, int64_t detail
     return (edge_codes >> code & 1) && !thread->in_edge_hook ? call_edge_hook(thread, event) : 0;
 }
 
-static int log_event(int code, int64_t detail)
+static int log_event_of(Thread *thread, int code, int64_t detail)
 {
-    Thread *thread = recording ? this_thread() : NULL;
-    if (!thread || (!awake && (ignored_codes >> code & 1)))
+    if (!recording || !thread || (!awake && (ignored_codes >> code & 1)))
         return 0;
     if (are_raised && !is_own_thread() && collect_if_due() < 0)
         return -1;
@@ -61,6 +60,11 @@ static int log_event(int code, int64_t detail)
     if (append_event(thread, thread->number, code, detail) < 0)
         return -1;
     return ring == RINGS ? call_hook(ON_STEP, NULL, NULL, NULL) : 0;
+}
+
+static int log_event(int code, int64_t detail)
+{
+    return recording ? log_event_of(this_thread(), code, detail) : 0;
 }
 
 static int check_code(long code)

@@ -25,6 +25,8 @@ static int is_lasting(uintptr_t address, size_t size)
 __attribute__((no_sanitize_address)) static long copy_lasting(const struct iovec *from, int count,
                                                               char *into)
 {
+    if (!is_lasting((uintptr_t)from->iov_base, from->iov_len))
+        return 0; /* so the collector, which has the GIL, never waits for the lock */
     int is_whole = 1;
     long copied = 0;
     pthread_mutex_lock(&lasting.lock);

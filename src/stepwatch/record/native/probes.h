@@ -131,7 +131,7 @@ static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
     int code = is_false ? probe->code_if_false : probe->code;
     PyObject *subject = probe->fetches && Py_SIZE(args) > 0 ? PyTuple_GetItem(args, 0) : NULL;
     PyObject *result = NULL;
-    if (log_event(code, (intptr_t)subject) == 0) {
+    if (log_event_of(thread, code, (intptr_t)subject) == 0) {
         thread->inside |= bit;
         if (probe->code == backward_code)
             note_backward(1);
@@ -142,14 +142,14 @@ static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
     }
     int64_t detail = result && probe->fetches ? describe_fetch(subject, result) : 0;
     if (result && !PyErr_Occurred()) {
-        if (log_event(code + 1, detail) < 0)
+        if (log_event_of(thread, code + 1, detail) < 0)
             Py_CLEAR(result);
         return result;
     }
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     Py_XDECREF(result);
-    if (log_event(code + 1, RAISED) == 0) {
+    if (log_event_of(thread, code + 1, RAISED) == 0) {
         PyErr_Restore(type, value, traceback);
     } else {
         Py_XDECREF(type);

@@ -6,10 +6,10 @@
 #define LATE_NS 500000
 #define ALL_THE_TIME 0.97 /* less what our own samples take from it */
 #define ANSWERS 127
-#define ALWAYS_ASKED 8
+#define ALWAYS_ASKED 4
 #define ASKED_EVERY 6
 #define ASKED_AT_LEAST_EVERY 24
-#define LISTED_EVERY 16 /* a new thread may have the address of one of ours that has ended */
+#define LISTED_EVERY 64 /* a new thread may have the address of one of ours that has ended */
 #define OWN_THREAD (-1) /* in place of a native id */
 
 enum { RUNNING = 1, BLOCKED = 2, GIL_HELD = 4 }; /* as in store/samples.py */
@@ -306,8 +306,7 @@ static Desk *new_desk(void)
         desk->walk.tag = NULL;
         desk->memory.self = own_thread_id();
         desk->threads.count = 0;
-        desk->threads.newest = NULL;
-        desk->threads.interpreter = PyInterpreterState_Get();
+        desk->threads.newest = desk->threads.interpreter = NULL;
         desk->threads.states[0].address = (uintptr_t)PyThreadState_Get();
     }
     return desk;
@@ -320,6 +319,10 @@ static PyObject *sampler_run(PyObject *self, PyObject *turn_number)
     Desk *desk = PyErr_Occurred() ? NULL : new_desk();
     if (!desk)
         return PyErr_Occurred() ? NULL : PyErr_NoMemory();
+    /* From Python 3.11, the first interpreter is a static variable. */
+    PyInterpreterState *interpreter = PyInterpreterState_Get();
+    if (newest_thread && sampler->layout.pile_end != ABSENT && !PyInterpreterState_GetID(interpreter))
+        desk->threads.interpreter = interpreter;
     PyThreadState *state = PyEval_SaveThread();
     int64_t stopped_ns = sample_for_turn(sampler, desk, turn);
     free(desk);

@@ -5,7 +5,8 @@
 
 typedef struct {
     int count;
-    void *interpreter, *newest; /* the head of its list, when that was last read */
+    void *interpreter; /* only one that is never freed */
+    void *newest;      /* the head of its list, when that was last read */
     ThreadState states[MAX_THREADS]; /* our own first */
     uintptr_t links[MAX_THREADS][2];
     struct iovec parts[2 * MAX_THREADS];
@@ -26,7 +27,7 @@ static int read_again(pid_t self, Threads *threads)
 
 static int list_threads(pid_t self, Threads *threads)
 {
-    threads->newest = newest_thread ? newest_thread(threads->interpreter) : NULL;
+    threads->newest = threads->interpreter ? newest_thread(threads->interpreter) : NULL;
     if (read_again(self, threads))
         return threads->count;
     ThreadState *own = threads->states, *state = own + 1;
