@@ -124,7 +124,7 @@ OTHERS = {
     "Python's": "_DummyThread _active _asdict _children _current_frames _exit _fields _getframe "
     "_bootstrap _nb_ops "
     "_Decompress _frozen_importlib_external _identity _lsprof _main_thread _native_id _operator "
-    "_popen _replace _signal",
+    "_popen _replace _run_module_as_main _signal",
     "ours": "_read_view _signals",
     "Lightning's": "_batches_that_stepped _early_exit _interrupt _run _run_stage "
     "_wrapping_function",

@@ -1,7 +1,6 @@
 """The core's passes over packed events and rows, in C and in Python."""
 
 import itertools
-import sys
 
 import pytest
 from hypothesis import given
@@ -73,11 +72,11 @@ def test_nothing_beyond_the_events_or_the_row_is_touched(first, count, phase, la
 @given(
     st.lists(st.tuples(st.integers(1, 9), st.integers(0, 3)), min_size=1),
     st.integers(0, 3),
-    st.sampled_from([5, sys.maxsize]),
+    st.integers(1, 4),
 )
-def test_the_longest_row_is_the_first_of_those_that_count(core, rows, first, below_ns):
+def test_the_longest_rows_include_equal_ones(core, rows, first, count):
     *starts, end_ns = itertools.accumulate((ns for ns, _ in rows), initial=100)
     packed = b"".join(row(start, flags=x[1]) for start, x in zip(starts, rows, strict=True))
-    lengths = [ns * (at >= first and ns < below_ns and x < 2) for at, (ns, x) in enumerate(rows)]
-    expected = (lengths.index(max(lengths)), max(lengths)) if any(lengths) else (-1, 0)
-    assert core.longest_row(packed, ROW.size, end_ns, first, 2, below_ns) == expected
+    counted = [(at, ns) for at, (ns, flags) in enumerate(rows) if at >= first and flags < 2]
+    expected = sorted(counted, key=lambda each: -each[1])[:count]
+    assert core.longest_rows(packed, ROW.size, end_ns, first, 2, count) == expected

@@ -89,10 +89,10 @@ def repeat_rows(
     `row` gives the first start, and what follows the `width` phases in every row.
     """
 
-def longest_row(
-    rows: bytes, row_size: int, end_ns: int, first: int, skipped: int, below_ns: int, /
-) -> tuple[int, int]:
-    """The index, or -1, and length of the longest row from `first` that is under `below_ns`.
+def longest_rows(
+    rows: bytes, row_size: int, end_ns: int, first: int, skipped: int, count: int, /
+) -> list[tuple[int, int]]:
+    """The index and length of the longest rows from `first`, the earlier of two equal ones first.
 
     Rows with one of the `skipped` flags don't count. The last one ends at `end_ns`.
     """

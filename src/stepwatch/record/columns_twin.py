@@ -1,5 +1,6 @@
 """native/columns.h in Python. _core.pyi documents both."""
 
+import heapq
 import sys
 from operator import sub
 
@@ -56,12 +57,12 @@ def repeat_rows(
     return rows.tobytes()
 
 
-def longest_row(
-    rows: bytes, row_size: int, end_ns: int, first: int, skipped: int, below_ns: int, /
-) -> tuple[int, int]:
+def longest_rows(
+    rows: bytes, row_size: int, end_ns: int, first: int, skipped: int, count: int, /
+) -> list[tuple[int, int]]:
     own = memoryview(rows)[first * row_size :]
     starts = own.cast("q")[:: row_size // 8].tolist()
     flags = own.cast("I")[row_size // 4 - 1 :: row_size // 4]
     lengths = enumerate(zip(map(sub, [*starts[1:], end_ns], starts), flags, strict=True), first)
-    fitting = ((at, ns) for at, (ns, each) in lengths if 0 <= ns < below_ns and not each & skipped)
-    return max(fitting, key=lambda each: each[1], default=(-1, 0))
+    fitting = ((at, ns) for at, (ns, each) in lengths if ns > 0 and not each & skipped)
+    return heapq.nlargest(count, fitting, key=lambda each: each[1])

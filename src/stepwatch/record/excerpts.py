@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import sub
@@ -63,9 +62,8 @@ class Excerpts:
                 yield first
             first += 1
         self._trains = self._trains or any(each & Flag.TRAINED for each in set(flags))
-        row_ns = sys.maxsize
-        for _ in range(_AT_ONCE):
-            index, row_ns = core.longest_row(rows, ROW.size, end_ns, first, self._no_steps, row_ns)
+        longest = core.longest_rows(rows, ROW.size, end_ns, first, self._no_steps, _AT_ONCE)
+        for index, row_ns in longest:
             if row_ns <= self._slowest_ns[0]:
                 return
             heapq.heapreplace(self._slowest_ns, row_ns * _CLEARLY_SLOWER)

@@ -30,7 +30,7 @@ span_cache: dict[str, Any] = {}
 own_threads, forget_own_threads = _collections.own_threads, _collections.forget_own_threads
 is_any_at_work = _collections.is_any_at_work
 all_concern, find_runs = _columns.all_concern, _columns.find_runs
-repeat_rows, longest_row = _columns.repeat_rows, _columns.longest_row
+repeat_rows, longest_rows = _columns.repeat_rows, _columns.longest_rows
 run_as_own, idle = _collections.run_as_own, _collections.idle
 with_usual_thresholds, collect_soon = _collections.with_usual_thresholds, _collections.collect_soon
 

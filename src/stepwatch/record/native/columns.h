@@ -1,6 +1,7 @@
 /* Passes over thousands of packed events or rows, which Python would make an object of each. */
 #define SEARCH_STRIDE 64 /* events */
 #define MAX_PHASES 32
+#define MAX_LONGEST 16
 
 static int is_alike(const Event *a, const Event *b)
 {
@@ -98,26 +99,41 @@ static PyObject *repeat_rows(PyObject *Py_UNUSED(module), PyObject *args)
     return rows;
 }
 
-static PyObject *longest_row(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *longest_rows(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *rows;
-    Py_ssize_t size, row_size, first, longest = -1;
-    long long end_ns, longest_ns = 0, below_ns;
+    Py_ssize_t size, row_size, first;
+    long long end_ns;
     unsigned skipped;
-    if (!PyArg_ParseTuple(args, "y#nLnIL", &rows, &size, &row_size, &end_ns, &first, &skipped,
-                          &below_ns))
+    int count;
+    if (!PyArg_ParseTuple(args, "y#nLnIi", &rows, &size, &row_size, &end_ns, &first, &skipped,
+                          &count))
         return NULL;
-    if (row_size < (Py_ssize_t)(sizeof(int64_t) + sizeof(uint32_t)) || first < 0)
-        return PyErr_Format(PyExc_ValueError, "a row has a start and flags");
+    if (row_size < (Py_ssize_t)(sizeof(int64_t) + sizeof(uint32_t)) || first < 0 || count < 1 ||
+        count > MAX_LONGEST)
+        return PyErr_Format(PyExc_ValueError, "the rows are too short, or too many are asked for");
+    struct {
+        Py_ssize_t index;
+        long long ns;
+    } longest[MAX_LONGEST + 1] = {{0}};
     for (Py_ssize_t index = size / row_size - 1; index >= first; index--) {
         int64_t start_ns;
         uint32_t flags;
         memcpy(&start_ns, rows + index * row_size, sizeof start_ns);
         memcpy(&flags, rows + (index + 1) * row_size - sizeof flags, sizeof flags);
-        int64_t length_ns = end_ns - start_ns;
-        if (length_ns >= longest_ns && length_ns < below_ns && !(flags & skipped))
-            longest = index, longest_ns = length_ns;
+        int place = count;
+        for (; !(flags & skipped) && place && end_ns - start_ns >= longest[place - 1].ns; place--)
+            longest[place] = longest[place - 1];
+        longest[place].index = index;
+        longest[place].ns = end_ns - start_ns;
         end_ns = start_ns;
     }
-    return Py_BuildValue("nL", longest, longest_ns);
+    PyObject *found = PyList_New(0);
+    for (int i = 0; found && i < count && longest[i].ns > 0; i++) {
+        PyObject *row = Py_BuildValue("nL", longest[i].index, longest[i].ns);
+        if (!row || PyList_Append(found, row) < 0)
+            Py_CLEAR(found);
+        Py_XDECREF(row);
+    }
+    return found;
 }

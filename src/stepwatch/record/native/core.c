@@ -156,7 +156,7 @@ static PyMethodDef functions[] = {
     {"all_concern", all_concern, METH_VARARGS, NULL},
     {"find_runs", find_runs, METH_VARARGS, NULL},
     {"repeat_rows", repeat_rows, METH_VARARGS, NULL},
-    {"longest_row", longest_row, METH_VARARGS, NULL},
+    {"longest_rows", longest_rows, METH_VARARGS, NULL},
     {"before_optimizer", FAST(before_optimizer), METH_FASTCALL, NULL},
     {"after_optimizer", FAST(after_optimizer), METH_FASTCALL, NULL},
     {"on_gc", on_gc, METH_VARARGS, NULL},
