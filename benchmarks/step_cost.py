@@ -1,5 +1,6 @@
 """The time added to each step, against pytscope and TraceML."""
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -11,6 +12,8 @@ from results import Result, median_with_interval
 from turns import read_halves
 
 ROUNDS = 4
+# "nothing" shows the method's own error. Ours comes most often, being hardest to tell from that.
+TOOLS = ("nothing", "stepwatch", "pytscope", "stepwatch", "traceml", "stepwatch")
 LOOP = str(Path(__file__).with_name("step_loop.py"))
 
 
@@ -33,21 +36,21 @@ def _pairs(tool: str, folder: Path, peers: Path, turn: str) -> list[tuple[float,
 
 
 def measure(scratch: Path, peers: Path) -> Iterator[Result]:
-    # "nothing" shows the method's own error.
-    tools = ("nothing", "stepwatch", "pytscope", "traceml")
-    pairs: dict[str, list[tuple[float, float]]] = {tool: [] for tool in tools}
-    for index in range(ROUNDS):
-        for tool in pairs:
-            turn = "second" if index % 2 else "first"
-            pairs[tool] += _pairs(tool, scratch / f"{tool}-{index}", peers, turn)
+    pairs: dict[str, list[tuple[float, float]]] = {tool: [] for tool in TOOLS}
+    for index, (at, tool) in itertools.product(range(ROUNDS), enumerate(TOOLS)):
+        turn = "second" if index % 2 else "first"
+        pairs[tool] += _pairs(tool, scratch / f"{index}-{at}", peers, turn)
 
-    bare_us = statistics.median(off for off, _ in pairs["stepwatch"]) * 1e6
+    # What a tool adds grows as the machine slows, so each is put at the same speed.
+    bare_us = statistics.median(off for each in pairs.values() for off, _ in each) * 1e6
     yield Result("Step: the bare step", f"{bare_us:.0f} us")
     added = {}
     for tool, measured in pairs.items():
-        added[tool], low, high = median_with_interval([(on - off) * 1e6 for off, on in measured])
-        target = ("<= 15 us", added[tool] <= 15) if tool == "stepwatch" else ()
-        figure = f"{added[tool]:.1f} us ({low:.1f} to {high:.1f})"
+        added[tool] = median_with_interval([(on / off - 1) * bare_us for off, on in measured])
+        target = ("<= 15 us", added[tool][0] <= 15) if tool == "stepwatch" else ()
+        figure = "{:.1f} us ({:.1f} to {:.1f})".format(*added[tool])
         yield Result(f"Step: added by {tool}", figure, *target)
-    share = added["stepwatch"] / min(added["pytscope"], added["traceml"])
-    yield Result("Step: against the cheaper peer", f"{share:.3f}", "<= 0.125", share <= 0.125)
+    peer_us = min(added["pytscope"][0], added["traceml"][0])
+    share, low, high = (us / peer_us for us in added["stepwatch"])
+    figure = f"{share:.3f} ({low:.3f} to {high:.3f})"
+    yield Result("Step: against the cheaper peer", figure, "<= 0.125", share <= 0.125)

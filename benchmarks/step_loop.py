@@ -29,19 +29,24 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 loader = DataLoader([(torch.randn(8), torch.randn(1))] * 2 * STEPS, batch_size=2)
 
 
-def cpu_s() -> float:
-    """The stack sampler runs through both copies' turns, so half of its time is for our steps."""
-    sampler_ns = 0
+def sampler_clocks() -> list[int]:
+    """Linux's CPU clock of the stack sampler's thread, if there is one."""
+    clocks = []
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
             if (task / "comm").read_text().strip() == "stepwatch-stack":
-                sampler_ns += int((task / "schedstat").read_text().split()[0])
-    return time.process_time() - sampler_ns / 2e9
+                clocks.append(~int(task.name) << 3 | 6)
+    return clocks
+
+
+def cpu_s(samplers: list[int]) -> float:
+    """The stack sampler runs through both copies' turns, so half of its time is for our steps."""
+    return time.process_time() - sum(map(time.clock_gettime, samplers)) / 2
 
 
 def train(around_step: AroundStep, wait_for_turn: Callable[[], None]) -> list[float]:
     """Return the CPU time per step of each block."""
-    clock = []
+    clock, samplers = [], []
     for step, (x, y) in enumerate(loader, 1):
         with around_step():
             optimizer.zero_grad()
@@ -50,7 +55,8 @@ def train(around_step: AroundStep, wait_for_turn: Callable[[], None]) -> list[fl
         if step % STEPS_PER_TURN == 0:
             wait_for_turn()
             if step % (STEPS_PER_TURN * TURNS_PER_BLOCK) == 0:
-                clock.append(cpu_s())
+                samplers = samplers if clock else sampler_clocks()
+                clock.append(cpu_s(samplers))
     return [(clock[i + 1] - clock[i]) / (STEPS_PER_TURN * TURNS_PER_BLOCK) for i in range(BLOCKS)]
 
 
