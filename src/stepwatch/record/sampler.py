@@ -70,7 +70,7 @@ class StackSampler:
         with self._source.take() as batch, table.reading(batch.codes):
             core.make_way()
             raw, idents = batch.samples, {each[2] for each in batch.samples}
-            if not idents <= names.keys():
+            if idents - names.keys() - core.own_threads:
                 raw = self._graft_autograd(raw, names)
             threads = {ident: table.name(names.get(ident)) for ident in idents}
             spans = {x: table.name(batch.span_names.get(x)) for x in {each[5] for each in raw}}

@@ -20,6 +20,7 @@ Code = tuple[CodeType, dict[str, Any]]  # with its globals
 _FRAME = struct.Struct("qq")  # in a packed stack: its code's id, and its instruction's offset
 # Compilers and imports have so many stacks that theirs would fill the table. They end here.
 _ENDLESS = re.compile(r"convert_frame\.py$|compile_fx\.py$|^<frozen importlib")
+_DEVICE_CALLS = COPYING_CALLS | READING_CALLS
 _LIBRARY_FRAMES_WHEN_SHORT = 3
 _MAX_NODES = 30_000
 _MAX_NAMES = 30_000
@@ -35,10 +36,10 @@ class _Described(NamedTuple):
 
 
 def _may_use_a_device(code: CodeType) -> bool:
-    is_initialised = initialised_check()
-    if not (is_initialised and is_initialised()):
+    if _DEVICE_CALLS.isdisjoint(code.co_names):
         return False
-    return not (COPYING_CALLS | READING_CALLS).isdisjoint(code.co_names)
+    is_initialised = initialised_check()
+    return bool(is_initialised and is_initialised())
 
 
 class StackTable:
@@ -116,7 +117,7 @@ class StackTable:
             core.make_way()
             key, offset = _FRAME.unpack_from(packed, at)
             described = self._describe(key)
-            place = described and self._place(key, offset, described.function)
+            place = described and self._place(key, offset, described)
             if described and place:
                 is_ended = described.is_last
                 if described.function.package != "stepwatch":
@@ -159,15 +160,16 @@ class StackTable:
             )
         return self._described[key]
 
-    def _place(self, key: int, offset: int, function: Function) -> tuple[int, int] | None:
+    def _place(self, key: int, offset: int, described: _Described) -> tuple[int, int] | None:
         """Its line, and the name of what it calls."""
         if (key, offset) not in self._places:
-            if not (found := self._codes.get(key)):
+            if not (code := described.code()):
                 return None
-            code, names = found
+            callee = ""
             # Taking code apart is slow. Of libraries' calls, only those on a device are told apart.
-            is_telling = not function.package or _may_use_a_device(code)
-            is_inside = is_telling and offset < len(code.co_code)
-            callee = callee_at(code, offset, names) if is_inside else ""
+            if not described.function.package or _may_use_a_device(code):
+                if not (found := self._codes.get(key)):
+                    return None
+                callee = callee_at(code, offset, found[1]) if offset < len(code.co_code) else ""
             self._places[key, offset] = line_at(code, offset), self.name(callee)
         return self._places[key, offset]

@@ -42,7 +42,7 @@ class _ThreadTimeline:
         self.queued = bytearray()
         self.has_changed = self.has_trained = False
         self.active_ns = start_ns
-        self._final = bytearray()
+        self._final: list[bytes] = []
         self._final_count = 0
         self._preview = b""
         self.samples: deque[Sample] = deque()
@@ -60,8 +60,8 @@ class _ThreadTimeline:
         self._feed_rules(events[done * EVENT.size :])
 
     def _feed_rules(self, events: bytes) -> None:
-        rows = self.rules.feed(events)
-        self._final += rows
+        if rows := self.rules.feed(events):
+            self._final.append(rows)
         self._pass_on(events, rows)
 
     def _pass_on(self, events: bytes, rows: bytes) -> None:
@@ -77,7 +77,7 @@ class _ThreadTimeline:
             self.rules = GuidedRules(time_ns, trains=guide == Guide.TRAINING)
         self.rules.unplaced, old.unplaced = old.unplaced, deque()
         old.place_the_rest(final=True)
-        self._final += (rows := old.preview(time_ns))
+        self._final.append(rows := old.preview(time_ns))
         self._pass_on(b"", rows)
         self.excerpts.begin_stage()
 
@@ -94,9 +94,9 @@ class _ThreadTimeline:
         preview = self.rules.preview(end_ns)
         if final:
             self._pass_on(b"", preview)
-        first, before, now = self._final_count, self._preview, bytes(self._final) + preview
-        self._final_count += len(self._final) // ROW.size
-        self._final, self._preview, self.has_changed = bytearray(), preview, False
+        first, before, now = self._final_count, self._preview, b"".join([*self._final, preview])
+        self._final_count += (len(now) - len(preview)) // ROW.size
+        self._final, self._preview, self.has_changed = [], preview, False
         if now == before:
             return None
         same = 0

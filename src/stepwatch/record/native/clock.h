@@ -5,7 +5,7 @@
 #include <time.h>
 #endif
 
-static int64_t fake_now(void)
+RARE static int64_t fake_now(void)
 {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);

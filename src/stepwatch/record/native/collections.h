@@ -8,7 +8,7 @@
 static PyObject *own_threads, *get_threshold, *set_threshold, *out_of_reach, *usual_thresholds;
 static int threads_at_work, are_raised, is_collection_asked;
 
-static int is_own_thread(void)
+RARE static int is_own_thread(void)
 {
     PyObject *ident = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
     int found = ident && PySet_Contains(own_threads, ident) == 1;
@@ -47,7 +47,7 @@ static void count_at_work(int change)
 }
 
 /* On a thread of the script's: lets Python start the collection that it would have by now. */
-static int collect_if_due(void)
+RARE static int collect_if_due(void)
 {
     fit_thresholds(0);
     PyObject *allocated = PySet_New(NULL); /* sets have no free list, so this one counts */

@@ -11,6 +11,14 @@
 
 #define FAST(function) (PyCFunction)(void (*)(void))function
 
+/* A step pushes our code out of the processor's caches, so each line of it that a hook passes is
+ * paid for again. What a steady loop does not run is kept apart. */
+#ifdef __GNUC__
+#define RARE __attribute__((cold, noinline))
+#else
+#define RARE
+#endif
+
 #include "hooks.h"
 
 #include "clock.h"

@@ -3,6 +3,7 @@
 #define LOG_LIMIT (4 * LOG_FULL)
 #define RAISED (-1)
 #define ALL_THREADS (-1)
+#define IS_A(type, value) (Py##type##_CheckExact(value) || Py##type##_Check(value)) /* no call */
 
 static PyObject *generation_name;
 
@@ -16,7 +17,7 @@ static Py_ssize_t log_length, log_capacity, lost_events;
 static uint64_t edge_codes, ignored_codes;
 static int optimizer_code, gc_code, backward_code;
 
-static int call_edge_hook(Thread *thread, Event event)
+RARE static int call_edge_hook(Thread *thread, Event event)
 {
     PyObject *code = PyLong_FromLong(event.code), *time = PyLong_FromLongLong(event.time_ns),
              *detail = PyLong_FromLongLong(event.detail);
@@ -29,18 +30,23 @@ static int call_edge_hook(Thread *thread, Event event)
     return result;
 }
 
+RARE static int grow_log(void)
+{
+    Py_ssize_t capacity = log_capacity ? log_capacity * 2 : 1024;
+    Event *grown = capacity > LOG_LIMIT ? NULL : realloc(event_log, capacity * sizeof *grown);
+    if (!grown) {
+        lost_events++;
+        return 0;
+    }
+    event_log = grown;
+    log_capacity = capacity;
+    return 1;
+}
+
 static inline int append_event(Thread *thread, int32_t number, int code, int64_t detail)
 {
-    if (log_length == log_capacity) {
-        Py_ssize_t capacity = log_capacity ? log_capacity * 2 : 1024;
-        Event *grown = capacity > LOG_LIMIT ? NULL : realloc(event_log, capacity * sizeof *grown);
-        if (!grown) {
-            lost_events++;
-            return 0;
-        }
-        event_log = grown;
-        log_capacity = capacity;
-    }
+    if (log_length == log_capacity && !grow_log())
+        return 0;
     Event event = {now(), detail, code, number};
     event_log[log_length++] = event;
     return (edge_codes >> code & 1) && !thread->in_edge_hook ? call_edge_hook(thread, event) : 0;
@@ -112,7 +118,7 @@ static PyObject *drain_events(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(u
 static PyObject *before_optimizer(PyObject *Py_UNUSED(module), PyObject *const *args,
                                   Py_ssize_t count)
 {
-    if (count != 3 || !PyTuple_Check(args[1]) || !PyDict_Check(args[2]))
+    if (count != 3 || !IS_A(Tuple, args[1]) || !IS_A(Dict, args[2]))
         Py_RETURN_NONE;
     if (log_event(optimizer_code, (intptr_t)args[0]) < 0)
         return NULL;

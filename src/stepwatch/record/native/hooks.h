@@ -14,16 +14,18 @@ static PyObject *hooks[HOOK_COUNT];
 static int recording, awake;
 
 /* Hooks contain their own faults, so an error from one is the script's: Ctrl-C, say. */
-static inline int call_hook(int index, PyObject *first, PyObject *second, PyObject *third)
+RARE static int call_python(PyObject *hook, PyObject *first, PyObject *second, PyObject *third)
 {
-    PyObject *hook = hooks[index];
-    if (!hook)
-        return 0;
     Py_INCREF(hook);
     PyObject *result = PyObject_CallFunctionObjArgs(hook, first, second, third, NULL);
     Py_DECREF(hook);
     Py_XDECREF(result);
     return result ? 0 : -1;
+}
+
+static inline int call_hook(int index, PyObject *first, PyObject *second, PyObject *third)
+{
+    return hooks[index] ? call_python(hooks[index], first, second, third) : 0;
 }
 
 static int raise_again(void *error)
@@ -49,10 +51,8 @@ static PyObject *raise_afterwards(void)
     Py_RETURN_NONE;
 }
 
-static inline int wake(void)
+RARE static int wake_first(void)
 {
-    if (awake)
-        return 0;
     awake = 1;
     /* Starting takes many frames, and the script may be close to its limit. */
     int limit = Py_GetRecursionLimit();
@@ -62,4 +62,9 @@ static inline int wake(void)
     if (Py_GetRecursionLimit() == raised)
         Py_SetRecursionLimit(limit);
     return result;
+}
+
+static inline int wake(void)
+{
+    return awake ? 0 : wake_first();
 }

@@ -18,22 +18,28 @@ static struct {
     PyThread_type_lock bell; /* during a pause, which releasing it ends */
 } patience;
 
-static void ring_bell(void)
+RARE static void ring_bell(void)
 {
     if (patience.bell)
         PyThread_release_lock(patience.bell);
     patience.bell = NULL;
 }
 
-/* Passes are timed only while we are patient, which spares most steps the clock. */
-static inline void note_backward(int begins)
+RARE static void time_backward(int begins)
 {
-    patience.is_in_backward = begins;
     if (!begins && patience.backward_ns)
         patience.has_lulls = real_now() - patience.backward_ns >= LULL_NS;
     patience.backward_ns = begins && patience.thread ? real_now() : 0;
     if (begins && patience.has_lulls)
         ring_bell();
+}
+
+/* Passes are timed only while we are patient, which spares most steps the clock. */
+static inline void note_backward(int begins)
+{
+    patience.is_in_backward = begins;
+    if (patience.thread || patience.backward_ns)
+        time_backward(begins);
 }
 
 static int is_rung_within(PyThread_type_lock bell, int64_t ns)

@@ -99,13 +99,18 @@ static PyObject *skip_measuring(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
+RARE static int64_t measure_batch(PyObject *batch)
+{
+    return describe_batch(batch, BATCH_DEPTH);
+}
+
 static int64_t describe_fetch(PyObject *iterator, PyObject *batch)
 {
     int is_skipped = (intptr_t)iterator == unmeasured.iterator;
     long long index = is_skipped ? unmeasured.fetched++ : 0;
     int measures = edge_codes || index == 0 || index >= unmeasured.full_batches;
-    int64_t detail = measures ? describe_batch(batch, BATCH_DEPTH) << 1 : 0;
-    if (hooks[GRAD_ENABLED] && !PyErr_Occurred()) {
+    int64_t detail = measures ? measure_batch(batch) << 1 : 0;
+    if (hooks[GRAD_ENABLED] && !(measures && PyErr_Occurred())) {
         PyObject *enabled = PyObject_CallNoArgs(hooks[GRAD_ENABLED]);
         detail |= enabled == Py_False;
         Py_XDECREF(enabled);
@@ -119,6 +124,21 @@ typedef struct {
     int code, fetches, code_if_false;
 } Probe;
 
+RARE static PyObject *log_error(Thread *thread, int code, PyObject *result)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_XDECREF(result);
+    if (log_event_of(thread, code, RAISED) == 0) {
+        PyErr_Restore(type, value, traceback);
+    } else {
+        Py_XDECREF(type);
+        Py_XDECREF(value);
+        Py_XDECREF(traceback);
+    }
+    return NULL;
+}
+
 static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
 {
     Probe *probe = (Probe *)self;
@@ -127,7 +147,8 @@ static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
     if (!thread || (thread->inside & bit))
         return PyObject_Call(probe->function, args, keywords);
 
-    int is_false = probe->keyword && keywords && PyDict_GetItem(keywords, probe->keyword) == Py_False;
+    int is_false = probe->keyword && keywords &&
+                   PyDict_GetItemWithError(keywords, probe->keyword) == Py_False;
     int code = is_false ? probe->code_if_false : probe->code;
     PyObject *subject = probe->fetches && Py_SIZE(args) > 0 ? PyTuple_GetItem(args, 0) : NULL;
     PyObject *result = NULL;
@@ -141,22 +162,11 @@ static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
         thread->inside &= ~bit;
     }
     int64_t detail = result && probe->fetches ? describe_fetch(subject, result) : 0;
-    if (result && !PyErr_Occurred()) {
-        if (log_event_of(thread, code + 1, detail) < 0)
-            Py_CLEAR(result);
-        return result;
-    }
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    Py_XDECREF(result);
-    if (log_event_of(thread, code + 1, RAISED) == 0) {
-        PyErr_Restore(type, value, traceback);
-    } else {
-        Py_XDECREF(type);
-        Py_XDECREF(value);
-        Py_XDECREF(traceback);
-    }
-    return NULL;
+    if (!result || (probe->fetches && PyErr_Occurred()))
+        return log_error(thread, code + 1, result);
+    if (log_event_of(thread, code + 1, detail) < 0)
+        Py_CLEAR(result);
+    return result;
 }
 
 static PyObject *probe_new(PyTypeObject *type, PyObject *args, PyObject *keywords)

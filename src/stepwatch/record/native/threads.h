@@ -67,7 +67,7 @@ static void free_thread(PyObject *capsule)
 }
 
 /* The interpreter's own per-thread dict owns our state, which so ends with its thread. */
-static Thread *find_thread(uint64_t state_id)
+RARE static Thread *find_thread(uint64_t state_id)
 {
     /* First, since making the dict can start a collection, which comes back here. */
     PyObject *owner = PyThreadState_GetDict();
