@@ -1,12 +1,14 @@
 """A training loop whose functions time themselves. Run by sample_accuracy.py.
 
-Arguments: the length of a Python call in seconds, the side of the matrices, and the seconds to run.
+Arguments: the length of a Python call in seconds, the side of the matrices, the seconds to run, and
+in how many phases the calls are made, 1 or 3.
 """
 
 import json
 import sys
 import time
 import timeit
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -70,19 +72,37 @@ def plan(call_s: float) -> list[tuple[Function, float]]:
     return [(function, argument) for _, _, function, argument in calls]
 
 
-def loop(calls: list[tuple[Function, float]], duration_s: float) -> dict[str, float]:
-    spent, clock = {function: 0.0 for function, _ in calls}, time.perf_counter
-    started = clock()
-    for _ in torch.utils.data.DataLoader(range(10**6)):
+def loop(calls: list[tuple[Function, float]], duration_s: float, phases: int) -> dict[str, float]:
+    """Each function's share in each phase, under a key such as "forward waiting"."""
+    spent, clock = defaultdict(lambda: defaultdict(float)), time.perf_counter
+
+    def make_calls(times: defaultdict[Function, float]) -> None:
         for function, argument in calls:
             before = clock()
             function(argument)
-            spent[function] += clock() - before
+            times[function] += clock() - before
+
+    # They are named so that py-spy's stacks tell the phase too.
+    def in_data(_: object) -> None:
+        make_calls(spent["data"])
+
+    def in_forward() -> None:
+        make_calls(spent["forward"])
+
+    def in_backward(_: object) -> None:
+        make_calls(spent["backward"])
+
+    if phases > 1:
+        WEIGHT.register_hook(in_backward)
+    started = clock()
+    for _ in torch.utils.data.DataLoader(range(10**6), collate_fn=in_data if phases > 1 else None):
+        in_forward()
         WEIGHT.sum().backward()
         OPTIMIZER.step()
         if clock() - started > duration_s:
             break
-    return {function.__name__: x / (clock() - started) for function, x in spent.items()}
+    loop_s = clock() - started
+    return {f"{x} {f.__name__}": s / loop_s for x, each in spent.items() for f, s in each.items()}
 
 
 if __name__ == "__main__":
@@ -90,4 +110,4 @@ if __name__ == "__main__":
     STATE, MATRIX = np.zeros(4), torch.rand(int(sys.argv[2]), int(sys.argv[2]))
     WEIGHT = torch.ones(1, requires_grad=True)
     OPTIMIZER = torch.optim.SGD([WEIGHT], lr=0.0)
-    print(json.dumps(loop(plan(float(sys.argv[1])), float(sys.argv[3]))))
+    print(json.dumps(loop(plan(float(sys.argv[1])), float(sys.argv[3]), int(sys.argv[4]))))

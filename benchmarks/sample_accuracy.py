@@ -35,7 +35,7 @@ def _ours(script: list[str], out: Path, peers: Path) -> tuple[Shares, Shares]:
     truth = _truth([sys.executable, "-m", "stepwatch", "run", "--out", out, *script])
     seen = Counter[str]()
     for each in stepwatch.load(out).report().functions:
-        seen[each.function.replace("double", "python_code")] += each.share
+        seen[f"{each.phase} {each.function.replace('double', 'python_code')}"] += each.share
     return truth, seen
 
 
@@ -46,10 +46,12 @@ def _py_spy(script: list[str], out: Path, peers: Path) -> tuple[Shares, Shares]:
     seen, total = Counter[str](), 0
     for line in out.read_text().splitlines():
         stack, _, count = line.rpartition(" ")
-        names = [frame.partition(" (")[0] for frame in stack.split(";")]
+        names = [x.partition(" (")[0].rpartition(".")[2] for x in stack.split(";")]
         if "loop" in names:
             total += int(count)
-            seen.update(dict.fromkeys(truth.keys() & names, int(count)))
+            for key in truth:
+                phase, function = key.split()
+                seen[key] += int(count) * (f"in_{phase}" in names and function in names)
     return truth, {name: count / total for name, count in seen.items()}
 
 
@@ -66,13 +68,17 @@ def _other_cores_busy(count: int) -> Iterator[None]:
 
 def measure(scratch: Path, peers: Path) -> Iterator[Result]:
     cores = {"a core free": 0, "none free": len(os.sched_getaffinity(0)) - 1}
-    for index, (free, size, call) in enumerate(itertools.product(cores, MATRICES, CALLS)):
-        script = [str(each) for each in (SCRIPT, CALLS[call], MATRICES[size], SECONDS)]
+    cells = [
+        *itertools.product([1], cores, MATRICES, CALLS),
+        *itertools.product([3], ["none free"], ["small"], CALLS),  # these get the fewest samples
+    ]
+    for index, (phases, free, size, call) in enumerate(cells):
+        script = [str(each) for each in (SCRIPT, CALLS[call], MATRICES[size], SECONDS, phases)]
         errors = []
         with _other_cores_busy(cores[free]):
             for tool in (_ours, _py_spy):
                 truth, seen = tool(script, scratch / f"{tool.__name__}-{index}", peers)
                 errors.append(100 * max(abs(seen.get(x, 0) - truth[x]) for x in truth))
         figure = f"{errors[0]:.1f} points (py-spy {errors[1]:.1f})"
-        name = f"Shares: calls of {call}, {size} ops, {free}"
+        name = f"Shares: calls of {call}, {size} ops, {free}" + ", 3 phases" * (phases > 1)
         yield Result(name, figure, f"<= {TARGET}", errors[0] <= TARGET)

@@ -1,5 +1,6 @@
 """Reading stacks, numbering them, and what code says about itself."""
 
+import itertools
 import sys
 import threading
 import weakref
@@ -9,8 +10,10 @@ import pytest
 
 from stepwatch.analysis.stacks import StackTree
 from stepwatch.record import _stacks, stack_table, stacks_twin
+from stepwatch.record.sample import Sample
 from stepwatch.record.sample_rate import SampleRate
 from stepwatch.record.stack_table import StackTable
+from stepwatch.store.samples import NO_THREAD, State
 
 both = pytest.mark.parametrize("stacks", [_stacks, stacks_twin])
 
@@ -69,7 +72,7 @@ def test_a_full_table_keeps_the_frames_that_it_knows(monkeypatch):
 
 
 def simulate_sampling(
-    cost_ns, seconds, fixed_hz=None, one_off_ns=0, forks_per_s=0, is_worker=False
+    cost_ns, seconds, fixed_hz=None, one_off_ns=0, forks_per_s=0, is_worker=False, seen=None
 ):
     now_s, taken, cpu_ns, rates = 0.0, 0, 0, []
     rate = SampleRate(is_worker, lambda: now_s)
@@ -81,6 +84,8 @@ def simulate_sampling(
         taken, cpu_ns = taken + samples, cpu_ns + samples * cost_ns
         for _ in range(forks_per_s):
             rate.count_fork()
+        if seen:
+            rate.judge_need(*seen(now_s))
         rate.adjust(taken, cpu_ns, one_off_ns * (now_s == 1))
     return rates, cpu_ns / 1e9 / seconds
 
@@ -89,6 +94,42 @@ def test_the_rate_falls_with_age():
     rates, _ = simulate_sampling(10_000, 20_000)
     assert [rates[at] for at in (0, 19, 200, -1)] == pytest.approx([125, 125, 10, 2], rel=0.01)
     assert simulate_sampling(10_000, 20, is_worker=True)[0][-1] == pytest.approx(32, abs=1)
+
+
+def second_of(*shares, at_one_place=(), other_thread=None):
+    """Each phase's samples are all in different places, but for that part of it."""
+    samples = []
+    for phase, (share, part) in enumerate(itertools.zip_longest(shares, at_one_place, fillvalue=0)):
+        stacks = [at * (at >= 10 * part) for at in range(10)]
+        samples += [Sample(0, share * 1e8, x, 0, 0, 0, State.RUNNING, phase) for x in stacks]
+    return samples + [Sample(0, 1e9, 0, NO_THREAD, 0, 0, other_thread)] * bool(other_thread)
+
+
+@pytest.mark.parametrize(
+    ("samples", "on_device", "hz"),
+    [
+        (second_of(1), False, 125),
+        (second_of(1, at_one_place=[0.5]), False, 125),
+        (second_of(1, at_one_place=[0.8]), False, 80),
+        (second_of(0.6, 0.4), False, 75),
+        (second_of(0.6, 0.4, at_one_place=[1]), False, 50),
+        (second_of(*[0.25] * 4), False, 125 / 3),
+        (second_of(0.6, 0.4, other_thread=State.BLOCKED), False, 75),
+        (second_of(0.6, 0.4, other_thread=State.RUNNING), False, 125),
+        (second_of(0.6, 0.4), True, 125),
+    ],
+)
+def test_a_young_run_is_sampled_as_its_hardest_phase_needs(samples, on_device, hz):
+    rates, _ = simulate_sampling(10_000, 201, seen=lambda _: (samples, on_device))
+    assert [rates[at] for at in (0, 1, 200)] == pytest.approx([125, hz, 10], rel=0.01)
+
+
+def test_the_rate_follows_a_loop_that_comes_after_a_long_set_up():
+    def seen(now_s):
+        return second_of(1, at_one_place=[now_s <= 10]) * 10, False
+
+    rates, _ = simulate_sampling(10_000, 20, seen=seen)
+    assert [rates[9], rates[13]] == pytest.approx([125 / 3, 125])
 
 
 def test_samples_as_dear_as_on_a_slow_virtual_machine_keep_the_first_rate():

@@ -230,7 +230,8 @@ class Collector:
         with self._stopping_on_error():
             # First, so that no event before a sample is still to come.
             core.make_way()
-            samples = self._profilers.take_samples()
+            timer = self._device_timer
+            samples = self._profilers.take_samples(on_device=bool(timer and timer.accelerator))
             core.make_way()
             events, lost = core.drain_events()
             if lost:

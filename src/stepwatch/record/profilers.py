@@ -53,11 +53,11 @@ class Profilers:
         if self._sampler:
             self._sampler.count_fork()
 
-    def take_samples(self) -> list[Sample]:
+    def take_samples(self, on_device: bool) -> list[Sample]:
         if not self._sampler:
             return []
         try:
-            return self._sampler.take()
+            return self._sampler.take(on_device)
         except Exception as error:
             self._sampler.stop()
             faults.report("stack sampling", error)

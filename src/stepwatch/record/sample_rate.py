@@ -2,12 +2,16 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from stepwatch.record.sample import Sample
 from stepwatch.record.unpatched import time
+from stepwatch.store.samples import NO_THREAD, State
 
 # 2,500 samples put a share within 3 points, all but three times in a thousand.
 _YOUNG_HZ, _YOUNG_S = 125.0, 20.0
+_LEAST_NEED = 1 / 3  # of that rate, since rare work and shares of single steps need samples too
+_RECENT = 128  # samples by which the need is judged. A loop may follow a long set-up
 # After that the rate falls as the root of the age, and so samples grow as it.
 _HZ_AT_ONE_SECOND, _LAST_HZ = 141.0, 2.0
 _BUDGET = 0.005  # of the wall time
@@ -27,6 +31,7 @@ class SampleRate:
         self._sampler_cpu_ns = self._taken = self._processing_ns = 0
         # The lower of two counts, so that a one-off cost does not pass for that of each sample.
         self._costs_ns = deque[float]([_USUAL_NS], maxlen=2)
+        self._recent, self._need = deque[Sample](maxlen=_RECENT), 1.0
 
     def fix(self, hz: float | None) -> None:
         self._is_fixed = hz is not None
@@ -35,6 +40,16 @@ class SampleRate:
     def count_fork(self) -> None:
         """A loop that keeps forking has spent its credit on that."""
         self._credit_ns -= _FORK_NS
+
+    def judge_need(self, samples: list[Sample], on_device: bool) -> None:
+        """On a device, findings rest on its idle time, which is no phase and is not timed."""
+        if on_device:
+            self._need = 1.0
+        elif samples and self._adjusted_s - self._started_s <= self._young_s:
+            self._recent += (
+                x for x in samples if x.thread != NO_THREAD or not x.state & State.BLOCKED
+            )
+            self._need = min(max(_need(self._recent), _LEAST_NEED), 1.0)
 
     def adjust(self, taken: int, sampler_cpu_ns: int, processing_ns: int) -> None:
         """The first two are totals, read at one moment. The last is since the previous call."""
@@ -52,5 +67,25 @@ class SampleRate:
         age_s = max(now_s - self._started_s, 1)
         hz = _YOUNG_HZ if age_s <= self._young_s else _HZ_AT_ONE_SECOND / math.sqrt(age_s)
         allowance_ns = _BUDGET * 1e9 + self._credit_ns / 2  # for the next second
-        hz = min(hz, _YOUNG_HZ, allowance_ns / min(self._costs_ns))
+        hz = min(hz, _YOUNG_HZ * self._need, allowance_ns / min(self._costs_ns))
         self.period_ns = 1e9 / max(hz, _LAST_HZ)
+
+
+def _need(samples: Iterable[Sample]) -> float:
+    """The largest variance that a share can have in this loop, over the largest in any loop.
+
+    Phases are timed exactly, and samples only divide each. A part q of a phase of size w has a
+    variance that goes with w q (1 - q). No part is nearer a half than a place that holds more.
+    """
+    phases: dict[int | None, dict[int, float]] = {}
+    for each in samples:
+        places = phases.setdefault(each.phase, {})
+        places[each.stack] = places.get(each.stack, 0.0) + each.weight_ns
+    untimed_ns = sum(phases.pop(None, {}).values())  # such as other threads' work
+    total_ns = largest_ns = 0.0
+    for places in phases.values():
+        phase_ns = sum(places.values())
+        part = max(0.5, max(places.values()) / phase_ns)
+        total_ns += phase_ns
+        largest_ns = max(largest_ns, phase_ns * 4 * part * (1 - part))
+    return (largest_ns + untimed_ns) / total_ns if total_ns else 1.0

@@ -29,6 +29,7 @@ class StackSampler:
         self._source, self._rate = best_source(), SampleRate(is_worker)
         self._names: dict[int, str] = {}  # a thread may have ended when its samples are read
         self._not_autograd: set[int] = set()
+        self._taken: list[Sample] = []  # last time. The rules have given them phases since
         self._turn = 0  # a thread ends once this is no longer its own
         if isinstance(self._source, GilSource):
             add_note(
@@ -64,7 +65,7 @@ class StackSampler:
 
     # The rest runs on the collector's thread.
 
-    def take(self) -> list[Sample]:
+    def take(self, on_device: bool = False) -> list[Sample]:
         started_ns, table, current = time.thread_time_ns(), self.table, self._watch()
         names, self._names = self._names | current, current
         with self._source.take() as batch, table.reading(batch.codes):
@@ -87,6 +88,8 @@ class StackSampler:
                 "The sampler often had to wait for a core, which favours functions that block "
                 "over those that compute."
             )
+        self._rate.judge_need(self._taken, on_device)
+        self._taken = samples
         self._rate.adjust(batch.moments, batch.cpu_ns, time.thread_time_ns() - started_ns)
         self._source.set_period(self._rate.period_ns)
         return samples
