@@ -79,6 +79,18 @@ def test_functions_have_their_phase_line_and_state(recorded):
     assert found["spin"].blocked_share < 0.2 and found["nap"].blocked_share > 0.5
 
 
+def test_a_loop_whose_phases_are_each_at_one_place_gets_fewer_samples(recorded):
+    def with_a_slow_gradient(loss):
+        loss.register_hook(lambda _: nap(0.015))
+        return loss
+
+    with recorded() as profiler:
+        train(120, before=lambda: nap(0.015), on_loss=with_a_slow_gradient)
+    (process,) = read_run(profiler.out).processes
+    weights_ms = process.samples["weight_ns"][process.samples["thread"] >= 0] / 1e6
+    assert weights_ms[:10].min() == pytest.approx(8) and weights_ms[-10:].min() > 12
+
+
 def test_a_thread_that_waits_for_a_core_is_not_blocked(recorded):
     cores = os.sched_getaffinity(0)
     rivals = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]

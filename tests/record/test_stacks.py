@@ -1,6 +1,5 @@
 """Reading stacks, numbering them, and what code says about itself."""
 
-import itertools
 import sys
 import threading
 import weakref
@@ -13,6 +12,7 @@ from stepwatch.record import _stacks, stack_table, stacks_twin
 from stepwatch.record.sample import Sample
 from stepwatch.record.sample_rate import SampleRate
 from stepwatch.record.stack_table import StackTable
+from stepwatch.store.rows import BACKWARD, DATA, FORWARD, VALIDATION
 from stepwatch.store.samples import NO_THREAD, State
 
 both = pytest.mark.parametrize("stacks", [_stacks, stacks_twin])
@@ -85,7 +85,8 @@ def simulate_sampling(
         for _ in range(forks_per_s):
             rate.count_fork()
         if seen:
-            rate.judge_need(*seen(now_s))
+            seen_samples, only_trains = seen(now_s)
+            rate.judge_need(seen_samples, only_trains=only_trains)
         rate.adjust(taken, cpu_ns, one_off_ns * (now_s == 1))
     return rates, cpu_ns / 1e9 / seconds
 
@@ -96,40 +97,59 @@ def test_the_rate_falls_with_age():
     assert simulate_sampling(10_000, 20, is_worker=True)[0][-1] == pytest.approx(32, abs=1)
 
 
-def second_of(*shares, at_one_place=(), other_thread=None):
+def second_of(shares, at_one_place=None, thread=0, state=State.RUNNING):
     """Each phase's samples are all in different places, but for that part of it."""
-    samples = []
-    for phase, (share, part) in enumerate(itertools.zip_longest(shares, at_one_place, fillvalue=0)):
-        stacks = [at * (at >= 10 * part) for at in range(10)]
-        samples += [Sample(0, share * 1e8, x, 0, 0, 0, State.RUNNING, phase) for x in stacks]
-    return samples + [Sample(0, 1e9, 0, NO_THREAD, 0, 0, other_thread)] * bool(other_thread)
+    return [
+        Sample(0, share * 1e9 / 30, stack, thread, 0, 0, state, phase)
+        for phase, share in shares.items()
+        for stack in (x * (x >= 30 * (at_one_place or {}).get(phase, 0)) for x in range(30))
+    ]
+
+
+USUAL = {BACKWARD: 0.4, FORWARD: 0.5, DATA: 0.1}
+ALL_FORWARD = {BACKWARD: 1e-4, FORWARD: 1, DATA: 1e-4}
+WAITING = second_of({DATA: 1}, {DATA: 1}) * 4
 
 
 @pytest.mark.parametrize(
-    ("samples", "on_device", "hz"),
+    ("samples", "hz"),
     [
-        (second_of(1), False, 125),
-        (second_of(1, at_one_place=[0.5]), False, 125),
-        (second_of(1, at_one_place=[0.8]), False, 80),
-        (second_of(0.6, 0.4), False, 75),
-        (second_of(0.6, 0.4, at_one_place=[1]), False, 50),
-        (second_of(*[0.25] * 4), False, 125 / 3),
-        (second_of(0.6, 0.4, other_thread=State.BLOCKED), False, 75),
-        (second_of(0.6, 0.4, other_thread=State.RUNNING), False, 125),
-        (second_of(0.6, 0.4), True, 125),
+        (second_of(ALL_FORWARD), 125),
+        (second_of(ALL_FORWARD, {FORWARD: 0.5}), 125),
+        (second_of(ALL_FORWARD, {FORWARD: 0.8}), 80),
+        (second_of(USUAL), 62.5),
+        (second_of(USUAL, {FORWARD: 1}), 50),
+        (second_of(USUAL, {FORWARD: 1, BACKWARD: 1}), 125 / 3),
+        (second_of(USUAL) + second_of({None: 1}, None, NO_THREAD, State.BLOCKED), 62.5),
+        (second_of(USUAL) + second_of({None: 1}, None, NO_THREAD), 125),
+        (second_of(USUAL) + second_of({DATA: 1}, {DATA: 1}, thread=1), 125),
+        (second_of(USUAL) + second_of({VALIDATION: 1}, {VALIDATION: 1}), 125),
+        (WAITING, 125),
+        (WAITING + second_of(USUAL)[:10], 125),
     ],
 )
-def test_a_young_run_is_sampled_as_its_hardest_phase_needs(samples, on_device, hz):
-    rates, _ = simulate_sampling(10_000, 201, seen=lambda _: (samples, on_device))
+def test_a_young_run_is_sampled_as_its_hardest_phase_needs(samples, hz):
+    rates, _ = simulate_sampling(10_000, 201, seen=lambda _: (samples, True))
     assert [rates[at] for at in (0, 1, 200)] == pytest.approx([125, hz, 10], rel=0.01)
 
 
-def test_the_rate_follows_a_loop_that_comes_after_a_long_set_up():
+@pytest.mark.parametrize(
+    ("interlude", "only_trains"),
+    [(second_of(ALL_FORWARD) * 2, True), (WAITING, True), (second_of(USUAL), False)],
+)
+def test_the_rate_stays_up_once_the_loop_has_done_something_else(interlude, only_trains):
     def seen(now_s):
-        return second_of(1, at_one_place=[now_s <= 10]) * 10, False
+        return (interlude, only_trains) if now_s == 5 else (second_of(USUAL), True)
 
     rates, _ = simulate_sampling(10_000, 20, seen=seen)
-    assert [rates[9], rates[13]] == pytest.approx([125 / 3, 125])
+    assert [rates[1], rates[19]] == pytest.approx([62.5, 125], rel=0.01)
+
+
+def test_a_long_set_up_does_not_set_the_loops_rate():
+    rates, _ = simulate_sampling(
+        10_000, 20, seen=lambda now_s: (WAITING if now_s < 5 else second_of(USUAL), True)
+    )
+    assert [rates[4], rates[5]] == pytest.approx([125, 62.5], rel=0.01)
 
 
 def test_samples_as_dear_as_on_a_slow_virtual_machine_keep_the_first_rate():

@@ -230,8 +230,7 @@ class Collector:
         with self._stopping_on_error():
             # First, so that no event before a sample is still to come.
             core.make_way()
-            timer = self._device_timer
-            samples = self._profilers.take_samples(on_device=bool(timer and timer.accelerator))
+            samples = self._profilers.take_samples(only_trains=self._only_trains_on_the_cpu())
             core.make_way()
             events, lost = core.drain_events()
             if lost:
@@ -258,6 +257,12 @@ class Collector:
                 recording.add_signal(signal_number)
             for note in notes:
                 recording.add_note(note)
+
+    def _only_trains_on_the_cpu(self) -> bool:
+        """Otherwise samples divide more than single phases: an evaluation, or a device's idling."""
+        positions = filter(None, (each.position() for each in self.recordings))
+        has_device = self._device_timer and self._device_timer.accelerator
+        return not (has_device or any(each.is_evaluating for each in positions))
 
     def _take_device_slices(self) -> DeviceSlices | None:
         timer = self._device_timer

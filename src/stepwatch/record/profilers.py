@@ -53,11 +53,11 @@ class Profilers:
         if self._sampler:
             self._sampler.count_fork()
 
-    def take_samples(self, on_device: bool) -> list[Sample]:
+    def take_samples(self, *, only_trains: bool) -> list[Sample]:
         if not self._sampler:
             return []
         try:
-            return self._sampler.take(on_device)
+            return self._sampler.take(only_trains=only_trains)
         except Exception as error:
             self._sampler.stop()
             faults.report("stack sampling", error)

@@ -1,17 +1,20 @@
 """How often to sample: densely while a run is young, and always within a budget."""
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from stepwatch.record.sample import Sample
 from stepwatch.record.unpatched import time
+from stepwatch.store.rows import BACKWARD, OPTIMIZER, VALIDATION
 from stepwatch.store.samples import NO_THREAD, State
 
 # 2,500 samples put a share within 3 points, all but three times in a thousand.
 _YOUNG_HZ, _YOUNG_S = 125.0, 20.0
 _LEAST_NEED = 1 / 3  # of that rate, since rare work and shares of single steps need samples too
-_RECENT = 128  # samples by which the need is judged. A loop may follow a long set-up
+_RECENT = 128  # samples by which the need is judged
+_TRAINING = (BACKWARD, OPTIMIZER)
 # After that the rate falls as the root of the age, and so samples grow as it.
 _HZ_AT_ONE_SECOND, _LAST_HZ = 141.0, 2.0
 _BUDGET = 0.005  # of the wall time
@@ -31,7 +34,8 @@ class SampleRate:
         self._sampler_cpu_ns = self._taken = self._processing_ns = 0
         # The lower of two counts, so that a one-off cost does not pass for that of each sample.
         self._costs_ns = deque[float]([_USUAL_NS], maxlen=2)
-        self._recent, self._need = deque[Sample](maxlen=_RECENT), 1.0
+        self._recent = deque[Sample](maxlen=_RECENT)
+        self._need: float | None = None  # as a share of the full rate
 
     def fix(self, hz: float | None) -> None:
         self._is_fixed = hz is not None
@@ -41,15 +45,20 @@ class SampleRate:
         """A loop that keeps forking has spent its credit on that."""
         self._credit_ns -= _FORK_NS
 
-    def judge_need(self, samples: list[Sample], on_device: bool) -> None:
-        """On a device, findings rest on its idle time, which is no phase and is not timed."""
-        if on_device:
+    def judge_need(self, samples: list[Sample], *, only_trains: bool) -> None:
+        """The greatest need so far holds, since a loop may go back to what it did earlier."""
+        if not only_trains:
             self._need = 1.0
-        elif samples and self._adjusted_s - self._started_s <= self._young_s:
+        elif samples and self._need != 1 and self._adjusted_s - self._started_s <= self._young_s:
             self._recent += (
                 x for x in samples if x.thread != NO_THREAD or not x.state & State.BLOCKED
             )
-            self._need = min(max(_need(self._recent), _LEAST_NEED), 1.0)
+            # Set-up and the wait for a first batch say nothing about the loop.
+            in_loop = list(itertools.dropwhile(lambda x: x.phase not in _TRAINING, self._recent))
+            if len(in_loop) >= _RECENT / 2:
+                self._need = min(max(_need(in_loop), self._need or _LEAST_NEED), 1.0)
+            elif self._need:
+                self._need = 1.0
 
     def adjust(self, taken: int, sampler_cpu_ns: int, processing_ns: int) -> None:
         """The first two are totals, read at one moment. The last is since the previous call."""
@@ -67,11 +76,11 @@ class SampleRate:
         age_s = max(now_s - self._started_s, 1)
         hz = _YOUNG_HZ if age_s <= self._young_s else _HZ_AT_ONE_SECOND / math.sqrt(age_s)
         allowance_ns = _BUDGET * 1e9 + self._credit_ns / 2  # for the next second
-        hz = min(hz, _YOUNG_HZ * self._need, allowance_ns / min(self._costs_ns))
+        hz = min(hz, _YOUNG_HZ * (self._need or 1), allowance_ns / min(self._costs_ns))
         self.period_ns = 1e9 / max(hz, _LAST_HZ)
 
 
-def _need(samples: Iterable[Sample]) -> float:
+def _need(samples: list[Sample]) -> float:
     """The largest variance that a share can have in this loop, over the largest in any loop.
 
     Phases are timed exactly, and samples only divide each. A part q of a phase of size w has a
@@ -79,9 +88,11 @@ def _need(samples: Iterable[Sample]) -> float:
     """
     phases: dict[int | None, dict[int, float]] = {}
     for each in samples:
-        places = phases.setdefault(each.phase, {})
+        is_timed = each.thread == samples[0].thread and each.phase != VALIDATION
+        places = phases.setdefault(each.phase if is_timed else None, {})
         places[each.stack] = places.get(each.stack, 0.0) + each.weight_ns
-    untimed_ns = sum(phases.pop(None, {}).values())  # such as other threads' work
+    # Other threads' work, and validation, which the report may join to other phases.
+    untimed_ns = sum(phases.pop(None, {}).values())
     total_ns = largest_ns = 0.0
     for places in phases.values():
         phase_ns = sum(places.values())

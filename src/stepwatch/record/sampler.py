@@ -65,7 +65,7 @@ class StackSampler:
 
     # The rest runs on the collector's thread.
 
-    def take(self, on_device: bool = False) -> list[Sample]:
+    def take(self, *, only_trains: bool = False) -> list[Sample]:
         started_ns, table, current = time.thread_time_ns(), self.table, self._watch()
         names, self._names = self._names | current, current
         with self._source.take() as batch, table.reading(batch.codes):
@@ -88,7 +88,7 @@ class StackSampler:
                 "The sampler often had to wait for a core, which favours functions that block "
                 "over those that compute."
             )
-        self._rate.judge_need(self._taken, on_device)
+        self._rate.judge_need(self._taken, only_trains=only_trains)
         self._taken = samples
         self._rate.adjust(batch.moments, batch.cpu_ns, time.thread_time_ns() - started_ns)
         self._source.set_period(self._rate.period_ns)
