@@ -12,11 +12,11 @@ from stepwatch.store.samples import NO_THREAD, State
 
 # 2,500 samples put a share within 3 points, all but three times in a thousand.
 _YOUNG_HZ, _YOUNG_S = 125.0, 20.0
-_LEAST_NEED = 1 / 3  # of that rate, since rare work and shares of single steps need samples too
-_RECENT = 128  # samples by which the need is judged
-_TRAINING = (BACKWARD, OPTIMIZER)
 # After that the rate falls as the root of the age, and so samples grow as it.
 _HZ_AT_ONE_SECOND, _LAST_HZ = 141.0, 2.0
+_LEAST_NEED = 1 / 3  # of the young rate, since rare work and single steps need samples too
+_RECENT = 128  # samples by which the need is judged
+_TRAINING = (BACKWARD, OPTIMIZER)
 _BUDGET = 0.005  # of the wall time
 _CREDIT_NS = 250_000_000  # so that a short run has enough samples, even dear ones
 _FORK_NS = 6_000_000  # after a fork, each page that we write to is copied
@@ -56,7 +56,7 @@ class SampleRate:
             # Set-up and the wait for a first batch say nothing about the loop.
             in_loop = list(itertools.dropwhile(lambda x: x.phase not in _TRAINING, self._recent))
             if len(in_loop) >= _RECENT / 2:
-                self._need = min(max(_need(in_loop), self._need or _LEAST_NEED), 1.0)
+                self._need = min(max(_need_of(in_loop), self._need or _LEAST_NEED), 1.0)
             elif self._need:
                 self._need = 1.0
 
@@ -80,7 +80,7 @@ class SampleRate:
         self.period_ns = 1e9 / max(hz, _LAST_HZ)
 
 
-def _need(samples: list[Sample]) -> float:
+def _need_of(samples: list[Sample]) -> float:
     """The largest variance that a share can have in this loop, over the largest in any loop.
 
     Phases are timed exactly, and samples only divide each. A part q of a phase of size w has a
