@@ -232,6 +232,23 @@ def test_code_is_found_from_its_globals_without_its_function():
     assert _stacks.code_under(id(globals()), id(compile("", "", "exec"))) is None
 
 
+class MallocTotals(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_use", "g", "h")
+    ]
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="only glibc tells")
+def test_the_sampler_leaves_the_gaps_in_the_heap_to_the_scripts_tensors():
+    """Two megabytes there made a step of 10 ms up to 3% slower, through page faults."""
+    totals = ctypes.CFUNCTYPE(MallocTotals)(("mallinfo2", ctypes.CDLL(None)))
+    gc.collect()
+    before, source, after = totals(), stack_sources.best_source(), totals()
+    assert isinstance(source, stack_sources.MemorySource)
+    assert (after.mapped + after.in_use) - (before.mapped + before.in_use) < 200_000
+
+
 @pytest.mark.parametrize("field", ["thread_id", "previous", "code", "instruction"])
 def test_a_layout_that_is_wrong_for_this_build_is_not_used(monkeypatch, field):
     layout = known_layout()

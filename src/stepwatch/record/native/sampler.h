@@ -39,8 +39,16 @@ typedef struct {
     Entry *last; /* in the current log */
 } Watched;
 
+/* Mapped apart from the script's heap. There it would fill the gaps that a step's tensors reuse,
+ * and push them to the heap's end, whose pages malloc gives back and faults in at every step. */
+typedef struct {
+    Log logs[2];
+    Watched watched[MAX_THREADS];
+} Room;
+
 typedef struct {
     PyObject_HEAD
+    Room *room;
     Layout layout;
     const Tags *tags;
     pid_t process;
@@ -506,18 +514,10 @@ static PyObject *sampler_read_directly(PyObject *self, PyObject *Py_UNUSED(unuse
 static void sampler_dealloc(PyObject *self)
 {
     PyTypeObject *type = Py_TYPE(self);
-    free(((Sampler *)self)->log);
-    free(((Sampler *)self)->spare);
-    free(((Sampler *)self)->watched);
+    if (((Sampler *)self)->room)
+        munmap(((Sampler *)self)->room, sizeof(Room));
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF(type);
-}
-
-/* Its entries are not cleared, so that their pages cost nothing until they are used. */
-static Log *new_log(void)
-{
-    Log *log = malloc(sizeof *log);
-    return log ? memset(log, 0, offsetof(Log, entries)) : NULL;
 }
 
 static PyObject *sampler_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
@@ -546,11 +546,17 @@ static PyObject *sampler_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     sampler->period_ns = 1e9;
     sampler->random = (uint64_t)read_clock(CLOCK_MONOTONIC);
     pthread_mutex_init(&sampler->lock, NULL);
-    if ((sampler->log = new_log()) && (sampler->spare = new_log()) &&
-        (sampler->watched = malloc(MAX_THREADS * sizeof(Watched))))
-        return (PyObject *)sampler;
-    Py_DECREF(sampler);
-    return PyErr_NoMemory();
+    Room *room =
+        mmap(NULL, sizeof *room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) {
+        Py_DECREF(sampler);
+        return PyErr_NoMemory();
+    }
+    sampler->room = room;
+    sampler->log = room->logs;
+    sampler->spare = room->logs + 1;
+    sampler->watched = room->watched;
+    return (PyObject *)sampler;
 }
 
 static PyMethodDef sampler_methods[] = {
