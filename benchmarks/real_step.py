@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import timeit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from results import Result
@@ -22,10 +22,20 @@ from turns import Turns, leave_original_pages_behind, read_halves, save_half
 ROUNDS = 8
 TURNS, STEPS_PER_TURN = 500, 3
 FIRST_TURNS = 80  # about the first five seconds, when sampling is densest
-STEP_S = 0.01
+LAYERS, STEP_S = 2, 0.01
 WINDOW_STEPS = 8  # in which a window is opened and closed
 
 Round = tuple[list[float], list[float]]  # each turn's seconds, without and with
+
+
+def batch_size(train_on: Callable[..., None]) -> int:
+    import small_transformer
+
+    def step_s(size: int) -> float:
+        x = small_transformer.batch(size)
+        return min(timeit.repeat(lambda: train_on(x), number=1, repeat=5))
+
+    return min(range(2, 41, 2), key=lambda n: abs(step_s(n) - STEP_S))
 
 
 def _train(scratch: Path, difference: str, goes_first: bool) -> None:
@@ -35,13 +45,8 @@ def _train(scratch: Path, difference: str, goes_first: bool) -> None:
 
     import stepwatch
 
-    train_on = small_transformer.trainer(layers=2)
-
-    def step_s(size: int) -> float:
-        x = small_transformer.batch(size)
-        return min(timeit.repeat(lambda: train_on(x), number=1, repeat=5))
-
-    size = min(range(2, 41, 2), key=lambda n: abs(step_s(n) - STEP_S))
+    train_on = small_transformer.trainer(LAYERS)
+    size = batch_size(train_on)
     samples = [small_transformer.batch(1)[0]] * size * (TURNS * STEPS_PER_TURN + WINDOW_STEPS)
     with stepwatch.profile(scratch / "warm-up", quiet=True):  # so that both heaps are alike
         pass

@@ -14,6 +14,7 @@ BENCHMARKS = (
     "step_cost",
     "real_step",
     "step_instructions",
+    "real_instructions",
     "fixed_cost",
     "child_cost",
     "long_run",
