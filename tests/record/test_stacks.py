@@ -7,7 +7,9 @@ import weakref
 import numpy as np
 import pytest
 
+import stepwatch
 from stepwatch.analysis.stacks import StackTree
+from stepwatch.attach import session
 from stepwatch.record import _stacks, stack_table, stacks_twin
 from stepwatch.record.sample import Sample
 from stepwatch.record.sample_rate import SampleRate
@@ -174,3 +176,25 @@ def test_forks_use_up_the_credit_of_a_young_run_but_not_its_budget():
 
 def test_a_rate_that_was_asked_for_stays():
     assert set(simulate_sampling(2_000_000, 200, fixed_hz=250)[0]) == {250}
+
+
+def test_a_real_evaluation_is_not_taken_for_training_alone(tmp_path, monkeypatch):
+    import torch
+
+    told = []
+    monkeypatch.setattr(SampleRate, "judge_need", lambda *_, only_trains: told.append(only_trains))
+    model, loader = torch.nn.Linear(2, 1), torch.utils.data.DataLoader([torch.ones(2)] * 4)
+
+    def only_trains():
+        for _ in range(2):  # the rate is judged by the events collected before
+            session.write_now()
+        return told[-1]
+
+    with stepwatch.profile(tmp_path, quiet=True):
+        for x in loader:
+            model(x).sum().backward()
+        assert only_trains()
+        model.eval()
+        with torch.no_grad():
+            model(next(iter(loader)))
+            assert not only_trains()
