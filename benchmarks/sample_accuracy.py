@@ -80,5 +80,5 @@ def measure(scratch: Path, peers: Path) -> Iterator[Result]:
                 truth, seen = tool(script, scratch / f"{tool.__name__}-{index}", peers)
                 errors.append(100 * max(abs(seen.get(x, 0) - truth[x]) for x in truth))
         figure = f"{errors[0]:.1f} points (py-spy {errors[1]:.1f})"
-        name = f"Shares: calls of {call}, {size} ops, {free}" + ", 3 phases" * (phases > 1)
+        name = f"Shares: {call}, {size} ops, {free}" + ", 3 phases" * (phases > 1)
         yield Result(name, figure, f"<= {TARGET}", errors[0] <= TARGET)
