@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections import deque
 from collections.abc import Callable
@@ -16,15 +17,19 @@ from stepwatch.store import requests
 from stepwatch.store.requests import Reply
 from stepwatch.windows.plans import Chosen
 
+_PACE_S = 0.5  # of steps, after which a rank can say how far ahead a shared step must lie
+
 
 class Inbox:
     def __init__(self, folder: Path, token: str, add: Callable[[Chosen], None]) -> None:
         self._folder, self._token, self._add = folder, token, add
         self._progress = deque[tuple[float, int]](maxlen=8)
+        self._first_s = math.inf
         self._seen: dict[str, bool] = {}  # whether each has been taken on
 
     def poll(self, step: int) -> None:
-        self._progress.append((time.monotonic(), step))
+        self._progress.append((now_s := time.monotonic(), step))
+        self._first_s = min(self._first_s, now_s)
         found = requests.read_requests(self._folder)
         for name in self._seen.keys() - found.keys():
             # One that cannot be read just now must not be taken on again later.
@@ -36,6 +41,8 @@ class Inbox:
             ):
                 continue
             reply = self._position(step)
+            if reply.world_size > 1 and not request.at_step and now_s - self._first_s < _PACE_S:
+                continue
             if name not in self._seen or request.at_step is None:
                 self._write(name, reply)
             # One rank alone has nobody to agree with.
