@@ -65,7 +65,6 @@ fuzz: .venv/installed
 
 # Python never frees all of its own memory, so tests of reference counts look for leaks instead.
 # The tests that are left out cap or measure the heap, which the sanitizer replaces.
-# The test of many epochs is left out, since a fork can inherit the lock of ASan's allocator.
 sanitize: .venv/installed
 	rm -rf build
 	CFLAGS='-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all' \
@@ -73,7 +72,7 @@ sanitize: .venv/installed
 	PYTHONPATH=$(CURDIR)/build/sanitized PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:handle_segv=0:use_sigaltstack=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest -k 'not fuzzing and not used_heap and not many_epochs' $(or $(ONLY),$(C_TESTS))
+		$(BIN)/pytest -k 'not fuzzing and not used_heap' $(or $(ONLY),$(C_TESTS))
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py
