@@ -8,11 +8,13 @@ ONE_BUILD := $(if $(shell command -v flock),flock setup.py)
 VENDOR := src/stepwatch/render/page/vendor
 C_SOURCES := $(shell find src -name '*.[ch]')
 
-NO_TORCH_TESTS := tests/record tests/store tests/traces tests/analysis/test_status.py \
-	tests/ranks/test_simulated.py tests/test_function_profiles.py tests/test_stored.py \
-	tests/test_without_torch.py --ignore tests/traces/test_fresh.py
-C_TESTS := tests/record tests/test_sampling.py tests/test_endings.py tests/test_faults.py \
-	tests/windows/test_steps.py
+NO_TORCH_TESTS := tests/store tests/system/test_limits.py tests/traces tests/test_without_torch.py \
+	$(addprefix tests/record/,native sampling spans steps/test_rules.py test_no_descriptors.py) \
+	$(addprefix tests/analysis/,trace run/test_status.py ranks/test_simulated.py) \
+	tests/cli/test_report_on_traces.py tests/compatibility/test_run_folders.py \
+	--ignore tests/analysis/trace/test_fresh.py --ignore tests/record/sampling/test_sampling.py
+C_TESTS := tests/record tests/capture/test_steps.py \
+	--ignore tests/record/steps/test_loops.py --ignore tests/record/device
 
 .PHONY: demo test lint bench diagnosis differential uplot clean
 .PHONY: emulated test-emulated gpu gpu-rehearsal
@@ -56,7 +58,7 @@ gpu-rehearsal: .venv-cuda/installed
 	$(CUDA)/python checks/gpu.py --rehearse $(ONLY)
 
 faults: .venv/installed
-	STALL_S=30 $(BIN)/pytest tests/test_faults.py tests/test_endings.py
+	STALL_S=30 $(BIN)/pytest tests/record/test_faults.py tests/record/lifecycle
 	$(BIN)/python checks/inject.py
 
 fuzz: .venv/installed
@@ -109,7 +111,7 @@ uplot:
 	rm -r package
 
 clean:
-	rm -rf .venv .venv-* build src/*.egg-info src/stepwatch/record/*.so
+	rm -rf .venv .venv-* build src/*.egg-info src/stepwatch/record/native/*.so
 
 # torch comes first, so that nothing else can pull in another version.
 .venv/installed: pyproject.toml setup.py constraints.txt $(C_SOURCES)

@@ -10,7 +10,7 @@ SOURCES = "src/stepwatch/record/native"
 
 def extension(name: str, libraries: list[str]) -> Extension:
     return Extension(
-        f"stepwatch.record._{name}",
+        f"stepwatch.record.native._{name}",
         [f"{SOURCES}/{name}.c"],
         depends=sorted(glob(f"{SOURCES}/*.h")),
         define_macros=[("Py_LIMITED_API", "0x030A0000")],

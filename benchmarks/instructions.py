@@ -44,10 +44,11 @@ def in_fork(work: Callable[[], object], tool: Tool | None = None) -> int:
 def slowed_stepwatch(factor: float) -> Tool:
     """So that a step has as many ticks and samples as it has at full speed."""
     import stepwatch
-    from stepwatch.record import background, sample_rate
+    from stepwatch.record import collector_thread
+    from stepwatch.record.sampling import sample_rate
 
-    background._TICK_S *= factor
-    background._FIRST_GLANCE_S *= factor
+    collector_thread._TICK_S *= factor
+    collector_thread._FIRST_GLANCE_S *= factor
     sample_rate.SampleRate.fix = lambda self, _, fix=sample_rate.SampleRate.fix: fix(
         self, sample_rate._YOUNG_HZ / factor
     )

@@ -16,7 +16,7 @@ from stepwatch.store.samples import NODE, SAMPLE_COLUMNS, State
 WORK_MS = {rows.DATA: 5.0, rows.FORWARD: 30.0, rows.BACKWARD: 55.0, rows.OPTIMIZER: 5.0}
 RANKS_A_HOST = 8
 _STEPS_A_WRITE, _WRITES_A_SUMMARY = 7, 8
-_FLAGS = rows.Flag.STEP | rows.Flag.TRAINED | rows.Flag.UPDATED | rows.Flag.FETCHED
+_FLAGS = rows.RowFlag.STEP | rows.RowFlag.TRAINED | rows.RowFlag.UPDATED | rows.RowFlag.FETCHED
 
 # Changes a rank's work in place: milliseconds by step and phase.
 Fault = Callable[[int, np.ndarray], None]
@@ -83,10 +83,10 @@ def _records(rank: int, ranks: int, ms: np.ndarray) -> list[records.Record]:
         part = slice(first, first + _STEPS_A_WRITE)
         written += [
             records.Rows(0, first, table[part].tobytes()),
-            records.Samples(samples[part].tobytes()),
+            records.SampleRows(samples[part].tobytes()),
         ]
         if number % _WRITES_A_SUMMARY == 0:
             written.append(
-                records.Resources(int(table["start_ns"][first]), first / 10, 0, 10**9, 0, 0)
+                records.ResourceReading(int(table["start_ns"][first]), first / 10, 0, 10**9, 0, 0)
             )
     return [*written, records.End(int(table["start_ns"][-1] + step_ns[-1]), "complete")]

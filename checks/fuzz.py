@@ -27,26 +27,26 @@ from typing import Any
 
 import msgspec
 
-from stepwatch._errors import InputError
-from stepwatch._export_run import RunExport
-from stepwatch._export_traces import TraceExport
-from stepwatch._stages import open_run
-from stepwatch._trace_files import report_with_view
-from stepwatch._watch import Watch
-from stepwatch.analysis.comparing import sides
-from stepwatch.analysis.comparing.compare import compare
-from stepwatch.analysis.traces.totals import total_of
+from stepwatch.analysis.compare import sides
+from stepwatch.analysis.compare.changes import compare
+from stepwatch.analysis.trace.totals import total_of
 from stepwatch.analysis.views.selection import Selection
-from stepwatch.render import comparison, terminal, traces
+from stepwatch.load.live import LiveReader
+from stepwatch.load.run_export import RunExport
+from stepwatch.load.runs import open_run
+from stepwatch.load.sources import find_sources
+from stepwatch.load.trace_export import TraceExport
+from stepwatch.load.traces import report_with_view
 from stepwatch.render.exports.chrome import chrome_trace
 from stepwatch.render.exports.csv import as_csv
 from stepwatch.render.exports.speedscope import speedscope
 from stepwatch.render.json import as_json
-from stepwatch.render.layout import page
 from stepwatch.render.page import trace_page
-from stepwatch.render.top import top_lines
+from stepwatch.render.terminal import comparison, run, traces
+from stepwatch.render.terminal.layout import page
+from stepwatch.render.terminal.top import top_lines
 from stepwatch.store.frames import FILE_HEADER
-from stepwatch.traces.sources import find_sources
+from stepwatch.system.errors import InputError
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from trace_builder import ALL_REDUCE, FETCH, small_gpu_trace
@@ -131,7 +131,7 @@ def fuzz_run(draw: random.Random, scratch: Path) -> None:
         else:
             path.write_bytes(_damaged_frames(content, draw))
     report = (opened := open_run([folder])).report()
-    as_json(report), terminal.as_text(report)
+    as_json(report), run.run_text(report)
     export = RunExport([folder], None, Selection(), Selection())
 
     def compared() -> None:
@@ -139,7 +139,7 @@ def fuzz_run(draw: random.Random, scratch: Path) -> None:
         as_json(result := compare(side, side, None)), comparison.as_markdown(result, 5)
 
     def watched() -> None:
-        page(lambda layout: [top_lines(Watch([folder], 0.1).look(), layout, 24)])
+        page(lambda layout: [top_lines(LiveReader([folder], 0.1).look(), layout, 24)])
 
     draw.choice([lambda: opened.page(report), compared, watched, *_exports(export, "python")])()
 
@@ -174,7 +174,7 @@ def fuzz_trace(draw: random.Random, scratch: Path) -> None:
     sources = find_sources([str(scratch)])
     report, view = report_with_view(sources, draw.choice(("name", "shape", "stack", "module")))
     _no_fault_in(" ".join(report.notes))
-    as_json(report), traces.as_text(report, total := total_of(report.traces))
+    as_json(report), traces.trace_text(report, total := total_of(report.traces))
     exports = _exports(TraceExport(sources, Selection(), Selection()), "kernels")
     draw.choice([lambda: trace_page(report, total, view), *exports * 2])()
 

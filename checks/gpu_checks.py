@@ -32,7 +32,7 @@ WINDOW_CASES = {"item_each_step": 30, "narrow_blocks": 5, "pageable_table": 30, 
 
 PROBE = """
 import json, torch
-from stepwatch.record.core import CORE_NAME
+from stepwatch.record.native.core import CORE_NAME
 count = torch.cuda.device_count() if torch.cuda.is_available() else 0
 name = count and torch.cuda.get_device_name()
 print(json.dumps([count, f"{count} x {name}, torch {torch.__version__}, {CORE_NAME} core"]))

@@ -24,7 +24,7 @@ from types import CodeType, FrameType
 import torch
 
 import stepwatch
-from stepwatch.record.unpatched import thread
+from stepwatch.system.unpatched import thread
 
 _SOURCE = os.path.dirname(stepwatch.__file__) + os.sep
 _TIMEOUT_S, _AT_ONCE = 60, 3

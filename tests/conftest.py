@@ -6,12 +6,12 @@ import os
 import sys
 
 import pytest
-from harness import FakeClock, Workspace
+from harness import HOSTILE, FakeClock, Workspace
 from hypothesis import HealthCheck, settings
 
 import stepwatch
 from stepwatch.cli.main import main
-from stepwatch.record.core import core
+from stepwatch.record.native.core import core
 
 # Tests run side by side, where torch's threads would spin for each other and dwarf any fault.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -67,7 +67,7 @@ def clock(monkeypatch, no_collections):
     """
     fake = FakeClock()
     core.set_hook("clock", fake.read)
-    monkeypatch.setattr("stepwatch.record.resources.scheduler_times_s", lambda thread: None)
+    monkeypatch.setattr("stepwatch.record.memory.resources.scheduler_times_s", lambda thread: None)
     yield fake
     core.set_hook("clock", None)
 
@@ -111,3 +111,20 @@ def cli(capfd, monkeypatch, tmp_path):
         return err if exit_code == 2 else out
 
     return run
+
+
+@pytest.fixture
+def exact_run(clock, recorded):
+    """Forty steps of 17 ms and a span of 1. Step 30 also pauses before its forward pass."""
+    from loop_parts import Parts  # which needs torch
+
+    parts = Parts(clock)
+    with recorded(sample_rate=0) as profiler:
+        for step, x in enumerate(parts.loader(40)):
+            if step == 30:
+                with stepwatch.span("pause"):
+                    parts.tick(100)
+            parts.train_on(x)
+            with stepwatch.span(HOSTILE):
+                parts.tick(1)
+    return profiler.out

@@ -8,8 +8,8 @@ import datetime, os, sys, time, torch, torch._dynamo
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader; {AFTER_IMPORTS}
-import stepwatch.record.watchdog
-stepwatch.record.watchdog._LEAST_NS = 2_000_000_000
+import stepwatch.record.lifecycle.watchdog
+stepwatch.record.lifecycle.watchdog._LEAST_NS = 2_000_000_000
 backend, fault, *options = sys.argv[1:]
 rank, device = int(os.environ["RANK"]), "cpu"
 if backend == "nccl":

@@ -16,9 +16,9 @@ import pytest
 import stepwatch
 
 STEPWATCH = [sys.executable, "-m", "stepwatch"]
-PUBLIC_TRACES = Path(
-    os.environ.get("STEPWATCH_TRACES", Path(__file__).parents[2] / "shared" / "traces")
-)
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests" / "stored"
+PUBLIC_TRACES = Path(os.environ.get("STEPWATCH_TRACES", ROOT.parent / "shared" / "traces"))
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 
 STARTUP = os.pathsep.join(

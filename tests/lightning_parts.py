@@ -8,7 +8,7 @@ import torch
 from harness import AFTER_IMPORTS, BEFORE_IMPORTS
 from torch.utils.data import DataLoader
 
-from stepwatch.attach.versions import version_of
+from stepwatch.instrument.versions import version_of
 
 # Lightning 2.6 changed the clock of its table, and which characters its file names keep.
 like_lightning_2_6 = pytest.mark.skipif(

@@ -3,8 +3,8 @@
 import random
 from typing import NamedTuple
 
-from stepwatch.analysis.run import analyse
-from stepwatch.analysis.study import Study
+from stepwatch.analysis.reports.run import analyse
+from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.store.reader import read_run
 from stepwatch.store.records import Function, Stacks
 from stepwatch.store.rows import PHASES
@@ -65,7 +65,7 @@ def passes(*above, forward=90):
 
 def report_with(profiler, seen):
     run = read_run(profiler.report().run.path)
-    (subject,) = Study(run).subjects
+    (subject,) = RunAnalysis(run).subjects
     functions, nodes, names = {}, {}, {"": 0}
     starts_ns = subject.loop.step_start_ns[1:].tolist()
     draw, rows = random.Random(0), []
@@ -83,6 +83,6 @@ def report_with(profiler, seen):
     packed = b"".join(NODE.pack(*node) for node in nodes)
     subject.process.stacks = [Stacks(list(functions), packed, list(names)[1:])]
     subject.process.packed_samples = bytearray(b"".join(SAMPLE.pack(*x) for x in sorted(rows)))
-    report = analyse(Study(run))
+    report = analyse(RunAnalysis(run))
     assert "The check for" not in " ".join(report.notes)
     return report

@@ -30,7 +30,8 @@ taken = {
 for module, names in taken.items():
     for name in names.split():
         delattr(module, name)
-for name in "fcntl resource pwd termios stepwatch.record._signals stepwatch.record._stacks".split():
+native = [f"stepwatch.record.native.{name}" for name in ("_signals", "_stacks")]
+for name in ["fcntl", "resource", "pwd", "termios", *native]:
     sys.modules[name] = None
 import stepwatch
 with stepwatch.profile("out", functions="work"):

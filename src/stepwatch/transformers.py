@@ -7,9 +7,9 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepwatch._trainer_recorder import TrainerRecorder
-from stepwatch.attach.patches import Patches
-from stepwatch.attach.transformers_hooks import watch_trainers
+from stepwatch.api.trainer_recorder import TrainerRecorder
+from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.transformers import watch_trainers
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -20,7 +20,7 @@ except ImportError as error:
     ) from error
 
 if TYPE_CHECKING:
-    from stepwatch._report import Report
+    from stepwatch.api.reports import Report
 
 __all__ = ["StepwatchCallback"]
 

@@ -5,13 +5,12 @@ import resource
 
 import pytest
 
-from stepwatch.record.call_counts import CallCounts
-from stepwatch.record.last_resort import LastResort
-from stepwatch.record.limits import Limits
-from stepwatch.record.profile_files import ProfileFiles
+from stepwatch.capture.inbox import RequestInbox
+from stepwatch.record.lifecycle.frozen_stacks import FrozenStackDumper
+from stepwatch.record.spans.profile_files import CallCounts, ProfileFiles
 from stepwatch.store import requests
 from stepwatch.store.liveness import is_alive, this_process
-from stepwatch.windows.inbox import Inbox
+from stepwatch.system.limits import Limits
 
 
 @contextlib.contextmanager
@@ -59,7 +58,7 @@ def test_a_function_profile_that_is_lost_at_the_end_is_warned_of(tmp_path, capfd
 
 def test_hangs_are_watched_for_later(tmp_path):
     path = tmp_path / "frozen"
-    with contextlib.closing(LastResort()) as last_resort:
+    with contextlib.closing(FrozenStackDumper()) as last_resort:
         with no_descriptors():
             last_resort.prepare(path, b"header")
         last_resort.prepare(path, b"header")
@@ -68,7 +67,7 @@ def test_hangs_are_watched_for_later(tmp_path):
 
 def test_a_request_is_taken_on_once(tmp_path):
     taken = []
-    inbox = Inbox(tmp_path, "token", taken.append)
+    inbox = RequestInbox(tmp_path, "token", taken.append)
     request = requests.Request(steps=2, expires_at=float(2**40))
     requests.write(requests.request_file(tmp_path, "one"), request)
     inbox.poll(1)

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 
 import stepwatch
-from stepwatch._units import duration, size
 from stepwatch.render.json import as_json
-from stepwatch.render.terminal import as_text
+from stepwatch.render.terminal.run import run_text
+from stepwatch.system.units import duration, size
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_any_text_fits_80_columns_and_stays_text(report, name, scale, encoding):
     run = replace(report.run, command=[name, name], path=name or ".")
     changed = replace(report, spans=[span] * 12, notes=[name], run=run, phases=phases)
     file = io.TextIOWrapper(io.BytesIO(), encoding, newline="")
-    file.write(as_text(changed, file))
+    file.write(run_text(changed, file))
     file.seek(0)
     printed = file.read()
     assert max(map(cell_len, printed.split("\n"))) <= 80

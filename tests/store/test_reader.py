@@ -100,7 +100,7 @@ def test_a_long_run_stays_small(clock, recorded):
 
 def flush():
     """What the collector's thread does at each tick."""
-    from stepwatch.attach import session
+    from stepwatch.instrument import session
 
     collector = session._session.collector
     collector._background.do(collector._tick, 10)

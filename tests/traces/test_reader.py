@@ -13,7 +13,7 @@ from trace_builder import Builder, read, small_gpu_trace
 
 import stepwatch
 from stepwatch.traces.document import Document
-from stepwatch.traces.faults import MAX_DEPTH, MAX_VALUE_BYTES, Damage, Unreadable
+from stepwatch.traces.errors import MAX_DEPTH, MAX_VALUE_BYTES, Damage, Unreadable
 
 CHUNK_SIZES = st.integers(1, 300) | st.sampled_from([1000, 5000, 1 << 19])
 TRICKY = st.lists(
@@ -271,9 +271,9 @@ def test_endless_white_space_is_refused_just_past_the_limit(start):
     )
 )
 def test_damage_of_any_kind_gives_a_report_or_a_cause(edits):
-    from stepwatch.analysis.traces.combine import combine
-    from stepwatch.analysis.traces.subject import Subject
-    from stepwatch.analysis.traces.summary import reduce_trace
+    from stepwatch.analysis.reports.one_trace import reduce_trace
+    from stepwatch.analysis.reports.traces import combine
+    from stepwatch.analysis.trace.trace_data import TraceData
     from stepwatch.render.json import as_json
 
     text = CLEAN
@@ -284,7 +284,7 @@ def test_damage_of_any_kind_gives_a_report_or_a_cause(edits):
     except Unreadable as error:
         assert str(error).startswith(("is ", "holds "))
     else:
-        report = json.loads(as_json(combine([reduce_trace(Subject(columns))], [])))
+        report = json.loads(as_json(combine([reduce_trace(TraceData(columns))], [])))
         assert all(0 <= x["self_s"] <= x["total_s"] for x in report["traces"][0]["operators"])
 
 

@@ -2,9 +2,9 @@
 
 import os
 
-from stepwatch._units import listed
-from stepwatch.analysis.report import HotFunction, HotLine, Where, WorkerFunction, WorkerLine
+from stepwatch.analysis.schema.parts import HotFunction, HotLine, Where, WorkerFunction, WorkerLine
 from stepwatch.store.records import Function
+from stepwatch.system.units import listed
 
 
 def place_of(file: str, line: int) -> str:

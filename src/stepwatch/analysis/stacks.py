@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from stepwatch.analysis.report import Where
+from stepwatch.analysis.schema.parts import Where
 from stepwatch.store.records import Function, Stacks
 from stepwatch.store.samples import NODE
 

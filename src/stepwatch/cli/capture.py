@@ -9,17 +9,21 @@ from pathlib import Path
 
 import click
 
-from stepwatch._errors import InputError
-from stepwatch._run import load
-from stepwatch._units import counted, duration
-from stepwatch.analysis.ranks import find_ranks
-from stepwatch.analysis.status import run_status
-from stepwatch.cli.messages import say
+from stepwatch.analysis.run.rank_loops import find_ranks
+from stepwatch.analysis.run.status import run_status
+from stepwatch.analysis.trace.totals import total_of
+from stepwatch.api.run import load
+from stepwatch.load.windows import report_on_windows
+from stepwatch.render.json import as_json
+from stepwatch.render.terminal.traces import trace_text
 from stepwatch.store import requests
 from stepwatch.store.folder import WINDOWS_FOLDER
 from stepwatch.store.reader import read_run
 from stepwatch.store.requests import Reply, Request
-from stepwatch.traces.locations import is_url
+from stepwatch.system.errors import InputError
+from stepwatch.system.locations import is_url
+from stepwatch.system.stderr import say
+from stepwatch.system.units import counted, duration
 
 _POLL_S, _FIRST_STATUS_S = 0.1, 1.0
 _OTHER_RANKS_S = 10.0  # to wait for, once one has answered
@@ -40,8 +44,6 @@ _CLOCK_SLACK_S = 600
 @click.option("--json", "use_json", is_flag=True, help="Print one JSON object instead.")
 def capture(run: str, steps: int, timeout: float, use_json: bool) -> None:
     """Have a live run take a window of operators, at the same steps on all ranks."""
-    from stepwatch._run_windows import report_on_windows
-
     if is_url(run):
         raise InputError("a run can't be reached through a URL. Give its local folder")
     folder, name = load(run).path, os.urandom(4).hex()
@@ -58,14 +60,9 @@ def capture(run: str, steps: int, timeout: float, use_json: bool) -> None:
     notes = [f"R{each[1:]}." for each in sorted(failures)]
     report = report_on_windows(paths, notes)
     if use_json:
-        from stepwatch.render.json import as_json
-
         click.echo(as_json(report))
     else:
-        from stepwatch.analysis.traces.totals import total_of
-        from stepwatch.render.traces import as_text
-
-        click.echo(as_text(report, total_of(report.traces), sys.stdout))
+        click.echo(trace_text(report, total_of(report.traces), sys.stdout))
 
 
 class _Exchange:

@@ -2,17 +2,20 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING
 
 import click
 
-from stepwatch._errors import InputError
+from stepwatch.analysis.compare import changes
+from stepwatch.analysis.compare.sides import MeasuredSide, of_run, of_traces
 from stepwatch.cli.inputs import run_folders
-from stepwatch.traces.locations import shown
-from stepwatch.traces.sources import find_sources
-
-if TYPE_CHECKING:
-    from stepwatch.analysis.comparing.sides import Measured
+from stepwatch.cli.progress import reading
+from stepwatch.load.runs import open_run
+from stepwatch.load.sources import find_sources
+from stepwatch.load.traces import report_on_files
+from stepwatch.render.json import as_json
+from stepwatch.render.terminal.comparison import as_markdown, as_text
+from stepwatch.system.errors import InputError
+from stepwatch.system.locations import shown
 
 _FAILED_GATE = 1
 
@@ -54,11 +57,7 @@ def compare(
             f"{run.path} is a run and {traces.path} is traces, whose steps the profiler slows. "
             "Give two of a kind; a run's own traces are in its windows/ folder"
         )
-    from stepwatch.analysis.comparing.compare import compare
-    from stepwatch.render.comparison import as_markdown, as_text
-    from stepwatch.render.json import as_json
-
-    comparison = compare(old, new, threshold)
+    comparison = changes.compare(old, new, threshold)
     if use_json:
         click.echo(as_json(comparison))
     elif markdown:
@@ -80,17 +79,10 @@ def _share(text: str) -> float:
     return percent / 100
 
 
-def _measured(path: str, stage: str | None) -> "Measured":
-    from stepwatch.analysis.comparing.sides import of_run, of_traces
-
+def _measured(path: str, stage: str | None) -> MeasuredSide:
     if folders := run_folders([path], stage):
-        from stepwatch._stages import open_run
-
         opened = open_run(folders).only(stage)
         return of_run(next(iter(opened.stages.values())), opened.report(), shown(path))
-
-    from stepwatch._trace_files import report_on_files
-    from stepwatch.cli.progress import reading
 
     with reading(sources := find_sources([path])) as on_read:
         return of_traces(report_on_files(sources, "name", on_read), shown(path))

@@ -2,28 +2,26 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import click
 
-from stepwatch._errors import InputError
-from stepwatch._output import STDOUT, check_output, write_text
-from stepwatch._units import size
 from stepwatch.analysis.views.selection import Selection
 from stepwatch.analysis.views.stacks import Profile, Stacks, flame_of
 from stepwatch.cli.inputs import run_folders
-from stepwatch.cli.messages import say
+from stepwatch.load.run_export import RunExport
+from stepwatch.load.sources import find_sources
+from stepwatch.load.trace_export import TraceExport
 from stepwatch.render.exports.chrome import chrome_trace
 from stepwatch.render.exports.csv import as_csv
 from stepwatch.render.exports.folded import folded
 from stepwatch.render.exports.speedscope import speedscope
 from stepwatch.render.exports.svg import flame_svg
-from stepwatch.traces.locations import shown
-from stepwatch.traces.sources import find_sources
-
-if TYPE_CHECKING:
-    from stepwatch._export_run import RunExport
-    from stepwatch._export_traces import TraceExport
+from stepwatch.render.files import STDOUT, check_output, write_text
+from stepwatch.system.errors import InputError
+from stepwatch.system.locations import shown
+from stepwatch.system.stderr import say
+from stepwatch.system.units import size
 
 _Item = TypeVar("_Item")
 
@@ -36,7 +34,7 @@ _TABLES = ("steps", "phases", "findings", "functions", "spans", "operators", "mo
 _OPENS_EASILY_BYTES, _MAX_SVG_NODES = 200_000_000, 20_000
 
 
-class _Job(NamedTuple):
+class _Export(NamedTuple):
     source: "RunExport | TraceExport"
     stacks: str
     table: str
@@ -58,7 +56,7 @@ class _Job(NamedTuple):
         raise InputError(f"{self.source.title} has {lack}")
 
 
-_FORMATS: dict[str, Callable[[_Job], Iterator[str]]] = {
+_FORMATS: dict[str, Callable[[_Export], Iterator[str]]] = {
     "chrome": lambda job: chrome_trace(job.some(job.source.groups(), "nothing that was recorded")),
     "speedscope": lambda job: speedscope(job.source.title, job.profiles()),
     "folded": lambda job: iter([folded(job.summed())]),
@@ -103,7 +101,7 @@ def export(
     chosen = Selection.parse(steps, "--steps"), Selection.parse(ranks, "--ranks")
     source = _source(paths, stage, *chosen)
     check_output(out, source.inputs)
-    job = _Job(source, stacks or source.default_stacks, table or "steps")
+    job = _Export(source, stacks or source.default_stacks, table or "steps")
     if steps and not _can_cut(job, kind):
         raise InputError(
             "--steps cuts a timeline, a run's Python stacks, or the table of steps. Leave it out"
@@ -117,7 +115,7 @@ def export(
         say(f"warning: a viewer may not open {size(written)}. Cut it with --steps or --ranks.")
 
 
-def _can_cut(job: _Job, kind: str) -> bool:
+def _can_cut(job: _Export, kind: str) -> bool:
     if kind in ("chrome", "csv"):
         return job.table == "steps"
     return job.stacks == job.source.default_stacks == "python"
@@ -127,9 +125,5 @@ def _source(
     paths: tuple[str, ...], stage: str | None, steps: Selection, ranks: Selection
 ) -> "RunExport | TraceExport":
     if folders := run_folders(paths, stage):
-        from stepwatch._export_run import RunExport
-
         return RunExport(folders, stage, steps, ranks)
-    from stepwatch._export_traces import TraceExport
-
     return TraceExport(find_sources(paths), steps, ranks)

@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from stepwatch._errors import InputError
-from stepwatch._run import load
+from stepwatch.api.run import load
 from stepwatch.store.folder import holds_run, runs_in
-from stepwatch.traces.locations import is_url
+from stepwatch.store.remote import holds_run_at
+from stepwatch.system.errors import InputError
+from stepwatch.system.locations import is_url
 
 
 def run_folders(paths: Sequence[str], stage: str | None) -> list[Path]:
@@ -23,8 +24,6 @@ def run_folders(paths: Sequence[str], stage: str | None) -> list[Path]:
 
 def _is_or_holds_a_run(path: str) -> bool:
     if is_url(path):
-        from stepwatch._remote import holds_run_at
-
         return not re.search(r"[*?]|\.(json|gz)$|^https?:", path) and holds_run_at(path)
     folder = Path(os.path.expanduser(path))
     try:

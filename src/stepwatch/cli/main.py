@@ -6,9 +6,9 @@ import sys
 
 import click
 
-from stepwatch._errors import InputError
-from stepwatch._version import __version__
-from stepwatch.cli.messages import say
+from stepwatch.system.errors import InputError
+from stepwatch.system.package import __version__
+from stepwatch.system.stderr import say
 
 _BAD_USAGE = 2
 # Each is a function in the module of its name.

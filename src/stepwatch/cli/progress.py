@@ -5,16 +5,16 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from stepwatch._units import size
-from stepwatch.cli.messages import say
-from stepwatch.traces.sources import Source
+from stepwatch.load.sources import TraceFile
+from stepwatch.system.stderr import say
+from stepwatch.system.units import size
 
 _BAR_AFTER_S, _BAR_EVERY_S = 1.0, 0.1
 _LINE_EVERY_S = 5.0  # where there is no terminal. Each later line waits twice as long
 
 
 @contextlib.contextmanager
-def reading(sources: list[Source]) -> Iterator[Callable[[int], None]]:
+def reading(sources: list[TraceFile]) -> Iterator[Callable[[int], None]]:
     """Gives a function that any thread may call with the bytes that it has just read."""
     sizes = [each.size_bytes for each in sources]
     read_bytes, total_bytes = 0, None if None in sizes else sum(filter(None, sizes))

@@ -5,14 +5,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 import click
+from msgspec.structs import replace
 
-from stepwatch._errors import InputError
-from stepwatch._output import STDOUT, check_output, write_text
-from stepwatch.analysis.traces.choices import GROUPINGS, SORT_KEYS, arranged
+from stepwatch.analysis.trace.table_rows import GROUPINGS, SORT_KEYS, arranged
+from stepwatch.analysis.trace.totals import total_of
+from stepwatch.analysis.views.run import views_of
 from stepwatch.cli.inputs import run_folders
-from stepwatch.cli.messages import say
-from stepwatch.traces.locations import is_url, shown
-from stepwatch.traces.sources import find_sources
+from stepwatch.cli.progress import reading
+from stepwatch.load.runs import open_run
+from stepwatch.load.sources import find_sources
+from stepwatch.load.traces import report_on_files, report_with_view
+from stepwatch.render.files import STDOUT, check_output, write_text
+from stepwatch.render.json import as_json
+from stepwatch.render.terminal.layout import ROWS
+from stepwatch.render.terminal.run import run_text
+from stepwatch.render.terminal.traces import trace_text
+from stepwatch.system.errors import InputError
+from stepwatch.system.locations import is_url, shown
+from stepwatch.system.stderr import say
 
 
 class _Options(NamedTuple):
@@ -65,36 +75,23 @@ def report(
 
 
 def _on_run(folders: list[Path], given: str, stage: str | None, options: _Options) -> str:
-    from msgspec.structs import replace
-
-    from stepwatch._stages import open_run
-
     use_json, html, by, sort_by, rows = options
     opened = open_run(folders).only(stage)
     analysed = opened.report(by)
     if is_url(given):
         analysed = replace(analysed, run=replace(analysed.run, path=shown(given)))
     if html:
-        write_text(html, [opened.page(analysed)])
-    if use_json:
-        from stepwatch.render.json import as_json
+        from stepwatch.render.page import run_page
 
+        write_text(html, [run_page(analysed, views_of(opened.stages, analysed))])
+    if use_json:
         operators = arranged(analysed.operators, sort_by or "total_s", rows)
         return as_json(replace(analysed, operators=operators))
 
-    from stepwatch.render.layout import ROWS
-    from stepwatch.render.terminal import as_text
-
-    return as_text(analysed, sys.stdout, sort_by, ROWS if rows is None else rows)
+    return run_text(analysed, sys.stdout, sort_by, ROWS if rows is None else rows)
 
 
 def _on_traces(paths: tuple[str, ...], options: _Options) -> str:
-    from msgspec.structs import replace
-
-    from stepwatch._trace_files import report_on_files, report_with_view
-    from stepwatch.analysis.traces.totals import total_of
-    from stepwatch.cli.progress import reading
-
     use_json, html, by, sort_by, rows = options
     sources = find_sources(paths)
     if html:
@@ -108,16 +105,11 @@ def _on_traces(paths: tuple[str, ...], options: _Options) -> str:
         with reading(sources) as on_read:
             analysed = report_on_files(sources, by, on_read)
     if use_json:
-        from stepwatch.render.json import as_json
-
         traces = [
             replace(each, operators=arranged(each.operators, sort_by or "total_s", rows))
             for each in analysed.traces
         ]
         return as_json(replace(analysed, traces=traces))
 
-    from stepwatch.render.layout import ROWS
-    from stepwatch.render.traces import as_text
-
     total = total_of(analysed.traces)
-    return as_text(analysed, total, sys.stdout, sort_by, ROWS if rows is None else rows)
+    return trace_text(analysed, total, sys.stdout, sort_by, ROWS if rows is None else rows)

@@ -10,20 +10,19 @@ from typing import Any, NoReturn
 import click
 from msgspec.structs import replace
 
-from stepwatch._errors import InputError
-from stepwatch._remote import Upload
-from stepwatch.attach import environment
-from stepwatch.cli.closing import OpenRun
-from stepwatch.cli.messages import say
-from stepwatch.cli.supervisor import exit_like, supervise
-from stepwatch.cli.target import Target, find_target
-from stepwatch.cli.watcher import become, become_watched, open_listener
+from stepwatch.api.options import check_settings
 from stepwatch.cli.window_options import window_options, window_settings
-from stepwatch.record.joining import belongs_with, has_other_nodes
-from stepwatch.record.launch import describe_launch
-from stepwatch.record.settings import check_settings
+from stepwatch.launch.closing import LaunchedRun
+from stepwatch.launch.supervisor import exit_like, supervise
+from stepwatch.launch.target import Target, find_target
+from stepwatch.launch.watcher import become, become_watched, open_listener
+from stepwatch.record.lifecycle import environment
+from stepwatch.record.lifecycle.launch import belongs_with, describe_launch, has_other_nodes
+from stepwatch.record.lifecycle.upload import Upload
 from stepwatch.store.folder import NoDefaultFolder, claim
-from stepwatch.traces.locations import is_url
+from stepwatch.system.errors import InputError
+from stepwatch.system.locations import is_url
+from stepwatch.system.stderr import say
 
 
 class _RunCommand(click.Command):
@@ -110,7 +109,7 @@ def run(
     except NoDefaultFolder as error:
         say(f"warning: {error}, with --out. Training goes on, unrecorded.")
         _run_unrecorded(target)
-    opened = OpenRun(launch, launch_file, upload, quiet)
+    opened = LaunchedRun(launch, launch_file, upload, quiet)
     variables = os.environ | environment.joining([str(launch_file)], os.environ)
     try:
         with _starting(target):

@@ -13,13 +13,13 @@ from rich.console import Console
 from rich.live import Live as Screen
 from rich.text import Text
 
-from stepwatch._errors import InputError
-from stepwatch._run import load
-from stepwatch._watch import Watch
-from stepwatch.analysis.live import Live
-from stepwatch.render.layout import Layout, page
-from stepwatch.render.top import top_lines
-from stepwatch.traces.locations import is_url
+from stepwatch.analysis.reports.live import LiveReport
+from stepwatch.api.run import load
+from stepwatch.load.live import LiveReader
+from stepwatch.render.terminal.layout import Layout, page
+from stepwatch.render.terminal.top import top_lines
+from stepwatch.system.errors import InputError
+from stepwatch.system.locations import is_url
 
 _SECONDS = click.FloatRange(0.1, 1e7)
 _REST = 3  # times as long as a look took, so that a large run does not cost a whole core
@@ -45,14 +45,14 @@ def top(runs: tuple[str, ...], interval: float, last: float, once: bool) -> None
     """
     if any(map(is_url, runs)):
         raise InputError("a run can't be followed through a URL. Use `stepwatch report` for that")
-    watch, console = Watch(load(*runs)._folders, last), Console(highlight=False)
+    watch, console = LiveReader(load(*runs)._folders, last), Console(highlight=False)
     live = watch.look()
     if not once and sys.stdout.isatty() and not console.is_dumb_terminal:
         live = _follow(watch, live, console, interval)
     click.echo(page(lambda layout: [top_lines(live, layout, None)], sys.stdout))
 
 
-def _follow(watch: Watch, live: Live, console: Console, interval_s: float) -> Live:
+def _follow(watch: LiveReader, live: LiveReport, console: Console, interval_s: float) -> LiveReport:
     layout, stepped_at, took_s = Layout(console, console.encoding), time.monotonic(), 0.0
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the terminal stays as we set it
     with (

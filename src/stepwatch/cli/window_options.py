@@ -1,14 +1,14 @@
-"""The options of `stepwatch run` that concern operator windows."""
+"""The flags of `stepwatch run` that ask for windows of operators."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
-from stepwatch.cli.messages import say
+from stepwatch.api.options import check_window_settings, parse_schedule
+from stepwatch.capture.schedule import NO_WARMUP
 from stepwatch.store.records import WindowSettings
-from stepwatch.windows.actions import NO_WARMUP
-from stepwatch.windows.options import check_window_settings, parse_schedule
+from stepwatch.system.stderr import say
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

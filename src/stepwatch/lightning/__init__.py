@@ -1,12 +1,12 @@
 """stepwatch for Lightning, and classes that stand in for Lightning's own profilers."""
 
-from stepwatch._errors import InputError
 from stepwatch.lightning._advanced import AdvancedProfiler
 from stepwatch.lightning._base import PassThroughProfiler, Profiler
 from stepwatch.lightning._labels import RegisterRecordFunction
 from stepwatch.lightning._pytorch import PyTorchProfiler
 from stepwatch.lightning._simple import SimpleProfiler
 from stepwatch.lightning._stepwatch import StepwatchProfiler
+from stepwatch.system.errors import InputError
 
 __all__ = [
     "AdvancedProfiler",

@@ -10,14 +10,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from stepwatch.attach import compiling
-from stepwatch.attach.environment import is_disabled
-from stepwatch.lightning import _files
+from stepwatch.instrument.torch import compiling
+from stepwatch.lightning import _base
 from stepwatch.lightning._base import Profiler, never_started
 from stepwatch.record import faults
-from stepwatch.record.function_profiles import enable_on_this_thread
-from stepwatch.record.uncompiled import uncompiled_wrapper
-from stepwatch.traces.locations import create
+from stepwatch.record.lifecycle.environment import is_disabled
+from stepwatch.record.native.uncompiled import uncompiled_wrapper
+from stepwatch.record.spans.function_profiles import enable_on_this_thread
+from stepwatch.system.locations import create
 
 _UNSEEN = ("~", 0, "<time in no call that began in this action>")
 _NOTICEABLE_S = 0.001
@@ -130,7 +130,7 @@ class AdvancedProfiler(Profiler):
             return
         path = self._path(name, ".prof")
         if path in taken:  # two names can differ only in characters that a file's can't have
-            path = self._path(f"{name}~{_files.fingerprint(name)}", ".prof")
+            path = self._path(f"{name}~{_base.fingerprint(name)}", ".prof")
         taken.add(path)
         try:
             with create(path) as file:

@@ -1,7 +1,9 @@
 """The base of all the profilers, which behaves as Lightning's."""
 
 import contextlib
+import hashlib
 import os
+import re
 import sys
 import warnings
 from abc import ABC, abstractmethod
@@ -9,15 +11,16 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stepwatch.attach import compiling
-from stepwatch.attach.environment import is_disabled
-from stepwatch.attach.lightning_actions import decorated
-from stepwatch.attach.lightning_hooks import on_failure, package_of
-from stepwatch.attach.patches import Patches
-from stepwatch.lightning import _files, _packages
+from stepwatch.instrument.lightning.actions import decorated
+from stepwatch.instrument.lightning.trainer import on_failure, package_of
+from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.torch import compiling
+from stepwatch.lightning import _packages
 from stepwatch.record import faults
-from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
-from stepwatch.traces.locations import append, writable_folder
+from stepwatch.record.lifecycle.environment import is_disabled
+from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.store.records import storable
+from stepwatch.system.locations import append, writable_folder
 
 _Item = TypeVar("_Item")
 
@@ -134,7 +137,7 @@ class Profiler(ABC):
 
     def _prepare_filename(self, action_name: str | None = None, extension: str = ".txt") -> str:
         parts = (self._stage, self.filename or None, self._rank, action_name)
-        return _files.file_name([str(each) for each in parts if each is not None], extension)
+        return file_name([str(each) for each in parts if each is not None], extension)
 
     def _stats_to_str(self, stats: dict[str, str]) -> str:
         rank = "" if self._rank is None else f" rank: {self._rank}"
@@ -236,3 +239,21 @@ def deprecated(message: str) -> None:
 
 
 _packages.pass_for_a_profiler(Profiler)
+
+
+_UNSAFE = re.compile(r'[\\/:*?"<>|\x00-\x1f_]+')
+_MAX_BYTES = 255
+
+
+def file_name(parts: list[str], ending: str) -> str:
+    name = _UNSAFE.sub("_", storable("-".join(parts))).strip() or "profile"
+    room = _MAX_BYTES - len(ending)
+    if len(name.encode()) > room:
+        # Both ends, since a callback's hook comes last.
+        head, tail = name.encode()[: room - 60], name.encode()[-48:]
+        name = f"{head.decode(errors='ignore')}~{fingerprint(name)}~{tail.decode(errors='ignore')}"
+    return name + ending
+
+
+def fingerprint(name: str) -> str:
+    return hashlib.sha256(storable(name).encode()).hexdigest()[:8]

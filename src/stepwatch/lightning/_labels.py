@@ -2,11 +2,12 @@
 
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any, Final
+from collections.abc import Callable, Iterable
+from typing import Any, Final, NamedTuple
 
-from stepwatch.attach.module_hooks import listen_to_modules
-from stepwatch.attach.patches import Patches
+from stepwatch.instrument.lightning.actions import split_name
+from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.torch.module_calls import listen_to_modules
 
 ACTION_PREFIX: Final = "[pl][profile]"
 
@@ -42,3 +43,40 @@ def _record(name: str) -> Callable[[], None]:
     record = sys.modules["torch"].autograd.profiler.record_function(name)
     record.__enter__()
     return functools.partial(record.__exit__, None, None, None)
+
+
+_FETCHES = {
+    "train_dataloader_next": "training",
+    "val_next": "validation",
+    "test_next": "test",
+    "predict_next": "predict",
+}
+
+
+class Role(NamedTuple):
+    label: str | None
+    kind: str = ""  # of step
+    opens: bool = False
+    completes: bool = False
+    names_traces: bool = False
+    updates: bool = False
+
+
+def role_of(
+    name: str, step_functions: Iterable[str], labelled: frozenset[str] | None, is_in_trainer: bool
+) -> Role:
+    """`labelled` is None for all actions."""
+    hook = split_name(name)[2]
+    step = next((each for each in step_functions if name.endswith(each)), None)
+    label: str | None = ACTION_PREFIX + name
+    if labelled is not None:
+        label = name if name in labelled else hook if hook in labelled else step
+    if name == "run_training_batch":
+        return Role(label, "training", opens=True, completes=True)
+    if hook in _FETCHES:
+        return Role(label, _FETCHES[hook], opens=True)
+    if step:
+        # A closure can run a batch's training_step many times.
+        is_batch = step != "training_step" or not is_in_trainer
+        return Role(label, step.removesuffix("_step"), is_batch, is_batch, names_traces=True)
+    return Role(label, updates=hook == "optimizer_step")

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Final
 
-from stepwatch._errors import InputError
+from stepwatch.api.handlers import as_plain_handler
+from stepwatch.api.options import check_window_settings
+from stepwatch.api.window import check_metric
+from stepwatch.capture.schedule import action_of, as_plain_data
 from stepwatch.lightning._base import deprecated
 from stepwatch.lightning._packages import misconfiguration
 from stepwatch.store.records import WindowSettings
-from stepwatch.windows.actions import action_of, as_plain_data
-from stepwatch.windows.handlers import as_plain_handler
-from stepwatch.windows.options import check_window_settings
-from stepwatch.windows.window import check_metric
+from stepwatch.system.errors import InputError
 
 DEFAULT: Final = "default"
 

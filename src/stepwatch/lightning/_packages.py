@@ -6,8 +6,8 @@ import logging
 import sys
 from types import ModuleType
 
-from stepwatch.attach.imports import when_imported
-from stepwatch.attach.trainers import LIGHTNING_PACKAGES
+from stepwatch.instrument.import_hooks import when_imported
+from stepwatch.instrument.lightning.actions import LIGHTNING_PACKAGES
 
 
 def pass_for_a_profiler(ours: type) -> None:

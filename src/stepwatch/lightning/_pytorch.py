@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import os
 import time
@@ -11,23 +12,22 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from stepwatch._profiler import pickles
-from stepwatch.attach import compiling
-from stepwatch.attach.environment import is_disabled
+from stepwatch.api.profiler import pickles
+from stepwatch.instrument.torch import compiling
 from stepwatch.lightning._base import Profiler, Unrecorded
-from stepwatch.lightning._labels import ACTION_PREFIX
+from stepwatch.lightning._labels import ACTION_PREFIX, Role, role_of
 from stepwatch.lightning._options import DEFAULT, check_options, check_table_options
 from stepwatch.lightning._packages import misconfiguration
-from stepwatch.lightning._roles import Role, role_of
 from stepwatch.record import faults
-from stepwatch.record.spans import MAX_NAMES
-from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
-from stepwatch.traces.locations import remove
+from stepwatch.record.lifecycle.environment import is_disabled
+from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.record.spans.span import MAX_NAMES
+from stepwatch.system.locations import remove
 
 if TYPE_CHECKING:
+    from stepwatch.api.window import Window
     from stepwatch.lightning._results import Results
     from stepwatch.lightning._stage_windows import StageWindows
-    from stepwatch.windows.window import Window
 
 _TOO_SHORT = (
     "The PyTorch Profiler default schedule will be overridden as there is not enough steps to "
@@ -171,8 +171,6 @@ class PyTorchProfiler(Profiler):
         return super().__getstate__() | _nothing_recorded() | kept
 
     def __deepcopy__(self, memo: object) -> PyTorchProfiler:
-        import copy
-
         twin = object.__new__(type(self))
         state = super().__getstate__() | _nothing_recorded()
         options = state.pop("_options")  # its functions can be shared, and torch's can't be copied

@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Any
 
+from stepwatch.api.key_averages import Average, torchs_table
 from stepwatch.store.trace_names import decoded
-from stepwatch.windows.averages import Average, torchs_table
 
 
 class Results:

@@ -6,9 +6,9 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from stepwatch.attach import compiling
+from stepwatch.instrument.torch import compiling
 from stepwatch.lightning._base import Profiler, never_started
-from stepwatch.record.uncompiled import uncompiled_wrapper
+from stepwatch.record.native.uncompiled import uncompiled_wrapper
 
 _CELL = 15
 

@@ -10,23 +10,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stepwatch.analysis.traces.sums import total_operators
-from stepwatch.attach.annotations import Annotations
-from stepwatch.attach.kineto import Kineto
-from stepwatch.attach.patches import Patches
+from stepwatch.analysis.trace.table_rows import total_operators
+from stepwatch.api.key_averages import key_averages
+from stepwatch.api.window import Window, given_a_window
+from stepwatch.capture.controller import WindowController
+from stepwatch.capture.delivery import WindowDelivery
+from stepwatch.capture.journal import WindowJournal
+from stepwatch.capture.kineto import Kineto
+from stepwatch.capture.plans import ScheduleFollower, WindowRequest, whole_block
+from stepwatch.capture.recorder import WindowRecorder
+from stepwatch.capture.schedule import Schedule
+from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.torch.annotations import TraceAnnotations
+from stepwatch.instrument.torch.profiler import share_kineto
 from stepwatch.lightning._labels import label_modules
 from stepwatch.lightning._options import DEFAULT, Options
 from stepwatch.lightning._results import Results
 from stepwatch.record import faults
-from stepwatch.record.counting import Counts
+from stepwatch.record.steps.counting import Counts
 from stepwatch.store.records import Note, Record
-from stepwatch.windows.actions import Schedule
-from stepwatch.windows.averages import key_averages
-from stepwatch.windows.controller import Controller
-from stepwatch.windows.delivery import Delivery, Handler
-from stepwatch.windows.journal import Journal
-from stepwatch.windows.plans import Chosen, Scheduled, whole_block
-from stepwatch.windows.taker import Taker
 
 TRAINING = "training"
 
@@ -46,10 +48,15 @@ class _Kind:
 
 class StageWindows:
     _trainer: Any
-    _journal: Journal
+    _journal: WindowJournal
 
     def __init__(
-        self, options: Options, results: Results, trainer: Any, model: Any, handler: Handler
+        self,
+        options: Options,
+        results: Results,
+        trainer: Any,
+        model: Any,
+        handler: Callable[[Window], object],
     ) -> None:
         import torch
 
@@ -58,15 +65,19 @@ class StageWindows:
             other.finish(by_shape=False)
         self._options, self._results, self._trainer, self._model = options, results, trainer, model
         self._folder = Path(tempfile.mkdtemp(prefix="stepwatch-"))
-        self._journal = Journal(self._on_record)
-        self._delivery = Delivery(
-            self._folder, "pl", options.settings.keep_windows, handler, self._journal
+        self._journal = WindowJournal(self._on_record)
+        self._delivery = WindowDelivery(
+            self._folder,
+            "pl",
+            options.settings.keep_windows,
+            given_a_window(handler),
+            self._journal,
         )
         self._patches, self.kineto = Patches(), Kineto(options.for_torch, results.keep)
-        self.kineto.watch(self._patches, torch)
-        self._lines: dict[str, tuple[_Kind, Controller]] = {}
+        share_kineto(self.kineto, self._patches, torch)
+        self._lines: dict[str, tuple[_Kind, WindowController]] = {}
         self._latest = ""
-        self.annotations: Annotations | None = None  # while a window records
+        self.annotations: TraceAnnotations | None = None  # while a window records
         self.is_over = self.was_too_short = False
         _unfinished.append(self)
         self._has_schedule = bool(options.schedule and (options.schedule != DEFAULT or trainer))
@@ -141,7 +152,7 @@ class StageWindows:
             if self._latest == TRAINING:
                 line[1].on_edge()
                 is_short = not self._trainer or _steps_ahead(self._trainer, kind)[0] <= _SHORT
-                if line[1].taker.annotations and is_short:
+                if line[1].recorder.annotations and is_short:
                     return False
             line[1].pause()
         self._latest = kind
@@ -157,7 +168,9 @@ class StageWindows:
             if cycle == 1:
                 self._add_line(kind, Schedule(_WAIT, 1, _ACTIVE, repeat=1))
             else:
-                self._add_line(kind, None).waiting.append(Chosen("operators", _WAIT, _ACTIVE))
+                self._add_line(kind, None).waiting.append(
+                    WindowRequest("operators", _WAIT, _ACTIVE)
+                )
             return
         if self._lines:
             self._add_line(kind, Schedule(0, 0, max(1, int(steps)), repeat=1))
@@ -165,9 +178,9 @@ class StageWindows:
             self._add_line(_ALL, whole_block)
         self.was_too_short = True
 
-    def _add_line(self, name: str, schedule: Any) -> Controller:
+    def _add_line(self, name: str, schedule: Any) -> WindowController:
         kind = _Kind()
-        taker = Taker(
+        recorder = WindowRecorder(
             self._options.settings,
             self.kineto,
             self._journal,
@@ -175,15 +188,17 @@ class StageWindows:
             self._annotate,
             label=lambda: kind.action,
         )
-        controller = Controller(taker, Scheduled(schedule), kind.counts, kind.counts())
+        controller = WindowController(
+            recorder, ScheduleFollower(schedule), kind.counts, kind.counts()
+        )
         self._lines[name] = kind, controller
         return controller
 
-    def _annotate(self) -> Annotations:
+    def _annotate(self) -> TraceAnnotations:
         import torch
 
         is_nvtx = self._options.settings.emit_nvtx
-        annotations = Annotations(is_nvtx, marks_steps=self._has_schedule)
+        annotations = TraceAnnotations(is_nvtx, marks_steps=self._has_schedule)
         self.annotations = annotations
         annotations.patches.on_undo(lambda: setattr(self, "annotations", None))
 

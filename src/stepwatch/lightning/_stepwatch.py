@@ -7,17 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepwatch._trainer_recorder import TrainerRecorder
-from stepwatch.attach import compiling, trainers
-from stepwatch.attach.lightning_hooks import Timers, watch_stage
+from stepwatch.api.trainer_recorder import TrainerRecorder
+from stepwatch.instrument import trainer_stages
+from stepwatch.instrument.lightning.trainer import Timers, watch_stage
+from stepwatch.instrument.torch import compiling
 from stepwatch.lightning._base import Profiler
 from stepwatch.record import faults
-from stepwatch.record.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.store.rows import PHASES
 
 if TYPE_CHECKING:
-    from stepwatch._report import Report
-    from stepwatch.record.live_totals import Meter
+    from stepwatch.api.reports import Report
+    from stepwatch.record.steps.live_totals import Meter
 
 _TIMES = frozenset(f"stepwatch/{name}_s" for name in (*PHASES, "step"))
 
@@ -92,7 +93,7 @@ class StepwatchProfiler(Profiler):
         if self._patches and trainer:
             with faults.contained("watching Lightning"):
                 self._timers = watch_stage(self._patches, trainer)
-                self._stage = trainers.current_stage()
+                self._stage = trainer_stages.current_stage()
                 if self._logs_phases and self._stage == "fit" and (meter := self._recorder.meter()):
                     batch = self._timers["run_training_batch"]
                     self._timers["run_training_batch"] = _Logging(batch, trainer, meter)

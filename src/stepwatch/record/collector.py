@@ -7,19 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stepwatch.record import facts, faults, identity
-from stepwatch.record.background import Background
-from stepwatch.record.core import core
-from stepwatch.record.device_timer import DeviceTimer
-from stepwatch.record.last_resort import LastResort
+from stepwatch.record.collector_thread import CollectorThread
+from stepwatch.record.device.timer import DeviceTimer
+from stepwatch.record.lifecycle.frozen_stacks import FrozenStackDumper
+from stepwatch.record.lifecycle.watchdog import Watchdog
+from stepwatch.record.memory.resources import ResourceSampler
+from stepwatch.record.native.core import core
+from stepwatch.record.native.signals import signals
 from stepwatch.record.profilers import Profilers
 from stepwatch.record.recording import Recording
-from stepwatch.record.resources import ResourceSampler
-from stepwatch.record.signals import signals
-from stepwatch.record.spans import MAX_NAMES, OVERFLOW_NAME
-from stepwatch.record.unpatched import getpid, thread
-from stepwatch.record.watchdog import Watchdog
+from stepwatch.record.spans.span import MAX_NAMES, OVERFLOW_NAME
 from stepwatch.store.frozen import frozen_file, header
 from stepwatch.store.records import DeviceSlices, End, Outcome, SpanTotals, Stage, storable
+from stepwatch.system.errors import may_pass
+from stepwatch.system.unpatched import getpid, thread
 
 _RESOURCE_INTERVAL_NS = 100_000_000  # at every tick, unless a full log makes them come faster
 _JOB_TIMEOUT_S = 15.0
@@ -32,14 +33,14 @@ class Collector:
     def __init__(self) -> None:
         self.recordings: list[Recording] = []
         self._device_timer: DeviceTimer | None = None
-        self._background = Background(self._tick, self._glance, self._finish_interrupted)
+        self._background = CollectorThread(self._tick, self._glance, self._finish_interrupted)
         self._has_failed = self._samples_resources = False
         self._resources: ResourceSampler | None = None
         self._sampled_ns, self._open = 0, builtins.open
         self._notes: list[str] = []
         self._training_thread_id: int | None = None
         self._profilers = Profilers(self._notes.append)
-        self._watchdog, self._last_resort = Watchdog(core.now_ns()), LastResort()
+        self._watchdog, self._last_resort = Watchdog(core.now_ns()), FrozenStackDumper()
 
         facts.take()
         faults.listen(self._notes.append)
@@ -283,7 +284,7 @@ class Collector:
                 self._resources = self._resources or ResourceSampler(self._training_thread_id)
                 sample = self._resources.sample(now_ns, timer.accelerator if timer else None)
             except OSError as error:
-                if not faults.may_pass(error):
+                if not may_pass(error):
                     raise
             else:
                 for recording in self.recordings:

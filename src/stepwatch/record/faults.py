@@ -1,20 +1,16 @@
 """A fault of ours warns once and switches that part off. Training goes on."""
 
 import contextlib
-import errno
 import functools
 import signal
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
-from stepwatch._stderr import write_stderr
-from stepwatch.record.uncompiled import uncompiled
+from stepwatch.record.native.uncompiled import uncompiled
+from stepwatch.system.stderr import write_stderr
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-
-_PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO}
-_PASSING |= {errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT}  # of network file systems
 
 _listener: Callable[[str], None] | None = None
 _warned: set[str] = set()
@@ -41,11 +37,6 @@ def note(message: str) -> None:
     if _listener and message not in _warned:
         _listener(message)
     warn(message)
-
-
-def may_pass(error: OSError) -> bool:
-    """Whether the same call may well work a little later."""
-    return error.errno in _PASSING
 
 
 def report(part: str, error: Exception) -> None:

@@ -4,7 +4,7 @@ import os
 import sys
 
 from stepwatch.record.threads import is_own_thread
-from stepwatch.record.unpatched import getpid
+from stepwatch.system.unpatched import getpid
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stepwatch.record import faults
-from stepwatch.record.call_counts import CallCounts
 from stepwatch.record.recording import Recording
-from stepwatch.record.sample import Sample
-from stepwatch.record.sampler import StackSampler
-from stepwatch.record.spans import profile_functions
+from stepwatch.record.sampling.sampler import StackSampler
+from stepwatch.record.sampling.samples import Sample
+from stepwatch.record.spans.profile_files import CallCounts
+from stepwatch.record.spans.span import profile_functions
 
 if TYPE_CHECKING:
-    from stepwatch.record.function_profiles import FunctionProfiles
+    from stepwatch.record.spans.function_profiles import FunctionProfiles
 
 
 class Profilers:
@@ -28,7 +28,7 @@ class Profilers:
         """Overlapping runs share one sampler, at the highest rate that any has set."""
         spans = [name for each in recordings for name in each.settings.functions]
         if spans and not self._functions:
-            from stepwatch.record.function_profiles import FunctionProfiles
+            from stepwatch.record.spans.function_profiles import FunctionProfiles
 
             self._functions = FunctionProfiles(self._add_note)
         profile_functions(spans, self._functions)

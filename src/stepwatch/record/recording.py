@@ -8,23 +8,21 @@ from pathlib import Path
 import msgspec
 
 from stepwatch.record import identity
-from stepwatch.record.call_counts import CallCounts
-from stepwatch.record.call_log import Call, CallLog
-from stepwatch.record.collectives import collectives
-from stepwatch.record.core import CORE_NAME, core
-from stepwatch.record.outbox import Outbox
-from stepwatch.record.profile_files import ProfileFiles
-from stepwatch.record.resources import combine_samples
-from stepwatch.record.sample import Sample
-from stepwatch.record.sample_log import SampleLog
-from stepwatch.record.timeline import Timeline
-from stepwatch.record.unpatched import time
-from stepwatch.record.worker import WorkerMeter
+from stepwatch.record.lifecycle.collectives import collectives
+from stepwatch.record.loader_worker import WorkerMeter
+from stepwatch.record.memory.resources import combine_samples
+from stepwatch.record.native.core import CORE_NAME, core
+from stepwatch.record.sampling.samples import Sample, SampleLog
+from stepwatch.record.spans.call_log import Call, CallLog
+from stepwatch.record.spans.profile_files import CallCounts, ProfileFiles
+from stepwatch.record.steps.timeline import StepTimeline
+from stepwatch.record.writer_thread import WriterThread
 from stepwatch.store import records
 from stepwatch.store.folder import end_launch, read_launch
 from stepwatch.store.liveness import this_process
-from stepwatch.store.records import Launch, Outcome, Record, Resources, Settings, SpanTotals
+from stepwatch.store.records import Launch, Outcome, Record, ResourceReading, Settings, SpanTotals
 from stepwatch.store.rows import ROW
+from stepwatch.system.unpatched import time
 
 # Spans and resources are written less often as the run ages, so that a week's run stays small.
 _INTERVAL_SHARE_OF_AGE = 1 / 30
@@ -52,14 +50,14 @@ class Recording:
         self._started_ns = core.now_ns() - round(age_s * 1e9)
         self._started_at = time.time() - age_s
         self._id = own_launch.owner if own_launch else this_process(self._started_at)
-        self._timeline = Timeline(core.now_ns())
+        self._timeline = StepTimeline(core.now_ns())
         self.totals, self.position = self._timeline.totals, self._timeline.position
-        self._outbox: Outbox | None = None
+        self._outbox: WriterThread | None = None
         self._info: records.Process | None = None
         self._pending: list[Record] = []
         self._notes: set[str] = set()
         self._spans: dict[str, SpanTotals] = {}
-        self._resources: Resources | None = None
+        self._resources: ResourceReading | None = None
         self._progress: tuple[int | None, int] | None = None
         self._passes_in_stall: int | None = None
         self._profiles = ProfileFiles(launch_file.parent)
@@ -85,7 +83,7 @@ class Recording:
         self.calls.add(calls, in_worker=self.worker is not None)
         records.add_spans(self._spans, totals)
 
-    def add_resources(self, sample: Resources) -> None:
+    def add_resources(self, sample: ResourceReading) -> None:
         self.totals.resources = sample
         self._resources = combine_samples(self._resources, sample) if self._resources else sample
 
@@ -214,7 +212,7 @@ class Recording:
             pending.insert(0, info)
             self._info = info
         if not self._outbox:
-            self._outbox = Outbox(self.launch_file.parent, self._is_wanted, self._warns)
+            self._outbox = WriterThread(self.launch_file.parent, self._is_wanted, self._warns)
         core.make_way()
         self._outbox.send(pending, info.rank)
         if final or self._profiles.is_unsaved:  # a save that is under way may yet fail

@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from stepwatch.record import faults
-from stepwatch.record.core import core
-from stepwatch.record.unpatched import thread, time
+from stepwatch.record.native.core import core
+from stepwatch.system import stderr
+from stepwatch.system.unpatched import thread, time
 
 _Item = TypeVar("_Item")
 
@@ -69,6 +70,9 @@ def is_own_thread() -> bool:
     return thread.get_ident() in core.own_threads
 
 
+stderr.is_own_thread = is_own_thread
+
+
 def with_usual_thresholds(function: Callable[..., Any]) -> Callable[..., Any]:
     """For the script's calls that read or set the thresholds of collections."""
 
@@ -97,7 +101,7 @@ class _Bell:
         return core.idle(self._lock.acquire, (True, seconds))
 
 
-class Flag:
+class ThreadEvent:
     """Like `threading.Event`, for one waiter."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Final
 
-from stepwatch._units import count, duration, flop_count, percent, size
+from stepwatch.system.units import count, duration, flop_count, percent, size
 
 
 def _signed_size(byte_count: float) -> str:

@@ -1,16 +1,9 @@
 """The table of phases, for the terminal and the page."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from rich.text import Text
-
-from stepwatch._units import duration, percent
-from stepwatch.analysis.report import WAITING, Phase
-from stepwatch.render.colours import PHASE_COLOURS
-from stepwatch.render.layout import Layout
-
-_NAME_WIDTH, _CELL_WIDTH, _BAR_WIDTH = 11, 11, 50
+from stepwatch.analysis.schema.parts import Phase
+from stepwatch.system.units import duration
 
 
 class PhaseRow(NamedTuple):
@@ -64,26 +57,3 @@ def _on_the_device(phases: dict[str, Phase]) -> PhaseTable:
 
 def _time(seconds: float | None) -> str:
     return "-" if seconds is None else duration(seconds)
-
-
-def phase_lines(table: PhaseTable, layout: Layout) -> Iterator[Text]:
-    if not table.rows:
-        return
-    bar_width = _BAR_WIDTH - _CELL_WIDTH * len(table.titles)
-
-    def cells(texts: list[str]) -> str:
-        return "".join(text.rjust(_CELL_WIDTH) for text in texts)
-
-    left = f"{'Phase':<{_NAME_WIDTH}}{table.clock:>9}{'Share':>8}  "
-    yield Text(left + " " * bar_width + cells(table.titles), "bold")
-    for row in table.rows:
-        yield Text.assemble(
-            f"{row.name:<{_NAME_WIDTH}}{duration(row.seconds):>9}{percent(row.share):>8}  ",
-            (
-                (layout.block * round(row.share * bar_width)).ljust(bar_width),
-                PHASE_COLOURS[row.name],
-            ),
-            cells(row.cells),
-        )
-    if table.waited_s is not None:
-        yield Text(WAITING.ljust(len(left) + bar_width) + cells(["", duration(table.waited_s)]))

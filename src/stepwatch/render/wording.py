@@ -3,10 +3,10 @@
 import os
 import shlex
 
-from stepwatch._units import counted
-from stepwatch.analysis.report import Finding
-from stepwatch.analysis.run_report import RunReport, is_on_device
-from stepwatch.analysis.traces.report import Device, Memory, TraceReport
+from stepwatch.analysis.schema.parts import Finding
+from stepwatch.analysis.schema.run import RunReport, is_on_device
+from stepwatch.analysis.schema.trace import Device, Memory, TraceReport
+from stepwatch.system.units import counted
 
 _TITLES = {
     "input": "Slow input",

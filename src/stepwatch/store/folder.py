@@ -11,9 +11,8 @@ from typing import Final
 
 import msgspec
 
-from stepwatch._errors import InputError
-from stepwatch.store.endings import keep_elsewhere, with_end_from_elsewhere
 from stepwatch.store.records import FORMAT_VERSION, Launch, LaunchEnd, Outcome
+from stepwatch.system.errors import InputError
 
 DEFAULT_PARENT: Final = "stepwatch-runs"
 WINDOWS_FOLDER: Final = "windows"
@@ -233,3 +232,22 @@ def check_version(path: Path, version: int) -> None:
             f"{path} is in run format {version}, and this stepwatch reads up to "
             f"{FORMAT_VERSION}. Upgrade stepwatch to open it"
         )
+
+
+def _file_of(launch: Launch) -> Path:
+    import tempfile
+
+    return Path(tempfile.gettempdir(), f"stepwatch-end-{launch.owner.pid}-{launch.started_at}.json")
+
+
+def keep_elsewhere(launch: Launch, end: LaunchEnd) -> None:
+    with contextlib.suppress(OSError), _file_of(launch).open("xb") as file:
+        file.write(msgspec.json.encode(msgspec.structs.replace(end, is_kept_elsewhere=True)))
+
+
+def with_end_from_elsewhere(launch: Launch) -> Launch:
+    with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        if not launch.end and os.path.isfile(path := _file_of(launch)):
+            end = msgspec.json.decode(path.read_bytes(), type=LaunchEnd)
+            return msgspec.structs.replace(launch, end=end)
+    return launch

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch._errors import InputError
 from stepwatch.store import frames, records
 from stepwatch.store.folder import (
     STOPPED_SUFFIX,
@@ -23,6 +22,7 @@ from stepwatch.store.folder import (
 from stepwatch.store.frozen import read_frozen
 from stepwatch.store.rows import DEVICE_ROW_COLUMNS, DEVICE_SLICE_COLUMNS, ROW, ROW_COLUMNS
 from stepwatch.store.samples import SAMPLE_COLUMNS
+from stepwatch.system.errors import InputError
 
 Table = NDArray[np.void]
 
@@ -33,7 +33,7 @@ _LISTS = {
     records.OptimizerSettings: "optimizers",
     records.Saver: "savers",
     records.Compile: "compiles",
-    records.Window: "windows",
+    records.WindowRecord: "windows",
     records.Tokens: "tokens",
     records.Parallelism: "schemes",
     records.Excerpt: "excerpts",
@@ -80,7 +80,7 @@ class StoredProcess:
     modified_at: float
     threads: dict[int, ThreadRows] = field(default_factory=dict)
     spans: dict[str, records.SpanTotals] = field(default_factory=dict)
-    resources: list[records.Resources] = field(default_factory=list)
+    resources: list[records.ResourceReading] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     signal: int | None = None
     end: records.End | None = None
@@ -93,7 +93,7 @@ class StoredProcess:
     compiles: list[records.Compile] = field(default_factory=list)
     savers: list[records.Saver] = field(default_factory=list)
     function_profiles: list[records.FunctionProfile] = field(default_factory=list)
-    windows: list[records.Window] = field(default_factory=list)
+    windows: list[records.WindowRecord] = field(default_factory=list)
     tokens: list[records.Tokens] = field(default_factory=list)
     # Each with the spans that closed in it. `spans` has those from before the first.
     stages: list[tuple[records.Stage, dict[str, records.SpanTotals]]] = field(default_factory=list)
@@ -256,7 +256,7 @@ def _add(process: StoredProcess, record: records.Record) -> None:
     if isinstance(record, records.Rows):
         _thread(process, record.thread).put(record.first, record.packed)
         process.end = None  # it has gone on, after an exec that failed
-    elif isinstance(record, records.Resources):
+    elif isinstance(record, records.ResourceReading):
         process.resources.append(record)
     elif isinstance(record, records.DeviceRows):
         _thread(process, record.thread).device_packed += record.packed
@@ -276,7 +276,7 @@ def _add(process: StoredProcess, record: records.Record) -> None:
         process.signal = record.number
     elif isinstance(record, records.End):
         process.end = record
-    elif isinstance(record, records.Samples):
+    elif isinstance(record, records.SampleRows):
         process.packed_samples += record.packed
     elif isinstance(record, records.WorkerTotals):
         process.worker = record

@@ -124,7 +124,7 @@ class DeviceRows(Struct, frozen=True, array_like=True):
     packed: bytes
 
 
-class Resources(Struct, frozen=True, array_like=True):
+class ResourceReading(Struct, frozen=True, array_like=True):
     """Memory and workers are peaks since the previous record. The rest are totals so far."""
 
     time_ns: Whole
@@ -176,7 +176,7 @@ class Stacks(Struct, frozen=True, array_like=True):
     names: list[str]
 
 
-class Samples(Struct, frozen=True, array_like=True):
+class SampleRows(Struct, frozen=True, array_like=True):
     packed: bytes
 
 
@@ -243,7 +243,7 @@ class FunctionProfile(Struct, frozen=True, array_like=True):
     file_name: str
 
 
-class Window(Struct, frozen=True, array_like=True):
+class WindowRecord(Struct, frozen=True, array_like=True):
     """One is opened, closed and then saved, or else missed. The times bound the steps it slowed."""
 
     state: Literal["open", "closed", "saved", "missed"]
@@ -348,19 +348,19 @@ Record = (
     | Rows
     | Spans
     | DeviceRows
-    | Resources
+    | ResourceReading
     | Note
     | Signal
     | End
     | Stacks
-    | Samples
+    | SampleRows
     | LoaderPass
     | WorkerTotals
     | OptimizerSettings
     | Compile
     | FunctionProfile
     | Saver
-    | Window
+    | WindowRecord
     | Stage
     | Tokens
     | Parallelism

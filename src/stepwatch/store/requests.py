@@ -3,7 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -68,3 +68,15 @@ def _read(run: Path, pattern: str, kind: type[_Message]) -> dict[str, _Message]:
             with contextlib.suppress(OSError, msgspec.DecodeError):
                 found[path.stem] = msgspec.json.decode(path.read_bytes(), type=kind)
     return found
+
+
+class RawWindow(NamedTuple):
+    """What a training process hands to the helper process that saves a window."""
+
+    raw: str  # the file that Kineto wrote
+    path: str  # in the run folder
+    unfinished_step: int | None
+    has_steps: bool
+    rank: int
+    world_size: int
+    earlier_operators: list[Any]  # the sum that the helper returned last

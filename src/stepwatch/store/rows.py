@@ -21,7 +21,7 @@ DATA, FORWARD, BACKWARD, OPTIMIZER, SYNC, VALIDATION, CHECKPOINT, COMPILE, GC, H
 )
 
 
-class Flag:
+class RowFlag:
     """What a row is, and what was seen in it. Plain ints, since enums are slow to combine."""
 
     STEP: Final = 1 << 0

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.traces.faults import Damage
+from stepwatch.traces.errors import Damage
 
 Ints = NDArray[np.int64]
 Ids = NDArray[np.int32]
 
 
-class Kind(enum.IntEnum):
+class EventKind(enum.IntEnum):
     # On the host. Of two events with the same times, the earlier kind holds the later.
     ANNOTATION = 0
     OPERATOR = 1
@@ -30,12 +30,12 @@ class Kind(enum.IntEnum):
 
 
 class Label(NamedTuple):
-    kind: Kind
+    kind: EventKind
     name: str
     category: str
 
 
-class Detail(NamedTuple):
+class EventDetail(NamedTuple):
     """Arguments that many events share. Lists are still JSON, and parsed when they are needed."""
 
     dims: bytes = b""
@@ -98,7 +98,7 @@ class TraceColumns:
     device_names: dict[int, str]
     labels: list[Label]
     threads: list[tuple[str, str]]  # pid and tid
-    details: list[Detail]
+    details: list[EventDetail]
     host: HostEvents
     frames: Ranges  # Python calls
     work: DeviceEvents

@@ -6,9 +6,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from stepwatch.traces.cursor import Cursor, is_strict, is_utf8
-from stepwatch.traces.faults import BeyondLimit, Damage, NoTrace, Unreadable
-from stepwatch.traces.nesting import is_too_deep
+from stepwatch.traces.cursor import Cursor, is_strict, is_too_deep, is_utf8
+from stepwatch.traces.errors import BeyondLimit, Damage, NoTrace, Unreadable
 from stepwatch.traces.repair import Hopeless, Incomplete
 
 Batch = TypeVar("Batch")

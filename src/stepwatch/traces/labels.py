@@ -3,28 +3,28 @@
 import re
 
 from stepwatch.store.trace_names import MODULE_PATH
-from stepwatch.traces.columns import Kind, Label
+from stepwatch.traces.columns import EventKind, Label
 
 STEP = re.compile(r"ProfilerStep#(\d{1,18})")
 
 _KINDS = {
-    "": Kind.OPERATOR,
-    "cpu_op": Kind.OPERATOR,
-    "operator": Kind.OPERATOR,
-    "user_annotation": Kind.ANNOTATION,
-    "runtime": Kind.RUNTIME,
-    "python_function": Kind.FRAME,
-    "kernel": Kind.KERNEL,
-    "gpu_memcpy": Kind.COPY,
-    "memcpy": Kind.COPY,
-    "gpu_memset": Kind.MEMSET,
-    "memset": Kind.MEMSET,
-    "gpu_user_annotation": Kind.IGNORED,
-    "cuda_sync": Kind.IGNORED,
-    "cuda_event": Kind.IGNORED,
-    "overhead": Kind.IGNORED,
-    "trace": Kind.IGNORED,
-    "cpu_instant_event": Kind.INSTANT,
+    "": EventKind.OPERATOR,
+    "cpu_op": EventKind.OPERATOR,
+    "operator": EventKind.OPERATOR,
+    "user_annotation": EventKind.ANNOTATION,
+    "runtime": EventKind.RUNTIME,
+    "python_function": EventKind.FRAME,
+    "kernel": EventKind.KERNEL,
+    "gpu_memcpy": EventKind.COPY,
+    "memcpy": EventKind.COPY,
+    "gpu_memset": EventKind.MEMSET,
+    "memset": EventKind.MEMSET,
+    "gpu_user_annotation": EventKind.IGNORED,
+    "cuda_sync": EventKind.IGNORED,
+    "cuda_event": EventKind.IGNORED,
+    "overhead": EventKind.IGNORED,
+    "trace": EventKind.IGNORED,
+    "cpu_instant_event": EventKind.INSTANT,
 }
 # torch's tables leave these out too.
 _BOOKKEEPING = re.compile(r"profiler::_record_function_\w+|aten::(is_leaf|output_nr|_version)")
@@ -34,15 +34,15 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>$")
 
 
 def label_of(category: str, name: str) -> Label:
-    kind = _KINDS.get(category.lower(), Kind.UNKNOWN)
+    kind = _KINDS.get(category.lower(), EventKind.UNKNOWN)
     if category.endswith(("_runtime", "_driver")):
-        kind = Kind.RUNTIME
-    if kind in (Kind.OPERATOR, Kind.UNKNOWN) and _OLD_ANNOTATION.match(name):
-        kind = Kind.ANNOTATION
-    elif kind == Kind.OPERATOR and _BOOKKEEPING.fullmatch(name):
-        kind = Kind.IGNORED
-    elif kind == Kind.ANNOTATION and name.startswith(MODULE_PATH):
-        kind = Kind.FRAME
-    elif kind == Kind.FRAME:
+        kind = EventKind.RUNTIME
+    if kind in (EventKind.OPERATOR, EventKind.UNKNOWN) and _OLD_ANNOTATION.match(name):
+        kind = EventKind.ANNOTATION
+    elif kind == EventKind.OPERATOR and _BOOKKEEPING.fullmatch(name):
+        kind = EventKind.IGNORED
+    elif kind == EventKind.ANNOTATION and name.startswith(MODULE_PATH):
+        kind = EventKind.FRAME
+    elif kind == EventKind.FRAME:
         name = _ADDRESS.sub(">", name)
     return Label(kind, name, category)

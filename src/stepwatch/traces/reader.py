@@ -14,20 +14,20 @@ from numpy.typing import NDArray
 from stepwatch.traces import schema
 from stepwatch.traces.columns import (
     Allocations,
-    Detail,
     DeviceEvents,
+    EventDetail,
+    EventKind,
     HostEvents,
     Ids,
     Ints,
-    Kind,
     Label,
     Ranges,
     TraceColumns,
 )
 from stepwatch.traces.document import Document
-from stepwatch.traces.faults import Damage, NoTrace
+from stepwatch.traces.errors import Damage, NoTrace
 from stepwatch.traces.labels import label_of
-from stepwatch.traces.schema import NOTHING, Args, Batch, Event
+from stepwatch.traces.schema import NOTHING, Args, EventBatch, KinetoEvent
 from stepwatch.traces.stream import CHUNK_BYTES, read_ahead, text_chunks
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -47,7 +47,7 @@ def read_trace(
 ) -> TraceColumns:
     """Raises Unreadable."""
     damage = Damage()
-    reader = _Reader(damage)
+    reader = _TraceReader(damage)
     with read_ahead(text_chunks(file, damage, on_read, chunk_bytes)) as chunks:
         document = Document(chunks, schema.decode, damage, chunk_bytes)
         for batch in document.batches():
@@ -104,7 +104,7 @@ class _Growing(Generic[_Table]):
         return self._kind(**columns)
 
 
-class _Reader:
+class _TraceReader:
     def __init__(self, damage: Damage) -> None:
         self._damage = damage
         self._labels = _Numbering[tuple[str, str], Label](lambda key: label_of(*key))
@@ -112,8 +112,8 @@ class _Reader:
         self._threads = _Numbering[tuple[int | str, int | str], tuple[str, str]](
             lambda key: (str(key[0]), str(key[1]))
         )
-        self._details = _Numbering[bytes | Detail, Detail](
-            lambda key: Detail(key) if isinstance(key, bytes) else key
+        self._details = _Numbering[bytes | EventDetail, EventDetail](
+            lambda key: EventDetail(key) if isinstance(key, bytes) else key
         )
         self._details.of([b""])
         self._host, self._frames = _Growing(HostEvents), _Growing(Ranges)
@@ -123,7 +123,7 @@ class _Reader:
         self._events = self._failed_allocations = 0
         self._has_phases = False
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: EventBatch) -> None:
         self._events += len(batch.events)
         complete = [event for event in batch.events if event.ph == "X"]
         self._has_phases = self._has_phases or any(event.ph for event in batch.events)
@@ -132,17 +132,19 @@ class _Reader:
         if len(complete) < len(batch.events):
             self._add_others([x for x in batch.events if x.ph in ("i", "I", "B")], batch)
 
-    def _add_complete(self, events: list[Event], batch: Batch) -> None:
+    def _add_complete(self, events: list[KinetoEvent], batch: EventBatch) -> None:
         label = self._labels.of([(event.cat, event.name) for event in events])
         for new in self._labels.meanings[len(self._kinds) :]:
             self._kinds.append(new.kind)
             self._is_detailed.append(any(each in new.name for each in _NEEDS_ALL_ARGUMENTS))
         kind = np.frombuffer(self._kinds, np.int8)[label]
         start_ns, duration_ns, is_usable = schema.times_of(events, batch)
-        self._damage.untimed += int((~is_usable & (kind < Kind.IGNORED)).sum())
-        if kind.max() > Kind.IGNORED:
-            self._unread.update(x.cat for x in compress(events, (kind == Kind.UNKNOWN).tolist()))
-            self._add_others(list(compress(events, (kind == Kind.INSTANT).tolist())), batch)
+        self._damage.untimed += int((~is_usable & (kind < EventKind.IGNORED)).sum())
+        if kind.max() > EventKind.IGNORED:
+            self._unread.update(
+                x.cat for x in compress(events, (kind == EventKind.UNKNOWN).tolist())
+            )
+            self._add_others(list(compress(events, (kind == EventKind.INSTANT).tolist())), batch)
         ranges = {
             "start_ns": start_ns,
             "end_ns": start_ns + duration_ns,
@@ -150,15 +152,15 @@ class _Reader:
             "thread": self._threads.of([(event.pid, event.tid) for event in events]),
         }
         for add, mask in (
-            (self._add_host, kind <= Kind.RUNTIME),
-            (self._add_frames, kind == Kind.FRAME),
-            (self._add_work, (kind >= Kind.KERNEL) & (kind <= Kind.MEMSET)),
+            (self._add_host, kind <= EventKind.RUNTIME),
+            (self._add_frames, kind == EventKind.FRAME),
+            (self._add_work, (kind >= EventKind.KERNEL) & (kind <= EventKind.MEMSET)),
         ):
             if (mask := mask & is_usable).any():
                 chosen = list(compress(events, mask.tolist()))
                 add(chosen, {name: column[mask] for name, column in ranges.items()})
 
-    def _add_host(self, events: list[Event], ranges: dict[str, Any]) -> None:
+    def _add_host(self, events: list[KinetoEvent], ranges: dict[str, Any]) -> None:
         args = [event.args for event in events]
         dims = [each.old_dims if each.dims is NOTHING else each.dims for each in args]
         detail = self._details.of([b"" if each is NOTHING else bytes(each) for each in dims])
@@ -181,10 +183,10 @@ class _Reader:
             sequence=_ids([each.sequence for each in args], plus=1),
         )
 
-    def _add_frames(self, events: list[Event], ranges: dict[str, Any]) -> None:
+    def _add_frames(self, events: list[KinetoEvent], ranges: dict[str, Any]) -> None:
         self._frames.add(**ranges)
 
-    def _add_work(self, events: list[Event], ranges: dict[str, Any]) -> None:
+    def _add_work(self, events: list[KinetoEvent], ranges: dict[str, Any]) -> None:
         args = [event.args for event in events]
         sizes = [(x.change or x.size or -1) if x.copied is None else x.copied for x in args]
         devices = [_number(x.pid) if x.args.device is None else x.args.device for x in events]
@@ -197,7 +199,7 @@ class _Reader:
             size_bytes=_ints(sizes),
         )
 
-    def _add_others(self, events: list[Event], batch: Batch) -> None:
+    def _add_others(self, events: list[KinetoEvent], batch: EventBatch) -> None:
         self._unread.update("begin and end" for event in events if event.ph == "B")
         self._failed_allocations += sum(event.name == "[OutOfMemory]" for event in events)
         events = [event for event in events if event.name == "[memory]"]
@@ -228,7 +230,7 @@ class _Reader:
         if self._requested_bytes:  # AMD gives a copy's size on the call that asked for it
             for at in np.flatnonzero(work.size_bytes < 0).tolist():
                 work.size_bytes[at] = self._requested_bytes.get(int(work.correlation[at]), -1)
-        job = _entry(metadata, "distributedInfo", _Job) or _Job()
+        job = _entry(metadata, "distributedInfo", _DistributedInfo) or _DistributedInfo()
         devices = _entry(metadata, "deviceProperties", list[_Device]) or []
         return TraceColumns(
             file=name,
@@ -250,7 +252,7 @@ class _Reader:
         )
 
 
-class _Job(msgspec.Struct):
+class _DistributedInfo(msgspec.Struct):
     rank: schema.Int | None = None
     world_size: schema.Int | None = None
 
@@ -267,8 +269,8 @@ def _entry(metadata: dict[str, bytes], key: str, kind: Any) -> Any:
         return None
 
 
-def _detail_of(args: Args) -> Detail:
-    return Detail(
+def _detail_of(args: Args) -> EventDetail:
+    return EventDetail(
         dims=bytes(args.dims) or bytes(args.old_dims),
         types=bytes(args.types),
         values=bytes(args.values),

@@ -3,7 +3,7 @@
 import json
 import re
 
-from stepwatch.traces.faults import MAX_DEPTH, too_deep
+from stepwatch.traces.errors import MAX_DEPTH, too_deep
 
 _FILLER = re.compile(rb"[\s,]*")
 _SPACE = re.compile(rb"\s*")

@@ -41,7 +41,7 @@ class Args(Struct, gc=False, frozen=True):
     old_dims: Raw = field(name="Input dims", default=NOTHING)
 
 
-class Event(Struct, gc=False):
+class KinetoEvent(Struct, gc=False):
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -56,21 +56,21 @@ class _ExactTime(Struct, gc=False):
     ts: Decimal = Decimal(0)
 
 
-class Batch(NamedTuple):
-    events: list[Event]
+class EventBatch(NamedTuple):
+    events: list[KinetoEvent]
     text: bytes
 
 
-_events = msgspec.json.Decoder(list[Event], strict=False).decode
+_events = msgspec.json.Decoder(list[KinetoEvent], strict=False).decode
 _values = msgspec.json.Decoder(list[Raw]).decode
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def decode(text: bytes) -> Batch:
+def decode(text: bytes) -> EventBatch:
     try:
-        return Batch(_events(text), text)
+        return EventBatch(_events(text), text)
     except msgspec.ValidationError:
-        return Batch([_as_far_as_it_fits(each, Event) for each in _values(text)], text)
+        return EventBatch([_as_far_as_it_fits(each, KinetoEvent) for each in _values(text)], text)
 
 
 def _as_far_as_it_fits(value: Raw, kind: type[_Kind]) -> _Kind:
@@ -98,7 +98,7 @@ class Times(NamedTuple):
     is_usable: NDArray[np.bool_]
 
 
-def times_of(events: list[Event], batch: Batch) -> Times:
+def times_of(events: list[KinetoEvent], batch: EventBatch) -> Times:
     """Exact to the nanosecond. `events` are some of the batch's."""
     stamps = [event.ts for event in events]
     start_us = np.array(stamps, np.float64)

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Final
 
-from stepwatch.traces.faults import Damage, Unreadable
+from stepwatch.traces.errors import Damage, Unreadable
 
 CHUNK_BYTES: Final = 1 << 19  # small enough for its events to stay in the cache
 

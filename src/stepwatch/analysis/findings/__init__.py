@@ -21,8 +21,8 @@ from stepwatch.analysis.findings import (
     transfer,
     validation,
 )
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.schema.parts import Finding
 
 # In order: a cause that has a kind of its own comes before those that only describe its pattern.
 FINDERS: tuple[Callable[[Ledger], Iterator[Finding]], ...] = (

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from stepwatch._units import counted, duration
-from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.stacks import Frame
 from stepwatch.store.rows import CHECKPOINT, FORWARD, HOOKS, OTHER
 from stepwatch.store.samples import Trait
+from stepwatch.system.units import counted, duration
 
 _RARER = 10
 

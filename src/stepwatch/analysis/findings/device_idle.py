@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, GC, HOOKS, OPTIMIZER, OTHER
 
 _PARTS = {

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepwatch.analysis.culprit import find_culprit, where_of
-from stepwatch.analysis.device.calls import called, reads
-from stepwatch.analysis.findings.ledger import MIN_SAMPLES, STEP_WORK, Ledger
-from stepwatch.analysis.report import Finding
-from stepwatch.analysis.samples import Samples
+from stepwatch.analysis.run.culprit import find_culprit, where_of
+from stepwatch.analysis.run.device.calls import called, reads
+from stepwatch.analysis.run.ledger import MIN_SAMPLES, STEP_WORK, Ledger
+from stepwatch.analysis.run.samples import Samples
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.rows import DATA, FORWARD, GC, HOOKS
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from stepwatch._units import duration
-from stepwatch.analysis.culprit import find_culprit, where_of
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.culprit import find_culprit, where_of
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.store.rows import GC
+from stepwatch.system.units import duration
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:

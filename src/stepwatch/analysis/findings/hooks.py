@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from stepwatch._units import counted, duration
-from stepwatch.analysis.culprit import find_culprit, where_of
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.loop import Mask
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.culprit import find_culprit, where_of
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.run.loop import Mask
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.store.rows import HOOKS
+from stepwatch.system.units import counted, duration
 
 _OWNERS = ("[Callback]", "[Logger]", "[LightningModule]", "[LightningDataModule]", "[Trainer]log")
 _IS_NO_HOOK = re.compile(

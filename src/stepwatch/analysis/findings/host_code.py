@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepwatch._units import duration
-from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.judging import FAR_BELOW
-from stepwatch.analysis.loop import Mask
-from stepwatch.analysis.report import Finding
-from stepwatch.analysis.span_places import PlacedSpan
+from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.run.loop import Mask
+from stepwatch.analysis.run.span_places import PlacedSpan
+from stepwatch.analysis.savings import FAR_BELOW
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.rows import BACKWARD, FORWARD, GC, OPTIMIZER, OTHER
 from stepwatch.store.samples import State
+from stepwatch.system.units import duration
 
 _MAX_SITES = 8
 _SPREAD_OUT = 2.5  # times the floor, for many small things to be a finding together

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch._units import counted, duration
-from stepwatch.analysis.calls import Call, in_words, is_public, public_name
-from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
-from stepwatch.analysis.findings.input_advice import Pipeline, advise
-from stepwatch.analysis.findings.ledger import STEP_WORK, Ledger
-from stepwatch.analysis.judging import FAR_BELOW
-from stepwatch.analysis.loop import Mask
-from stepwatch.analysis.report import Finding
-from stepwatch.analysis.samples import Samples
+from stepwatch.analysis.run.calls import Call, in_words, is_public, public_name
+from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.run.ledger import STEP_WORK, Ledger
+from stepwatch.analysis.run.loader_model import Pipeline, advise
+from stepwatch.analysis.run.loop import Mask
+from stepwatch.analysis.run.samples import Samples
+from stepwatch.analysis.savings import FAR_BELOW
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.records import Function
 from stepwatch.store.rows import DATA
 from stepwatch.store.samples import State, Trait
+from stepwatch.system.units import counted, duration
 
 _DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 _USUAL_BATCH_S, _USUAL_SAMPLE_S = 50e-6, 8e-6  # to index and collate tensors in memory

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from stepwatch.analysis.culprit import find_culprit, where_of
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.culprit import find_culprit, where_of
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.store.rows import BACKWARD, FORWARD, HOOKS, OPTIMIZER, OTHER, SYNC
 
 _PASSES = [FORWARD, BACKWARD, OPTIMIZER]

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepwatch._units import counted, duration
-from stepwatch.analysis.culprit import find_culprit, where_of
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.culprit import find_culprit, where_of
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.rows import DATA, PHASES
+from stepwatch.system.units import counted, duration
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepwatch._units import duration, size
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.loop import Floats
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.run.loop import Floats
+from stepwatch.analysis.schema.parts import Finding
+from stepwatch.system.units import duration, size
 
 _MIN_READINGS = 6
 _MIN_GROWTH_BYTES = 75e6  # the allocator alone can add 50 MB before it settles

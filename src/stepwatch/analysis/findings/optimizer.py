@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from stepwatch._units import count, counted
-from stepwatch.analysis.culprit import find_culprit, where_of
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.judging import FAR_BELOW, USUAL
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.culprit import find_culprit, where_of
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.savings import FAR_BELOW, USUAL
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.store.records import OptimizerSettings
 from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER
+from stepwatch.system.units import count, counted
 
 _TOO_MUCH = 1.5  # times the model, for torch's own. Adam on a CPU often comes to 1
 _FUSED_SPEEDUP = 3

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from stepwatch._units import counted
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER
 from stepwatch.store.samples import State
+from stepwatch.system.units import counted
 
 _CROWDED = 0.35  # of the loop spent waiting, from which a thread costs more than it gives
 _BUSY_WORKERS = 0.5  # cores, from which their work is the cause, and the finding is `input`

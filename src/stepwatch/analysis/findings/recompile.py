@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from stepwatch._units import counted, duration
-from stepwatch.analysis.culprit import find_culprit, where_of
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.judging import FAR_BELOW
 from stepwatch.analysis.naming import place_of
-from stepwatch.analysis.report import Finding, Where
+from stepwatch.analysis.run.culprit import find_culprit, where_of
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.savings import FAR_BELOW
+from stepwatch.analysis.schema.parts import Finding, Where
 from stepwatch.store.rows import COMPILE
+from stepwatch.system.units import counted, duration
 
 
 def find(ledger: Ledger) -> Iterator[Finding]:

@@ -5,12 +5,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from stepwatch._units import duration
-from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
-from stepwatch.analysis.findings.ledger import STEP_WORK, Ledger
-from stepwatch.analysis.loop import Floats, Mask
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.run.ledger import STEP_WORK, Ledger
+from stepwatch.analysis.run.loop import Floats, Mask
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, PHASES
+from stepwatch.system.units import duration
 
 _MAX_BLOCKS, _MIN_BLOCKS, _MIN_BLOCK_STEPS = 24, 8, 5
 _STANDS_OUT = 1.5  # a phase's growth against that of the model's own work

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepwatch._units import counted, duration
-from stepwatch.analysis.culprit import Culprit, find_culprit, where_of
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.loop import Floats, Mask, has
-from stepwatch.analysis.report import Finding
-from stepwatch.analysis.samples import Indices
-from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, OTHER, PHASES, Flag
+from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.run.loop import Floats, Mask, has
+from stepwatch.analysis.run.samples import Indices
+from stepwatch.analysis.schema.parts import Finding
+from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, OTHER, PHASES, RowFlag
+from stepwatch.system.units import counted, duration
 
 _PHASES = [FORWARD, BACKWARD, OPTIMIZER, OTHER]  # the rest have findings of their own
 _MIN_STEPS = 20
@@ -24,7 +24,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         return
     samples, activity = ledger.samples, ledger.activity
     step_s = ledger.step_s[:, _PHASES].sum(axis=1)
-    usual_s, spread_s = _usual(step_s, has(ledger.loop.step_flags, Flag.UPDATED))
+    usual_s, spread_s = _usual(step_s, has(ledger.loop.step_flags, RowFlag.UPDATED))
     slow = step_s > np.maximum(_SLOW * usual_s, usual_s + 6 * spread_s)
     excess_s = step_s - usual_s
     if excess_s[slow].sum() < ledger.floor_s:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepwatch.analysis.culprit import find_culprit, where_of
-from stepwatch.analysis.device.calls import called
-from stepwatch.analysis.findings.ledger import Ledger
-from stepwatch.analysis.report import Finding
+from stepwatch.analysis.run.culprit import find_culprit, where_of
+from stepwatch.analysis.run.device.calls import called
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, HOOKS, OPTIMIZER, OTHER
 
 _FEWER_BYTES = "Send fewer bytes: keep on the GPU what does not change, and convert types there."

@@ -6,10 +6,10 @@ another host is placed where its steps begin with the first one's.
 
 import numpy as np
 
-from stepwatch.analysis.ranks import ProcessLoop
-from stepwatch.analysis.traces.subject import Subject
+from stepwatch.analysis.run.rank_loops import ProcessLoop
+from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.store.reader import StoredProcess
-from stepwatch.store.records import Launch, Window
+from stepwatch.store.records import Launch, WindowRecord
 from stepwatch.traces.columns import Ints
 
 _SLACK_NS = 1_000_000
@@ -57,7 +57,9 @@ class Clocks:
         key = info.id.host, round(by_wall_ns / 1e10)
         return self._shifts.setdefault(key, by_wall_ns) - self._late_ns.get(info.id.host, 0)
 
-    def window_shift_ns(self, process: StoredProcess, record: Window, trace: Subject) -> int:
+    def window_shift_ns(
+        self, process: StoredProcess, record: WindowRecord, trace: TraceData
+    ) -> int:
         """Kineto goes by the wall clock, unless that has been set since the process began."""
         info, starts = process.info, trace.host.rows.start_ns
         to_own_ns = trace.columns.base_ns - round(info.started_at * 1e9) + info.started_ns

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwatch.analysis.loop import CLOCK_SLACK_NS
-from stepwatch.analysis.ranks import ProcessLoop
-from stepwatch.analysis.traces.intervals import FOREVER, Intervals
-from stepwatch.analysis.views.timeline import Piece, StepTimelines, span_calls
+from stepwatch.analysis.run.loop import CLOCK_SLACK_NS
+from stepwatch.analysis.run.rank_loops import ProcessLoop
+from stepwatch.analysis.run.step_timelines import Piece, StepTimelines, span_calls
+from stepwatch.analysis.trace.intervals import FOREVER, Intervals
 from stepwatch.analysis.views.usage import usage_of
 from stepwatch.store.reader import StoredProcess
 from stepwatch.store.rows import PHASES

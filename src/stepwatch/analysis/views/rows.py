@@ -7,10 +7,10 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from stepwatch.analysis.ranks import ProcessLoop
-from stepwatch.analysis.report import Finding, Phase, Where
-from stepwatch.analysis.run_report import RunReport
-from stepwatch.analysis.traces.report import TraceReport, TraceSummary
+from stepwatch.analysis.run.rank_loops import ProcessLoop
+from stepwatch.analysis.schema.parts import Finding, Phase, Where
+from stepwatch.analysis.schema.run import RunReport
+from stepwatch.analysis.schema.trace import TraceReport, TraceSummary
 from stepwatch.store.rows import PHASES
 from stepwatch.traces.columns import Ints
 

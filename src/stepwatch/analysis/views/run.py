@@ -5,23 +5,30 @@ from functools import cache
 
 import numpy as np
 
-from stepwatch.analysis.device.times import DeviceTimes, on_devices
-from stepwatch.analysis.loop import Floats
-from stepwatch.analysis.ranks import Rank, Ranks
-from stepwatch.analysis.run_report import RunReport, shown_stages
-from stepwatch.analysis.samples import Samples, loop_samples
-from stepwatch.analysis.settings import settings_of
+from stepwatch.analysis.reports.run_analysis import RunAnalysis
+from stepwatch.analysis.reports.settings import settings_of
+from stepwatch.analysis.run.device.times import DeviceTimes, on_devices
+from stepwatch.analysis.run.loop import Floats
+from stepwatch.analysis.run.loop_data import LoopData
+from stepwatch.analysis.run.rank_loops import Rank, RankLoops
+from stepwatch.analysis.run.samples import Samples, loop_samples
+from stepwatch.analysis.run.step_timelines import Piece, StepTimelines, lanes_of, since, span_calls
+from stepwatch.analysis.run.steps import warmup_count
+from stepwatch.analysis.schema.run import RunReport, shown_stages
 from stepwatch.analysis.stacks import StackTree
-from stepwatch.analysis.steps import warmup_count
-from stepwatch.analysis.study import Study
-from stepwatch.analysis.subject import Subject
 from stepwatch.analysis.views import stacks
-from stepwatch.analysis.views.heat import heat_of
 from stepwatch.analysis.views.stacks import Cut, Stacks, flame_of
-from stepwatch.analysis.views.steps import steps_view
-from stepwatch.analysis.views.timeline import Piece, StepTimelines, lanes_of, since, span_calls
+from stepwatch.analysis.views.steps import heat_of, steps_view
 from stepwatch.analysis.views.usage import usage_of
-from stepwatch.analysis.views.view import Chart, FlameChoice, Heat, StepDetail, Steps, Track, View
+from stepwatch.analysis.views.view import (
+    Chart,
+    FlameChoice,
+    Heat,
+    StepDetail,
+    StepsChart,
+    Track,
+    View,
+)
 from stepwatch.store.reader import StoredProcess
 from stepwatch.store.rows import PHASES
 
@@ -29,7 +36,7 @@ _MAX_TRACKS, _MAX_NODES, _MAX_NODES_IN_A_STEP = 8, 4000, 60
 _SHARE_OF_OTHER_STAGES = 0.25
 
 
-def views_of(studies: dict[str, Study], report: RunReport) -> dict[str, View]:
+def views_of(studies: dict[str, RunAnalysis], report: RunReport) -> dict[str, View]:
     """By stage."""
     main, *others = shown_stages(report)
     shares = [1.0] + [_SHARE_OF_OTHER_STAGES / max(1, len(others))] * len(others)
@@ -40,7 +47,7 @@ def views_of(studies: dict[str, Study], report: RunReport) -> dict[str, View]:
     }
 
 
-def _view_of(study: Study, report: RunReport, share: float) -> View:
+def _view_of(study: RunAnalysis, report: RunReport, share: float) -> View:
     return View(
         tracks=list(_tracks(study, report, share)),
         flames=list(_flames(study, max(200, round(_MAX_NODES * share)))),
@@ -49,7 +56,7 @@ def _view_of(study: Study, report: RunReport, share: float) -> View:
     )
 
 
-def _tracks(study: Study, report: RunReport, share: float) -> Iterator[Track]:
+def _tracks(study: RunAnalysis, report: RunReport, share: float) -> Iterator[Track]:
     """A rank that a finding names comes first."""
     named = next((each.rank for each in report.findings if each.rank is not None), None)
     devices = iter(study.devices)
@@ -69,12 +76,12 @@ def _tracks(study: Study, report: RunReport, share: float) -> Iterator[Track]:
 
 def _steps(
     rank: Rank, steady: Rank, devices: list[DeviceTimes | None], share: float
-) -> Steps | None:
+) -> StepsChart | None:
     counts = [len(each.loop.step_s) for each in rank]
     if not sum(counts):
         return None
     firsts = np.cumsum([0, *counts])
-    paced = on_devices(Ranks([rank], []), devices).loops
+    paced = on_devices(RankLoops([rank], []), devices).loops
     phase_s = np.concatenate([each.loop.step_phase_ns for each in paced]) / np.float32(1e9)
     warming, slowed = np.zeros((2, len(phase_s)), bool)
     for first, each, rest in zip(firsts.tolist(), rank, steady, strict=False):
@@ -157,16 +164,16 @@ def _charts(processes: list[StoredProcess]) -> list[Chart]:
     ]
 
 
-def _flames(study: Study, max_nodes: int) -> Iterator[FlameChoice]:
-    def in_loop(subject: Subject, cut: Cut) -> Stacks:
+def _flames(study: RunAnalysis, max_nodes: int) -> Iterator[FlameChoice]:
+    def in_loop(subject: LoopData, cut: Cut) -> Stacks:
         samples = subject.samples
         found = stacks.by_phase(samples, np.ones(len(samples), bool), subject.host_s, cut)
         return found | stacks.waiting(float((subject.loop.phase_s - subject.host_s).sum()))
 
-    def in_workers(subject: Subject, cut: Cut) -> Stacks:
+    def in_workers(subject: LoopData, cut: Cut) -> Stacks:
         return stacks.of_workers(subject.workers, cut)
 
-    def in_threads(subject: Subject, cut: Cut) -> Stacks:
+    def in_threads(subject: LoopData, cut: Cut) -> Stacks:
         return stacks.of_threads(subject.other_threads, cut)
 
     subjects, ranks = study.subjects, max(1, len(study.ranks.ranks))
@@ -185,7 +192,7 @@ def _flames(study: Study, max_nodes: int) -> Iterator[FlameChoice]:
             yield FlameChoice(title, about + averaged, *flames)
 
 
-def _heat(study: Study) -> Heat | None:
+def _heat(study: RunAnalysis) -> Heat | None:
     if not (grid := study.comparison and study.comparison.grid):
         return None
     ranks, hosts = [x.rank for x in grid.digests], [x.host for x in grid.digests]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stepwatch._errors import InputError
+from stepwatch.system.errors import InputError
 
 _PART = re.compile(r"(\d{1,15})|(\d{0,15})([-:])(\d{0,15})", re.ASCII)
 _ENDLESS = 2**62

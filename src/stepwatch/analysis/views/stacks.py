@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.analysis.calls import native_name
-from stepwatch.analysis.loop import Floats, Mask
 from stepwatch.analysis.naming import local_name, place_of
-from stepwatch.analysis.report import WAITING
-from stepwatch.analysis.samples import Samples
+from stepwatch.analysis.run.calls import native_name
+from stepwatch.analysis.run.loop import Floats, Mask
+from stepwatch.analysis.run.samples import Samples
+from stepwatch.analysis.run.workers import Workers
+from stepwatch.analysis.schema.parts import WAITING
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.analysis.views.view import Flame
-from stepwatch.analysis.workers import Workers
 from stepwatch.store.rows import PHASES
 
 

@@ -6,8 +6,8 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.analysis.loop import Mask
-from stepwatch.analysis.views.view import Level, StepDetail, Steps
+from stepwatch.analysis.run.loop import Mask
+from stepwatch.analysis.views.view import Heat, HeatLayer, Level, StepDetail, StepsChart
 from stepwatch.store.rows import PHASES
 
 MAX_SINGLE_STEPS: Final = 16384  # in all of a page's tracks
@@ -21,7 +21,7 @@ def steps_view(
     detail_of: Callable[[int], StepDetail],
     share: float,
     numbers: list[int] | None = None,
-) -> Steps:
+) -> StepsChart:
     """`share` is of the room that a page has for steps."""
     count, used = len(phase_s), np.flatnonzero(phase_s.max(axis=0) > 0)
     phase_s = np.ascontiguousarray(phase_s[:, used], "<f4")
@@ -32,7 +32,7 @@ def steps_view(
     slowest = usual[_largest(total_s[usual], max(_LISTED, round(64 * share)))].tolist()
     spikes = usual[total_s[usual] > 2 * median_s][: max(_LISTED, round(64 * share))].tolist()
     detailed = {*slowest, *spikes, *range(min(count, 10)), *_largest(total_s, _LISTED).tolist()}
-    return Steps(
+    return StepsChart(
         count=count,
         numbers=numbers or [],
         phases=[PHASES[phase] for phase in used],
@@ -73,3 +73,34 @@ def _levels(phase_s: NDArray[np.float32], total_s: NDArray[np.float32], room: in
 def _ranges(mask: Mask) -> list[tuple[int, int]]:
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))[:_MAX_RANGES]
+
+
+_MAX_CELLS, _MAX_COLUMNS = 100_000, 400
+_LEAST_RANGE = 0.1  # of a step, so that noise does not get the strongest colour
+
+
+def heat_of(
+    ranks: list[int],
+    hosts: list[str],
+    numbers: NDArray[np.intp],
+    work_s: NDArray[np.float32],
+    wait_s: NDArray[np.float32],
+) -> Heat:
+    """The two arrays have a row for each rank, and a column for each of the steps `numbers`."""
+    columns = max(1, min(len(numbers), _MAX_COLUMNS, _MAX_CELLS // len(ranks)))
+    edges = np.arange(columns + 1) * len(numbers) // columns
+    work_s, wait_s = (
+        (np.add.reduceat(each, edges[:-1], axis=1) / np.diff(edges)).astype("<f4")
+        for each in (work_s, wait_s)
+    )
+    least_s = _LEAST_RANGE * float(np.median(work_s + wait_s))
+
+    def layer(title: str, mean_s: NDArray[np.float32]) -> HeatLayer:
+        low_s, high_s = np.percentile(mean_s, [2, 99.5]).tolist()
+        highest_rank_s = float(np.median(mean_s, axis=1).max())
+        return HeatLayer(
+            title, low_s, max(high_s, highest_rank_s, low_s + least_s), mean_s.tobytes()
+        )
+
+    steps = zip(numbers[edges[:-1]].tolist(), numbers[edges[1:] - 1].tolist(), strict=True)
+    return Heat(ranks, hosts, list(steps), [layer("Work", work_s), layer("Waiting", wait_s)])

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepwatch.analysis.traces.arguments import shapes_text
-from stepwatch.analysis.traces.intervals import Intervals
-from stepwatch.analysis.traces.memory import memory_levels
-from stepwatch.analysis.traces.subject import Subject
-from stepwatch.analysis.traces.tree import Rows
+from stepwatch.analysis.trace.arguments import shapes_text
+from stepwatch.analysis.trace.intervals import Intervals
+from stepwatch.analysis.trace.memory import memory_levels
+from stepwatch.analysis.trace.trace_data import TraceData
+from stepwatch.analysis.trace.tree import Rows
 from stepwatch.analysis.views.lanes import Gauge, Group, Lane, Slice
 from stepwatch.analysis.views.traces import phase_pieces
 from stepwatch.traces.columns import Ints, Ranges
 
 
-def trace_groups(subject: Subject, title: str, shift_ns: int, during: Intervals) -> Iterator[Group]:
+def trace_groups(
+    subject: TraceData, title: str, shift_ns: int, during: Intervals
+) -> Iterator[Group]:
     """Work on a device is kept if its launch is. `during` is on the trace's own clock."""
     columns, work = subject.columns, subject.work
     host, frames = subject.host.rows, subject.host.frames.rows

@@ -7,17 +7,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.analysis.traces.intervals import Intervals
-from stepwatch.analysis.traces.memory import memory_levels
-from stepwatch.analysis.traces.report import TraceReport, TraceSummary
-from stepwatch.analysis.traces.subject import Subject
-from stepwatch.analysis.traces.summary import Reduced, reduce_trace
-from stepwatch.analysis.views.heat import heat_of
+from stepwatch.analysis.reports.one_trace import reduce_trace
+from stepwatch.analysis.run.step_timelines import Piece, lanes_of, since
+from stepwatch.analysis.schema.trace import TraceReport, TraceSummary
+from stepwatch.analysis.trace.intervals import Intervals
+from stepwatch.analysis.trace.job import ReducedTrace
+from stepwatch.analysis.trace.memory import memory_levels
+from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.analysis.views.stacks import Stacks, added, flame_of
-from stepwatch.analysis.views.steps import steps_view
-from stepwatch.analysis.views.timeline import Piece, lanes_of, since
+from stepwatch.analysis.views.steps import heat_of, steps_view
 from stepwatch.analysis.views.trace_stacks import operators_by_phase
-from stepwatch.analysis.views.view import Chart, FlameChoice, Heat, StepDetail, Steps, Track, View
+from stepwatch.analysis.views.view import (
+    Chart,
+    FlameChoice,
+    Heat,
+    StepDetail,
+    StepsChart,
+    Track,
+    View,
+)
 from stepwatch.store.rows import PHASES, SYNC
 from stepwatch.traces.columns import Ints
 
@@ -25,26 +33,28 @@ _MAX_TRACKS, _MAX_NODES, _POINTS, _MAX_PIECES = 8, 5000, 120, 150
 _VISIBLE = 0.001  # of a step
 
 
-class Detail(NamedTuple):
+class TraceDetail(NamedTuple):
     file: str
-    steps: Steps | None
+    steps: StepsChart | None
     charts: list[Chart]
     work_and_wait_s: dict[int, tuple[float, float]]  # by step
     on_host: Stacks
     on_device: Stacks
 
 
-def with_detail(subject: Subject, by: str) -> tuple[Reduced, Detail]:
+def with_detail(subject: TraceData, by: str) -> tuple[ReducedTrace, TraceDetail]:
     return reduce_trace(subject, by), detail_of(subject)
 
 
-def detail_of(subject: Subject) -> Detail:
+def detail_of(subject: TraceData) -> TraceDetail:
     stacks = operators_by_phase(subject, False), operators_by_phase(subject, True)
     charts = list(_charts(subject))
-    return Detail(subject.columns.file, _steps(subject), charts, _work_and_wait(subject), *stacks)
+    return TraceDetail(
+        subject.columns.file, _steps(subject), charts, _work_and_wait(subject), *stacks
+    )
 
 
-def view_of(report: TraceReport, details: list[Detail]) -> View:
+def view_of(report: TraceReport, details: list[TraceDetail]) -> View:
     named = next((each.rank for each in report.findings if each.rank is not None), -1)
     by_file = {each.file: each for each in details}
     first = sorted(report.traces, key=lambda each: each.rank != named)[:_MAX_TRACKS]
@@ -77,7 +87,7 @@ def _title(trace: TraceSummary) -> str:
     return name if trace.rank is None else f"Rank {trace.rank}: {name}"
 
 
-def phase_pieces(subject: Subject) -> list[Piece]:
+def phase_pieces(subject: TraceData) -> list[Piece]:
     pieces = (
         Piece(name, *edges)
         for name, during in zip(PHASES, subject.timeline.phases, strict=True)
@@ -86,7 +96,7 @@ def phase_pieces(subject: Subject) -> list[Piece]:
     return sorted(pieces, key=lambda each: each.start_ns)
 
 
-def _steps(subject: Subject) -> Steps | None:
+def _steps(subject: TraceData) -> StepsChart | None:
     timeline, host = subject.timeline, subject.host
     start, end = timeline.step_start, timeline.step_end
     if not len(start):
@@ -120,7 +130,7 @@ def _steps(subject: Subject) -> Steps | None:
     return steps_view(phase_s, {}, detail, 1 / _MAX_TRACKS, timeline.step_numbers)
 
 
-def _on_the_device(subject: Subject, start_ns: int, end_ns: int) -> Iterator[list[Piece]]:
+def _on_the_device(subject: TraceData, start_ns: int, end_ns: int) -> Iterator[list[Piece]]:
     """Gaps too brief to see are closed."""
     work, step = subject.work, Intervals.between(start_ns, end_ns)
     inside = (work.end > start_ns) & (work.start < end_ns)
@@ -131,7 +141,7 @@ def _on_the_device(subject: Subject, start_ns: int, end_ns: int) -> Iterator[lis
             yield [Piece(f"the device {name}", *each) for each in busy.edges()]
 
 
-def _charts(subject: Subject) -> Iterator[Chart]:
+def _charts(subject: TraceData) -> Iterator[Chart]:
     window, work = subject.window | subject.timeline.loop, subject.work
     if not window:
         return
@@ -164,7 +174,7 @@ def _peaks(time_ns: Ints, level: Ints, edges: Ints) -> list[float | None]:
     ]
 
 
-def _work_and_wait(subject: Subject) -> dict[int, tuple[float, float]]:
+def _work_and_wait(subject: TraceData) -> dict[int, tuple[float, float]]:
     """On a device, waiting is communication that holds training up, and not a phase."""
     timeline = subject.timeline
     start, end = timeline.step_start, timeline.step_end
@@ -174,7 +184,7 @@ def _work_and_wait(subject: Subject) -> dict[int, tuple[float, float]]:
     return dict(zip(timeline.step_numbers, pairs, strict=True))
 
 
-def _heat(report: TraceReport, by_file: dict[str, Detail]) -> Heat | None:
+def _heat(report: TraceReport, by_file: dict[str, TraceDetail]) -> Heat | None:
     ranks: dict[int, dict[int, tuple[float, float]]] = {}
     for trace in report.traces:
         if trace.rank is not None and trace.file in by_file:

@@ -3,8 +3,8 @@
 import itertools
 from typing import NamedTuple
 
-from stepwatch.analysis.resources import MIN_RATE_INTERVAL_NS
-from stepwatch.store.records import Resources
+from stepwatch.analysis.run.resources import MIN_RATE_INTERVAL_NS
+from stepwatch.store.records import ResourceReading
 
 _LEVELS = {
     "Memory": {"process": "memory_bytes", "loader workers": "worker_memory_bytes"},
@@ -13,7 +13,7 @@ _LEVELS = {
 _RATES = {"process": "cpu_s", "loader workers": "worker_cpu_s"}
 
 
-class Series(NamedTuple):
+class UsageSeries(NamedTuple):
     """A value holds for the interval that ends at its time."""
 
     title: str
@@ -22,7 +22,7 @@ class Series(NamedTuple):
     lines: dict[str, list[float | None]]
 
 
-def usage_of(records: list[Resources]) -> list[Series]:
+def usage_of(records: list[ResourceReading]) -> list[UsageSeries]:
     spaced = records[:1]
     for record in records:
         if record.time_ns - spaced[-1].time_ns >= MIN_RATE_INTERVAL_NS:
@@ -30,7 +30,7 @@ def usage_of(records: list[Resources]) -> list[Series]:
     pairs = list(itertools.pairwise(spaced))
     ends = [later.time_ns for _, later in pairs]
     memory, device_memory = (
-        Series(
+        UsageSeries(
             title,
             "bytes",
             [each.time_ns for each in records],
@@ -40,7 +40,11 @@ def usage_of(records: list[Resources]) -> list[Series]:
     )
     cores = {name: [_rate(*pair, key) for pair in pairs] for name, key in _RATES.items()}
     busy = {"utilisation": [_utilization(*pair) for pair in pairs]}
-    found = memory, Series("CPU", "cores", ends, cores), Series("Device", "share", ends, busy)
+    found = (
+        memory,
+        UsageSeries("CPU", "cores", ends, cores),
+        UsageSeries("Device", "share", ends, busy),
+    )
     kept = (x._replace(lines=_not_empty(x.lines)) for x in (*found, device_memory))
     return [each for each in kept if each.lines]
 
@@ -49,12 +53,12 @@ def _not_empty(lines: dict[str, list[float | None]]) -> dict[str, list[float | N
     return {name: values for name, values in lines.items() if any(values)}
 
 
-def _rate(first: Resources, last: Resources, total: str) -> float | None:
+def _rate(first: ResourceReading, last: ResourceReading, total: str) -> float | None:
     seconds = max(0.0, float(getattr(last, total) - getattr(first, total)))
     return round(seconds * 1e9 / (last.time_ns - first.time_ns), 3)
 
 
-def _utilization(first: Resources, last: Resources) -> float | None:
+def _utilization(first: ResourceReading, last: ResourceReading) -> float | None:
     readings = last.device_utilization_samples - first.device_utilization_samples
     total = last.device_utilization_total - first.device_utilization_total
     return round(total / readings, 3) if readings > 0 else None

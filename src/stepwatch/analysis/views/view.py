@@ -38,7 +38,7 @@ class StepDetail(Struct, frozen=True):
     flame: Flame | None
 
 
-class Steps(Struct, frozen=True):
+class StepsChart(Struct, frozen=True):
     count: int
     numbers: list[int]  # empty where they count from 0
     phases: list[str]
@@ -61,7 +61,7 @@ class Track(Struct, frozen=True):
     """One rank's, or one trace's."""
 
     title: str
-    steps: Steps | None
+    steps: StepsChart | None
     charts: list[Chart]
 
 

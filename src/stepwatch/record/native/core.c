@@ -197,7 +197,7 @@ static PyMethodDef functions[] = {
 };
 
 static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "stepwatch.record._core", NULL, -1, functions, NULL, NULL, NULL, NULL,
+    PyModuleDef_HEAD_INIT, "stepwatch.record.native._core", NULL, -1, functions, NULL, NULL, NULL, NULL,
 };
 
 static int add_type(PyObject *module, PyType_Spec *spec)

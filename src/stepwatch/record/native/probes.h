@@ -267,7 +267,7 @@ static PyType_Slot probe_slots[] = {
     {0, NULL},
 };
 static PyType_Spec probe_spec = {
-    "stepwatch.record._core.Probe", sizeof(Probe), 0,
+    "stepwatch.record.native._core.Probe", sizeof(Probe), 0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE, probe_slots,
 };
 
@@ -282,7 +282,7 @@ static PyObject *probe_bind(PyObject *self, PyObject *object, PyObject *Py_UNUSE
 
 static PyType_Slot method_probe_slots[] = {{Py_tp_descr_get, probe_bind}, {0, NULL}};
 static PyType_Spec method_probe_spec = {
-    "stepwatch.record._core.MethodProbe", sizeof(Probe), 0,
+    "stepwatch.record.native._core.MethodProbe", sizeof(Probe), 0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_METHOD_DESCRIPTOR, method_probe_slots,
 };
 

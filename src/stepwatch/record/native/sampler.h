@@ -576,5 +576,5 @@ static PyType_Slot sampler_slots[] = {
     {0, NULL},
 };
 static PyType_Spec sampler_spec = {
-    "stepwatch.record._stacks.Sampler", sizeof(Sampler), 0, Py_TPFLAGS_DEFAULT, sampler_slots,
+    "stepwatch.record.native._stacks.Sampler", sizeof(Sampler), 0, Py_TPFLAGS_DEFAULT, sampler_slots,
 };

@@ -188,7 +188,7 @@ static PyType_Slot span_slots[] = {
     {0, NULL},
 };
 static PyType_Spec span_spec = {
-    "stepwatch.record._core.SpanBase", sizeof(Span), 0,
+    "stepwatch.record.native._core.SpanBase", sizeof(Span), 0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, span_slots,
 };
 
@@ -222,7 +222,7 @@ static int bind_span_methods_once(PyObject *module)
 {
     static PyType_Slot slots[] = {{Py_tp_descr_get, bind_once}, {0, NULL}};
     static PyType_Spec spec = {
-        "stepwatch.record._core.BoundOnce", sizeof(BoundOnce), 0,
+        "stepwatch.record.native._core.BoundOnce", sizeof(BoundOnce), 0,
         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots,
     };
     PyObject *type = PyType_FromSpec(&spec), *owner = PyObject_GetAttrString(module, "SpanBase");

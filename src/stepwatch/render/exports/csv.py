@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from stepwatch.render.text import plain
+from stepwatch.system.text import plain
 
 # Some spreadsheets split at semicolons, and then see a cell that begins after one.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-=+@\uff0b\uff0d\uff1d\uff20])""")

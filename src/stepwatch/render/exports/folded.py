@@ -3,7 +3,7 @@
 from collections import Counter
 
 from stepwatch.analysis.views.stacks import Stacks
-from stepwatch.render.text import plain
+from stepwatch.system.text import plain
 
 
 def folded(stacks: Stacks) -> str:

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from stepwatch._version import __version__
 from stepwatch.analysis.views.stacks import Name, Path
+from stepwatch.system.package import __version__
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 

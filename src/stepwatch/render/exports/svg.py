@@ -6,10 +6,11 @@ from html import escape
 
 from rich.cells import cell_len, set_cell_size
 
-from stepwatch._units import duration, percent
 from stepwatch.analysis.views.view import Flame
 from stepwatch.render.colours import NO_PHASE, PHASE_COLOURS, ink_on
-from stepwatch.render.text import fitted, plain
+from stepwatch.render.widths import fitted
+from stepwatch.system.text import plain
+from stepwatch.system.units import duration, percent
 
 _WIDTH, _MARGIN, _TOP, _ROW, _LETTER = 1200, 10, 36, 18, 6.7  # pixels
 _NARROWEST = 0.2

@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
-from stepwatch.analysis.run_report import RunReport, shown_stages
-from stepwatch.analysis.traces.report import TraceReport, TraceSummary
+from stepwatch.analysis.schema.run import RunReport, shown_stages
+from stepwatch.analysis.schema.trace import TraceReport, TraceSummary
 from stepwatch.analysis.views.view import View
-from stepwatch.render.page import figures, tables
-from stepwatch.render.page.document import Part, document
+from stepwatch.render.page import tables
+from stepwatch.render.page.document import Part, document, run_figures, trace_figures
 from stepwatch.render.page.source import source_at
 from stepwatch.render.phases import table_of
 from stepwatch.render.wording import bound_in_words, command_of, status_of, subject_of
@@ -19,7 +19,7 @@ def run_page(report: RunReport, views: dict[str, View]) -> str:
             title=status_of(each),
             verdict=each.verdict,
             findings=_with_sources(each, each.run.started_at),
-            figures=list(figures.of_run(each)),
+            figures=list(run_figures(each)),
             phases=table_of(each.phases),
             tables=list(tables.of_run(each)),
             device=each.device,
@@ -39,7 +39,7 @@ def trace_page(report: TraceReport, total: TraceSummary, view: View | None) -> s
         title="torch.profiler trace" + "s" * len(summed),
         verdict=report.verdict,
         findings=_with_sources(report, None),
-        figures=list(figures.of_traces(total, len(report.traces))),
+        figures=list(trace_figures(total, len(report.traces))),
         phases=table_of(total.phases),
         tables=list(tables.of_traces(report, total)),
         device=total.device,

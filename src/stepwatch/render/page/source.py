@@ -6,18 +6,18 @@ import tokenize
 import warnings
 from typing import NamedTuple
 
-from stepwatch._secrets import mask_code
-from stepwatch.analysis.report import Where
+from stepwatch.analysis.schema.parts import Where
+from stepwatch.system.secrets import mask_code
 
 _AROUND, _MAX_BYTES, _MAX_COLUMNS = 4, 2_000_000, 200
 
 
-class Source(NamedTuple):
+class SourceExcerpt(NamedTuple):
     lines: list[tuple[int, str]]
     may_have_changed: bool
 
 
-def source_at(where: Where, started_at: float | None) -> Source | None:
+def source_at(where: Where, started_at: float | None) -> SourceExcerpt | None:
     """None unless that function is still there. A folder from elsewhere may name any file."""
     try:
         if not (where.file.endswith(".py") and os.path.isfile(where.file)):
@@ -36,7 +36,7 @@ def source_at(where: Where, started_at: float | None) -> Source | None:
     shown = [mask_code(lines[at - 1][: 10 * _MAX_COLUMNS]).expandtabs(4) for at in numbers]
     used = [at for at, line in enumerate(shown) if line.strip()] or [0]
     indent = min(len(shown[at]) - len(shown[at].lstrip()) for at in used)
-    return Source(
+    return SourceExcerpt(
         [(numbers[at], shown[at][indent:][:_MAX_COLUMNS]) for at in range(used[0], used[-1] + 1)],
         may_have_changed=started_at is None or status.st_mtime > started_at,
     )

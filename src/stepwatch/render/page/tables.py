@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stepwatch._units import counted
 from stepwatch.analysis.naming import in_its_file, located
-from stepwatch.analysis.report import HotFunction, HotLine, WorkerFunction, WorkerLine
-from stepwatch.analysis.run_report import RunReport, is_on_device
-from stepwatch.analysis.traces.choices import costliest
-from stepwatch.analysis.traces.report import Module, TraceReport, TraceSummary
+from stepwatch.analysis.schema.parts import HotFunction, HotLine, WorkerFunction, WorkerLine
+from stepwatch.analysis.schema.run import RunReport, is_on_device
+from stepwatch.analysis.schema.trace import Module, TraceReport, TraceSummary
+from stepwatch.analysis.trace.table_rows import costliest
 from stepwatch.render.columns import COLUMNS, cell
-from stepwatch.render.text import fitted
+from stepwatch.render.widths import fitted
+from stepwatch.system.units import counted
 
 _MAX_ROWS, _MAX_NAME = 1000, 240
 _OPERATOR_KEYS = (
@@ -24,7 +24,7 @@ _MODULE_KEYS = (
 _ON_DEVICE = {"forward_device_s": "Dev. forward", "backward_device_s": "Dev. backward"}
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     texts: list[str]
     figures: list[tuple[str, float | None]]
     bar: float  # its main figure, as a share of the largest
@@ -37,7 +37,7 @@ class Table(NamedTuple):
     about: str
     texts: list[str]
     figures: list[str]  # the main one first, since a narrow window may show no other
-    rows: list[Row]
+    rows: list[TableRow]
     left_out: int
     is_tree: bool = False
 
@@ -176,7 +176,7 @@ def _table(
     keys = [main, *(x for x in keys if x != main and any(getattr(each, x) for each in shown))]
     largest = max(getattr(each, main) or 0 for each in shown) or 1
     rows = [
-        Row(
+        TableRow(
             [fitted(text(each), _MAX_NAME) for text in texts.values()],
             [(cell(each, key), getattr(each, key)) for key in keys],
             (getattr(each, main) or 0) / largest,

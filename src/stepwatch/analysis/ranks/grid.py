@@ -1,0 +1,119 @@
+"""Ranks against steps. They are aligned by the step's number, and no clocks are compared."""
+
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.analysis.ranks.summary import BLOCKS, LoopSummary, RankSummary, kept_steps
+from stepwatch.analysis.run.loop import Floats
+from stepwatch.analysis.schema.run import Outlier, Quantiles, RankSpread
+from stepwatch.store.rows import SYNC
+
+_MIN_STEPS = 8
+
+
+@dataclass(frozen=True)
+class RankStepGrid:
+    digests: list[RankSummary]  # a row each
+    numbers: NDArray[np.intp]  # of the columns' steps
+    wait_s: NDArray[np.float32]
+    work_s: NDArray[np.float32]
+    blamed: NDArray[np.uint8]
+    step_s: Floats  # of a typical rank
+    block_s: Floats  # by rank, part of the run and phase
+    block: NDArray[np.intp]  # of each column
+    is_sampled: bool = False  # only the steps that were timed on devices are columns
+
+    @property
+    def total_s(self) -> float:
+        """What waiting is a share of. A sample may hold more than its part of the rare pauses."""
+        total_s, waited_s = float(self.step_s.sum()), float(self.wait_s.mean(axis=0).sum())
+        all_s = np.nansum(self.block_s, axis=(0, 1))
+        if self.is_sampled and waited_s > 0 and all_s[SYNC] > 0:
+            return waited_s * float(all_s.sum() / all_s[SYNC])
+        return total_s
+
+    @property
+    def spanned_s(self) -> float:
+        """With the steps between its columns, which were not timed on a device or not kept."""
+        return float(self.step_s.mean() * (self.numbers[-1] - self.numbers[0] + 1))
+
+
+def grid_of(digests: list[RankSummary]) -> RankStepGrid | None:
+    """Of the ranks whose files go about as far as the others'. None if too little is left."""
+    if len({each.rank for each in digests}) < max(2, len(digests)):
+        return None
+    typical = median(each.steps.count for each in digests)
+    digests = [each for each in digests if each.loops and each.steps.count >= 0.75 * typical]
+    if len(digests) < 2:
+        return None
+    # From the last, since an attempt can fail before some ranks have taken a step.
+    shared = min(len(each.loops) for each in digests)
+    shared = shared if all(len(each.loops) == shared for each in digests) else 1
+    parts, done = list[tuple[Any, ...]](), digests[0].loops[-shared].first
+    for index in range(-shared, 0):
+        loops = [each.loops[index] for each in digests]
+        parts.append(_aligned(loops, done, len(parts)))
+        done += min(loop.count for loop in loops)
+    numbers, wait_s, work_s, blamed, step_s, block = (
+        np.concatenate(columns, axis=-1) for columns in zip(*parts, strict=True)
+    )
+    if len(numbers) < _MIN_STEPS or not step_s.sum() > 0:
+        return None
+    block_s = np.array(
+        [np.concatenate([x.block_s for x in each.loops[-shared:]]) for each in digests]
+    )
+    is_sampled = any(loop.is_sampled for each in digests for loop in each.loops)
+    return RankStepGrid(
+        digests, numbers, wait_s, work_s, blamed, step_s, block_s, block, is_sampled
+    )
+
+
+def _aligned(loops: list[LoopSummary], done: int, index: int) -> tuple[Any, ...]:
+    # The last step's wait may be for ranks that were already leaving.
+    count, stride = min(loop.count for loop in loops) - 1, max(loop.stride for loop in loops)
+    numbers = kept_steps(count, stride)
+    places = {x: np.searchsorted(kept_steps(count, x), numbers) for x in {y.stride for y in loops}}
+    wait_s = np.array([loop.wait_s[places[loop.stride]] for loop in loops])
+    is_known = ~np.isnan(wait_s).any(axis=0)
+    blamed = np.array([loop.blamed[places[loop.stride]][is_known] for loop in loops])
+    work_s = np.array([loop.total_s[places[loop.stride]][is_known] for loop in loops])
+    step_s = work_s[:: len(loops) // 8 + 1].mean(axis=0, dtype=np.float64)
+    work_s -= (wait_s := wait_s[:, is_known])
+    block = index * BLOCKS + numbers[is_known] * BLOCKS // (count + 1)
+    return numbers[is_known] + done, wait_s, work_s, blamed, step_s, block
+
+
+_FAR_OUT, _NOTICEABLE, _MAX_OUTLIERS = 4.0, 0.03, 32
+
+
+def each_rank(grid: RankStepGrid) -> list[Outlier]:
+    """The one with the most work first."""
+    sync_s = grid.wait_s.mean(axis=1, dtype=np.float64)
+    weights = np.bincount(grid.block, minlength=grid.block_s.shape[1]) / len(grid.block)
+    work_s = np.maximum(0, np.nan_to_num(grid.block_s.sum(axis=2)) @ weights - sync_s)
+    return [
+        Outlier(grid.digests[x].rank, grid.digests[x].host, float(work_s[x]), float(sync_s[x]))
+        for x in np.argsort(-work_s).tolist()
+    ]
+
+
+def spread_of(grid: RankStepGrid) -> RankSpread:
+    ranks = each_rank(grid)
+    work_s, sync_s = np.array([(each.work_s, each.sync_s) for each in ranks]).T
+    usual_s = float(np.quantile(work_s, 0.5, method="lower"))
+    spread_s = 1.48 * float(np.quantile(np.abs(work_s - usual_s), 0.5, method="lower"))
+    least_s = max(_FAR_OUT * spread_s, _NOTICEABLE * usual_s)
+    return RankSpread(
+        hosts=len({each.host for each in ranks}),
+        work_s=_quantiles(work_s),
+        sync_s=_quantiles(sync_s),
+        outliers=[each for each in ranks[:_MAX_OUTLIERS] if each.work_s - usual_s > least_s],
+    )
+
+
+def _quantiles(values: Floats) -> Quantiles:
+    return Quantiles(*np.quantile(values, [0, 0.5, 0.95, 1]).tolist())

@@ -1,0 +1,127 @@
+"""Which ranks the others wait for. In each step, the one that came last has waited least."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.analysis.ranks.grid import RankStepGrid
+from stepwatch.analysis.ranks.summary import BOTH_PASSES
+from stepwatch.analysis.run.loop import Floats
+from stepwatch.analysis.savings import WORTH_A_FINDING, saving
+from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, SYNC
+
+_MOST_OF_THE_LOSS = 0.6
+# Among many ranks, one that is always a little late stands out before it costs much.
+_MANY, _FAR_OUT, _NOTICEABLE = 8, 8.0, 0.04
+# A core that is shared with another job takes up to twice as long, for seconds at a time.
+DRIFT_S = 25.0  # less than the steps of the 30 s that `top` looks at
+_SELDOM = 0.35  # of steps have another last rank. By chance it would be a half or more
+_MODEL = [FORWARD, BACKWARD, OPTIMIZER]
+
+
+class Lateness(NamedTuple):
+    rows: list[int]  # of the grid, the latest first. None of them, if it moves between ranks
+    example: int  # a row that shows the cause
+    typical: int  # and one that does not
+    since: int  # a column
+    late_s: Floats  # in each step from there on, against the median of the other ranks
+    phase_s: Floats  # what each phase adds to `late_s`
+    saving_share: float
+    may_be_drift: bool = False  # cores of uneven speed would give the same times
+
+    @property
+    def main_phase(self) -> int | None:
+        """None where both passes are slower, as on a slow device or with larger batches."""
+        passes_s, total_s = self.phase_s[[FORWARD, BACKWARD]], self.phase_s.sum()
+        is_both = passes_s.min() > 0.2 * total_s and passes_s.sum() > 0.6 * total_s
+        return None if is_both else int(self.phase_s.argmax())
+
+
+def find_lateness(grid: RankStepGrid) -> Lateness | None:
+    wait_s = grid.wait_s
+    is_pair = len(wait_s) == 2
+    usual_s = wait_s[::-1] if is_pair else np.median(wait_s, axis=0)  # a pair's is the other's
+    late_s = usual_s - wait_s
+    steady = _steady(grid, late_s)
+    if steady and not (steady.may_be_drift and steady.main_phase is None):
+        return steady
+    moving = _moving(grid, late_s)
+    return moving if moving and not moving.may_be_drift else steady or moving
+
+
+def _steady(grid: RankStepGrid, late_s: NDArray[np.float32]) -> Lateness | None:
+    wait_s, mean_s = grid.wait_s, late_s.mean(axis=1, dtype=np.float64)
+    order = np.argsort(-mean_s).tolist()
+    if mean_s[order[0]] <= 0:
+        return None
+    rows = [row for row in order[: len(order) // 2] if mean_s[row] >= mean_s[order[0]] / 2]
+    if mean_s[order[len(rows)]] >= mean_s[order[0]] / 2:  # most ranks take their turn
+        return None
+    series = late_s[order[0]].astype(np.float64)
+    since = _onset(series)
+    lead_s = np.delete(wait_s, rows, axis=0).min(axis=0) - wait_s[rows].min(axis=0)
+    # Running like the other of a pair, it would still be the later one half of the time.
+    saving_s = float((lead_s if len(order) == 2 else np.maximum(0, lead_s))[since:].sum())
+    is_clear = saving_s >= _MOST_OF_THE_LOSS * float(late_s.max(axis=0)[since:].sum())
+    spread_s = 1.48 * float(np.median(np.abs(mean_s - np.median(mean_s))))
+    is_far_out = len(order) >= _MANY and mean_s[rows[-1]] > _FAR_OUT * spread_s
+    is_noticeable = series[since:].mean() >= _NOTICEABLE * grid.step_s[since:].mean()
+    is_costly = saving_s >= WORTH_A_FINDING * grid.total_s
+    # In a short run, chance puts most of the pauses that any rank might have on one of them.
+    is_regular = (series[since:] > series[since:].mean() / 4).sum() >= 3
+    if not (is_regular and ((is_clear and is_costly) or (is_far_out and is_noticeable))):
+        return None
+
+    typical = order[(len(rows) + len(order)) // 2]
+    with np.errstate(invalid="ignore"):
+        weights = np.bincount(grid.block[since:], minlength=grid.block_s.shape[1])
+        others = np.delete(grid.block_s, rows, axis=0)
+        extra_s = np.nan_to_num(grid.block_s[order[0]] - np.median(others, axis=0))
+    phase_s = np.maximum(0, weights @ extra_s / weights.sum())
+    phase_s[SYNC] = 0
+    late = (np.median(np.delete(wait_s, rows, axis=0), axis=0) - wait_s[order[0]])[since:]
+    share = saving(saving_s / grid.total_s)
+    found = Lateness(rows, order[0], typical, since, late, phase_s, share)
+    return found._replace(may_be_drift=not is_far_out and _is_within_drift(grid, found))
+
+
+def _is_within_drift(grid: RankStepGrid, late: Lateness) -> bool:
+    if grid.digests[late.example].runs_behind:
+        return False
+    if grid.spanned_s >= DRIFT_S or late.main_phase not in (None, FORWARD, BACKWARD):
+        return False
+    passes_s = grid.block_s[late.typical][grid.block][:, [FORWARD, BACKWARD]].sum(axis=1)
+    return bool(late.late_s.mean() <= passes_s.mean())
+
+
+def _onset(late_s: Floats) -> int:
+    """The step from which on it is late, or 0 if it was from the start."""
+    since = int(np.cumsum(late_s - late_s.mean() / 2).argmin()) + 1
+    is_later = len(late_s) / 10 <= since < len(late_s) - 2
+    if not is_later or late_s[:since].mean() > late_s[since:].mean() / 4:
+        return 0
+    # Before the first of several pauses lies no more than the usual gap between them.
+    pauses = np.flatnonzero(late_s > late_s[since:].mean() / 2)
+    gaps = np.diff(pauses[pauses >= since])
+    return since if len(gaps) and since > 2 * gaps.max() else 0
+
+
+def _moving(grid: RankStepGrid, late_s: NDArray[np.float32]) -> Lateness | None:
+    last, columns = late_s.argmax(axis=0), np.arange(len(grid.numbers))
+    loss_s = late_s[last, columns].astype(np.float64)
+    blamed_s = np.bincount(grid.blamed[last, columns], loss_s, BOTH_PASSES + 1)
+    phase_s = blamed_s[:BOTH_PASSES].astype(np.float64)
+    phase_s[[FORWARD, BACKWARD]] += blamed_s[BOTH_PASSES] / 2
+    saving_s = phase_s.sum()
+    if len(late_s) == 2:  # evening out a pair's work puts half of the difference on each
+        saving_s -= phase_s[_MODEL].sum() / 2
+    by_rank_s = np.bincount(last, loss_s, len(late_s))
+    if saving_s < WORTH_A_FINDING * grid.total_s or by_rank_s.max() > 0.9 * by_rank_s.sum():
+        return None
+    example, least = int(by_rank_s.argmax()), int(by_rank_s.argmin())
+    typical = least if by_rank_s[least] < by_rank_s[example] / 4 else example
+    share = saving(saving_s / grid.total_s)
+    found = Lateness([], example, typical, 0, loss_s, phase_s / len(columns), share)
+    lasts = (np.diff(last) != 0).mean() < _SELDOM
+    return found._replace(may_be_drift=bool(lasts) and _is_within_drift(grid, found))

@@ -1,0 +1,1 @@
+"""Puts measurements and findings together into the reports on runs and on traces."""

@@ -1,0 +1,53 @@
+"""What `stepwatch top` shows beside a report on the latest steps."""
+
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from stepwatch.analysis.ranks.grid import each_rank
+from stepwatch.analysis.reports.run_analysis import RunAnalysis
+from stepwatch.analysis.run.device.times import on_devices
+from stepwatch.analysis.run.loop import Loop
+from stepwatch.analysis.run.steps import mean_step_s
+from stepwatch.analysis.schema.run import Outlier, RunReport
+
+_COLUMNS, _RANKS, _ENOUGH_CYCLES = 68, 8, 3
+
+
+class LiveReport(NamedTuple):
+    report: RunReport
+    steps: int  # so far
+    steps_per_s: float | None  # while it trains
+    step_s: list[float]  # the slowest of each few steps
+    slowest_ranks: list[Outlier]
+
+
+def live_of(study: RunAnalysis, report: RunReport) -> LiveReport:
+    loops = [
+        each.loop for rank in on_devices(study.ranks, study.devices).ranks[:1] for each in rank
+    ]
+    step_s = np.concatenate([np.zeros(0), *(loop.step_s for loop in loops)])
+    parts = np.array_split(step_s, min(len(step_s), _COLUMNS)) if len(step_s) else []
+    grid = study.comparison.grid if study.comparison else None
+    mean_s = mean_step_s([each.loop for each in study.paced.loops])
+    return LiveReport(
+        report=_without_part_cycles(report, loops),
+        steps=sum(loop.earlier_steps for loop in loops) + len(step_s),
+        steps_per_s=1 / mean_s if mean_s else None,
+        step_s=[float(each.max()) for each in parts],
+        slowest_ranks=each_rank(grid)[:_RANKS] if grid else [],
+    )
+
+
+def _without_part_cycles(report: RunReport, loops: list[Loop]) -> RunReport:
+    """The latest stretch may hold a whole validation, and little of the epoch before it."""
+    if not any(loop.earlier_steps for loop in loops):
+        return report
+    are_few = sum(loop.checkpoints for loop in loops) < _ENOUGH_CYCLES
+    kinds = ("validation", "loader_startup", *["checkpoint"] * are_few)
+    kept = [each for each in report.findings if each.kind not in kinds]
+    if len(kept) == len(report.findings):
+        return report
+    verdict = "Work between epochs is in this stretch. `stepwatch report` weighs it over the run."
+    return replace(report, findings=kept, verdict=verdict)

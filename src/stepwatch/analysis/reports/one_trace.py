@@ -1,0 +1,55 @@
+"""Reduces one trace to what the report needs of it."""
+
+import statistics
+
+from stepwatch.analysis.findings.in_traces import find_all
+from stepwatch.analysis.schema.trace import TraceSummary
+from stepwatch.analysis.trace.collectives import collectives_of
+from stepwatch.analysis.trace.costs import TraceCosts
+from stepwatch.analysis.trace.device import copy_table, device_figures, kernel_table
+from stepwatch.analysis.trace.job import ReducedTrace
+from stepwatch.analysis.trace.memory import memory_peaks
+from stepwatch.analysis.trace.modules import module_table
+from stepwatch.analysis.trace.notes import coverage_notes, damage_notes
+from stepwatch.analysis.trace.operators import operator_table
+from stepwatch.analysis.trace.phases import phase_figures, whole_steps
+from stepwatch.analysis.trace.trace_data import TraceData
+
+
+def reduce_trace(subject: TraceData, by: str = "name") -> ReducedTrace:
+    columns = subject.columns
+    phases, steps = phase_figures(subject)
+    device, devices = device_figures(subject)
+    summary = TraceSummary(
+        file=columns.file,
+        rank=columns.rank,
+        events=columns.events,
+        steps=len(steps),
+        loop_s=subject.timeline.loop.seconds,
+        median_step_s=statistics.median(each.total_s for each in whole_steps(steps))
+        if steps
+        else None,
+        phases=phases,
+        step_phases=steps,
+        flops=subject.flops.total if subject.flops else None,
+        operators=operator_table(subject, by),
+        modules=module_table(subject),
+        kernels=kernel_table(subject),
+        copies=copy_table(subject),
+        device=device,
+        devices=devices,
+        memory=memory_peaks(subject),
+    )
+    costs = TraceCosts(subject, summary)
+    findings = find_all(costs)
+    return ReducedTrace(
+        summary,
+        findings,
+        [*damage_notes(columns.damage), *coverage_notes(subject, by), *costs.notes],
+        columns.world_size,
+        collectives_of(subject),
+        costs.wall_s,
+        costs.communication_s,
+        subject.timeline.outside_operators().seconds,
+        costs.not_judged,
+    )

@@ -1,0 +1,103 @@
+"""Adds to a report what its ranks show side by side."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from stepwatch.analysis.findings.communication import communication
+from stepwatch.analysis.findings.straggler import KINDS, has_work_of_its_own, straggler
+from stepwatch.analysis.naming import named_ranks
+from stepwatch.analysis.ranks.comparison import RankComparison
+from stepwatch.analysis.ranks.grid import RankStepGrid, spread_of
+from stepwatch.analysis.ranks.lateness import DRIFT_S, Lateness
+from stepwatch.analysis.reports.diagnosis import Diagnosis, in_order
+from stepwatch.analysis.run.loop_data import LoopData
+from stepwatch.analysis.savings import THREATS, WORTH_A_FINDING, verdict_on
+from stepwatch.analysis.schema.parts import Finding
+from stepwatch.analysis.schema.run import RunReport
+from stepwatch.system.units import listed
+
+
+def with_ranks(
+    report: RunReport, comparison: RankComparison, subjects: list[LoopData], diagnosis: Diagnosis
+) -> RunReport:
+    grid, findings = comparison.grid, report.findings
+    notes = [*_notes(comparison), *report.notes]
+    if comparison.schemes:
+        findings = [replace(each, rank=None) for each in findings]
+    if not grid:
+        return replace(report, findings=findings, notes=notes)
+    report = replace(report, rank_spread=spread_of(grid), notes=notes)
+    if not diagnosis.is_judged:
+        return report
+    # With a rank left out, the wait for it would pass for transfer.
+    is_whole = not comparison.missing and len(grid.digests) == len(comparison.digests)
+    findings = [*findings, *filter(None, [communication(grid, subjects) if is_whole else None])]
+    late = comparison.lateness
+    if late and late.may_be_drift and not has_work_of_its_own(grid, late, subjects):
+        report = replace(report, notes=[_on_drift(grid, late), *report.notes])
+    elif late:
+        own = diagnosis.by_rank.get(grid.digests[late.example].rank, [])
+        slow = {grid.digests[row].rank for row in late.rows}
+        others = [x for rank, found in diagnosis.by_rank.items() if rank not in slow for x in found]
+        rest = [_as_on(others, each) if slow else each for each in _not_explained(findings, late)]
+        findings = [straggler(grid, late, subjects, own), *rest]
+    findings = in_order(findings)
+    return replace(
+        report, findings=findings, verdict=verdict_on(findings) if findings else _no_cause(report)
+    )
+
+
+def _no_cause(report: RunReport) -> str:
+    sync = report.phases["sync"]
+    share = sync.share if sync.device_s is None else sync.device_s / report.loop_s
+    if share < 2 * WORTH_A_FINDING:
+        return report.verdict
+    return f"Ranks wait for {share:.0%} of the loop, but no one rank or transfer explains that."
+
+
+def _on_drift(grid: RankStepGrid, late: Lateness) -> str:
+    who = f"rank {grid.digests[late.example].rank}" if len(late.rows) == 1 else "some ranks"
+    return (
+        f"The model ran slower on {who}, which cost {late.saving_share:.0%} of the loop. Over so "
+        f"short a time, uneven cores do that too. Record {DRIFT_S:.0f} s of steps to tell."
+    )
+
+
+def _not_explained(findings: list[Finding], late: Lateness) -> list[Finding]:
+    """What only some ranks have is the straggler's cause, or is hidden by waiting for it."""
+    causes = KINDS.get(late.main_phase, ())
+    if late.rows:
+        return [
+            x
+            for x in findings
+            if x.kind in THREATS
+            or (x.rank is None and (len(late.rows) == 1 or x.kind not in causes))
+        ]
+    return [each for each in findings if each.kind not in (*causes, "spikes")]
+
+
+def _as_on(other_ranks: list[Finding], shared: Finding) -> Finding:
+    """A straggler's excess is its own finding, and must not count in one that all ranks have."""
+    alike = [x for x in other_ranks if (x.kind, x.where) == (shared.kind, shared.where)]
+    if not alike or shared.kind in THREATS:
+        return shared
+    return replace(in_order(alike)[len(alike) // 2], rank=None)
+
+
+def _notes(comparison: RankComparison) -> Iterator[str]:
+    grid, digests = comparison.grid, comparison.digests
+    if comparison.schemes:
+        yield (
+            f"Not yet covered: {listed(comparison.schemes)}. Ranks differ by design there, or "
+            "their waiting can't all be seen, so no rank is named and sync may be too small."
+        )
+    if missing := comparison.missing:
+        yield (
+            f"There are no steps from {named_ranks(missing)}. The report is on the rest. To add "
+            "another node's, name its folder too, or give the job's URL."
+        )
+    if grid and (short := sorted({x.rank for x in digests} - {x.rank for x in grid.digests})):
+        yield f"There are too few steps from {named_ranks(short)} to compare with the other ranks."
+    if grid and not grid.wait_s.any():
+        yield "No rank was seen to wait for another."

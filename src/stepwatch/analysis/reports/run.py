@@ -1,0 +1,133 @@
+"""A stored run, analysed."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from stepwatch.analysis.reports.diagnosis import diagnose
+from stepwatch.analysis.reports.ranks import with_ranks
+from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis
+from stepwatch.analysis.reports.windows import ReadWindow, with_windows
+from stepwatch.analysis.run.bound import bound_of, critical_s
+from stepwatch.analysis.run.device.times import DeviceTimes
+from stepwatch.analysis.run.functions import hottest, hottest_in_workers
+from stepwatch.analysis.run.notes import collect_notes
+from stepwatch.analysis.run.phases import busy_share, mean_phases, summarise_phases
+from stepwatch.analysis.run.rank_loops import RankLoops
+from stepwatch.analysis.run.resources import summarise_resources
+from stepwatch.analysis.run.spans import summarise_spans
+from stepwatch.analysis.run.status import run_status
+from stepwatch.analysis.run.steps import mean_or_none, mean_step_s, mean_steps, summarise_steps
+from stepwatch.analysis.schema.parts import ProfileFile, RunInfo, Status
+from stepwatch.analysis.schema.run import RunReport
+from stepwatch.store.reader import StoredProcess, StoredRun
+from stepwatch.store.records import storable
+
+
+def analyse(
+    study: RunAnalysis, windows: "Sequence[ReadWindow]" = (), status: Status | None = None
+) -> RunReport:
+    """`status` is given for a part of a run, as that of the whole."""
+    run, everyone, ranks, steady = study.run, study.everyone, study.ranks, study.paced
+    trainers, devices, subjects = study.trainers, study.devices, study.subjects
+    phases = summarise_phases(ranks.ranks, devices)
+    status = status or run_status(run, trainers)
+    steps = summarise_steps(ranks.ranks, steady.ranks)
+    functions, lines = hottest(subjects, len(ranks.ranks))
+    worker_functions, worker_lines = hottest_in_workers([x.workers for x in subjects])
+    diagnosis = diagnose(subjects)
+    report = RunReport(
+        status=status,
+        ranks=max(1, len(ranks.ranks)),
+        attempts=1 + max((each.info.attempt for each in trainers), default=0),
+        startup_s=_startup_s(run, ranks),
+        loop_s=sum(phase.total_s for phase in phases.values()),
+        device_busy_share=busy_share(phases),
+        steps=steps,
+        phases=phases,
+        spans=summarise_spans([each.spans for each in run.processes], devices),
+        resources=summarise_resources(trainers),
+        verdict=diagnosis.verdict,
+        findings=diagnosis.findings,
+        functions=functions,
+        lines=lines,
+        worker_functions=worker_functions,
+        worker_lines=worker_lines,
+        function_profiles=[
+            ProfileFile(each.span, x.info.rank, storable(str(x.folder / each.file_name)))
+            for x in run.processes
+            for each in x.function_profiles
+        ],
+        notes=collect_notes(run, ranks, devices, status, everyone.outline if everyone else run)
+        + diagnosis.notes,
+        run=_describe(run, trainers[0] if trainers else None),
+    )
+    parts_s = [critical_s(each.loop, each.device) for each in subjects]
+    if everyone and everyone.comparison.digests:
+        report = _for_everyone(report, everyone, devices)
+        parts_s = [each.critical_s for each in everyone.comparison.digests]
+    if diagnosis.is_judged:
+        report = replace(report, bound=bound_of(parts_s, diagnosis.findings))
+    if study.comparison:
+        report = with_ranks(report, study.comparison, subjects, diagnosis)
+    if not any(process.windows for process in run.processes):
+        return report
+    step_s = mean_step_s([each.loop for each in steady.loops])
+    return with_windows(report, run, list(windows), ranks.loops, step_s, diagnosis.is_judged)
+
+
+def _for_everyone(
+    report: RunReport, everyone: AllRanks, devices: list[DeviceTimes | None]
+) -> RunReport:
+    digests = everyone.comparison.digests
+    phases = mean_phases([each.phases for each in digests])
+    note = (
+        f"Functions, windows and the findings on single ranks come from {report.ranks:,} of the "
+        f"{len(digests):,} ranks, any straggler among them."
+    )
+    return replace(
+        report,
+        ranks=len(digests),
+        loop_s=sum(phase.total_s for phase in phases.values()),
+        device_busy_share=busy_share(phases),
+        steps=mean_steps([each.steps for each in digests]),
+        phases=phases,
+        spans=summarise_spans([everyone.spans], devices),
+        resources=summarise_resources(everyone.trainers),
+        notes=[*report.notes, note],
+    )
+
+
+def _startup_s(run: StoredRun, ranks: RankLoops) -> float:
+    """From the start of the command or block. A run that never reached a loop was all start-up."""
+    if not ranks.ranks:
+        return max((x.end.at - x.started_at for x in run.launches if x.end), default=0.0)
+    startups = []
+    for first, *_ in ranks.ranks:
+        info = first.process.info
+        launched_at = [
+            x.started_at
+            for x in run.launches
+            if x.owner.host == info.id.host and (x.is_in_place or x.owner != info.id)
+        ]
+        waited_s = info.started_at - max(
+            (at for at in launched_at if at <= info.started_at), default=info.started_at
+        )
+        startups.append(waited_s + first.startup_s)
+    return mean_or_none(startups) or 0.0
+
+
+def _describe(run: StoredRun, trainer: StoredProcess | None) -> RunInfo:
+    launch = run.launches[0] if run.launches else None
+    origin = launch or run.processes[0].info
+    return RunInfo(
+        path=storable(str(run.folder)),
+        command=launch.command if launch else [],
+        host=launch.owner.host if launch else run.processes[0].info.id.host,
+        started_at=origin.started_at,
+        git_commit=launch.git_commit if launch else None,
+        versions=origin.versions | (trainer.info.versions if trainer else {}),
+        environment=launch.environment if launch else {},
+        exit_code=launch.end.exit_code if launch and launch.end else None,
+        core=trainer.info.core if trainer else None,
+    )

@@ -1,0 +1,77 @@
+"""A run, or one stage of it, with what its report, page and exports share worked out once."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from stepwatch.analysis.ranks.comparison import RankComparison
+from stepwatch.analysis.ranks.summary import RankSummary, summarise_rank
+from stepwatch.analysis.run.device.times import DeviceTimes, device_times, on_devices
+from stepwatch.analysis.run.loop_data import LoopData, gather_loop_data
+from stepwatch.analysis.run.rank_loops import RankLoops, find_ranks
+from stepwatch.store.reader import StoredProcess, StoredRun
+from stepwatch.store.records import SpanTotals
+
+
+class AllRanks(NamedTuple):
+    """What all ranks come to, where only a few of them are read in full."""
+
+    comparison: "RankComparison"
+    spans: dict[str, SpanTotals]
+    trainers: list[StoredProcess]
+    outline: StoredRun
+
+
+@dataclass(frozen=True)
+class RunAnalysis:
+    run: StoredRun
+    everyone: AllRanks | None = None
+
+    @cached_property
+    def ranks(self) -> RankLoops:
+        return find_ranks(self.run.processes)
+
+    @cached_property
+    def steady(self) -> RankLoops:
+        return self.ranks.undisturbed()
+
+    @property
+    def trainers(self) -> list[StoredProcess]:
+        return self.ranks.trainers or self.run.processes[:1]
+
+    @cached_property
+    def devices(self) -> list[DeviceTimes | None]:
+        return [device_times(each) for each in self.ranks.loops]
+
+    @cached_property
+    def steady_devices(self) -> list[DeviceTimes | None]:
+        if not any(len(each.loop.left_out_ns[0]) for each in self.steady.loops):
+            return self.devices
+        return list(map(device_times, self.steady.loops))
+
+    @cached_property
+    def paced(self) -> RankLoops:
+        """The steady loops, with their steps on the device's timeline where there is one."""
+        return on_devices(self.steady, self.steady_devices)
+
+    @cached_property
+    def subjects(self) -> list[LoopData]:
+        """Without the steps that windows slowed."""
+        return gather_loop_data(self.run, self.steady, self.steady_devices)
+
+    @cached_property
+    def digests(self) -> "list[RankSummary]":
+        devices = iter(self.devices)
+        return [
+            summarise_rank(rank, rest, [next(devices) for _ in rank])
+            for rank, rest in zip(self.ranks.ranks, self.paced.ranks, strict=True)
+        ]
+
+    @cached_property
+    def comparison(self) -> "RankComparison | None":
+        """None for a job of one rank."""
+        if self.everyone:
+            return self.everyone.comparison
+        if all(each.info.world_size == 1 for each in self.trainers):
+            return None
+        return RankComparison(self.digests)

@@ -1,0 +1,72 @@
+"""How a run was set up, as text: to show, and to tell two runs apart."""
+
+import os
+import shlex
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import asdict
+
+from stepwatch.analysis.reports.run_analysis import RunAnalysis
+from stepwatch.analysis.run.loop_data import LoopData
+from stepwatch.analysis.schema.run import RunReport
+from stepwatch.store.records import Settings
+from stepwatch.system.units import count, counted
+
+
+def settings_of(study: RunAnalysis, report: RunReport) -> dict[str, str]:
+    info = report.run
+    program, *arguments = info.command or [""]
+    found = {
+        "command": shlex.join([os.path.basename(program), *arguments]) if program else None,
+        "host": info.host,
+        "git commit": info.git_commit and info.git_commit[:12],
+        "ranks": count(report.ranks),
+        **info.versions,
+        **info.environment,
+        **dict(_of_the_loop(study.subjects[0]) if study.subjects else ()),
+        **dict(_of_stepwatch(study.run.launches[0].settings) if study.run.launches else ()),
+        "stepwatch's core": info.core,
+    }
+    return {name: str(value) for name, value in found.items() if value is not None}
+
+
+def batch_size(subject: LoopData) -> float | None:
+    sizes = subject.loop.step_samples
+    return float(np.median(sizes)) or None if len(sizes) else None
+
+
+def _of_the_loop(subject: LoopData) -> Iterator[tuple[str, object]]:
+    size, loop = batch_size(subject), subject.loop
+    yield "samples a step", size and count(size)
+    if loop.updates and round(len(loop.step_s) / loop.updates) > 1:
+        yield "steps an update", round(len(loop.step_s) / loop.updates)
+    yield "cores a rank", subject.cores and count(subject.cores)
+    yield "torch threads", subject.torch_threads
+    if loader := subject.loader:
+        yield "dataset", loader.dataset
+        yield "num_workers", loader.workers
+        yield "pin_memory", loader.pin_memory
+        if loader.workers:
+            yield "prefetch_factor", loader.prefetch_factor
+            yield "persistent_workers", loader.is_persistent
+    optimizers = (
+        ", ".join(
+            [
+                each.name,
+                counted(each.elements, "parameter"),
+                *(f"{name}={value}" for name, value in each.options.items() if value is not None),
+            ]
+        )
+        for each in subject.process.optimizers
+    )
+    yield "optimizer", "; ".join(dict.fromkeys(optimizers)) or None
+    yield "torch.compile", "used" if subject.process.compiles else None
+
+
+def _of_stepwatch(settings: Settings) -> Iterator[tuple[str, object]]:
+    """Those that are not the default."""
+    given, usual = ({**asdict(x), **asdict(x.windows)} for x in (settings, Settings()))
+    for name, value in given.items():
+        if name != "windows" and value != usual[name]:
+            yield f"stepwatch's {name}", value

@@ -1,0 +1,1 @@
+"""Measures one rank's training loop: its steps, phases, samples and device."""

@@ -1,0 +1,111 @@
+"""The timed parts of a loop: slices between the edges of phases, on the host and on the device."""
+
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, EVALUATION_WORK, Floats, Loop, Mask
+from stepwatch.analysis.run.samples import Indices
+from stepwatch.store.reader import Table, ThreadRows
+from stepwatch.store.rows import FORWARD, HOST_ONLY_PHASES, PHASES, VALIDATION, SliceFlag
+
+# A device that is behind by no more than its last kernel or two has kept up with the host.
+_CAUGHT_UP_S, _CAUGHT_UP_SHARE = 100e-6, 0.03
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Until the device has reached a slice's start, it is busy with earlier work.
+
+    That part of the host's time is *covered*. In the rest, which is *exposed*, the device has only
+    what the host has queued in the slice itself, and so may idle.
+    """
+
+    start_ns: NDArray[np.int64]
+    host_s: Floats
+    backlog_s: Floats
+    device_s: Floats
+    phase: Indices
+    flags: NDArray[np.uint8]
+    step: Indices  # -1 in a validation
+
+    def __getitem__(self, chosen: Mask) -> "Slices":
+        return replace(self, **{x.name: getattr(self, x.name)[chosen] for x in fields(self)})
+
+    def has(self, flag: int) -> Mask:
+        found: Mask = self.flags & flag != 0
+        return found
+
+    @property
+    def exposed_s(self) -> Floats:
+        return np.maximum(0, self.host_s - self.backlog_s)
+
+    @property
+    def end_backlog_s(self) -> Floats:
+        return self.backlog_s + self.device_s - self.host_s
+
+    @property
+    def drains(self) -> Mask:
+        """The device got through its backlog meanwhile, as it must if the host synchronises."""
+        return self.backlog_s <= self.host_s + _CAUGHT_UP_S
+
+    @property
+    def is_exact(self) -> Mask:
+        """Its step found the device idle. Elsewhere the backlog may be longer than is known."""
+        return np.isin(self.step, self.step[self.backlog_s == 0])
+
+    @property
+    def ends_caught_up(self) -> Mask:
+        return self.end_backlog_s <= _CAUGHT_UP_S + _CAUGHT_UP_SHARE * self.exposed_s
+
+
+def slices_of(thread: ThreadRows, loop: Loop) -> Slices:
+    if len(thread.device_rows):
+        return _from_totals(thread.device_rows, loop)
+    rows = thread.device_slices
+    middle_ns = rows["start_ns"] + (rows["host_ns"] / 2).astype(np.int64)
+    kept = loop.holds(middle_ns) & (rows["phase"] < len(PHASES))
+    rows, middle_ns = rows[kept], middle_ns[kept]
+    phase, validating = rows["phase"].astype(np.intp), loop.is_validating(middle_ns)
+    if loop.eval_is_forward:
+        phase[phase == VALIDATION] = FORWARD
+    phase[validating & np.isin(phase, EVALUATION_WORK)] = VALIDATION
+    host_s, backlog_s, device_s = (
+        np.maximum(0, rows[name].astype(np.float64)) / 1e9
+        for name in ("host_ns", "backlog_ns", "device_ns")
+    )
+    step = np.where(validating, -1, _step_at(middle_ns, loop))
+    return Slices(rows["start_ns"], host_s, backlog_s, device_s, phase, rows["flags"], step)
+
+
+def _step_at(times_ns: NDArray[np.int64], loop: Loop) -> Indices:
+    return np.maximum(0, np.searchsorted(loop.step_start_ns, times_ns, side="right") - 1)
+
+
+def _from_totals(rows: Table, loop: Loop) -> Slices:
+    """Early releases stored each timed step's totals, and no backlog.
+
+    Each phase becomes a slice, exposed as far as the device may have idled in it.
+    """
+    times_ns = rows["start_ns"] + CLOCK_SLACK_NS
+    kept = loop.holds(rows["start_ns"], CLOCK_SLACK_NS) & ~loop.is_validating(times_ns)
+    rows, steps = rows[kept], _step_at(times_ns[kept], loop)
+    device_s, idle_s = np.zeros((2, len(loop.step_s), len(PHASES)))
+    np.add.at(device_s, steps, rows["phase_ns"] / 1e9)
+    for column, host_only in enumerate(HOST_ONLY_PHASES):
+        np.add.at(idle_s[:, host_only], steps, rows["idle_ns"][:, column] / 1e9)
+    host_s = loop.step_phase_ns.astype(np.float64) / 1e9
+    is_timed = np.isin(np.arange(len(host_s)), steps[rows["weight"] > 0])
+    step, phase = np.nonzero(is_timed[:, None] & (host_s + device_s > 0))
+    is_host_only = np.isin(phase, HOST_ONLY_PHASES)
+    exposed_s = np.where(is_host_only, idle_s[step, phase], device_s[step, phase])
+    return Slices(
+        start_ns=loop.step_start_ns[step],
+        host_s=host_s[step, phase],
+        backlog_s=np.maximum(0, host_s[step, phase] - exposed_s),
+        device_s=device_s[step, phase],
+        phase=phase,
+        flags=(is_host_only * SliceFlag.QUEUES_NOTHING).astype(np.uint8),
+        step=step,
+    )

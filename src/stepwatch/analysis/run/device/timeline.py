@@ -1,0 +1,191 @@
+"""The whole loop on the device's timeline, from the steps that were timed.
+
+The host's time is known for every step. One that was not timed is taken to be like the timed step
+that is most like it on the host, and what it took beyond that is a pause of the host's.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.analysis.run.device.slices import Slices, slices_of
+from stepwatch.analysis.run.loop import Floats, Loop, Mask, has, ratio
+from stepwatch.analysis.run.samples import Indices
+from stepwatch.analysis.run.steps import warmup_count
+from stepwatch.store.reader import ThreadRows
+from stepwatch.store.rows import BACKWARD, DATA, OPTIMIZER, PHASES, VALIDATION, RowFlag
+
+_WHOLE = 0.97  # of a step's time, from which its slices leave nothing out
+_ALIKE = 1.25  # a step up to this much longer than another did the same, more slowly
+_ONE_OFF = 10  # times a validation's long slices, as when its workers start
+
+
+@dataclass(frozen=True)
+class DeviceTimeline:
+    slices: Slices
+    weight: Floats  # how many like it each slice stands for
+    step_s: Floats  # a row for each step
+    is_timed: Mask
+    pause_s: Floats  # by phase, beyond what the slices stand for
+    warmup_s: Floats  # the same, for the first steps
+    warmup_idle_s: Floats  # of that
+    tail_s: float  # for which the device went on after the host had left the loop
+    knows_backlog: bool
+
+    def by_phase(self, seconds: Floats) -> Floats:
+        """From a time for each slice to the loop's totals."""
+        return np.bincount(self.slices.phase, self.weight * seconds, len(PHASES)).astype(np.float64)
+
+    @property
+    def total_s(self) -> Floats:
+        return self.by_phase(self.slices.device_s) + self.pause_s + self.warmup_s
+
+    @property
+    def steady_s(self) -> Floats:
+        """By phase, after the warm-up."""
+        return self.total_s - self.warmup_s
+
+    @property
+    def may_end_behind(self) -> Mask:
+        """For each phase, whether the device usually has a backlog at its end, or nobody knows."""
+        host_s = self.slices.host_s
+        behind_s = self.by_phase(host_s * ~self.slices.ends_caught_up)
+        found: Mask = (behind_s > self.by_phase(host_s) / 2) | (not self.knows_backlog)
+        return found
+
+    @property
+    def keeps_up_with_backward(self) -> bool:
+        """Then that pass is all launches, or else it ends in a wait."""
+        return not self.may_end_behind[[BACKWARD, OPTIMIZER]].any()
+
+
+def timeline_of(thread: ThreadRows, loop: Loop) -> DeviceTimeline | None:
+    if not (len(thread.device_slices) or len(thread.device_rows)):
+        return None
+    slices, warmup = slices_of(thread, loop), warmup_count(loop)
+    weight, unsliced_s = _validation_weights(slices, loop)
+    kept = (slices.step < 0) | (slices.step >= warmup)
+    if not slices.device_s[kept].sum() > 0:
+        return None
+    knows_backlog = not thread.device_packed
+    tail_s = max(0.0, float(slices.end_backlog_s[-1] - slices.backlog_s[0])) * knows_backlog
+    span_s = loop.wall_s + tail_s
+    first_s = _by_step(slices, slices.device_s, loop)[:warmup]
+    # Its backlog shows where even a first step kept the device busy, as in waiting for a rank.
+    first_busy_s = first_s - _by_step(slices, slices.exposed_s, loop)[:warmup]
+    slices, weight = slices[kept], weight[kept]
+
+    host_s = loop.step_phase_ns.astype(np.float64) / 1e9
+    host_s[:, VALIDATION] = 0
+    device_s, seen_s = (_by_step(slices, x, loop) for x in (slices.device_s, slices.host_s))
+    _share_fetches(loop, host_s, seen_s, device_s)
+    missing_s = np.maximum(0, host_s - seen_s)
+    is_timed = missing_s.sum(axis=1) <= (1 - _WHOLE) * host_s.sum(axis=1)
+    missing_s[is_timed] = 0
+    if not is_timed.any():  # as in a loop with no steps to tell apart
+        weight *= span_s / (weight @ slices.device_s)
+        none_s = np.zeros(len(PHASES))
+        return DeviceTimeline(
+            slices, weight, host_s, is_timed, none_s, none_s, none_s, tail_s, knows_backlog
+        )
+
+    like = _most_alike(loop, host_s, device_s, is_timed, warmup)
+    part = ratio(missing_s, host_s)  # a step is missing whole, or up to a rare event
+    if not loop.earlier_steps:  # timing begins as soon as there is a device
+        part[warmup : slices.step.min(where=slices.step >= 0, initial=len(part))] = 0
+    part *= _stretch(host_s, device_s, like)[:, None]
+    pause_s = _pauses_s(missing_s, usual_s=part * host_s[like])
+    filled_s = part * device_s[like]
+    pause_s[:warmup] = np.maximum(pause_s[:warmup], first_s - filled_s[:warmup])
+
+    # A pause counts only as far as the device has time left for it, since the host may just have
+    # waited for work that is counted already.
+    left_s = span_s - weight @ slices.device_s - unsliced_s.sum() - filled_s.sum()
+    pause_s *= np.clip(left_s / max(pause_s.sum(), 1e-12), 0, 1)
+    step_s = device_s + filled_s + pause_s
+    stands_for = np.zeros_like(part)
+    np.add.at(stands_for, like, part)
+    weight += np.where(slices.step >= 0, stands_for[slices.step, slices.phase], 0)
+
+    beyond_usual_s = (first_busy_s - filled_s[:warmup]).sum(axis=0)
+    pauses_s = np.array([pause_s[warmup:].sum(axis=0) + unsliced_s, pause_s[:warmup].sum(axis=0)])
+    pauses_s *= min(1.0, span_s / max(pauses_s.sum(), 1e-12))
+    return DeviceTimeline(
+        slices=slices,
+        weight=weight * max(0.0, span_s - pauses_s.sum()) / (weight @ slices.device_s),
+        step_s=step_s,
+        is_timed=is_timed,
+        pause_s=pauses_s[0],
+        warmup_s=pauses_s[1],
+        warmup_idle_s=np.clip(pauses_s[1] - beyond_usual_s, 0, pauses_s[1]),
+        tail_s=tail_s,
+        knows_backlog=knows_backlog,
+    )
+
+
+def _stretch(host_s: Floats, device_s: Floats, like: Indices) -> Floats:
+    """How many times as long each step is as its like, where the device kept in step with that."""
+    longer = host_s.sum(axis=1) / np.maximum(host_s[like].sum(axis=1), 1e-12)
+    in_step = np.isclose(host_s.sum(axis=1), device_s.sum(axis=1), rtol=0.1)[like]
+    return np.where(in_step & (longer < _ALIKE), np.maximum(longer, 1 / _ALIKE), 1)
+
+
+def _pauses_s(missing_s: Floats, usual_s: Floats) -> Floats:
+    """The host's untimed time, where it is well beyond the usual."""
+    pause_s = np.maximum(0, missing_s - usual_s)
+    pause_s[pause_s < (_ALIKE - 1) * usual_s.sum(axis=1, keepdims=True)] = 0
+    return pause_s
+
+
+def _by_step(slices: Slices, seconds: Floats, loop: Loop) -> Floats:
+    cells = (slices.step * len(PHASES) + slices.phase)[slices.step >= 0]
+    totals = np.bincount(cells, seconds[slices.step >= 0], loop.step_phase_ns.size)
+    return totals.astype(np.float64).reshape(loop.step_phase_ns.shape)
+
+
+def _share_fetches(loop: Loop, host_s: Floats, *tables: Floats) -> None:
+    """Steps that were fetched together share that time evenly on the host, and so here."""
+    shared = has(loop.step_flags, RowFlag.SHARED_FETCH) & tables[0].any(axis=1)
+    if (total_s := host_s[shared, DATA].sum()) > 0:
+        for table in tables:
+            table[shared, DATA] = table[shared, DATA].sum() * host_s[shared, DATA] / total_s
+
+
+def _validation_weights(slices: Slices, loop: Loop) -> tuple[Floats, Floats]:
+    """The batches that were not timed lie in gaps of known length between those that were.
+
+    Also return the time, by phase, of a validation of which nothing is known.
+    """
+    weight, own = np.ones(len(slices.phase)), slices.phase == VALIDATION
+    unsliced_s = np.zeros(len(PHASES))
+    if not own.any():
+        unsliced_s[VALIDATION] = loop.phase_s[VALIDATION]
+        return weight, unsliced_s
+    gap_ns = np.diff(slices.start_ns) - (slices.host_s[:-1] * 1e9).astype(np.int64)
+    gap_s = gap_ns / 1e9 + slices.backlog_s[1:] - slices.end_backlog_s[:-1]
+    inside = (slices.step[1:] < 0) & (slices.step[:-1] < 0)
+    inside &= loop.is_validating(slices.start_ns[1:] - gap_ns // 2)
+    usual = own & (slices.host_s <= _ONE_OFF * np.quantile(slices.host_s[own], 0.9))
+    weight[usual] += max(0.0, gap_s[inside].sum()) / max(slices.device_s[usual].sum(), 1e-12)
+    return weight, unsliced_s
+
+
+def _most_alike(
+    loop: Loop, host_s: Floats, device_s: Floats, is_timed: Mask, warmup: int
+) -> Indices:
+    """For each step, the timed one of nearest length that updates alike and has the same top phase.
+
+    A step with no such match, as in the warm-up, gets a typical one.
+    """
+    timed, length_s = np.flatnonzero(is_timed), host_s.sum(axis=1)
+    typical = timed[np.argsort(device_s[timed].sum(axis=1))[len(timed) // 2]]
+    like = np.full(len(host_s), typical)
+    kinds: NDArray[np.intp] = host_s.argmax(axis=1) * 2 + has(loop.step_flags, RowFlag.UPDATED)
+    kinds[:warmup] = -1
+    for kind in np.unique(kinds[timed]).tolist():
+        known = timed[kinds[timed] == kind]
+        known = known[np.argsort(length_s[known])]
+        middles_s = (length_s[known[1:]] + length_s[known[:-1]]) / 2
+        like[kinds == kind] = known[np.searchsorted(middles_s, length_s[kinds == kind])]
+    return like

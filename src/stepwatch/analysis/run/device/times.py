@@ -1,0 +1,163 @@
+"""One loop's times on its device, and the host's time sample by sample."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stepwatch.analysis.run.device import calls as stack_calls
+from stepwatch.analysis.run.device.cover import HostCover, cover_of
+from stepwatch.analysis.run.device.host_calls import HostCalls, host_calls, in_native_calls
+from stepwatch.analysis.run.device.idle import idle_of
+from stepwatch.analysis.run.device.timeline import DeviceTimeline, timeline_of
+from stepwatch.analysis.run.device.utilization import is_shared, utilization_in
+from stepwatch.analysis.run.device.waiting import DeviceWaiting, waiting_of
+from stepwatch.analysis.run.loop import Floats, Loop
+from stepwatch.analysis.run.rank_loops import ProcessLoop, RankLoops
+from stepwatch.analysis.run.samples import Samples, loop_samples
+from stepwatch.analysis.stacks import StackTree
+from stepwatch.store.reader import StoredProcess
+from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OTHER, PHASES, VALIDATION
+
+# The driver's readings scatter, and leave out the gaps between queued kernels.
+_DRIVERS_ERROR = 0.08
+_ENOUGH_READINGS = 4
+
+
+@dataclass(frozen=True)
+class DeviceTimes:
+    """`idle_s` and the like have a row for each of the `cover`'s. The rest are by phase."""
+
+    loop: Loop  # until the device has finished, which the host is taken to wait for
+    timeline: DeviceTimeline
+    cover: HostCover
+    calls: HostCalls
+    waiting: DeviceWaiting
+    idle_s: Floats  # with no kernel running, and so with blocking copies
+    least_idle_s: Floats
+    unseen_copy_s: Floats  # queued copies, for which the host does not wait
+    is_measured: bool  # the driver's readings have settled the idle time between its bounds
+    is_shared: bool
+
+    @property
+    def total_s(self) -> Floats:
+        return self.timeline.total_s
+
+    @property
+    def kernel_s(self) -> Floats:
+        idle_s = self.cover.by_phase(self.idle_s) + self.timeline.warmup_idle_s
+        return np.maximum(0, self.total_s - idle_s - self.unseen_copy_s)
+
+    @property
+    def queued_share(self) -> float:
+        """Of the time after the warm-up, that in which the device is known to have had work."""
+        steady_s = self.loop.wall_s - self.timeline.warmup_s.sum()
+        return max(0.0, float(1 - self.cover.exposed_s.sum() / steady_s))
+
+    @property
+    def waits_are_doubtful(self) -> bool:
+        """What is taken for waiting may be launches, and only the driver's readings could tell."""
+        is_held = (self.calls.is_held & (self.cover.phase == BACKWARD)).any()
+        return bool(is_held) and self.timeline.keeps_up_with_backward and not self.is_measured
+
+    @property
+    def waited_s(self) -> Floats:
+        return self.waiting.for_results_s + self.waiting.for_room_s
+
+    @property
+    def own_s(self) -> Floats:
+        """For each of the `cover`'s rows, the host's time without its waiting."""
+        return np.maximum(0, self.cover.host_s - self.waited_s)
+
+    @property
+    def host_s(self) -> Floats:
+        """The host's own time, by phase."""
+        return np.maximum(0, self.loop.phase_s - self.cover.by_phase(self.waited_s))
+
+    def as_samples(self, seconds: Floats) -> Samples:
+        samples = self.cover.samples
+        return replace(samples, weight_s=seconds[: len(samples)].copy())
+
+    def host_samples(self) -> Samples:
+        """Without the waiting, and without the warm-up, in which that is not known."""
+        return self.as_samples(self.own_s)
+
+    def paced_loop(self) -> Loop:
+        """With each step as long as it took the device, which the host may run far ahead of."""
+        step_s = self.timeline.step_s
+        return replace(
+            self.loop,
+            phase_s=self.total_s,
+            step_s=step_s.sum(axis=1) - step_s[:, VALIDATION],
+            step_phase_ns=(step_s * 1e9).astype(np.float32),
+        )
+
+
+def trains_on_the_host(process: StoredProcess) -> bool:
+    """A device is in use, but has never held as much as the weights that are trained."""
+    peak_bytes = max((each.device_memory_bytes or 0 for each in process.resources), default=0)
+    optimizers = process.optimizers
+    return bool(optimizers) and all(
+        not x.on_device and 0 < peak_bytes < x.elements for x in optimizers
+    )
+
+
+def device_times(each: ProcessLoop) -> DeviceTimes | None:
+    process, loop = each.process, each.loop if len(each.loop.step_s) else each.loop.as_one_step()
+    if trains_on_the_host(process) or not (timeline := timeline_of(each.thread, loop)):
+        return None
+    samples = loop_samples(process, each.thread_number, loop, StackTree(process.stacks))
+    is_read = in_native_calls(samples) & samples.where(stack_calls.reads)
+    cover = cover_of(timeline, loop, samples, is_read)
+
+    shared = is_shared(process.resources, loop)
+    used = None if shared else utilization_in(process.resources, loop, timeline.tail_s)
+    steady_s = loop.wall_s + timeline.tail_s - float(timeline.warmup_s.sum())
+    passes_s = float(timeline.steady_s[[FORWARD, BACKWARD]].sum())
+    is_low = bool(
+        used and used.readings >= _ENOUGH_READINGS and used.mean * steady_s < passes_s / 2
+    )
+    calls = host_calls(timeline, cover, passes_idle=is_low)
+    idle = idle_of(timeline, cover, calls)
+    if used and (1 - used.mean + _DRIVERS_ERROR) * steady_s < idle.least_s.sum():
+        used = None  # the work of another process, or of streams that the loop does not wait for
+    # An early reading can reach back to before the loop, so a few low ones prove no copies.
+    is_below = bool(used and (1 - used.high - _DRIVERS_ERROR) * steady_s > idle.most_s.sum())
+    if used and is_below and used.readings < _ENOUGH_READINGS:
+        used = None
+    idle_s, unseen_s = idle.likely_s, np.zeros(len(PHASES))
+    # What a fetch queues is copies, unless the driver saw kernels run.
+    fetched_s = max(0.0, (timeline.steady_s - cover.by_phase(idle.most_s))[DATA])
+    if used:
+        busy = used.weighed_against(1 - idle_s.sum() / steady_s)
+        idle_s = idle.adding_up_to((1 - busy) * steady_s, (~calls.reads).astype(float))
+        beyond_s = (1 - used.mean) * steady_s - idle_s.sum()
+        if is_below:
+            unseen_s[DATA] = min(beyond_s, fetched_s)
+            unseen_s[FORWARD] = beyond_s - unseen_s[DATA]
+    elif any(each.settings.pin_memory for each in process.loader_passes):
+        unseen_s[DATA] = fetched_s
+    waiting = waiting_of(timeline, loop, cover, calls, idle_s)
+    tail_s = timeline.tail_s * (cover.is_unsampled & (cover.phase == OTHER))
+    return DeviceTimes(
+        loop=replace(loop, phase_s=loop.phase_s + cover.by_phase(tail_s)),
+        timeline=timeline,
+        cover=replace(cover, behind_s=cover.behind_s + tail_s),
+        calls=calls,
+        waiting=waiting._replace(for_room_s=waiting.for_room_s + tail_s),
+        idle_s=idle_s,
+        least_idle_s=idle.least_s,
+        unseen_copy_s=unseen_s,
+        is_measured=used is not None,
+        is_shared=shared,
+    )
+
+
+def on_devices(ranks: RankLoops, devices: list[DeviceTimes | None]) -> RankLoops:
+    """With each loop that has a device on that device's timeline."""
+    times = iter(devices)
+
+    def paced(each: ProcessLoop) -> ProcessLoop:
+        device = next(times)
+        return each._replace(loop=device.paced_loop()) if device and len(each.loop.step_s) else each
+
+    return replace(ranks, ranks=[list(map(paced, rank)) for rank in ranks.ranks])

@@ -1,0 +1,144 @@
+"""The hottest functions and lines in each phase, and in loader workers."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+import numpy as np
+
+from stepwatch.analysis.run.calls import Timed, calls_in, seconds_of
+from stepwatch.analysis.run.loop import Mask
+from stepwatch.analysis.run.loop_data import LoopData
+from stepwatch.analysis.run.samples import Samples
+from stepwatch.analysis.run.workers import Workers
+from stepwatch.analysis.schema.parts import HotFunction, HotLine, WorkerFunction, WorkerLine
+from stepwatch.analysis.stacks import Frame, Stack
+from stepwatch.store.records import Function
+from stepwatch.store.rows import PHASES
+from stepwatch.store.samples import State
+
+_MIN_SAMPLES = 20
+
+
+class _MainCall(TypedDict, total=False):
+    call: str
+    call_share: float
+    inner_call: str | None
+
+
+@dataclass
+class _Tally:
+    """Of one function."""
+
+    lines: defaultdict[int, Timed] = field(default_factory=lambda: defaultdict(list))
+    blocked_s: float = 0.0
+    known_s: float = 0.0
+
+    @property
+    def stacks(self) -> Timed:
+        return [each for timed in self.lines.values() for each in timed]
+
+    @property
+    def total_s(self) -> float:
+        return sum(map(seconds_of, self.lines.values()))
+
+    @property
+    def line(self) -> int:
+        return max(self.lines, key=lambda line: seconds_of(self.lines[line]))
+
+    @property
+    def blocked_share(self) -> float | None:
+        return min(1.0, self.blocked_s / self.known_s) if self.known_s else None
+
+
+def hottest(subjects: list[LoopData], rank_count: int) -> tuple[list[HotFunction], list[HotLine]]:
+    if sum(len(each.samples) for each in subjects) < _MIN_SAMPLES:
+        return [], []
+    tallies: defaultdict[int, defaultdict[Function, _Tally]] = defaultdict(_tallies)
+    for each in subjects:
+        for phase in np.unique(each.samples.phase).tolist():
+            _add(tallies[phase], each.samples, each.samples.phase == phase)
+    wall_s = sum(each.loop.wall_s for each in subjects)
+
+    functions, lines = [], []
+    for phase, by_function in tallies.items():
+        for function, tally in by_function.items():
+            functions.append(
+                HotFunction(
+                    phase=PHASES[phase],
+                    line=tally.line,
+                    total_s=tally.total_s / rank_count,
+                    share=tally.total_s / wall_s,
+                    blocked_share=tally.blocked_share,
+                    function=function.name,
+                    file=function.file,
+                    **_main_call(tally.stacks),
+                )
+            )
+            lines += [
+                HotLine(
+                    phase=PHASES[phase],
+                    line=line,
+                    total_s=seconds_of(timed) / rank_count,
+                    share=seconds_of(timed) / wall_s,
+                    function=function.name,
+                    file=function.file,
+                    **_main_call(timed),
+                )
+                for line, timed in tally.lines.items()
+            ]
+    return sorted(functions, key=lambda x: -x.total_s), sorted(lines, key=lambda x: -x.total_s)
+
+
+def hottest_in_workers(groups: list[Workers]) -> tuple[list[WorkerFunction], list[WorkerLine]]:
+    tallies = _tallies()
+    for workers in groups:
+        _add(tallies, workers.samples, workers.fetching | workers.starting)
+    total_s = sum(tally.total_s for tally in tallies.values())
+    functions = [
+        WorkerFunction(
+            key.name, key.file, x.line, x.total_s / total_s, x.blocked_share, **_main_call(x.stacks)
+        )
+        for key, x in tallies.items()
+    ]
+    lines = [
+        WorkerLine(key.name, key.file, line, seconds_of(timed) / total_s, **_main_call(timed))
+        for key, tally in tallies.items()
+        for line, timed in tally.lines.items()
+    ]
+    return sorted(functions, key=lambda x: -x.share), sorted(lines, key=lambda x: -x.share)
+
+
+def holder(stack: Stack) -> Frame | None:
+    return _telling_part(stack).innermost
+
+
+def _telling_part(stack: Stack) -> Stack:
+    """Within a fetch or a trainer, the line that called it would say nothing."""
+    return stack.in_fetch or stack.under_trainer
+
+
+def _tallies() -> defaultdict[Function, _Tally]:
+    return defaultdict(_Tally)
+
+
+def _add(tallies: defaultdict[Function, _Tally], samples: Samples, mask: Mask) -> None:
+    def totals(within: Mask) -> Iterator[tuple[_Tally, int, Stack, float]]:
+        for stack, seconds in samples.seconds_by(_telling_part, mask & within).items():
+            if frame := stack.innermost:
+                yield tallies[frame.function], frame.line, stack, seconds
+
+    for tally, line, stack, seconds in totals(mask):
+        tally.lines[line].append((stack, seconds))
+    for tally, *_, seconds in totals(samples.in_state(State.BLOCKED)):
+        tally.blocked_s += seconds
+    for tally, *_, seconds in totals(samples.in_state(State.BLOCKED | State.RUNNING)):
+        tally.known_s += seconds
+
+
+def _main_call(timed: Timed) -> _MainCall:
+    for call in calls_in(timed)[:1]:
+        share = min(1.0, call.total_s / seconds_of(timed))
+        return {"call": call.name, "call_share": share, "inner_call": call.inner}
+    return {}

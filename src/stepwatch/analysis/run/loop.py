@@ -1,0 +1,299 @@
+"""One thread's rows as a loop: where it starts and ends, its steps, and its phases."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.store.reader import Table
+from stepwatch.store.records import Suspension
+from stepwatch.store.rows import (
+    BACKWARD,
+    CHECKPOINT,
+    COMPILE,
+    DATA,
+    FORWARD,
+    OTHER,
+    VALIDATION,
+    RowFlag,
+)
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+# In a run that trains, these phases of an evaluation batch are validation.
+EVALUATION_WORK = [DATA, FORWARD, BACKWARD]
+
+CLOCK_SLACK_NS = 1000  # a row's times are exact to seven digits
+
+_EVALUATED = RowFlag.NO_GRAD | RowFlag.EVAL_MODE
+_TYPICAL_OF_FIRST = 20
+_NONE = np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Loop:
+    start_ns: int
+    end_ns: int
+    phase_s: Floats
+    step_s: Floats
+    step_start_ns: NDArray[np.int64]
+    step_phase_ns: NDArray[np.float32]  # a row for each step
+    step_flags: NDArray[np.uint32]
+    step_samples: NDArray[np.int64]
+    step_compiled: Mask
+    updates: int
+    checkpoints: int  # rows that hold any
+    validation_batches: int
+    validation_ns: tuple[NDArray[np.int64], NDArray[np.int64]]  # starts and ends
+    setup_batches: int  # read before the loop
+    unexplained_batches: int  # counted as validation only for want of a backward pass
+    stepless_training_s: float
+    batches_without_round: int
+    steps_with_validation: int
+    unbounded_s: float  # of a last evaluation that ran until recording ended
+    eval_is_forward: bool
+    trains: bool
+    is_marked: bool
+    left_out_ns: tuple[NDArray[np.int64], NDArray[np.int64]] = (_NONE, _NONE)  # steps in windows
+    earlier_steps: int = 0  # whose rows are not at hand
+
+    @property
+    def wall_s(self) -> float:
+        return float(self.phase_s.sum())
+
+    def is_validating(self, times_ns: NDArray[np.int64], slack_ns: int = 0) -> Mask:
+        """Which moments lie in a validation, and more than `slack_ns` before its end."""
+        return _lie_in(times_ns, *self.validation_ns, slack_ns)
+
+    def holds(self, times_ns: NDArray[np.int64], slack_ns: int = 0) -> Mask:
+        is_inside: Mask = (times_ns >= self.start_ns) & (times_ns <= self.end_ns + slack_ns)
+        return is_inside & ~_lie_in(times_ns, *self.left_out_ns, slack_ns)
+
+    def number_of(self, step: int) -> int:
+        """Its place among all steps, those left out included."""
+        left_out = np.searchsorted(self.left_out_ns[0], self.step_start_ns[step])
+        return int(self.earlier_steps + step + left_out)
+
+    def as_one_step(self) -> "Loop":
+        """For a loop that trains with no step to be seen, whose phases still hold."""
+        return replace(
+            self,
+            step_s=np.array([self.wall_s]),
+            step_start_ns=np.array([self.start_ns]),
+            step_phase_ns=(self.phase_s[None] * 1e9).astype(np.float32),
+            step_flags=np.zeros(1, np.uint32),
+        )
+
+
+def _lie_in(
+    times_ns: NDArray[np.int64], starts: NDArray[np.int64], ends: NDArray[np.int64], slack_ns: int
+) -> Mask:
+    if not len(starts):
+        return np.zeros(len(times_ns), bool)
+    latest = np.searchsorted(starts, times_ns, side="right") - 1
+    is_inside: Mask = (latest >= 0) & (times_ns < ends[latest] - slack_ns)
+    return is_inside
+
+
+def find_loop(
+    rows: Table, *, ended_normally: bool, suspensions: Sequence[Suspension] = ()
+) -> Loop | None:
+    flags = np.array(rows["flags"])
+    trains, is_marked = (
+        bool(has(flags, RowFlag.TRAINED).any()),
+        bool(has(flags, RowFlag.MARKED).any()),
+    )
+    bounds = _bounds(flags, trains, is_marked)
+    if not bounds:
+        return None
+    before, rows, flags = rows[: bounds.start], rows[bounds], flags[bounds]
+    phase_ns = np.array(rows["phase_ns"])
+    suspended_ns = sum(_take_out(each, rows["start_ns"], phase_ns) for each in suspensions)
+    batches = rows["batches"].astype(np.int64)
+    evaluation = has(flags, RowFlag.EVALUATION)
+    is_unexplained = evaluation[-1] and not flags[-1] & (_EVALUATED | RowFlag.MARKED)
+    if trains and is_unexplained and batches[-1] == 1:
+        # An epoch's first batch, on which the run stopped.
+        evaluation[-1], flags[-1], phase_ns[-1, FORWARD] = False, 0, 0
+    _bound_last_batches(phase_ns, batches, flags, evaluation)
+
+    # Switching modes in most steps, or with no training at all, is part of the forward pass.
+    mid_step = has(flags, RowFlag.EVALUATED_MID_STEP) & ~(evaluation & trains)
+    eval_is_forward = bool(mid_step.sum() > has(flags, RowFlag.STEP).sum() / 2)
+    if eval_is_forward:
+        rebook(phase_ns, mid_step, [VALIDATION], FORWARD)
+    validating = evaluation & trains
+    if validating.any():
+        rebook(phase_ns, validating, EVALUATION_WORK, VALIDATION)
+    row_ns = _row_totals(phase_ns)
+    own_ns = np.where(validating, 0, row_ns - phase_ns[:, VALIDATION])
+    samples = np.where(validating, 0, rows["samples"]).astype(np.int64)
+    compiled = phase_ns[:, COMPILE] > 0
+
+    if is_marked and has(flags, RowFlag.MARKED).any():  # a damaged mark may lie outside the loop
+        stepless_ns = 0.0
+        ends = np.flatnonzero(has(flags, RowFlag.MARKED)) + 1
+        starts = np.concatenate(([0], ends[:-1]))
+        used = slice(ends[-1])
+        step_ns = np.add.reduceat(own_ns[used], starts)
+        step_ns = np.where(step_ns > 0, step_ns, np.add.reduceat(row_ns[used], starts))
+        step_flags = np.bitwise_or.reduceat(np.where(validating, 0, flags)[used], starts)
+        step_samples = np.add.reduceat(samples[used], starts)
+        step_compiled = np.logical_or.reduceat(compiled[used], starts)
+        updates = int(has(step_flags, RowFlag.UPDATED).sum())
+        step_start_ns = rows["start_ns"][starts]
+        step_phase_ns = np.add.reduceat(phase_ns[used], starts)
+    else:
+        is_step = has(flags, RowFlag.STEP) if trains else evaluation & (batches > 0)
+        if not ended_normally:
+            _drop_unfinished_step(is_step, flags)
+        stepless_ns = own_ns[has(flags, RowFlag.TRAINED) & ~has(flags, RowFlag.STEP)].sum()
+        step_ns, step_flags = own_ns[is_step], flags[is_step]
+        step_samples, step_compiled = samples[is_step], compiled[is_step]
+        updates = min(int(has(flags, RowFlag.UPDATED).sum()), len(step_ns))
+        step_start_ns, step_phase_ns = rows["start_ns"][is_step], phase_ns[is_step]
+
+    total_ns = phase_ns.sum(axis=0, dtype=np.float64)
+    unseen_ns = _unseen_start_ns(before, phase_ns, flags, step_ns)
+    if unseen_ns:
+        total_ns[FORWARD if flags[0] & RowFlag.TRAINED else OTHER] += unseen_ns
+        step_ns[0] += unseen_ns
+    validation_starts = rows["start_ns"][validating]
+    start_ns = int(rows["start_ns"].min() - unseen_ns)
+    return Loop(
+        start_ns=start_ns,
+        end_ns=start_ns + round(total_ns.sum()) + suspended_ns,
+        phase_s=total_ns / 1e9,
+        step_s=step_ns / 1e9,
+        step_start_ns=np.maximum.accumulate(step_start_ns),
+        step_phase_ns=step_phase_ns,
+        step_flags=step_flags,
+        step_samples=step_samples,
+        step_compiled=step_compiled,
+        updates=updates,
+        checkpoints=int(np.count_nonzero(phase_ns[:, CHECKPOINT])),
+        validation_batches=int(batches[validating].sum()),
+        validation_ns=(validation_starts, validation_starts + row_ns[validating].astype(np.int64)),
+        setup_batches=int(before["batches"].sum()),
+        unexplained_batches=int(batches[validating & ~has(flags, _EVALUATED)].sum()),
+        stepless_training_s=float(stepless_ns) / 1e9,
+        batches_without_round=int(has(flags, RowFlag.NO_ROUND).sum()),
+        steps_with_validation=int((has(flags, RowFlag.STEP) & (phase_ns[:, VALIDATION] > 0)).sum()),
+        unbounded_s=float(phase_ns[-1, VALIDATION]) / 1e9 if flags[-1] & RowFlag.UNBOUNDED else 0.0,
+        eval_is_forward=eval_is_forward,
+        trains=trains,
+        is_marked=is_marked,
+    )
+
+
+def _take_out(pause: Suspension, starts_ns: NDArray[np.int64], phase_ns: NDArray[Any]) -> int:
+    """From the one phase that is long enough to hold it. Return its length, if there is one."""
+    into_ns = pause.time_ns - pause.length_ns / 2 - starts_ns
+    holds = (into_ns > 0) & (into_ns < _row_totals(phase_ns))
+    for row in np.flatnonzero(holds)[:1]:
+        times = phase_ns[row]
+        if times.max() > 0.99 * pause.length_ns:
+            times[times.argmax()] = max(0, times.max() - pause.length_ns)
+            return pause.length_ns
+    return 0
+
+
+def has(flags: NDArray[np.uint32], any_of: int) -> Mask:
+    found: Mask = flags & np.uint32(any_of) != 0
+    return found
+
+
+def rebook(times: NDArray[Any], rows: Mask | slice, phases: list[int], to: int) -> None:
+    """In place, in a table with a column for each phase."""
+    for phase in phases:
+        times[rows, to] += times[rows, phase]
+        times[rows, phase] = 0
+
+
+def _row_totals(phase_ns: NDArray[np.float32]) -> Floats:
+    totals: Floats = np.einsum("ij->i", phase_ns, dtype=np.float64)
+    return totals
+
+
+def _first(mask: Mask) -> int | None:
+    return int(mask.argmax()) if mask.any() else None
+
+
+def _bounds(flags: NDArray[np.uint32], trains: bool, is_marked: bool) -> slice | None:
+    """The loop's rows. Batches read before it, for a look or for statistics, are set-up."""
+    for kind in (RowFlag.STEP | RowFlag.MARKED, RowFlag.TRAINED, RowFlag.EVALUATION):
+        first = _first(has(flags, kind))
+        if first is not None:
+            break
+    else:
+        return None
+    if trains or is_marked:
+        leads = np.flatnonzero(has(flags[:first], RowFlag.LEAD))
+        after_setup = int(leads[-1]) + 1 if len(leads) else 0
+        opening = RowFlag.FETCHED if not trains else _EVALUATED
+        early = _first(has(flags[after_setup:first], opening))
+        first = first if early is None else after_setup + early
+    else:
+        first = _first(has(flags, _EVALUATED)) or first
+    last = len(flags) - int((~has(flags, RowFlag.LEAD))[::-1].argmax())
+    return slice(first, last)
+
+
+def _bound_last_batches(
+    phase_ns: NDArray[np.float32],
+    batches: NDArray[np.int64],
+    flags: NDArray[np.uint32],
+    evaluation: Mask,
+) -> None:
+    """No fetch shows where the last batch before a `break` ended, or whether it was used."""
+    abandoned = evaluation & has(flags, RowFlag.ABANDONED)
+    if not abandoned.any():
+        return
+    whole = evaluation & ~abandoned & (batches > 0)
+    typical_ns = np.median(phase_ns[whole, FORWARD] / batches[whole]) if whole.any() else 0
+    batches[abandoned & (phase_ns[:, FORWARD] <= typical_ns / 4)] = 0
+    is_comparable = typical_ns or not flags[-1] & _EVALUATED
+    if flags[-1] & RowFlag.UNBOUNDED and is_comparable and phase_ns[-1, FORWARD] > 2 * typical_ns:
+        phase_ns[-1, FORWARD] = typical_ns
+
+
+def _drop_unfinished_step(is_step: Mask, flags: NDArray[np.uint32]) -> None:
+    """If every step updates, one that was stopped before its optimizer had not finished."""
+    updated = has(flags[is_step], RowFlag.UPDATED)
+    if len(updated) > 1 and is_step[-1] and not updated[-1] and updated[:-1].all():
+        is_step[-1] = False
+
+
+def _unseen_start_ns(
+    before: Table, phase_ns: NDArray[np.float32], flags: NDArray[np.uint32], step_ns: Floats
+) -> float:
+    """With no fetch, nothing marks the start of the first step. Assume that it was typical."""
+    if flags[0] & RowFlag.FETCHED or not (len(step_ns) and len(before)):
+        return 0
+    if not before["flags"][-1] & RowFlag.LEAD:
+        return 0
+    lead_ns = float(before["phase_ns"][-1, OTHER])
+    if flags[0] & RowFlag.TRAINED:
+        times_ns = phase_ns[:_TYPICAL_OF_FIRST][
+            has(flags[:_TYPICAL_OF_FIRST], RowFlag.TRAINED), FORWARD
+        ]
+    else:
+        times_ns = step_ns[:_TYPICAL_OF_FIRST].astype(np.float32)
+    if len(times_ns) < 2:
+        return 0 if flags[0] & RowFlag.TRAINED else lead_ns
+    seen_ns, typical_ns = float(times_ns[0]), float(np.median(times_ns[1:]))
+    return (
+        lead_ns
+        if seen_ns + lead_ns <= 2 * typical_ns
+        else min(lead_ns, max(0, typical_ns - seen_ns))
+    )
+
+
+def ratio(part: Floats, whole: Floats) -> Floats:
+    """0 where there is no whole."""
+    shape = np.broadcast_shapes(np.shape(part), np.shape(whole))
+    found: Floats = np.divide(part, whole, out=np.zeros(shape), where=np.asarray(whole) > 0)
+    return found

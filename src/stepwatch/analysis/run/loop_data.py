@@ -1,0 +1,115 @@
+"""All that is known about one training loop, gathered for the findings."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stepwatch.analysis.run.device.times import DeviceTimes
+from stepwatch.analysis.run.loop import Floats, Loop
+from stepwatch.analysis.run.rank_loops import ProcessLoop, RankLoops
+from stepwatch.analysis.run.samples import Samples, loop_samples, samples_of_other_threads
+from stepwatch.analysis.run.trainer_options import OPTIONS, TrainerOptions
+from stepwatch.analysis.run.workers import Workers, main_loader, training_passes
+from stepwatch.analysis.stacks import StackTree
+from stepwatch.store.reader import StoredProcess, StoredRun
+from stepwatch.store.records import LoaderPass, LoaderSettings
+
+
+@dataclass(frozen=True)
+class LoopData:
+    process: StoredProcess
+    thread: int
+    loop: Loop
+    has_steps: bool
+    device: DeviceTimes | None
+    tree: StackTree
+    samples: Samples  # without the waiting for a device
+    passes: list[LoaderPass]
+    workers: Workers
+    ranks_on_host: int
+
+    @property
+    def host_s(self) -> Floats:
+        """By phase, without the waiting for a device."""
+        return self.device.host_s if self.device else self.loop.phase_s
+
+    @property
+    def paced_s(self) -> Floats:
+        """By phase, on the device's timeline if there is one."""
+        return self.device.total_s if self.device else self.loop.phase_s
+
+    @property
+    def loader(self) -> LoaderSettings | None:
+        return main_loader(self.passes)
+
+    @property
+    def options(self) -> TrainerOptions:
+        """Without those that would not help, as a callback does the saving or evaluating."""
+        options, spans = OPTIONS.get(self.process.trainer, TrainerOptions()), self.process.spans
+        saves = spans.get("save_checkpoint") or spans.get("[Trainer]save_checkpoint")
+        validates = spans.get("run_validation") or spans.get("[Trainer]evaluation")
+        return options._replace(
+            checkpoints=options.checkpoints * bool(saves and saves.calls > 1),
+            validation=options.validation * bool(validates),
+        )
+
+    @cached_property
+    def other_threads(self) -> Samples:
+        return samples_of_other_threads(self.process, self.thread, self.tree)
+
+    @property
+    def cores(self) -> float | None:
+        """This rank's share. Ranks that are each bound to a few cores get too small a one."""
+        known = [each.cores for each in self.process.resources if each.cores]
+        return known[-1] / self.ranks_on_host if known else None
+
+    @property
+    def torch_threads(self) -> int | None:
+        optimizers = self.process.optimizers
+        threads = [x.torch_threads for x in self.passes] or [x.torch_threads for x in optimizers]
+        return threads[-1] if threads else None
+
+    def growth_in_loop(self, total: str) -> float | None:
+        """Of one of the running totals in the resource records."""
+        known = [x for x in self.process.resources if getattr(x, total) is not None]
+        if len(known) < 2:
+            return None
+        times, values = [x.time_ns for x in known], [getattr(x, total) for x in known]
+        first, last = np.interp([self.loop.start_ns, self.loop.end_ns], times, values)
+        return float(last - first)
+
+
+def gather_loop_data(
+    run: StoredRun, ranks: RankLoops, devices: list[DeviceTimes | None]
+) -> list[LoopData]:
+    on_host = Counter(rank[0].process.info.id.host for rank in ranks.ranks)
+    workers = {(x.info.id.host, x.info.id.pid): x for x in run.processes if x.worker}
+
+    def describe(each: ProcessLoop, device: DeviceTimes | None) -> LoopData:
+        has_steps = len(each.loop.step_s) > 0
+        process, loop = each.process, each.loop if has_steps else each.loop.as_one_step()
+        loop = device.loop if device else loop
+        host, tree = process.info.id.host, StackTree(process.stacks)
+        thread = each.thread_number
+        passes = training_passes(process, loop)
+        keys = [(host, pid) for one in passes for pid in one.new_worker_pids]
+        return LoopData(
+            process=process,
+            thread=thread,
+            loop=loop,
+            has_steps=has_steps,
+            device=device,
+            tree=tree,
+            samples=device.host_samples() if device else loop_samples(process, thread, loop, tree),
+            passes=passes,
+            workers=Workers([workers[key] for key in dict.fromkeys(keys) if key in workers]),
+            ranks_on_host=max(1, on_host[host]),
+        )
+
+    return [
+        describe(each, device)
+        for each, device in zip(ranks.loops, devices, strict=True)
+        if len(each.loop.step_s) or not len(each.loop.left_out_ns[0])
+    ]

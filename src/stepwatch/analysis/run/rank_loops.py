@@ -1,0 +1,130 @@
+"""Decides which loops the report is about, and which of them are one rank's."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Loop, find_loop, has
+from stepwatch.store.reader import StoredProcess, ThreadRows
+from stepwatch.store.records import WindowRecord
+from stepwatch.store.rows import RowFlag
+
+
+class ProcessLoop(NamedTuple):
+    process: StoredProcess
+    thread: ThreadRows
+    loop: Loop
+
+    @property
+    def thread_number(self) -> int:
+        return next(key for key, rows in self.process.threads.items() if rows is self.thread)
+
+    @property
+    def started_at(self) -> float:
+        return self.process.info.started_at + self.startup_s
+
+    @property
+    def startup_s(self) -> float:
+        return max(0.0, (self.loop.start_ns - self.process.info.started_ns) / 1e9)
+
+
+Rank = list[ProcessLoop]  # loops that ran one after another
+
+
+@dataclass(frozen=True)
+class RankLoops:
+    ranks: list[Rank]
+    left_out: list[ProcessLoop]
+
+    @property
+    def loops(self) -> list[ProcessLoop]:
+        return [each for rank in self.ranks for each in rank]
+
+    @property
+    def trainers(self) -> list[StoredProcess]:
+        return list({id(each.process): each.process for each in self.loops}.values())
+
+    def undisturbed(self) -> "RankLoops":
+        """Without the steps that windows slowed."""
+        ranks = [
+            [each._replace(loop=without_windows(each.loop, each.process.windows)) for each in rank]
+            for rank in self.ranks
+        ]
+        return RankLoops(ranks, self.left_out)
+
+
+def find_ranks(processes: list[StoredProcess]) -> RankLoops:
+    found = [
+        ProcessLoop(process, thread, replace(loop, earlier_steps=thread.earlier_steps))
+        for process in processes
+        for thread in process.threads.values()
+        if (loop := _loop_of(process, thread))
+    ]
+    best = max(map(_standing, found), default=None)
+    chosen = [each for each in found if _standing(each) == best]
+    left_out = [each for each in found if _standing(each) != best]
+
+    by_number: dict[int, list[Rank]] = {}
+    for each in sorted(chosen, key=lambda each: each.started_at):
+        same_number = by_number.setdefault(each.process.info.rank, [])
+        free = next((rank for rank in same_number if _has_ended(rank[-1], each)), None)
+        if free:
+            free.append(each)
+        else:  # it ran alongside, without a process group to give it a rank
+            same_number.append([each])
+    return RankLoops([rank for number in sorted(by_number) for rank in by_number[number]], left_out)
+
+
+def _loop_of(process: StoredProcess, thread: ThreadRows) -> Loop | None:
+    ended = _ended_normally(process)
+    return find_loop(thread.rows, ended_normally=ended, suspensions=process.suspensions)
+
+
+def _ended_normally(process: StoredProcess) -> bool:
+    return process.end is not None and process.end.outcome == "complete"
+
+
+def _standing(each: ProcessLoop) -> tuple[bool, bool, bool]:
+    """A thread that only prefetches, or a process that only evaluates, is not the training loop."""
+    loop = each.loop
+    has_steps = len(loop.step_s) > 0
+    return loop.trains and has_steps, loop.is_marked, has_steps
+
+
+def _has_ended(earlier: ProcessLoop, later: ProcessLoop) -> bool:
+    if earlier.process.info.id == later.process.info.id:  # and so on one clock
+        return earlier.loop.end_ns <= later.loop.start_ns + CLOCK_SLACK_NS
+    is_restart = earlier.process.info.attempt != later.process.info.attempt
+    return is_restart or earlier.started_at + earlier.loop.wall_s <= later.started_at
+
+
+_STILL_OPEN = 2**62
+
+
+def without_windows(loop: Loop, windows: list[WindowRecord]) -> Loop:
+    spans: dict[int, int] = {}
+    for each in windows:
+        if each.since_ns is not None:
+            spans[each.since_ns] = each.until_ns or _STILL_OPEN
+    if not spans or not len(loop.step_s):
+        return loop
+    since, until = np.array(sorted(spans.items()), np.int64).T
+    start = loop.step_start_ns
+    end = start + loop.step_phase_ns.sum(axis=1, dtype=np.float64).astype(np.int64)
+    kept = np.searchsorted(since, end - CLOCK_SLACK_NS) <= np.searchsorted(
+        np.maximum.accumulate(until), start + CLOCK_SLACK_NS
+    )
+    dropped_s = loop.step_phase_ns[~kept].sum(axis=0, dtype=np.float64) / 1e9
+    return replace(
+        loop,
+        phase_s=np.maximum(0, loop.phase_s - dropped_s),
+        step_s=loop.step_s[kept],
+        step_start_ns=start[kept],
+        step_phase_ns=loop.step_phase_ns[kept],
+        step_flags=loop.step_flags[kept],
+        step_samples=loop.step_samples[kept],
+        step_compiled=loop.step_compiled[kept],
+        updates=int(has(loop.step_flags[kept], RowFlag.UPDATED).sum()),
+        left_out_ns=(start[~kept], end[~kept]),
+    )

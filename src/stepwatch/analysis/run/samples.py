@@ -1,0 +1,147 @@
+"""A loop's stack samples as columns, each with its step and its final phase."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.analysis.run.library_loops import with_library_loops
+from stepwatch.analysis.run.loop import EVALUATION_WORK, Floats, Loop, Mask
+from stepwatch.analysis.stacks import Stack, StackTree
+from stepwatch.store.reader import StoredProcess, Table
+from stepwatch.store.rows import FORWARD, PHASES, VALIDATION
+from stepwatch.store.samples import State
+
+Indices = NDArray[np.intp]
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+_MAX_SPANS = 64
+
+
+@dataclass
+class Samples:
+    stacks: list[Stack]  # the distinct ones
+    stack: Indices
+    weight_s: Floats
+    state: NDArray[np.uint8]
+    phase: NDArray[np.uint8]
+    step: Indices  # -1 outside any
+    time_ns: NDArray[np.int64]
+    span: NDArray[np.uint16]  # the innermost open one
+    span_names: list[str]
+
+    @classmethod
+    def of(cls, rows: Table, tree: StackTree) -> "Samples":
+        rows = rows[np.isfinite(rows["weight_ns"]) & (rows["weight_ns"] > 0)]
+        nodes, stack = np.unique(rows["stack"], return_inverse=True)
+        return cls(
+            stacks=[tree.stack(node) for node in nodes.tolist()],
+            stack=stack,
+            weight_s=rows["weight_ns"].astype(np.float64) / 1e9,
+            state=rows["state"].copy(),
+            phase=rows["phase"].copy(),
+            step=np.full(len(rows), -1, np.intp),
+            time_ns=rows["time_ns"].copy(),
+            span=np.where(rows["span"] < len(tree.names), rows["span"], 0),
+            span_names=tree.names,
+        )
+
+    def __len__(self) -> int:
+        return len(self.stack)
+
+    def where(self, test: Callable[[Stack], object]) -> Mask:
+        return np.array([bool(test(stack)) for stack in self.stacks], bool)[self.stack]
+
+    def in_phases(self, *phases: int) -> Mask:
+        return np.isin(self.phase, phases)
+
+    def in_state(self, state: int) -> Mask:
+        found: Mask = self.state & state != 0
+        return found
+
+    def seconds(self, mask: Mask) -> float:
+        return float(self.weight_s[mask].sum())
+
+    def is_mostly(self, mask: Mask, part: Mask) -> bool:
+        return self.seconds(mask & part) > self.seconds(mask) / 2
+
+    def blocked_share(self, mask: Mask) -> float | None:
+        known_s = self.seconds(mask & self.in_state(State.RUNNING | State.BLOCKED))
+        return self.seconds(mask & self.in_state(State.BLOCKED)) / known_s if known_s else None
+
+    def seconds_by(self, key: Callable[[Stack], _Key | None], mask: Mask) -> dict[_Key, float]:
+        """The largest first. Stacks whose key is None are left out."""
+        by_stack = np.bincount(self.stack[mask], self.weight_s[mask], len(self.stacks))
+        return totals_of(
+            (found, float(by_stack[index]))
+            for index in np.flatnonzero(by_stack > 0).tolist()
+            if (found := key(self.stacks[index])) is not None
+        )
+
+    def count_by(self, keys: Callable[[Stack], Iterable[_Key]], mask: Mask) -> Counter[_Key]:
+        """How many samples have each key, which is what says how sure a share is."""
+        by_stack = np.bincount(self.stack[mask & (self.weight_s > 0)], minlength=len(self.stacks))
+        counts = Counter[_Key]()
+        for index in np.flatnonzero(by_stack).tolist():
+            for key in set(keys(self.stacks[index])):
+                counts[key] += int(by_stack[index])
+        return counts
+
+    def by_span(self, mask: Mask) -> dict[str, Mask]:
+        """The largest first."""
+        span_s = np.bincount(self.span[mask], self.weight_s[mask])
+        largest = np.argsort(-span_s)[: np.count_nonzero(span_s)].tolist()
+        return {self.span_names[each]: mask & (self.span == each) for each in largest[:_MAX_SPANS]}
+
+    def scale_to(self, phase_s: Floats) -> None:
+        """Phase totals are exact, so samples need only say how each is divided."""
+        sampled_s = np.bincount(self.phase, self.weight_s, len(PHASES))
+        self.weight_s = self.weight_s * (phase_s / np.maximum(sampled_s, 1e-12))[self.phase]
+
+
+def totals_of(items: Iterable[tuple[_Key, float]]) -> dict[_Key, float]:
+    """The largest first."""
+    totals: dict[_Key, float] = {}
+    for key, seconds in items:
+        totals[key] = totals.get(key, 0.0) + seconds
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+
+def loop_samples(process: StoredProcess, thread: int, loop: Loop, tree: StackTree) -> Samples:
+    rows = process.samples
+    in_loop = loop.holds(rows["time_ns"])
+    samples = Samples.of(
+        rows[in_loop & (rows["thread"] == thread) & (rows["phase"] < len(PHASES))], tree
+    )
+    samples.stacks = with_library_loops(samples.stacks)
+    if loop.eval_is_forward:
+        samples.phase[samples.phase == VALIDATION] = FORWARD
+    samples.step = np.searchsorted(loop.step_start_ns, samples.time_ns, side="right") - 1
+    validating = loop.is_validating(samples.time_ns)
+    samples.phase[validating & samples.in_phases(*EVALUATION_WORK)] = VALIDATION
+    samples.step[validating] = -1
+    samples.scale_to(loop.phase_s)
+    return samples
+
+
+def samples_of_other_threads(process: StoredProcess, thread: int, tree: StackTree) -> Samples:
+    rows = process.samples
+    return Samples.of(rows[rows["thread"] != thread], tree)
+
+
+_DEVIATIONS = 2.0  # which chance exceeds, in one direction, once in 44 times
+
+
+def share_bounds(share: float, count: int) -> tuple[float, float]:
+    """Wilson's interval for a share of `count` samples. It holds for a few, and near 0 or 1."""
+    if count <= 0:
+        return 0.0, 1.0
+    share, spread = min(1.0, max(0.0, share)), _DEVIATIONS**2 / count
+    middle = share + spread / 2
+    reach = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    return (middle - reach) / (1 + spread), (middle + reach) / (1 + spread)

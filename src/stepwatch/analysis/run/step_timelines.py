@@ -1,0 +1,104 @@
+"""What a step of a run did, in order."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from typing import Final, NamedTuple
+
+from stepwatch.analysis.run.loop import CLOCK_SLACK_NS
+from stepwatch.analysis.run.rank_loops import ProcessLoop
+from stepwatch.store import rows
+from stepwatch.store.reader import StoredProcess
+from stepwatch.store.records import Excerpt
+from stepwatch.store.rows import FORWARD, PHASES, SLICE, SPAN_CALL, VALIDATION, RowFlag
+
+# For a step of which only the totals are known.
+USUAL_ORDER: Final = (
+    *(rows.DATA, rows.COMPILE, rows.FORWARD, rows.BACKWARD, rows.SYNC, rows.OPTIMIZER),
+    *(rows.GC, rows.HOOKS, rows.OTHER, rows.VALIDATION, rows.CHECKPOINT),
+)
+_TOLERANCE = 0.02
+_MAX_LANES, _MAX_IN_LANES = 8, 150
+
+
+class Piece(NamedTuple):
+    name: str
+    start_ns: int
+    end_ns: int
+
+
+class StepTimelines:
+    def __init__(self, each: ProcessLoop) -> None:
+        self._loop = each.loop
+        own = (x for x in each.process.excerpts if x.thread == each.thread_number)
+        self._excerpts = sorted(own, key=lambda excerpt: excerpt.start_ns)
+        self._starts = [excerpt.start_ns for excerpt in self._excerpts]
+
+    def may_have_order(self, step: int) -> bool:
+        return self._excerpt_of(step) is not None
+
+    def _excerpt_of(self, step: int) -> Excerpt | None:
+        start_ns = int(self._loop.step_start_ns[step])
+        at = bisect_left(self._starts, start_ns - CLOCK_SLACK_NS)
+        is_found = at < len(self._starts) and self._starts[at] <= start_ns + CLOCK_SLACK_NS
+        return self._excerpts[at] if is_found else None
+
+    def phases_of(self, step: int) -> tuple[list[Piece], bool]:
+        """With whether they are in the order that they came."""
+        loop = self._loop
+        start_ns, phase_ns = int(loop.step_start_ns[step]), loop.step_phase_ns[step].tolist()
+        if excerpt := self._excerpt_of(step):
+            packed = excerpt.packed
+            slices = list(SLICE.iter_unpack(packed[: len(packed) // SLICE.size * SLICE.size]))
+            error_ns = abs(sum(ns for _, ns in slices) - sum(phase_ns))
+            if (
+                error_ns <= _TOLERANCE * sum(phase_ns)
+                or loop.step_flags[step] & RowFlag.SHARED_FETCH
+            ):
+                named = ((self._as_reported(phase), ns) for phase, ns in slices)
+                return list(_in_a_row(start_ns, named)), True
+        return list(_in_a_row(start_ns, ((x, phase_ns[x]) for x in USUAL_ORDER))), False
+
+    def _as_reported(self, phase: int) -> int:
+        return FORWARD if phase == VALIDATION and self._loop.eval_is_forward else phase
+
+
+def _in_a_row(start_ns: int, slices: Iterable[tuple[int, float]]) -> Iterator[Piece]:
+    for phase, ns in slices:
+        if 1 <= ns < 2**62 and phase < len(PHASES):
+            yield Piece(PHASES[phase], start_ns, start_ns := start_ns + int(ns))
+
+
+def span_calls(process: StoredProcess) -> dict[int, list[Piece]]:
+    """By thread, each before those inside it."""
+    calls: dict[int, list[Piece]] = {}
+    for names, packed in ((each.names, each.packed) for each in process.span_calls):
+        whole = packed[: len(packed) // SPAN_CALL.size * SPAN_CALL.size]
+        for start_ns, end_ns, thread, name in SPAN_CALL.iter_unpack(whole):
+            if name < len(names) and start_ns <= end_ns:
+                calls.setdefault(thread, []).append(Piece(names[name], start_ns, end_ns))
+    return {thread: sorted(pieces, key=_outer_first) for thread, pieces in calls.items()}
+
+
+def lanes_of(pieces: list[Piece], start_ns: int, end_ns: int) -> list[list[Piece]]:
+    """The longest of those in a stretch, cut to it. Each lies under those that hold it."""
+    inside = [
+        Piece(x.name, max(x.start_ns, start_ns), min(x.end_ns, end_ns))
+        for x in pieces
+        if x.start_ns < end_ns and x.end_ns > start_ns
+    ]
+    longest = sorted(inside, key=lambda x: x.start_ns - x.end_ns)[:_MAX_IN_LANES]
+    lanes: list[list[Piece]] = []
+    for piece in sorted(longest, key=_outer_first):
+        busy = [at for at, lane in enumerate(lanes) if lane[-1].end_ns > piece.start_ns]
+        if (depth := max(busy, default=-1) + 1) == len(lanes):
+            lanes.append([])
+        lanes[depth].append(piece)
+    return lanes[:_MAX_LANES]
+
+
+def since(pieces: list[Piece], start_ns: int) -> list[tuple[str, float, float]]:
+    return [(x.name, (x.start_ns - start_ns) / 1e9, (x.end_ns - x.start_ns) / 1e9) for x in pieces]
+
+
+def _outer_first(piece: Piece) -> tuple[int, int]:
+    return piece.start_ns, -piece.end_ns

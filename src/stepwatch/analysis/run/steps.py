@@ -1,0 +1,99 @@
+"""Step counts and typical step times."""
+
+from collections.abc import Iterable
+from statistics import fmean
+
+import numpy as np
+
+from stepwatch.analysis.run.loop import Loop
+from stepwatch.analysis.run.rank_loops import Rank
+from stepwatch.analysis.schema.parts import Steps
+
+_MAX_WARMUP_STEPS = 10
+_SLOW_WHEN_WARMING_UP = 1.5
+
+
+def warmup_count(loop: Loop) -> int:
+    """The first step, and those straight after it that compile or are still slow."""
+    step_s = loop.step_s
+    if len(step_s) < 2 or loop.number_of(0):  # the first step may be in a window
+        return 0
+    limit = min(_MAX_WARMUP_STEPS, len(step_s) // 2)
+    slow_s = _SLOW_WHEN_WARMING_UP * np.median(step_s[limit : limit + 100])
+    count = 1
+    while count < limit and (loop.step_compiled[count] or step_s[count] > slow_s):
+        count += 1
+    return count
+
+
+def mean_or_none(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def mean_step_s(loops: list[Loop]) -> float | None:
+    """After the warm-up. Unlike the median, it shares an update among the steps of its cycle."""
+    typical_s = [loop.step_s[warmup_count(loop) :] for loop in loops]
+    return mean_or_none(float(each.mean()) for each in typical_s if len(each))
+
+
+def summarise_steps(ranks: list[Rank], undisturbed: list[Rank]) -> Steps:
+    return mean_steps(
+        [
+            _steps_of([x.loop for x in whole], [x.loop for x in rest], _tokens_per_step(whole))
+            for whole, rest in zip(ranks, undisturbed, strict=True)
+        ]
+    )
+
+
+def mean_steps(each: list[Steps]) -> Steps:
+    def mean_count(counts: Iterable[float]) -> int | float:
+        mean = mean_or_none(counts) or 0.0
+        return int(mean) if mean.is_integer() else mean
+
+    return Steps(
+        count=mean_count(steps.count for steps in each),
+        updates=mean_count(steps.updates for steps in each),
+        median_s=mean_or_none(steps.median_s for steps in each),
+        p95_s=mean_or_none(steps.p95_s for steps in each),
+        warmup_count=mean_count(steps.warmup_count for steps in each),
+        warmup_s=mean_or_none(steps.warmup_s for steps in each) or 0.0,
+        window_count=mean_count(steps.window_count for steps in each),
+        samples_per_s=mean_or_none(steps.samples_per_s for steps in each),
+        tokens_per_s=mean_or_none(steps.tokens_per_s for steps in each),
+        validation_batches=mean_count(steps.validation_batches for steps in each),
+    )
+
+
+def _tokens_per_step(rank: Rank) -> float | None:
+    counts = [each for loop in rank for each in loop.process.tokens]
+    if not counts or any(each.loop.is_marked for each in rank):
+        return None
+    return sum(each.tokens for each in counts) / max(1, sum(each.batches for each in counts))
+
+
+def _steps_of(loops: list[Loop], undisturbed: list[Loop], tokens: float | None) -> Steps:
+    warming = [(loop, warmup_count(loop)) for loop in undisturbed]
+    typical_s = np.concatenate([loop.step_s[count:] for loop, count in warming])
+    samples = np.concatenate([loop.step_samples[count:] for loop, count in warming])
+    compiled = np.concatenate([loop.step_compiled[count:] for loop, count in warming])
+    median_s = p95_s = samples_per_s = tokens_per_s = None
+    if len(typical_s):
+        median_s, p95_s = map(float, np.percentile(typical_s, [50, 95]))
+        counted = (samples > 0) & ~compiled
+        if (samples > 0).mean() >= 0.9 and typical_s[counted].sum() > 0:
+            samples_per_s = float(samples[counted].sum() / typical_s[counted].sum())
+        if tokens and typical_s[~compiled].sum() > 0:
+            tokens_per_s = tokens / float(typical_s[~compiled].mean())
+    return Steps(
+        count=sum(len(loop.step_s) for loop in loops),
+        updates=sum(loop.updates for loop in loops),
+        median_s=median_s,
+        p95_s=p95_s,
+        warmup_count=sum(count for _, count in warming),
+        warmup_s=sum(float(loop.step_s[:count].sum()) for loop, count in warming),
+        window_count=sum(len(loop.left_out_ns[0]) for loop in undisturbed),
+        samples_per_s=samples_per_s,
+        tokens_per_s=tokens_per_s,
+        validation_batches=sum(loop.validation_batches for loop in loops),
+    )

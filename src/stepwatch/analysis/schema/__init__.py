@@ -1,0 +1,1 @@
+"""The types of all reports. Their field names are the JSON keys."""

@@ -1,0 +1,152 @@
+"""Parts of a report. Field names are the JSON keys; times are seconds and shares are 0 to 1."""
+
+from typing import Final, Literal
+
+from msgspec import Struct
+
+Status = Literal["running", "complete", "interrupted", "failed", "killed"]
+Bound = Literal["device", "host", "data", "communication"]
+
+WAITING: Final = "waiting for the GPU"  # the row that stands beside the host's phases
+
+
+class Steps(Struct, frozen=True):
+    """Of one rank, averaged over ranks. Typical figures leave out the warm-up."""
+
+    count: int | float
+    updates: int | float
+    median_s: float | None
+    p95_s: float | None
+    warmup_count: int | float
+    warmup_s: float
+    window_count: int | float  # that operator windows slowed
+    samples_per_s: float | None
+    tokens_per_s: float | None
+    validation_batches: int | float
+
+
+class Phase(Struct, frozen=True):
+    total_s: float
+    share: float
+    device_s: float | None
+    device_idle_s: float | None  # a lower bound
+    device_busy_s: float | None = None  # with a kernel running
+    device_wait_s: float | None = None  # of `total_s`: the host's waiting for the device
+
+
+class SpanSummary(Struct, frozen=True):
+    """Summed over threads and processes. Percentiles are within 3.2%."""
+
+    name: str
+    calls: int
+    total_s: float
+    self_s: float
+    max_s: float
+    median_s: float
+    p95_s: float
+    p99_s: float
+    device_wait_s: float | None = None  # of `self_s`
+
+    @property
+    def host_s(self) -> float:
+        return self.self_s - (self.device_wait_s or 0)
+
+
+class Resources(Struct, frozen=True):
+    """Of one rank: rates are averaged over ranks, and memory is the highest rank's peak."""
+
+    cpu_cores: float | None
+    worker_cpu_cores: float | None
+    memory_bytes: int
+    worker_memory_bytes: int
+    workers: int
+    read_bytes: int | None
+    device_memory_bytes: int | None
+    device_reserved_bytes: int | None
+    allocator_retries: int | None
+    device_utilization: float | None
+
+
+class RunInfo(Struct, frozen=True):
+    path: str
+    command: list[str]
+    host: str
+    started_at: float
+    git_commit: str | None
+    versions: dict[str, str]
+    environment: dict[str, str]
+    exit_code: int | None
+    core: str | None
+
+
+class Where(Struct, frozen=True):
+    function: str
+    file: str
+    line: int
+
+
+class Finding(Struct, frozen=True):
+    kind: str
+    rank: int | None
+    where: Where | None
+    saving_share: float | None
+    advice_saving_share: float | None
+    evidence: str
+    advice: str
+    is_upper_bound: bool = False  # said of `saving_share`
+
+
+class HotFunction(Struct, frozen=True):
+    """The user's innermost function, or a library's where that has the time. From samples."""
+
+    phase: str
+    function: str
+    file: str
+    line: int  # its hottest
+    total_s: float
+    share: float  # of the loop
+    blocked_share: float | None  # of its own time
+    call: str | None = None  # the one that it spends most in, such as "DataFrame.iloc"
+    call_share: float | None = None  # of its own time
+    inner_call: str | None = None  # further into that library, the function with most of the call
+
+
+class HotLine(Struct, frozen=True):
+    """One line of a `HotFunction`."""
+
+    phase: str
+    function: str
+    file: str
+    line: int
+    total_s: float
+    share: float  # of the loop
+    call: str | None = None
+    call_share: float | None = None
+    inner_call: str | None = None
+
+
+class WorkerFunction(Struct, frozen=True):
+    function: str
+    file: str
+    line: int  # its hottest
+    share: float  # of the loader workers' time at work
+    blocked_share: float | None
+    call: str | None = None
+    call_share: float | None = None
+    inner_call: str | None = None
+
+
+class WorkerLine(Struct, frozen=True):
+    function: str
+    file: str
+    line: int
+    share: float  # of the loader workers' time at work
+    call: str | None = None
+    call_share: float | None = None
+    inner_call: str | None = None
+
+
+class ProfileFile(Struct, frozen=True):
+    span: str
+    rank: int
+    path: str

@@ -1,0 +1,1 @@
+"""Measures one trace: its steps, operators, modules, kernels and idle time."""

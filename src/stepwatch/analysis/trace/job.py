@@ -1,0 +1,51 @@
+"""Each trace of a job, reduced to what the report needs, and the ranks' traces together."""
+
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from stepwatch.analysis.schema.parts import Finding
+from stepwatch.analysis.schema.trace import TraceSummary
+from stepwatch.analysis.trace.collectives import CollectiveSeries
+from stepwatch.analysis.trace.ranks import Matching
+
+
+class ReducedTrace(NamedTuple):
+    summary: TraceSummary
+    findings: list[Finding]
+    notes: list[str]
+    world_size: int | None
+    collectives: dict[CollectiveSeries, Any]  # of Calls, which are stored apart
+    wall_s: float  # that savings are shares of
+    communication_s: float  # that training had to wait through
+    python_s: float  # outside any operator
+    not_judged: str | None  # why no finding could be made
+
+
+class TracedJob:
+    def __init__(self, traces: list[ReducedTrace], matching: Matching) -> None:
+        self.traces = [each for each in traces if not each.not_judged]
+        self.matches = matching.matches
+        ranks = matching.ranks
+        members = [each for each in self.traces if each.summary.rank in ranks]
+        self.has_every_rank = bool(members) and all(
+            len(ranks) >= (each.world_size or 0) for each in members
+        )
+        self.has_unmatched = bool(matching.unmatched)
+
+        # Ranks start their profilers at different moments, which a trace's first step pays for.
+        firsts = {x.summary.step_phases[0].number for x in members if x.summary.steps > 1}
+        self.steady_matches = [each for each in self.matches if each.series.step not in firsts]
+        self.has_left_out_a_start = bool(firsts and self.steady_matches)
+        if not self.steady_matches:
+            self.steady_matches, firsts = self.matches, set()
+        step_s: dict[int | None, list[float]] = {}
+        for each in members:
+            # A device can go on working long after the host's steps have ended.
+            stretch = max(1.0, each.wall_s / (each.summary.loop_s or each.wall_s))
+            for step in each.summary.step_phases:
+                if step.number not in firsts:
+                    step_s.setdefault(step.number, []).append(step.total_s * stretch)
+            if not each.summary.steps:
+                step_s.setdefault(None, []).append(each.wall_s)
+        self.steady_steps = len(step_s.keys() - {None})
+        self.steady_s = sum(map(fmean, step_s.values())) or float("inf")

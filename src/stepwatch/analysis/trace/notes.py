@@ -1,0 +1,95 @@
+"""What a trace's figures leave out, and what had to be mended to read it."""
+
+from collections.abc import Iterator
+
+from stepwatch.analysis.trace.trace_data import TraceData
+from stepwatch.system.units import counted
+from stepwatch.traces.errors import Damage
+
+_SHOWN_CATEGORIES = 3
+
+
+def damage_notes(damage: Damage) -> Iterator[str]:
+    if damage.repaired:
+        faults = "; ".join(sorted(damage.repairs))
+        yield f"Invalid JSON was repaired in {counted(damage.repaired, 'place')}: {faults}."
+    if damage.skipped:
+        yield f"{counted(damage.skipped, 'stretch', 'es')} of damaged JSON had to be skipped."
+    if damage.untimed:
+        yield f"Figures leave out {counted(damage.untimed, 'event')} with no usable time."
+    if damage.is_gzip_damaged:
+        yield "The gzip stream is damaged. It was read up to the fault, and figures may be wrong."
+    elif damage.is_cut_short and not damage.lacks_events:
+        yield "The file is cut short after its events, which were all read."
+    elif damage.is_cut_short:
+        yield (
+            "The file is cut short. Every whole event before the cut was read, but events are not "
+            "in order of time, so any part of the trace may lack some."
+        )
+    if damage.has_unread_end:
+        yield "Text after the list of events could not be read, and was left out."
+
+
+def coverage_notes(subject: TraceData, by: str) -> Iterator[str]:
+    yield from _on_events(subject)
+    yield from _on_device(subject)
+    columns, timeline, flops = subject.columns, subject.timeline, subject.flops
+    if timeline.loop and not timeline.step_numbers:
+        yield (
+            "No steps are marked, so phases cover the whole trace. Give the profiler a schedule, "
+            "and call its step()."
+        )
+    if timeline.has_backward and not timeline.has_fetches:
+        yield "No DataLoader fetch is on the training thread, so data time counts as forward."
+    if flops and len(flops.unknown.rows):
+        yield (
+            f"{counted(len(flops.unknown.rows), 'call')} lack the arguments from which FLOPs are "
+            "counted, so rows that include one have none."
+        )
+    if by == "shape" and not any(each.dims for each in columns.details):
+        yield "No shapes were recorded. Profile with record_shapes=True."
+    if by == "stack" and not subject.callers.has_stacks:
+        yield "No stacks were recorded. Profile with with_stack=True."
+    if by == "module" and not len(subject.callers.module_calls):
+        yield "No calls of modules were recorded. Profile with with_stack=True."
+
+
+def _on_events(subject: TraceData) -> Iterator[str]:
+    columns = subject.columns
+    if columns.unread:
+        names = [name for name, _ in columns.unread.most_common(_SHOWN_CATEGORIES)]
+        more = " and others" * (len(columns.unread) > _SHOWN_CATEGORIES)
+        yield (
+            f"Not read, and so not covered: {counted(columns.unread.total(), 'event')} of "
+            f"{', '.join(names)}{more}."
+        )
+    if not len(subject.host.tree) and not len(subject.work):
+        yield "The trace holds no operators and no kernels."
+    if columns.failed_allocations:
+        yield f"Memory ran out in {counted(columns.failed_allocations, 'allocation')}."
+
+
+def _on_device(subject: TraceData) -> Iterator[str]:
+    work = subject.work
+    missing, launches = len(work.unanswered), len(work.kernel_launches)
+    if missing and not work.is_kernel.any():
+        yield (
+            f"The host made {counted(missing, 'launch', 'es')}, but no kernels were recorded, so "
+            "the device's time is not covered. Its tracer may have failed to start, or been set "
+            "to read counters."
+        )
+    elif missing:
+        yield (
+            f"No kernel was recorded for {missing:,} of {counted(launches, 'launch', 'es')}. The "
+            "gaps where they may have run are not covered, and count for no finding."
+        )
+    if unlinked := int((work.operator < 0).sum()):
+        yield (
+            f"No operator was recorded for {unlinked:,} of {len(work):,} kernels and copies, as "
+            "when they are launched before a trace begins. They count for the device only."
+        )
+    if len(subject.devices) > 1:
+        yield (
+            f"One process used {len(subject.devices)} devices. Phases and savings are averaged "
+            "over them, and collectives are not matched."
+        )

@@ -1,0 +1,93 @@
+"""How tables of operators and modules are split, sorted and cut. It imports nothing heavy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, Final, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stepwatch.analysis.schema.trace import Operator
+from stepwatch.system.errors import InputError
+
+if TYPE_CHECKING:
+    from stepwatch.analysis.schema.trace import Module, Operator
+
+
+GROUPINGS: Final = ("name", "shape", "stack", "module")
+SORT_KEYS: Final = (
+    "calls",
+    "total_s",
+    "self_s",
+    "device_s",
+    "self_device_s",
+    "memory_bytes",
+    "self_memory_bytes",
+    "device_memory_bytes",
+    "self_device_memory_bytes",
+    "flops",
+    "flops_per_s",
+)
+
+
+def check(by: str, sort_by: str = "total_s", row_limit: int | None = None) -> None:
+    for name, value, allowed in (("by", by, GROUPINGS), ("sort_by", sort_by, SORT_KEYS)):
+        if value not in allowed:
+            raise InputError(f"{name} can't be {value!r}. Give one of {', '.join(allowed)}")
+    if row_limit is not None and not (isinstance(row_limit, int) and row_limit >= 0):
+        raise InputError(f"row_limit can't be {row_limit!r}. Give 0 or more, or None for all")
+
+
+def arranged(operators: list[Operator], sort_by: str, row_limit: int | None) -> list[Operator]:
+    """Largest first, and rows without that figure last."""
+
+    def key(operator: Operator) -> tuple[bool, float]:
+        value = getattr(operator, sort_by)
+        return value is None, -(value or 0)
+
+    return sorted(operators, key=key)[:row_limit]
+
+
+def costliest(modules: list[Module], limit: int | None) -> list[tuple[Module, int]]:
+    """Still in the tree's order, each with its depth. None is kept without those that it is in."""
+    kept = {each.path for each in sorted(modules, key=lambda each: -each.cost_s)[:limit]}
+    depths: dict[str | None, int] = {None: -1}
+    for each in modules:
+        if each.path in kept and each.parent in depths:
+            depths[each.path] = depths[each.parent] + 1
+    return [(each, depths[each.path]) for each in modules if each.path in depths]
+
+
+_Row = TypeVar("_Row", bound=Struct)
+
+
+def flop_rate(flops: int | None, total_s: float, device_s: float | None) -> float | None:
+    """An operator that launched nothing ran on the host."""
+    return flops / (device_s or total_s) if flops and (device_s or total_s) else None
+
+
+def total_operators(operators: Iterable[Operator]) -> list[Operator]:
+    table = [
+        replace(each, flops_per_s=flop_rate(each.flops, each.total_s, each.device_s))
+        for each in sum_alike(operators, lambda x: (x.name, x.category, x.group))
+    ]
+    return sorted(table, key=lambda each: -each.total_s)
+
+
+def sum_alike(rows: Iterable[_Row], key: Callable[[_Row], Hashable]) -> list[_Row]:
+    alike: dict[Hashable, list[_Row]] = {}
+    for row in rows:
+        alike.setdefault(key(row), []).append(row)
+    return [sum_of(each) for each in alike.values()]
+
+
+def sum_of(rows: list[_Row]) -> _Row:
+    """Numbers are added, and the rest is the first row's. A size that one lacks is unknown."""
+    sums: dict[str, Any] = {}
+    for name in rows[0].__struct_fields__:
+        numbers = [x for row in rows if type(x := getattr(row, name)) in (int, float)]
+        if numbers:
+            is_unknown = len(numbers) < len(rows) and not name.endswith("_s")
+            sums[name] = None if is_unknown else sum(numbers)
+    return replace(rows[0], **sums)

@@ -1,1 +1,0 @@
-"""Pure functions from traces' columns to one typed report."""

@@ -1,0 +1,1 @@
+"""The public objects: `Profiler`, `Run`, `Trace`, their reports, and saved windows."""

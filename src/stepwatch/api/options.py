@@ -1,0 +1,126 @@
+"""Checks the options of a run."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from stepwatch.capture.schedule import Schedule, checked
+from stepwatch.store.records import Settings, WindowSettings, storable
+from stepwatch.system.errors import InputError
+
+MAX_SAMPLE_RATE = 1000
+MIN_SAMPLE_RATE = 0.1
+
+
+def check_settings(
+    sample_rate: float | None, functions: str | Iterable[str], windows: WindowSettings
+) -> Settings:
+    if sample_rate is not None and not (
+        isinstance(sample_rate, int | float)
+        and not isinstance(sample_rate, bool)
+        and (sample_rate == 0 or MIN_SAMPLE_RATE <= sample_rate <= MAX_SAMPLE_RATE)
+    ):
+        raise InputError(
+            f"the sample rate can't be {sample_rate!r}. Give {MIN_SAMPLE_RATE} to "
+            f"{MAX_SAMPLE_RATE} samples a second, or 0 for none"
+        )
+    names = list(functions) if _is_collection(functions) else [functions]
+    if not all(isinstance(name, str) and name for name in names):
+        raise InputError(f"functions to profile are chosen by span names, not by {functions!r}")
+    return Settings(
+        sample_rate=None if sample_rate is None else float(sample_rate),
+        functions=[storable(str(name)) for name in dict.fromkeys(names)],
+        windows=windows,
+    )
+
+
+def _is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)
+
+
+_ACTIVITIES = ("cpu", "cuda", "xpu", "mtia", "hpu", "privateuse1")
+_SWITCHES = ("profile_memory", "with_stack", "emit_nvtx", "capture_on_slowdown")
+_COUNTS = ("max_window_steps", "keep_windows")
+_AMOUNTS = ("max_window_s", "max_window_mb")
+_EXAMPLE = "wait=5,warmup=1,active=3,repeat=2"
+
+
+def check_window_settings(
+    *,
+    schedule: object,
+    operators: str | None,
+    activities: Iterable[object] | None,
+    record_shapes: bool | None,
+    with_flops: bool,
+    peak_flops: float | None,
+    **others: Any,
+) -> WindowSettings:
+    """A schedule that is a function is not stored, and so stays with the process that has it."""
+    if schedule is not None and not callable(schedule):
+        raise InputError(
+            f"schedule can't be {schedule!r}. Give stepwatch.schedule(...), or a function"
+        )
+    for name in _COUNTS:
+        check_count(name, others[name])
+    for name in _AMOUNTS:
+        _check_amount(name, others[name])
+    if peak_flops is not None:
+        _check_amount("peak_flops", peak_flops)
+    return WindowSettings(
+        schedule=checked(schedule)._asdict() if isinstance(schedule, Schedule) else None,
+        operators=None if schedule else operators or ("block" if others["emit_nvtx"] else None),
+        activities=None if activities is None else _activities(activities),
+        record_shapes=True if with_flops or peak_flops else _switch(record_shapes),
+        peak_flops=None if peak_flops is None else float(peak_flops),
+        max_window_steps=int(others["max_window_steps"]),
+        keep_windows=int(others["keep_windows"]),
+        max_window_s=float(others["max_window_s"]),
+        max_window_mb=float(others["max_window_mb"]),
+        **{name: bool(others[name]) for name in _SWITCHES},
+    )
+
+
+def check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise InputError(f"{name} can't be {value!r}. Give a whole number, 1 or more")
+
+
+def _check_amount(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise InputError(f"{name} can't be {value!r}. Give a number above 0")
+
+
+def _switch(value: object) -> bool | None:
+    return None if value is None else bool(value)
+
+
+def _activities(given: Any) -> list[str]:
+    """As torch's ProfilerActivity, or by name."""
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    names = [
+        str(getattr(each, "name", each)).strip().lower() for each in ([given] if is_one else given)
+    ]
+    if not names or set(names) - set(_ACTIVITIES):
+        raise InputError(f"activities can't be {given!r}. Give some of {', '.join(_ACTIVITIES)}")
+    return list(dict.fromkeys(names))
+
+
+def parse_schedule(text: str) -> Schedule:
+    values: dict[str, int] = {}
+    for part in filter(str.strip, text.split(",")):
+        name, _, value = (each.strip() for each in part.partition("="))
+        name = name.replace("-", "_")
+        if name not in Schedule._fields or name in values:
+            known = ", ".join(Schedule._fields)
+            raise InputError(
+                f"a schedule can't have {name!r} there. Give each of {known} at most once"
+            )
+        try:
+            values[name] = int(value)
+        except ValueError:
+            raise InputError(
+                f"{name} can't be {value!r}. Give a whole number, as in {_EXAMPLE}"
+            ) from None
+    if missing := [name for name in Schedule._fields[:3] if name not in values]:
+        raise InputError(f"the schedule lacks {' and '.join(missing)}. Write it as in {_EXAMPLE}")
+    return checked(Schedule(**values))

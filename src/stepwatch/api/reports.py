@@ -1,0 +1,121 @@
+"""The reports on runs and on traces, as Python users get them."""
+
+import functools
+import html
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from stepwatch.analysis.reports.run import analyse
+from stepwatch.analysis.reports.run_analysis import RunAnalysis
+from stepwatch.analysis.schema.run import RunReport
+from stepwatch.analysis.schema.trace import TraceReport
+from stepwatch.analysis.trace import tables
+from stepwatch.analysis.trace.totals import total_of
+from stepwatch.analysis.views.run import views_of
+from stepwatch.analysis.views.view import View
+from stepwatch.load.runs import open_run
+from stepwatch.record.lifecycle.launch import describe_launch
+from stepwatch.render.terminal.run import run_text
+from stepwatch.render.terminal.traces import trace_text
+from stepwatch.store.reader import StoredRun
+from stepwatch.store.records import LaunchEnd, Settings
+from stepwatch.system.errors import InputError
+
+_Shown = TypeVar("_Shown", bound="ReportMethods")
+
+
+class ReportMethods:
+    """A mixin. A report holds no steps or stacks, so its page reads those when it is drawn."""
+
+    __slots__ = ()
+
+    @classmethod
+    def _of(cls: type[_Shown], figures: msgspec.Struct, read_view: Callable[[], Any]) -> _Shown:
+        report = cls(**msgspec.structs.asdict(figures))
+        vars(report)["_read_view"] = read_view
+        return report
+
+    def to_dict(self) -> dict[str, Any]:
+        as_dict: dict[str, Any] = msgspec.to_builtins(self)
+        return as_dict
+
+    def to_html(self) -> str:
+        """The page, as `stepwatch report --html` writes it."""
+        try:
+            view = vars(self).get("_read_view", lambda: None)()
+        except (OSError, ValueError):  # the files have gone, and the tables are still right
+            view = None
+        return self._page(view)
+
+    def _page(self, view: Any) -> str:
+        raise NotImplementedError
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        # In a frame, so that its styles and the notebook's leave each other alone.
+        return (
+            '<div><iframe title="stepwatch report" sandbox="allow-scripts" '
+            'style="width:100%;height:720px;border:0;resize:vertical" '
+            f'srcdoc="{html.escape(self.to_html())}"></iframe></div>'
+        )
+
+
+class Report(ReportMethods, RunReport, frozen=True, kw_only=True, dict=True):
+    """Its attributes are the keys of `stepwatch report --json`."""
+
+    def __str__(self) -> str:
+        return run_text(self)
+
+    def _page(self, view: "dict[str, View] | None") -> str:
+        from stepwatch.render.page import run_page
+
+        return run_page(self, view or {})
+
+
+def report_on(folders: list[Path], stage: str | None = None) -> Report:
+    figures = open_run(folders).only(stage).report()
+    return _as_report(folders, figures)
+
+
+def _as_report(folders: list[Path], figures: RunReport) -> Report:
+    others: list[RunReport] = [_as_report(folders, each) for each in figures.other_stages]
+    views = functools.partial(_views, folders, figures)
+    return Report._of(replace(figures, other_stages=others), views)
+
+
+def _views(folders: list[Path], report: RunReport) -> "dict[str, View]":
+    return views_of(open_run(folders).stages, report)
+
+
+def empty_report(cause: str) -> Report:
+    """Neither the off switch nor a fault of ours may break a script that reads its report."""
+    launch = describe_launch([], None, Settings(), in_process=True)
+    ended = replace(launch, end=LaunchEnd(launch.started_at, "complete"))
+    notes = [f"Nothing was recorded, since {cause}."]
+    return Report._of(
+        replace(analyse(RunAnalysis(StoredRun(Path(), [ended], [], []))), notes=notes), dict
+    )
+
+
+class TracesReport(ReportMethods, TraceReport, frozen=True, kw_only=True, dict=True):
+    """Its attributes are the keys of `stepwatch report --json`."""
+
+    def table(self, name: str) -> dict[str, Any]:
+        """One of the report's lists as columns, with the file and rank of each row."""
+        if name not in tables.NAMES:
+            raise InputError(f"there is no table {name!r}. Give one of {', '.join(tables.NAMES)}")
+        return tables.of_report(self, name)
+
+    def __str__(self) -> str:
+        return trace_text(self, total_of(self.traces))
+
+    def _page(self, view: "View | None") -> str:
+        from stepwatch.render.page import trace_page
+
+        return trace_page(self, total_of(self.traces), view)

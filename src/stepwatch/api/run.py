@@ -1,0 +1,45 @@
+"""Opening a run folder from Python."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from stepwatch.api.reports import Report, report_on
+from stepwatch.store.reader import check_run
+from stepwatch.store.remote import download, holds_run_at
+from stepwatch.system.errors import InputError
+from stepwatch.system.locations import is_url, shown
+
+_Location = str | os.PathLike[str]
+
+
+class Run:
+    """A run folder, finished or not. Made by `load()`."""
+
+    def __init__(self, path: _Location, *others: _Location) -> None:
+        self._folders = [_local(each) for each in (path, *others)]
+        self.path: Path = self._folders[0]
+
+    def report(self, stage: str | None = None) -> Report:
+        """Read the folder as it is now, and analyse it, or just one stage of a trainer's."""
+        return report_on(self._folders, stage=stage)
+
+    def __repr__(self) -> str:
+        return f"stepwatch.load({', '.join(repr(str(each)) for each in self._folders)})"
+
+
+def load(path: _Location, *others: _Location) -> Run:
+    """Open a run folder, or those of one job's nodes. Raise ValueError if one is no run.
+
+    A URL is downloaded now.
+    """
+    return Run(path, *others)
+
+
+def _local(location: _Location) -> Path:
+    if isinstance(location, str) and is_url(location):
+        if not holds_run_at(location):
+            raise InputError(f"{shown(location)} is not a stepwatch run, or can't be reached")
+        return download(location)
+    return check_run(location).absolute()

@@ -1,0 +1,90 @@
+"""Opening torch.profiler traces from Python."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from stepwatch.analysis.reports.one_trace import reduce_trace
+from stepwatch.analysis.reports.traces import combine
+from stepwatch.analysis.schema.trace import Kernel, Module, Operator, TraceReport
+from stepwatch.analysis.trace import device, modules, operators, table_rows, tables
+from stepwatch.analysis.trace.trace_data import TraceData
+from stepwatch.analysis.views.traces import detail_of, view_of
+from stepwatch.analysis.views.view import View
+from stepwatch.api.reports import TracesReport
+from stepwatch.load.sources import find_sources
+from stepwatch.load.traces import open_trace, report_on_files, report_with_view
+from stepwatch.system.errors import InputError
+from stepwatch.system.locations import shown
+from stepwatch.traces.errors import Unreadable
+
+Table = dict[str, Any]
+
+
+class Trace:
+    """One trace, held in memory as columns. Made by `load_trace()`.
+
+    Each table is a dict of equally long columns, which pandas' and polars' DataFrame accept.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        source, *others = find_sources([os.fspath(path)])
+        if others:
+            raise InputError(
+                f"{shown(os.fspath(path))} names {len(others) + 1:,} files. Give one, or use "
+                "stepwatch.report_traces()"
+            )
+        try:
+            self._subject = open_trace(source)
+        except Unreadable as error:
+            raise InputError(f"{source.name} {error}") from None
+        self.path: str = source.name
+
+    def report(self) -> TracesReport:
+        report = combine([reduce_trace(self._subject)], [])
+        return TracesReport._of(report, lambda: _view_of(report, self._subject))
+
+    def operators(
+        self, by: str = "name", sort_by: str = "total_s", row_limit: int | None = None
+    ) -> Table:
+        """`by` is "name", "shape", "stack" or "module". `sort_by` is a column of numbers."""
+        table_rows.check(by, sort_by, row_limit)
+        rows = table_rows.arranged(operators.operator_table(self._subject, by), sort_by, row_limit)
+        return tables.as_columns(rows, Operator)
+
+    def modules(self) -> Table:
+        return tables.as_columns(modules.module_table(self._subject), Module)
+
+    def kernels(self) -> Table:
+        return tables.as_columns(device.kernel_table(self._subject), Kernel)
+
+    def steps(self) -> Table:
+        return tables.steps(self._subject)
+
+    def host_events(self) -> Table:
+        return tables.host_events(self._subject)
+
+    def device_events(self) -> Table:
+        return tables.device_events(self._subject)
+
+    def __repr__(self) -> str:
+        return f"stepwatch.load_trace({self.path!r})"
+
+
+def load_trace(path: str | os.PathLike[str]) -> Trace:
+    """Read one torch.profiler trace, from a path or URL. Raise ValueError if it is not one."""
+    return Trace(path)
+
+
+def report_traces(*paths: str | os.PathLike[str], by: str = "name") -> TracesReport:
+    """Report on files, folders, patterns or URLs. Raise ValueError if none holds a trace."""
+    table_rows.check(by)
+    if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
+        raise InputError("report_traces() takes one or more paths, as in report_traces(*paths)")
+    sources = find_sources(os.fspath(each) for each in paths)
+    return TracesReport._of(report_on_files(sources, by), lambda: report_with_view(sources, by)[1])
+
+
+def _view_of(report: TraceReport, subject: TraceData) -> View:
+    return view_of(report, [detail_of(subject)])

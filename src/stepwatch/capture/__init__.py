@@ -1,0 +1,1 @@
+"""Opens and closes operator windows, which are stretches of steps traced by torch.profiler."""

@@ -1,0 +1,96 @@
+"""Has the last records written however the process ends, and changes nothing about how it ends."""
+
+import atexit
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from stepwatch.instrument.patches import Patches
+from stepwatch.record.native.signals import signals
+from stepwatch.store.records import Outcome
+
+_Function = Callable[..., Any]
+
+_WATCHED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def outcome_of(error: BaseException | None) -> Outcome:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    succeeded = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+    return "complete" if succeeded else "failed"
+
+
+def _call_at_exit(handler: Callable[[], None]) -> Callable[[], None]:
+    """After the script's own handlers, where the shim has kept a place. Return how to cancel."""
+    for finder in sys.meta_path:
+        if type(finder).__name__ == "StepwatchShim":
+            handlers: list[Callable[[], None]] = vars(finder)["stepwatch_at_exit"]
+            handlers.append(handler)
+            return lambda: handlers.remove(handler)
+    atexit.register(handler)
+    return lambda: atexit.unregister(handler)
+
+
+def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable[[], None]) -> None:
+    earlier_error = getattr(sys, "last_value", None)
+    is_installed = True
+
+    def at_exit() -> None:
+        error = getattr(sys, "last_value", None)
+        is_interactive = hasattr(sys, "ps1")
+        finish(outcome_of(None if error is earlier_error or is_interactive else error))
+        signals.allow_death()
+        signals.die_if_due()
+
+    def wrap_exit(original: _Function) -> _Function:
+        # How forked workers leave, and signal handlers that are in a hurry.
+        @functools.wraps(original)
+        def _exit(status: int) -> Any:
+            try:
+                if is_installed:
+                    finish("failed" if status else "complete")
+            finally:
+                signals.die_if_due()
+                original(status)
+
+        return _exit
+
+    def wrap_exec(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def replace_process(*args: Any, **kwargs: Any) -> Any:
+            if is_installed:
+                write()
+            return original(*args, **kwargs)
+
+        return replace_process
+
+    def wrap_signal(original: _Function) -> _Function:
+        # Setting a handler, or restoring the default, removes our watch.
+        @functools.wraps(original)
+        def set_handler(number: int, handler: Any) -> Any:
+            previous = original(number, handler)
+            if is_installed and number in _WATCHED_SIGNALS:
+                signals.watch(number, True)
+            return previous
+
+        return set_handler
+
+    def uninstall() -> None:
+        nonlocal is_installed
+        is_installed = False
+        for number in _WATCHED_SIGNALS:
+            signals.unwatch(number)
+        signals.die_if_due()
+
+    patches.on_undo(_call_at_exit(at_exit))
+    patches.on_undo(uninstall)
+    for name, wrap in {"_exit": wrap_exit, "execv": wrap_exec, "execve": wrap_exec}.items():
+        patches.wrap(os, name, wrap)[1].__module__ = "os"  # where pickle is to find it
+    # What `signal.signal` calls, so that copies of that are covered and stay the same object.
+    patches.wrap(sys.modules["_signal"], "signal", wrap_signal)
+    for number in _WATCHED_SIGNALS:
+        signals.watch(number, False)

@@ -1,0 +1,1 @@
+"""Turns what a Lightning Trainer does into stages, spans and events."""

@@ -1,0 +1,69 @@
+"""Changes to other people's code, each with the way to undo it."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from stepwatch.instrument import versions
+from stepwatch.instrument.import_hooks import when_imported
+from stepwatch.record import faults
+
+Wrap = Callable[[Any], Any]
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def on_undo(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def undo(self) -> None:
+        while self._undo:
+            with faults.contained("a hook"):
+                self._undo.pop()()
+
+    def after_import(self, name: str, install: Callable[["Patches", ModuleType], None]) -> None:
+        def install_safely(module: ModuleType) -> None:
+            with faults.contained(f"the hook for {name} ({install.__name__.strip('_')})"):
+                if versions.may_hook(name):
+                    install(self, module)
+
+        self.on_undo(when_imported(name, install_safely))
+
+    def wrap(self, owner: object, name: str, wrap: Wrap) -> tuple[Any, Any]:
+        """Replace an attribute with `wrap(attribute)`, and return the old and the new."""
+        # A method's descriptor is not what getattr() gives, and has to go back as it was.
+        original, was_own, stored = getattr(owner, name), name in vars(owner), vars(owner).get(name)
+        wrapper = wrap(original)
+        setattr(owner, name, wrapper)
+
+        def restore() -> None:
+            # If someone has since wrapped ours, theirs stays, and ours only passes calls on.
+            if vars(owner).get(name) is not wrapper:
+                return
+            if was_own:
+                setattr(owner, name, stored)
+            else:
+                delattr(owner, name)
+
+        self.on_undo(restore)
+        return original, wrapper
+
+    def wrap_everywhere(self, module: ModuleType, name: str, wrap: Wrap) -> None:
+        """Also replace the copies that `from module import name` has made."""
+        original, wrapper = self.wrap(module, name, wrap)
+        _rebind(original.__name__, original, wrapper)
+        self.on_undo(lambda: _rebind(original.__name__, wrapper, original))
+
+
+def _rebind(name: str, old: object, new: object) -> None:
+    for module_name, module in list(sys.modules.items()):
+        # Not `vars()`, which would load a lazy module.
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")
+            # Only the script is searched under every name: all modules would take too long.
+            for alias in list(names) if module_name == "__main__" else (name,):
+                if names.get(alias) is old:
+                    names[alias] = new

@@ -1,0 +1,267 @@
+"""All that is switched on while this process records: the hooks and the collector."""
+
+import gc
+import os
+import sys
+import time
+from pathlib import Path
+from types import ModuleType
+
+from stepwatch.capture.delivery import Handler
+from stepwatch.capture.dispatcher import RunWindows, WindowDispatcher
+from stepwatch.capture.plans import ScheduleFollower
+from stepwatch.instrument import exits, trainer_stages, transformers
+from stepwatch.instrument.lightning import trainer as lightning_trainer
+from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.torch import distributed, loader_settings, training_loop
+from stepwatch.instrument.torch.module_paths import window_annotator
+from stepwatch.instrument.torch.profiler import share_kineto
+from stepwatch.instrument.versions import is_too_old
+from stepwatch.record import facts, faults, identity
+from stepwatch.record.collector import Collector
+from stepwatch.record.lifecycle.environment import ChildEnvironment, inherited_launch_files
+from stepwatch.record.loader_worker import WorkerMeter
+from stepwatch.record.native.core import core
+from stepwatch.record.native.events import NO_SIGN_OF_A_LOOP, bits
+from stepwatch.record.recording import Recording
+from stepwatch.record.steps.live_totals import Meter
+from stepwatch.record.threads import with_usual_thresholds
+from stepwatch.store.folder import read_launch
+from stepwatch.store.records import Launch, Outcome, Settings
+from stepwatch.system.unpatched import thread
+
+_NOTHING_TO_RECORD = bits(*NO_SIGN_OF_A_LOOP)
+
+
+class _Session:
+    """Runs can overlap, as when a script with its own `profile()` is under `stepwatch run`."""
+
+    def __init__(self) -> None:
+        self._collector, self._windows = Collector(), WindowDispatcher(window_annotator)
+        self._forked_ns: int | None = None  # while those two are still the parent's
+        self._worker: WorkerMeter | None = None
+        self._leaving = thread.RLock()
+        self._environment = ChildEnvironment()
+        self._patches = Patches()
+
+    @property
+    def collector(self) -> Collector:
+        self._leave_the_parent()
+        return self._collector
+
+    @property
+    def windows(self) -> WindowDispatcher:
+        self._leave_the_parent()
+        return self._windows
+
+    def install(self) -> None:
+        with faults.contained("saving at exit"):
+            exits.install(self._patches, self._finish_all, self._before_exec)
+        # First, so that these wrappers lie inside the others, and their times inside the phases.
+        loader_settings.install(self._patches, self._become_a_worker)
+        training_loop.install(self._patches)
+        distributed.install(self._patches)
+        trainer_stages.install(self._patches, lambda stage: self.collector.change_stage(stage))
+        lightning_trainer.install(self._patches)
+        transformers.install(self._patches)
+        for name in ("get_threshold", "set_threshold"):
+            self._patches.wrap_everywhere(gc, name, with_usual_thresholds)
+        self._patches.after_import("torch", self._device_timing)
+        self._patches.after_import("torch", self._sharing_the_profiler)
+
+    def _sharing_the_profiler(self, patches: Patches, torch: ModuleType) -> None:
+        share_kineto(self.windows.kineto, patches, torch)
+
+    def _device_timing(self, patches: Patches, torch: ModuleType) -> None:
+        self.collector.time_device()
+
+    def add(
+        self,
+        recording: Recording,
+        scheduled: ScheduleFollower | None = None,
+        handler: Handler | None = None,
+    ) -> RunWindows:
+        self.collector.add(recording)
+        self.update_environment()
+        return self.windows.add(recording, scheduled, handler)
+
+    def finish(self, ending: list[Recording], outcome: Outcome, *, even_if_empty: bool) -> None:
+        try:
+            self.windows.finish(ending)
+        finally:
+            self.collector.finish(ending, outcome, even_if_empty=even_if_empty)
+
+    def update_environment(self) -> None:
+        self._environment.update([str(each.launch_file) for each in self.collector.recordings])
+
+    def close(self) -> None:
+        for close in (self.windows.close, self.collector.close, self._patches.undo):
+            with faults.contained("a part of recording"):
+                close()
+
+    @faults.guarded("saving at exit")
+    def _finish_all(self, outcome: Outcome) -> None:
+        if self.is_idle_fork:
+            return
+        # A script that used torch and took no step leaves a file, for the report to say so.
+        even_if_empty = "torch" in sys.modules and not identity.is_helper()
+        self.finish(list(self.collector.recordings), outcome, even_if_empty=even_if_empty)
+
+    @faults.guarded("saving at exit")
+    def _before_exec(self) -> None:
+        if not self.is_idle_fork:
+            self.collector.write_before_exec()
+
+    def _become_a_worker(self, worker_id: int, worker_count: int, is_first: bool) -> WorkerMeter:
+        meter = self._worker = WorkerMeter(worker_id, worker_count, is_first, self._wake)
+        if meter.is_kept or not self.is_idle_fork:
+            meter.is_start_sampled = True
+            self._wake()
+        meter.keep_once_busy()
+        return meter
+
+    # Each page that a fork touches is copied, and most forks are brief and record nothing. So it
+    # makes a collector of its own only when it has something for one.
+
+    @property
+    def is_idle_fork(self) -> bool:
+        return self._forked_ns is not None
+
+    def before_fork(self) -> None:
+        self._windows.before_fork()
+        self._collector.before_fork()
+
+    def after_fork(self) -> None:
+        self._forked_ns, self._worker, self._leaving = core.now_ns(), None, thread.RLock()
+        facts.take()
+        core.start()
+        core.watch_edges(0)
+        core.ignore_until_awake(_NOTHING_TO_RECORD)
+        core.set_hook("on_wake", self._wake)
+        # Those would go on recording into the parent's memory.
+        if self._windows.is_in_use or self._collector.profiles_functions:
+            self._leave_the_parent()
+
+    @faults.guarded("recording in a forked process")
+    def _wake(self) -> None:
+        for recording in self.collector.recordings:
+            recording.worker = self._worker
+        if self._collector.recordings:
+            self._collector.wake()
+
+    def _leave_the_parent(self) -> None:
+        with self._leaving:
+            forked_ns, self._forked_ns = self._forked_ns, None
+            if forked_ns is not None:
+                self._start_anew(forked_ns)
+
+    def _start_anew(self, forked_ns: int) -> None:
+        """Threads and their locks did not come along."""
+        inherited = [each for each in self._collector.recordings if each.is_open]
+        own_facts, age_s = facts.take(), (core.now_ns() - forked_ns) / 1e9
+        self._collector.close()
+        self._windows.restart_after_fork()
+        self._collector = Collector()
+        for each in inherited:
+            self._collector.add(
+                recording := Recording(each.launch_file, each.settings, age_s=age_s)
+            )
+            self._windows.add(recording)
+        for fact in own_facts:
+            facts.add(fact)
+        if not inherited:
+            self._collector.close()
+        elif "torch" in sys.modules and not is_too_old("torch"):
+            self._collector.time_device()
+
+
+_session: _Session | None = None
+
+
+def begin(
+    launch_file: Path,
+    launch: Launch,
+    scheduled: ScheduleFollower | None,
+    handler: Handler | None,
+) -> RunWindows:
+    """Record into a run that this process has started."""
+    session = _ensure_session()
+    for other in session.collector.recordings:
+        if not other.inherited:
+            faults.warn(f"an earlier profiler is still recording into {other.launch_file.parent}.")
+    return session.add(
+        Recording(launch_file, launch.settings, own_launch=launch), scheduled, handler
+    )
+
+
+def end(launch_file: Path, outcome: Outcome) -> None:
+    global _session
+    session = _session
+    if not session:
+        return
+    try:
+        ending = [each for each in session.collector.recordings if each.launch_file == launch_file]
+        session.finish(ending, outcome, even_if_empty=False)
+    finally:
+        session.update_environment()
+        if not session.collector.recordings:
+            _session = None
+            session.close()
+
+
+@faults.guarded("writing on request")
+def write_now() -> None:
+    if _session:
+        _session.collector.write_now()
+
+
+@faults.guarded("recording")
+def abandon_stuck_threads() -> None:
+    """With no recording left, nothing would start the collections that they hold off."""
+    if not _session and core.is_any_at_work():
+        core.forget_own_threads()
+
+
+def meter_for(launch_file: Path) -> Meter:
+    """Of a run that this process records into."""
+    collector = _ensure_session().collector
+    own = next(each for each in collector.recordings if each.launch_file == launch_file)
+    return Meter(own.totals, collector.catch_up)
+
+
+def join_inherited_runs() -> None:
+    """Record into the runs that this process was started under."""
+    with faults.contained("recording"):
+        shims = [getattr(finder, "stepwatch_started_s", None) for finder in sys.meta_path]
+        age_s = time.monotonic() - min(filter(None, shims), default=time.monotonic())
+        for launch_file in map(Path, inherited_launch_files()):
+            launch = read_launch(launch_file)
+            settings = launch.settings if launch else Settings()
+            _ensure_session().add(Recording(launch_file, settings, age_s=age_s))
+
+
+def _ensure_session() -> _Session:
+    global _session
+    if _session and not _session.collector.recordings:
+        _session.close()
+        _session = None
+    if not _session:
+        _session = _Session()
+        _session.install()
+    return _session
+
+
+@faults.guarded("preparing for forks")
+def _before_fork() -> None:
+    if _session:
+        _session.before_fork()
+
+
+@faults.guarded("recording in a forked process")
+def _after_fork() -> None:
+    if _session:
+        _session.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

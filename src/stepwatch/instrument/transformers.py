@@ -1,0 +1,236 @@
+"""Turns what the transformers Trainer does into stages, spans and events.
+
+Callbacks hear of no fetch, no start of an evaluation and no exception, so methods are wrapped.
+"""
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from stepwatch.instrument import trainer_stages, versions
+from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.trainer_stages import TrainerCall, timed
+from stepwatch.record import facts, faults
+from stepwatch.record.native.core import core
+from stepwatch.record.native.events import Event
+from stepwatch.record.steps.batches import look_into
+from stepwatch.store import rows
+from stepwatch.store.records import Note, Tokens
+from stepwatch.system.attributes import defined, stored
+
+_Function = Callable[..., Any]
+
+_CALLS = {
+    "get_batch_samples": (rows.DATA, Event.LOAD),
+    "training_step": (rows.FORWARD, Event.BATCH),
+    "_clip_grad_norm": (rows.OTHER, Event.PART),
+    "_save_checkpoint": (rows.CHECKPOINT, Event.PART),
+    "log": (rows.HOOKS, Event.PART),
+}
+
+# What the report says where a Trainer lacks one. Clipping is in the same phase without its span.
+_IF_MISSING = {
+    "get_batch_samples": "This Trainer has no get_batch_samples(), so data is the DataLoader's "
+    "time alone, and a batch's copy to the device counts as other.",
+    "_clip_grad_norm": None,
+}
+
+_shared = Patches()  # for recordings and callbacks alike, since the order of the two matters
+_users: set[Patches] = set()
+_watched: list[Any] = []
+
+
+def install(patches: Patches) -> None:
+    def transformers(patches: Patches, module: ModuleType) -> None:
+        watch_trainers(patches, module.Trainer)
+
+    patches.after_import("transformers.trainer", transformers)
+
+
+def watch_trainers(patches: Patches, trainer_type: type) -> None:
+    def undo() -> None:
+        _users.discard(patches)
+        if not _users:
+            _shared.undo()
+
+    if not _users:
+        for name in ("train", "evaluate", "predict"):
+            _shared.wrap(trainer_type, name, timed(functools.partial(_entering, name)))
+    _users.add(patches)
+    patches.on_undo(undo)
+
+
+def _entering(name: str, trainer: Any) -> Any:
+    if any(each is trainer for each in _watched):
+        is_validation = name != "train" and trainer.is_in_train
+        return (
+            TrainerCall(f"[Trainer]{name}", rows.VALIDATION, Event.VALIDATE)
+            if is_validation
+            else None
+        )
+    callbacks = trainer.callback_handler.callbacks
+    recorders = [
+        x._stepwatch_recorder for x in callbacks if hasattr(type(x), "_stepwatch_recorder")
+    ]
+    recorders = [each for each in recorders if not each.is_running]
+    # One that another's callback runs is that callback's time.
+    is_wanted = recorders or (core.is_recording() and not trainer_stages.current_stage())
+    return _stage(name, trainer, recorders) if is_wanted else None
+
+
+@contextlib.contextmanager
+def _stage(name: str, trainer: Any, recorders: list[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for recorder in recorders:
+            stack.enter_context(recorder.recording(name))
+        stack.callback((patches := Patches()).undo)
+        if core.is_recording() and versions.may_hook("transformers"):
+            with faults.contained("watching transformers"):
+                _watch_stage(patches, name, trainer)
+        yield
+
+
+def _watch_stage(patches: Patches, name: str, trainer: Any) -> None:
+    trains, owner = name == "train", type(trainer)
+    _watched.append(trainer)
+    patches.on_undo(lambda: _watched.pop())
+    trainer_stages.enter_stage(patches, name, "transformers", trains, trainer.model)
+
+    def wrap(method: str, action: Callable[[], Any]) -> None:
+        if hasattr(owner, method):
+            patches.wrap(owner, method, timed(lambda each: action() if each is trainer else None))
+            return
+        usual = f"This Trainer has no {method}(), so that time is in another phase."
+        if text := _IF_MISSING.get(method, usual):
+            facts.add(Note(text))
+
+    calls = _CALLS | {
+        "prediction_step": (rows.FORWARD, Event.EXTRA_BATCH if trains else Event.BATCH)
+    }
+    if trains:
+        calls["_evaluate"] = rows.VALIDATION, Event.VALIDATE  # for an evaluate() of the user's own
+        _count_tokens(patches, owner)
+    else:
+        del calls["get_batch_samples"]
+    for method, (phase, code) in calls.items():
+        label = f"[Trainer]{method.lstrip('_').replace('evaluate', 'evaluation')}"
+        wrap(method, functools.partial(TrainerCall, label, phase, code))
+    _watch_callbacks(patches, trainer.callback_handler)
+    if hasattr(owner, "_finalize_training"):
+        wrap("_finalize_training", trainer_stages.end_loop)
+    elif trains:
+        _end_after_last_epoch(patches, trainer)
+
+
+def _end_after_last_epoch(patches: Patches, trainer: Any) -> None:
+    """An older Trainer goes straight on from there, to load its best model, say."""
+    has_ended_epoch = False
+
+    def note_event(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def call_event(self: Any, event: str, *args: Any, **kwargs: Any) -> Any:
+            nonlocal has_ended_epoch
+            if self is trainer.callback_handler and event in ("on_epoch_begin", "on_epoch_end"):
+                has_ended_epoch = event == "on_epoch_end"
+            return original(self, event, *args, **kwargs)
+
+        return call_event
+
+    @contextlib.contextmanager
+    def ending() -> Iterator[None]:
+        yield
+        with faults.contained("following the trainer"):
+            is_last = (trainer.state.epoch or 0) >= trainer.state.num_train_epochs
+            if is_last or trainer.control.should_training_stop:
+                trainer_stages.end_loop()
+
+    def after_epoch(each: Any) -> Any:
+        return ending() if each is trainer and has_ended_epoch else None
+
+    handlers = sys.modules["transformers.trainer_callback"].CallbackHandler
+    patches.wrap(handlers, "call_event", note_event)
+    patches.wrap(type(trainer), "_maybe_log_save_evaluate", timed(after_epoch))
+
+
+def _watch_callbacks(patches: Patches, handler: Any) -> None:
+    base = sys.modules["transformers.trainer_callback"].TrainerCallback
+
+    @faults.guarded("timing callbacks")
+    def action_for(callback: Any, event: str, seen: dict[str, int]) -> TrainerCall | None:
+        name = type(callback).__name__
+        number = seen[name] = seen.get(name, 0) + 1
+        if event not in stored(callback) and defined(type(callback), event) is vars(base).get(
+            event, base
+        ):
+            return None
+        return TrainerCall(trainer_stages.callback_action(name, number, event), rows.HOOKS)
+
+    def in_turn(event: str) -> Iterator[Any]:
+        seen: dict[str, int] = {}
+        for callback in handler.callbacks:
+            with action_for(callback, event, seen) or contextlib.nullcontext():
+                yield callback
+
+    def wrap(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def call_event(self: Any, event: str, *args: Any, **kwargs: Any) -> Any:
+            if self is not handler:
+                return original(self, event, *args, **kwargs)
+            # The Trainer counts an update even where a scaler skips it, or torch doesn't see it.
+            if event == "on_optimizer_step":
+                core.mark(Event.OPTIMIZER_END)
+            with contextlib.closing(in_turn(event)) as callbacks:  # type: ignore[type-var]
+                control = original(_With(handler, callbacks), event, *args, **kwargs)
+            if event == "on_pre_optimizer_step":
+                core.mark(Event.OPTIMIZER)
+            return control
+
+        return call_event
+
+    patches.wrap(sys.modules["transformers.trainer_callback"].CallbackHandler, "call_event", wrap)
+
+
+class _With:
+    """A handler, but with these callbacks."""
+
+    def __init__(self, handler: Any, callbacks: Iterator[Any]) -> None:
+        self._handler, self.callbacks = handler, callbacks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handler, name)
+
+
+def _count_tokens(patches: Patches, owner: type) -> None:
+    """By shapes, padding included: reading a mask would wait for the device."""
+    batches = tokens = written = 0
+
+    def write() -> None:
+        nonlocal batches, tokens, written
+        if batches:
+            facts.add(Tokens(core.now_ns(), batches, tokens))
+        batches, tokens, written = 0, 0, written + batches
+
+    @faults.guarded("counting tokens")
+    def count(inputs: Any) -> None:
+        nonlocal batches, tokens
+        held: Any = inputs if issubclass(type(inputs), dict) else look_into(inputs)
+        ids = dict.get(held, "input_ids") if issubclass(type(held), dict) else None
+        if type(array := look_into(ids)) is tuple:
+            batches, tokens = batches + 1, tokens + math.prod(array[0])
+            if batches > written / 4:
+                write()
+
+    def wrap(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            count(inputs)
+            return original(self, model, inputs, *args, **kwargs)
+
+        return training_step
+
+    patches.wrap(owner, "training_step", wrap)
+    patches.on_undo(write)

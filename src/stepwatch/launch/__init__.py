@@ -1,0 +1,1 @@
+"""Runs a command under the profiler, and has each of its Python processes join the run."""

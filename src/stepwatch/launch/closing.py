@@ -1,0 +1,84 @@
+"""What `stepwatch run` does once its command has ended: the record of that, and the report."""
+
+import shutil
+import signal
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stepwatch.record.identity import rank_and_world_size
+from stepwatch.record.lifecycle.upload import Upload
+from stepwatch.render.files import write_text
+from stepwatch.store.folder import PAGE_NAME, end_launch, wait_for_launches
+from stepwatch.store.records import Launch, Outcome
+from stepwatch.system.stderr import say, write_stderr
+
+if TYPE_CHECKING:
+    from stepwatch.analysis.schema.run import RunReport
+
+INTERRUPTING = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass(frozen=True)
+class ExitStatus:
+    exit_code: int  # negative for a signal
+    was_signalled: bool = False  # to stop, whether or not the command did
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.exit_code < 0:
+            return "interrupted" if -self.exit_code in INTERRUPTING else "failed"
+        return "interrupted" if self.was_signalled else "failed" if self.exit_code else "complete"
+
+
+@dataclass(frozen=True)
+class LaunchedRun:
+    launch: Launch
+    launch_file: Path
+    upload: Upload | None
+    quiet: bool
+
+    def close(self, ending: ExitStatus | None) -> None:
+        """With no ending, the report goes by what the processes wrote."""
+        if ending:
+            end_launch(self.launch_file, self.launch, ending.outcome, ending.exit_code)
+        folder, upload = self.launch_file.parent, self.upload
+        is_first = not (rank_and_world_size() or (0, 1))[0]
+        report, has_page = self._write_page(folder) if is_first else (None, False)
+        is_uploaded = upload and upload.finish()
+        if report and not self.quiet:
+            _print_report(report, has_page, upload.shown if upload and is_uploaded else None)
+        if is_uploaded:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _write_page(self, folder: Path) -> "tuple[RunReport | None, bool]":
+        """The report, and whether its page was written."""
+        report = None
+        try:
+            from stepwatch.analysis.views.run import views_of
+            from stepwatch.load.runs import open_run
+            from stepwatch.render.page import run_page
+
+            wait_for_launches(folder, but=self.launch_file)
+            report = (opened := open_run([folder])).report()
+            write_text(str(folder / PAGE_NAME), [run_page(report, views_of(opened.stages, report))])
+        except Exception as error:
+            # A process that can't write there has said so.
+            was_told = opened.run.has_stopped_early if report else not folder.exists()
+            if not (self.quiet and was_told):
+                say(f"no {'page' if report else 'report'}: {error}.")
+            return report, False
+        return report, True
+
+
+def _print_report(report: "RunReport", has_page: bool, url: str | None) -> None:
+    try:
+        from msgspec.structs import replace
+
+        from stepwatch.render.terminal.run import run_text
+
+        report = replace(report, run=replace(report.run, path=url or report.run.path))
+        write_stderr(f"\n{run_text(report, sys.stderr, has_page=has_page)}\n")
+    except Exception as error:
+        say(f"no report: {error}.")

@@ -1,0 +1,1 @@
+"""From paths and URLs to analysed runs and traces, in parallel where there are many."""

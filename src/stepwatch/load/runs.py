@@ -1,0 +1,106 @@
+"""Reads a run's folders, and analyses each stage of it."""
+
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from msgspec.structs import replace
+
+from stepwatch.analysis.findings.hang import with_hang
+from stepwatch.analysis.ranks.position import RankPosition
+from stepwatch.analysis.reports.run import analyse
+from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis
+from stepwatch.analysis.run.stages import split_by_stage
+from stepwatch.analysis.run.status import latest_call_status, run_status, training_processes
+from stepwatch.analysis.schema.parts import Status
+from stepwatch.analysis.schema.run import RunReport
+from stepwatch.load.many_ranks import JobOverview, read_many
+from stepwatch.load.windows import read_windows
+from stepwatch.store.folder import by_rank, rank_files
+from stepwatch.store.reader import StoredRun, read_launches, with_processes
+from stepwatch.store.records import SANITY_CHECK
+from stepwatch.system.errors import InputError
+
+MANY_RANKS: Final = 16  # above which only a few are read in full
+
+
+class LoadedRun(NamedTuple):
+    run: StoredRun
+    stages: dict[str, RunAnalysis]  # the main one first
+    status: Status | None
+    standings: list[RankPosition]
+
+    def only(self, stage: str | None) -> "LoadedRun":
+        """None is all of them."""
+        if stage is None:
+            return self
+        check_stage(stage, list(self.stages), self.run.folder)
+        names = stage, *[SANITY_CHECK] * (stage == "fit")
+        return self._replace(stages={x: self.stages[x] for x in names if x in self.stages})
+
+    def report(self, by: str | None = "name") -> RunReport:
+        """With no `by`, windows are not read."""
+        main, *others = (self._on_one(name, by) for name in self.stages)
+        return with_hang(replace(main, other_stages=others), self.standings)
+
+    def _on_one(self, name: str, by: str | None) -> RunReport:
+        study, windows = self.stages[name], []
+        if by and any(process.windows for process in study.run.processes):
+            windows = read_windows(study.run, by)
+        status = latest_call_status(self.run, study.run) or self.status
+        return replace(analyse(study, windows, status), stage=name or None)
+
+
+def open_run(folders: list[Path]) -> LoadedRun:
+    run, files = read_job(folders)
+    if len(by_rank(files)) <= MANY_RANKS:
+        return of_few(with_processes(run, files))
+    return of_many(read_many(run, files))
+
+
+def of_few(run: StoredRun) -> LoadedRun:
+    in_stages = [each for each in run.processes if each.stages]
+    status = run_status(run, in_stages) if in_stages else None
+    standings = list(map(RankPosition.of, training_processes(run.processes)))
+    return LoadedRun(run, _studies(run, {}), status, standings)
+
+
+def of_many(overview: "JobOverview") -> LoadedRun:
+    run, outline, standings, everyone = overview
+    if not outline.launches and not outline.processes:
+        raise InputError(f"{run.folder} holds a run, but none of its files can be read")
+    trainers = {each.info.id for each in standings}
+    status = run_status(outline, [x for x in outline.processes if x.info.id in trainers])
+    return LoadedRun(run, _studies(run, everyone), status, standings)
+
+
+def _studies(run: StoredRun, everyone: dict[str, AllRanks]) -> dict[str, RunAnalysis]:
+    return {
+        name: RunAnalysis(part, everyone.get(name)) for name, part in split_by_stage(run).items()
+    }
+
+
+def read_job(folders: list[Path]) -> tuple[StoredRun, list[Path]]:
+    """The run with no processes yet, and their files."""
+    launched = read_launches(folders)
+    # Two runs of one script would pass for one that trained twice.
+    owners: dict[int, tuple[Path, set[str]]] = {}
+    for folder in folders if len(folders) > 1 else ():
+        files = rank_files(folder)
+        names = {file.name for file in files}
+        # Spawned loader workers may not know their rank, and take it to be 0.
+        ranks = set(by_rank(files))
+        for rank in ranks - {0} or ranks:
+            other, others = owners.setdefault(rank, (folder, names))
+            if names.isdisjoint(others):
+                raise InputError(
+                    f"{other} and {folder} both have rank {rank}, so they are not nodes of one "
+                    "job. Take each alone, or use `stepwatch compare`"
+                )
+    return launched
+
+
+def check_stage(stage: str, stages: list[str], folder: Path) -> None:
+    if not stage or stage not in stages:
+        names = ", ".join(filter(None, stages))
+        known = f"Give one of {names}" if names else "It has none, as no trainer ran"
+        raise InputError(f"{folder} has no stage {stage!r}. {known}")

@@ -1,0 +1,74 @@
+"""Reads the windows in a run folder."""
+
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from stepwatch.analysis.reports.one_trace import reduce_trace
+from stepwatch.analysis.reports.traces import combine
+from stepwatch.analysis.reports.windows import ReadWindow
+from stepwatch.analysis.schema.trace import TraceReport
+from stepwatch.analysis.trace.collectives import Calls, CollectiveSeries
+from stepwatch.analysis.trace.job import ReducedTrace
+from stepwatch.load.sources import TraceFile
+from stepwatch.load.traces import open_trace
+from stepwatch.store.folder import WINDOWS_FOLDER, summary_of
+from stepwatch.store.reader import StoredRun
+from stepwatch.store.records import storable
+from stepwatch.system.package import __version__
+from stepwatch.traces.errors import Unreadable
+
+
+def read_windows(run: StoredRun, by: str) -> list[ReadWindow]:
+    saved = [
+        (process.info.rank, each, process.folder / WINDOWS_FOLDER / Path(each.file_name).name)
+        for process in run.processes
+        for each in process.windows
+        if each.file_name
+    ]
+    return [
+        ReadWindow(rank, record, reduced)
+        for rank, record, path in saved
+        if (reduced := read_window(path, by))
+    ]
+
+
+def read_window(path: Path, by: str = "name") -> ReducedTrace | None:
+    """None if it has been replaced by a newer one, or is damaged."""
+    reduced = read_summary(path) if by == "name" else None
+    try:
+        reduced = reduced or reduce_trace(open_trace(TraceFile(str(path), None)), by)
+    except Unreadable:
+        return None
+    return reduced._replace(summary=replace(reduced.summary, file=storable(str(path))))
+
+
+def report_on_windows(paths: list[Path], notes: list[str]) -> TraceReport:
+    windows = list(filter(None, map(read_window, paths)))
+    if not windows:
+        raise OSError(f"the window was saved as {paths[0]}, but that can't be read")
+    if len({tuple(step.number for step in each.summary.step_phases) for each in windows}) > 1:
+        notes = [*notes, "Not all ranks read the request in time, so their steps differ."]
+    return combine(windows, notes)
+
+
+_Stored = tuple[str, ReducedTrace, list[tuple[CollectiveSeries, list[list[int]]]]]
+
+
+def write_summary(trace: Path, reduced: ReducedTrace) -> None:
+    calls = [(series, [x.tolist() for x in each]) for series, each in reduced.collectives.items()]
+    stored = (__version__, reduced._replace(collectives={}), calls)
+    summary_of(trace).write_bytes(msgspec.msgpack.encode(stored))
+
+
+def read_summary(trace: Path) -> ReducedTrace | None:
+    try:
+        version, reduced, calls = msgspec.msgpack.decode(
+            summary_of(trace).read_bytes(), type=_Stored
+        )
+        collectives = {series: Calls(*np.array(each, np.int64)) for series, each in calls}
+    except (OSError, ValueError, TypeError, msgspec.DecodeError):
+        return None
+    return reduced._replace(collectives=collectives) if version == __version__ else None

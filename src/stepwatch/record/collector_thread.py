@@ -1,0 +1,101 @@
+"""The thread on which all collecting is done.
+
+The script's signal handlers never run there, so nothing that they raise can cut our work short.
+"""
+
+from collections.abc import Callable
+
+from stepwatch.record import faults
+from stepwatch.record.native.core import core
+from stepwatch.record.native.signals import signals
+from stepwatch.record.threads import Mailbox, ThreadEvent, start_thread
+from stepwatch.system.unpatched import thread, time
+
+Job = Callable[[], None]
+
+_TICK_S, _PATIENCE_NS = 0.8, 150_000_000  # with time to write, a kill loses under a second
+_FIRST_GLANCE_S = 0.2  # so that a run of seconds shows how its memory grows
+_LAST_JOB_S = 2.0  # by when the signal has ended the process in any case
+
+
+class CollectorThread:
+    def __init__(self, tick: Job, glance: Job, before_dying: Job) -> None:
+        """`glance` is a cheap job that comes between the ticks of a young run."""
+        self._tick, self._glance, self._before_dying = tick, glance, before_dying
+        self._jobs = Mailbox[tuple[Job, ThreadEvent] | None]()
+        self._lock = thread.RLock()  # for jobs that are done before there is a thread
+        self._thread_id: int | None = None
+        self._has_thread = False
+        self._glance_s = _TICK_S
+
+    def start(self, *, hurry: bool = False) -> bool:
+        if hurry:
+            self._glance_s = _FIRST_GLANCE_S
+        if not self._has_thread:
+            self._has_thread = start_thread(self._run, "writing as the run goes on", self.stop)
+            if self._has_thread:
+                self._delay_death()
+        return self._has_thread
+
+    def slow_down(self) -> None:
+        self._glance_s = min(_TICK_S, self._glance_s * 1.1)
+
+    def stop(self) -> None:
+        signals.allow_death()
+        self._has_thread = False
+        self._jobs.put(None)
+
+    @property
+    def is_current(self) -> bool:
+        return thread.get_ident() == self._thread_id
+
+    def do(self, job: Job, timeout_s: float) -> bool:
+        """Return whether the job was done in time. Ctrl-C and the like are raised after it."""
+        if not self._has_thread or self.is_current:
+            self._do_now(job)
+            return True
+        done, deadline, interruption = ThreadEvent(), time.monotonic() + timeout_s, None
+        self._jobs.put((job, done))
+        core.be_patient(0)
+        while not done.is_set and time.monotonic() < deadline:
+            try:
+                done.wait(deadline - time.monotonic())
+            except BaseException as error:
+                interruption = error
+        if interruption:
+            raise interruption
+        return done.is_set
+
+    def _delay_death(self) -> None:
+        def wait() -> None:
+            if core.idle(signals.wait_for_death, (turn, core.own_threads)):
+                self.do(self._before_dying, _LAST_JOB_S)
+                signals.die_if_due()
+
+        turn = signals.delay_death()
+        if turn and not start_thread(wait, "saving at a signal", signals.allow_death):
+            signals.allow_death()
+
+    def _do_now(self, job: Job) -> None:
+        with self._lock, faults.contained("recording"):
+            job()
+
+    def _run(self) -> None:
+        self._thread_id = thread.get_ident()
+        due_at = tick_at = time.monotonic()
+        while True:
+            if self._jobs.wait(due_at - time.monotonic()):
+                if not (item := self._jobs.get()):
+                    return
+                self._do_now(item[0])
+                item[1].set()
+            if self._has_thread and (now := time.monotonic()) >= due_at:
+                self.slow_down()
+                is_tick = now >= tick_at
+                tick_at = now + _TICK_S if is_tick else tick_at
+                due_at = now + self._glance_s
+                due_at = tick_at if due_at > tick_at - self._glance_s / 2 else due_at
+                core.be_patient(0 if self._jobs else _PATIENCE_NS)
+                self._do_now(self._tick if is_tick else self._glance)
+                core.be_patient(0)
+                core.collect_soon()

@@ -1,0 +1,1 @@
+"""Times phases on the GPU's stream, and reads the driver's figures."""

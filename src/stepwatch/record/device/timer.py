@@ -1,0 +1,189 @@
+"""Marks the edges of phases on the device's stream, and reads each mark once it has been passed.
+
+It runs only for the training thread, never during graph capture, and never waits for the device.
+"""
+
+from collections import deque
+from typing import Any
+
+from stepwatch.record import faults
+from stepwatch.record.accelerator import Accelerator, initialised_check
+from stepwatch.record.device.pace import DevicePace
+from stepwatch.record.device.slices import Edge, Slicer
+from stepwatch.record.native.core import core
+from stepwatch.record.native.events import CODE_COUNT, IN_BACKWARD, RAISED, Event, Guide, bits
+from stepwatch.record.native.uncompiled import uncompiled
+from stepwatch.record.steps.counting import counts
+
+_STEP_ENDS = (Event.OPTIMIZER_END, Event.STEP)
+# What follows these, or a loader's end, is too rare and too long to be estimated from a sample.
+_RARE = (
+    Event.CHECKPOINT,
+    Event.COMPILE,
+    Event.ITERATE,
+    Event.DROPPED,
+    Event.EVAL_MODE,
+    Event.STALL,
+    Event.STAGE,
+    Event.VALIDATE,
+    Event.VALIDATE_END,
+)
+_BATCHES = (Event.BATCH, Event.EXTRA_BATCH)
+_ON_THE_MODELS_STREAM = (Event.BACKWARD, Event.OPTIMIZER, *_BATCHES)
+# They are logged for the training thread, which is blocked meanwhile.
+_ON_AUTOGRADS_THREAD = (Event.SYNC, Event.COMPILE, Event.COMPILE_END)
+_WHILE_SKIPPING = bits(Event.FETCH, Event.FETCH_END, Event.LOAD, *_STEP_ENDS, *_BATCHES, *_RARE)
+_WHILE_DORMANT = bits(Event.ITERATE, Event.SETUP, Event.TRAIN_MODE, Event.STAGE)
+_WHILE_TIMING = bits(*range(CODE_COUNT)) & ~bits(Event.BATCH_SIZE)
+
+_EDGES_BEFORE_DORMANT = 1000
+_MAX_UNREAD = 512
+_SEARCH_INTERVAL_NS = 250_000_000
+_BLOCKED_NS = 50_000  # recording an event takes a few µs, unless it has to wait for room
+_HIDDEN_COST = 0.1  # behind a backlog the host's part is free, but the device still has a mark
+
+
+class DeviceTimer:
+    def __init__(self) -> None:
+        self.accelerator: Accelerator | None = None
+        self.thread = core.thread_number()
+        self._is_initialised = initialised_check()
+        self._has_trained = self._batch_at_hand = self._has_loaded = self._is_open = False
+        self._guide = Guide.NOBODY
+        self._validations = self._search_due_ns = self._edges_without_device = 0
+        self._pace, self._slicer = DevicePace(), Slicer()
+        self._stream: Any = None
+        self._unread: deque[tuple[Edge, Any]] = deque()
+        self._read: deque[Edge] = deque()  # taken by the collector's thread
+        self._last_read: Any = None
+        self._pool: list[Any] = []
+
+    def start(self) -> None:
+        if self._is_initialised:
+            core.set_hook("on_edge", self._on_edge)
+            core.watch_edges(_WHILE_TIMING)
+
+    def stop(self) -> None:
+        core.watch_edges(0)
+        core.set_hook("on_edge", None)
+
+    def look_again(self) -> None:
+        """From any thread: wake up if the script has initialised a device after all."""
+        is_dormant = self._edges_without_device >= _EDGES_BEFORE_DORMANT
+        if is_dormant and self._is_initialised and self._is_initialised():
+            self._edges_without_device = 0
+            core.watch_edges(_WHILE_TIMING)
+
+    def read_finished(self) -> None:
+        """Read the marks that the device has passed since the last edge."""
+        device = self.accelerator
+        if device and core.thread_number() == self.thread:
+            with faults.contained("device timing"), device.selected():
+                if not device.is_capturing():
+                    self._read_passed()
+
+    def take_slices(self) -> bytes:
+        """From the collector's thread."""
+        for _ in range(len(self._read)):
+            self._slicer.add(self._read.popleft())
+        return self._slicer.take(final=not core.is_recording())
+
+    @uncompiled
+    def _on_edge(self, code: int, time_ns: int, detail: int) -> None:
+        try:
+            is_autograds = detail == IN_BACKWARD and code in _ON_AUTOGRADS_THREAD
+            if not (is_autograds or self._is_training_thread(code)):
+                return
+            if code in (Event.GC, Event.GC_END) and not detail:
+                return  # the youngest generation is collected often, in less time than a mark takes
+            self._follow(code, time_ns, detail)
+            if (self._is_open or self._pace.is_timing) and (device := self._find(time_ns)):
+                with device.selected():
+                    self._mark(device, Edge(code, detail, time_ns))
+                core.watch_edges(_WHILE_TIMING if self._pace.is_timing else _WHILE_SKIPPING)
+        except Exception as error:
+            self.stop()
+            self._unread.clear()
+            faults.report("device timing", error)
+
+    def _is_training_thread(self, code: int) -> bool:
+        thread = core.thread_number()
+        if (code in _STEP_ENDS and not self._has_trained) or code == Event.STAGE:
+            self._has_trained = True
+            if thread != self.thread:
+                self.thread, self._is_open, self._batch_at_hand = thread, False, False
+        return thread == self.thread
+
+    def _follow(self, code: int, time_ns: int, detail: int) -> None:
+        """Steps are sampled. The stretch from a rare event to the next step is always timed."""
+        if code == Event.STAGE:
+            self._guide, self._validations, self._has_loaded = detail, 0, False
+        self._validations += (code == Event.VALIDATE) - (code == Event.VALIDATE_END)
+        self._has_loaded |= code == Event.LOAD
+        if self._guide == Guide.NOBODY:
+            # A step runs from fetch to fetch, or from optimizer to optimizer where there are none.
+            starts_step = code == Event.FETCH or (code in _STEP_ENDS and not self._batch_at_hand)
+        else:  # batches that share a load are timed together
+            is_unloaded = self._validations > 0 or not self._has_loaded
+            starts_step = code == Event.LOAD or (code in _BATCHES and is_unloaded)
+        ran_out = code == Event.FETCH_END and detail == RAISED
+        if code == Event.FETCH or code in _STEP_ENDS or ran_out:
+            self._batch_at_hand = code == Event.FETCH
+        if starts_step:
+            self._pace.start_step(time_ns, counts().backwards)
+        self._pace.is_timing |= ran_out or code in _RARE
+        # A prefetcher fetches on a stream of its own, but a graph's replays show nothing else.
+        if code in _ON_THE_MODELS_STREAM or (starts_step and not self._pace.has_just_trained):
+            self._stream = None
+
+    def _find(self, time_ns: int) -> Accelerator | None:
+        if self.accelerator:
+            return self.accelerator
+        if not (self._is_initialised and self._is_initialised()):
+            # A script that trains on the CPU with a CUDA build of torch need not keep paying.
+            self._edges_without_device += 1
+            if self._edges_without_device == _EDGES_BEFORE_DORMANT:
+                core.watch_edges(_WHILE_DORMANT)
+        elif time_ns >= self._search_due_ns:
+            self.look_again()
+            self._search_due_ns = time_ns + _SEARCH_INTERVAL_NS
+            if found := Accelerator.find():
+                found.identify()
+                self.accelerator = found
+        return self.accelerator
+
+    def _mark(self, device: Accelerator, edge: Edge) -> None:
+        if device.is_capturing():
+            self._is_open = False
+            return
+        self._read_passed()
+        if len(self._unread) >= _MAX_UNREAD:
+            self._is_open = False
+            return
+        if self._stream is None:
+            self._stream = device.current_stream()
+        is_hidden = bool(self._unread)
+        edge.is_first, self._is_open = not self._is_open, self._pace.is_timing
+        edge.guide, edge.is_validating = self._guide, self._validations > 0
+        edge.found_idle = not is_hidden and self._stream.query()
+        event = self._pool.pop() if self._pool else device.new_event()
+        edge.marked_ns = edge.earliest_ns = core.now_ns()
+        event.record(self._stream)
+        recording_ns = core.now_ns() - edge.marked_ns
+        edge.found_queue_full = recording_ns > _BLOCKED_NS and not edge.found_idle
+        self._unread.append((edge, event))
+        cost_ns = edge.marked_ns - edge.host_ns + recording_ns * (not edge.found_queue_full)
+        self._pace.cost_ns += cost_ns * (_HIDDEN_COST if is_hidden else 1)
+
+    def _read_passed(self) -> None:
+        while self._unread:
+            (edge, event), asked_ns = self._unread[0], core.now_ns()
+            if not event.query():
+                edge.earliest_ns = asked_ns
+                return
+            edge.latest_ns = core.now_ns()
+            if self._last_read is not None:
+                edge.elapsed_ns = round(self._last_read.elapsed_time(event) * 1e6)
+                self._pool.append(self._last_read)
+            self._last_read = event
+            self._read.append(self._unread.popleft()[0])

@@ -1,0 +1,1 @@
+"""A run's start, its child processes, its standstills and its upload."""

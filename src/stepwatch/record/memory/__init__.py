@@ -1,0 +1,1 @@
+"""The memory of a process, its workers and its GPU, with their CPU and disk use."""

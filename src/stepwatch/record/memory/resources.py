@@ -1,0 +1,123 @@
+"""CPU, memory and disk use of this process and its workers, and of the device."""
+
+import contextlib
+import sys
+from typing import Any
+
+import msgspec
+import psutil
+
+from stepwatch.record.accelerator import Accelerator
+from stepwatch.record.device.nvml import NvmlReader
+from stepwatch.record.native.core import core
+from stepwatch.store.records import ResourceReading
+from stepwatch.system.attributes import stored
+from stepwatch.system.limits import Limits, scheduler_times_s
+from stepwatch.system.unpatched import times
+
+_BLOCK_BYTES = 512
+_LIMITS_INTERVAL_NS = 30_000_000_000
+_PEAKS = (
+    "memory_bytes",
+    "worker_memory_bytes",
+    "workers",
+    "device_memory_bytes",
+    "device_reserved_bytes",
+)
+
+
+class ResourceSampler:
+    def __init__(self, training_thread_id: int | None) -> None:
+        self._thread_id = training_thread_id
+        self._limits = Limits()
+        self._cores, self._limits_read_ns = 0.0, 0
+        self._room_bytes = 0  # free memory plus our own
+        self._process = psutil.Process()
+        self._worker_cpu_s = 0.0
+        self._utilization: NvmlReader | None = None
+
+    def sample(self, now_ns: int, accelerator: Accelerator | None) -> ResourceReading:
+        cpu = times()
+        # Workers that have ended are in the totals that the system keeps for a process's children.
+        worker_cpu_s = cpu.children_user + cpu.children_system
+        read_bytes = _own_read_bytes(self._process)
+        worker_memory_bytes = workers = 0
+        for pid in _worker_pids():
+            core.make_way()
+            with contextlib.suppress(psutil.Error):
+                worker = psutil.Process(pid)
+                worker_cpu = worker.cpu_times()
+                worker_cpu_s += worker_cpu.user + worker_cpu.system
+                memory_bytes = worker.memory_info().rss
+                worker_memory_bytes += memory_bytes
+                workers += memory_bytes > 0
+                if read_bytes is not None:
+                    read_bytes += _read_bytes(worker) or 0
+        self._worker_cpu_s = max(self._worker_cpu_s, worker_cpu_s)
+        core.make_way()
+        own_bytes = self._process.memory_info().rss
+        if not self._cores or now_ns - self._limits_read_ns > _LIMITS_INTERVAL_NS:
+            self._room_bytes = self._limits.free_memory_bytes() + own_bytes + worker_memory_bytes
+            self._cores, self._limits_read_ns = self._limits.cores(), now_ns
+        core.make_way()
+        thread_s = scheduler_times_s(self._thread_id) if self._thread_id else None
+        sample = ResourceReading(
+            time_ns=now_ns,
+            cpu_s=cpu.user + cpu.system,
+            worker_cpu_s=self._worker_cpu_s,
+            memory_bytes=own_bytes,
+            worker_memory_bytes=worker_memory_bytes,
+            workers=workers,
+            read_bytes=read_bytes,
+            cores=self._cores,
+            free_memory_bytes=max(0, self._room_bytes - own_bytes - worker_memory_bytes),
+            thread_cpu_s=thread_s[0] if thread_s else None,
+            thread_queued_s=thread_s[1] if thread_s else None,
+        )
+        return self._with_device(sample, accelerator) if accelerator else sample
+
+    def _with_device(self, sample: ResourceReading, accelerator: Accelerator) -> ResourceReading:
+        statistics = accelerator.memory_statistics()
+        used = self._utilization = self._utilization or NvmlReader(accelerator.uuid)
+        used.read(sample.time_ns)
+        return msgspec.structs.replace(
+            sample,
+            device_memory_bytes=statistics.get("allocated_bytes.all.peak"),
+            device_reserved_bytes=statistics.get("reserved_bytes.all.current"),
+            allocator_retries=statistics.get("num_alloc_retries"),
+            device_utilization_total=used.total,
+            device_utilization_samples=used.readings,
+            device_is_shared=used.is_shared,
+        )
+
+
+def combine_samples(earlier: ResourceReading, later: ResourceReading) -> ResourceReading:
+    peaks = {
+        name: max(getattr(earlier, name) or 0, getattr(later, name))
+        for name in _PEAKS
+        if getattr(later, name) is not None
+    }
+    return msgspec.structs.replace(later, **peaks)
+
+
+def _own_read_bytes(process: psutil.Process) -> int | None:
+    """On Linux, psutil's count can be had without opening a file."""
+    usage: Any = sys.modules.get("resource")  # as psutil imported it: it may be the script's own
+    if not (sys.platform == "linux" and "getrusage" in stored(usage)):
+        return _read_bytes(process)
+    both = usage.RUSAGE_SELF, usage.RUSAGE_CHILDREN
+    return int(sum(usage.getrusage(each).ru_inblock for each in both)) * _BLOCK_BYTES
+
+
+def _read_bytes(process: psutil.Process) -> int | None:
+    try:
+        return process.io_counters().read_bytes
+    except (AttributeError, NotImplementedError, ValueError, OSError, psutil.Error):
+        return None  # macOS and some sandboxes keep no count
+
+
+def _worker_pids() -> list[int]:
+    # `active_children()` would reap them, and psutil would scan every process on the machine.
+    children = getattr(sys.modules.get("multiprocessing.process"), "_children", ())
+    launchers = [getattr(child, "_popen", None) for child in list(children)]
+    return [launcher.pid for launcher in launchers if launcher and launcher.returncode is None]

@@ -1,0 +1,1 @@
+"""Samples the stacks of a process's threads."""

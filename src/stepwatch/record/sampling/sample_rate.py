@@ -1,0 +1,102 @@
+"""How often to sample: densely while a run is young, and always within a budget."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+
+from stepwatch.record.sampling.samples import Sample
+from stepwatch.store.rows import BACKWARD, OPTIMIZER, VALIDATION
+from stepwatch.store.samples import NO_THREAD, State
+from stepwatch.system.unpatched import time
+
+# 2,500 samples put a share within 3 points, all but three times in a thousand.
+_YOUNG_HZ, _YOUNG_S = 125.0, 20.0
+# After that the rate falls as the root of the age, and so samples grow as it.
+_HZ_AT_ONE_SECOND, _LAST_HZ = 141.0, 2.0
+_LEAST_NEED = 1 / 3  # of the young rate, since rare work and single steps need samples too
+_RECENT = 128  # samples by which the need is judged
+_TRAINING = (BACKWARD, OPTIMIZER)
+_BUDGET = 0.005  # of the wall time
+_CREDIT_NS = 250_000_000  # so that a short run has enough samples, even dear ones
+_FORK_NS = 6_000_000  # after a fork, each page that we write to is copied
+_USUAL_NS = 100_000  # for a sample, until some have been measured
+
+
+class SampleRate:
+    def __init__(self, is_worker: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        self.period_ns = 1e9 / _YOUNG_HZ
+        self._young_s = 0 if is_worker else _YOUNG_S  # the samples of several are added up
+        self._is_fixed = False
+        self._clock = clock
+        self._started_s = self._adjusted_s = clock()
+        self._credit_ns: float = _CREDIT_NS
+        self._sampler_cpu_ns = self._taken = self._processing_ns = 0
+        # The lower of two counts, so that a one-off cost does not pass for that of each sample.
+        self._costs_ns = deque[float]([_USUAL_NS], maxlen=2)
+        self._recent = deque[Sample](maxlen=_RECENT)
+        self._need: float | None = None  # as a share of the full rate
+
+    def fix(self, hz: float | None) -> None:
+        self._is_fixed = hz is not None
+        self.period_ns = 1e9 / hz if hz else self.period_ns
+
+    def count_fork(self) -> None:
+        """A loop that keeps forking has spent its credit on that."""
+        self._credit_ns -= _FORK_NS
+
+    def judge_need(self, samples: list[Sample], *, only_trains: bool) -> None:
+        """The greatest need so far holds, since a loop may go back to what it did earlier."""
+        if not only_trains:
+            self._need = 1.0
+        elif samples and self._need != 1 and self._adjusted_s - self._started_s <= self._young_s:
+            self._recent += (
+                x for x in samples if x.thread != NO_THREAD or not x.state & State.BLOCKED
+            )
+            # Set-up and the wait for a first batch say nothing about the loop.
+            in_loop = list(itertools.dropwhile(lambda x: x.phase not in _TRAINING, self._recent))
+            if len(in_loop) >= _RECENT / 2:
+                self._need = min(max(_need_of(in_loop), self._need or _LEAST_NEED), 1.0)
+            elif self._need:
+                self._need = 1.0
+
+    def adjust(self, taken: int, sampler_cpu_ns: int, processing_ns: int) -> None:
+        """The first two are totals, read at one moment. The last is since the previous call."""
+        now_s, samples = self._clock(), taken - self._taken
+        self._processing_ns += processing_ns
+        self._credit_ns += (now_s - self._adjusted_s) * 1e9 * _BUDGET
+        if samples > 0:
+            cost_ns = max(0, sampler_cpu_ns - self._sampler_cpu_ns) + self._processing_ns
+            self._costs_ns.append(cost_ns / samples)
+            self._credit_ns -= cost_ns
+            self._sampler_cpu_ns, self._taken, self._processing_ns = sampler_cpu_ns, taken, 0
+        self._credit_ns, self._adjusted_s = min(max(self._credit_ns, 0), _CREDIT_NS), now_s
+        if self._is_fixed:
+            return
+        age_s = max(now_s - self._started_s, 1)
+        hz = _YOUNG_HZ if age_s <= self._young_s else _HZ_AT_ONE_SECOND / math.sqrt(age_s)
+        allowance_ns = _BUDGET * 1e9 + self._credit_ns / 2  # for the next second
+        hz = min(hz, _YOUNG_HZ * (self._need or 1), allowance_ns / min(self._costs_ns))
+        self.period_ns = 1e9 / max(hz, _LAST_HZ)
+
+
+def _need_of(samples: list[Sample]) -> float:
+    """The largest variance that a share can have in this loop, over the largest in any loop.
+
+    Phases are timed exactly, and samples only divide each. A part q of a phase of size w has a
+    variance that goes with w q (1 - q). No part is nearer a half than a place that holds more.
+    """
+    phases: dict[int | None, dict[int, float]] = {}
+    for each in samples:
+        is_timed = each.thread == samples[0].thread and each.phase != VALIDATION
+        places = phases.setdefault(each.phase if is_timed else None, {})
+        places[each.stack] = places.get(each.stack, 0.0) + each.weight_ns
+    # Other threads' work, and validation, which the report may join to other phases.
+    untimed_ns = sum(phases.pop(None, {}).values())
+    total_ns = largest_ns = 0.0
+    for places in phases.values():
+        phase_ns = sum(places.values())
+        part = max(0.5, max(places.values()) / phase_ns)
+        total_ns += phase_ns
+        largest_ns = max(largest_ns, phase_ns * 4 * part * (1 - part))
+    return (largest_ns + untimed_ns) / total_ns if total_ns else 1.0

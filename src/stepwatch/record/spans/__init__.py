@@ -1,0 +1,1 @@
+"""The user's own spans, and cProfile for those that are chosen."""

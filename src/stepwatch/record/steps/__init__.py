@@ -1,0 +1,1 @@
+"""Finds the steps and phases in the log of events."""

@@ -1,0 +1,1 @@
+"""Reports as text in 80 columns."""

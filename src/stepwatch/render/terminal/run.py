@@ -1,0 +1,244 @@
+"""A run's report in 80 columns. Colour adds emphasis and carries no meaning."""
+
+import os
+from collections.abc import Iterator
+from itertools import chain
+from typing import TextIO
+
+from rich.text import Text
+
+from stepwatch.analysis.schema.run import (
+    Outlier,
+    Quantiles,
+    RunReport,
+    SlowerPart,
+    Windows,
+    is_on_device,
+    shown_stages,
+)
+from stepwatch.render.phases import table_of
+from stepwatch.render.terminal.findings import bound, verdict
+from stepwatch.render.terminal.hottest import hottest_lines
+from stepwatch.render.terminal.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
+from stepwatch.render.terminal.phases import phase_lines
+from stepwatch.render.terminal.trace_tables import kernel_table, module_table, operator_table
+from stepwatch.render.widths import padded
+from stepwatch.render.wording import command_of, status_of
+from stepwatch.store.folder import PAGE_NAME
+from stepwatch.store.records import SANITY_CHECK
+from stepwatch.system.locations import is_url
+from stepwatch.system.units import count, counted, duration, figure, flop_count, size
+
+_LARGEST_SPANS = 10
+_STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
+
+
+def run_text(
+    report: RunReport,
+    for_stream: TextIO | None = None,
+    sort_by: str | None = None,
+    rows: int = ROWS,
+    has_page: bool = False,
+) -> str:
+    def sections(layout: Layout) -> Iterator[Iterator[Text]]:
+        for each in shown_stages(report):
+            yield from _Page(each, layout).sections(sort_by, rows)
+        yield _Page(report, layout).files(has_page)
+
+    return page(sections, for_stream)
+
+
+class _Page:
+    def __init__(self, report: RunReport, layout: Layout) -> None:
+        self._report, self._layout = report, layout
+
+    def sections(self, sort_by: str | None, rows: int) -> list[Iterator[Text]]:
+        report, layout = self._report, self._layout
+        return [
+            heading(report, layout),
+            chain(bound(report, layout), verdict(report.verdict, report.findings, layout)),
+            self._steps(),
+            phase_lines(table_of(report.phases), layout),
+            rank_spread(report, layout),
+            hottest_lines(report, layout),
+            self._spans(),
+            *window_sections(report, layout, sort_by, rows),
+            self._resources(),
+            layout.notes(report.notes),
+        ]
+
+    def files(self, has_page: bool) -> Iterator[Text]:
+        saved = [os.path.basename(each.path) for each in self._report.function_profiles]
+        if saved:
+            more = f", and {len(saved) - 3:,} more" * (len(saved) > 3)
+            yield from self._layout.labelled("Profiles", ", ".join(saved[:3]) + more)
+        folder = _short_path(self._report.run.path)
+        yield from self._layout.labelled("Run folder", folder)
+        if has_page:
+            yield from self._layout.labelled("Page", f"{folder.rstrip('/')}/{PAGE_NAME}")
+
+    def _steps(self) -> Iterator[Text]:
+        report, steps = self._report, self._report.steps
+        if steps.count:
+            parts = [counted(steps.count, "step"), counted(steps.updates, "update")]
+            if report.stage and not steps.updates:
+                del parts[1]
+            if steps.validation_batches:
+                parts.append(counted(steps.validation_batches, "validation batch", "es"))
+            per_rank = " per rank" if report.ranks > 1 else ""
+            yield from self._layout.labelled("Steps", ", ".join(parts) + per_rank)
+        if steps.median_s is not None and steps.p95_s is not None:
+            typical = f"median {duration(steps.median_s)}, p95 {duration(steps.p95_s)}"
+            if steps.samples_per_s:
+                typical += f"; {figure(steps.samples_per_s)} samples/s"
+            if steps.tokens_per_s:
+                typical += f"; {figure(steps.tokens_per_s)} tokens/s"
+            yield from self._layout.labelled("Step time", typical)
+        if steps.warmup_count:
+            warmup = f"{counted(steps.warmup_count, 'step')} in {duration(steps.warmup_s)}"
+            yield from self._layout.labelled("Warm-up", f"{warmup}, left out of step time")
+        if steps.window_count:
+            slowed = counted(steps.window_count, "step")
+            slowed += ", left out of step time and findings but not of phases"
+            yield from self._layout.labelled("In windows", slowed)
+        if report.loop_s:
+            times = f"{duration(report.loop_s)}, after {duration(report.startup_s)} of start-up"
+            yield from self._layout.labelled("Loop", times)
+        for check in (each for each in report.other_stages if each.stage == SANITY_CHECK):
+            batches = f"{counted(check.steps.count, 'batch', 'es')} in {duration(check.loop_s)}"
+            yield from self._layout.labelled("Sanity", f"{batches}, as part of start-up")
+
+    def _spans(self) -> Iterator[Text]:
+        spans = self._report.spans
+        if not spans:
+            return
+        titles = {"Total": "total_s", "Self": "self_s", "Median": "median_s", "Max": "max_s"}
+        if is_on_device(self._report):  # the other figures hold its waiting too
+            spans, titles = sorted(spans, key=lambda x: -x.host_s), {"Host": "host_s"}
+        elif self._report.stage:  # a trainer's nest deeply, and have long names
+            spans, titles = sorted(spans, key=lambda x: -x.self_s), dict(list(titles.items())[:2])
+        shown = spans[:_LARGEST_SPANS]
+        calls_width = max(7, *(len(count(span.calls)) + 2 for span in shown))
+        name_width = WIDTH - calls_width - len(titles) * 10
+        columns = "".join(f"{title:>10}" for title in titles)
+        yield Text(f"{'Span':<{name_width}}{'Calls':>{calls_width}}{columns}", "bold")
+        for span in shown:
+            yield Text(
+                padded(self._layout.safe(span.name), name_width)
+                + f"{count(span.calls):>{calls_width}}"
+                + "".join(f"{duration(getattr(span, key)):>10}" for key in titles.values())
+            )
+        yield from self._layout.more(len(spans) - len(shown))
+
+    def _resources(self) -> Iterator[Text]:
+        used = self._report.resources
+        if not used:
+            return
+        process = _usage(used.cpu_cores, used.memory_bytes)
+        if used.read_bytes:
+            process += f"; {size(used.read_bytes)} read from disk"
+        yield from self._layout.labelled("Process", process)
+        if used.workers:
+            workers = _usage(used.worker_cpu_cores, used.worker_memory_bytes)
+            yield from self._layout.labelled("Workers", f"{used.workers}, together {workers}")
+        if used.device_memory_bytes is not None:
+            parts = [f"peak memory {size(used.device_memory_bytes)}"]
+            if used.device_utilization is not None and self._report.device_busy_share is None:
+                parts.insert(0, f"{used.device_utilization:.0%} utilisation")
+            if used.allocator_retries:
+                parts.append(f"allocator retries {used.allocator_retries:,}")
+            yield from self._layout.labelled("Device", ", ".join(parts))
+
+
+def heading(report: RunReport, layout: Layout) -> Iterator[Text]:
+    status = layout.safe(status_of(report))
+    yield Text.assemble(
+        ("stepwatch".ljust(LABEL_WIDTH + 1), "bold"),
+        padded(layout.safe(command_of(report)), WIDTH - LABEL_WIDTH - 3 - len(status)) + "  ",
+        (status, _STATUS_STYLES.get(report.status, "red")),
+    )
+
+
+def _usage(cores: float | None, memory_bytes: int) -> str:
+    memory = f"peak memory {size(memory_bytes)}"
+    return memory if cores is None else f"{cores:.1f} CPU cores, {memory}"
+
+
+def _short_path(path: str) -> str:
+    try:
+        return path if is_url(path) else min(path, os.path.relpath(path), key=len)
+    except (OSError, ValueError):
+        return path
+
+
+_SHOWN = 5
+
+
+def rank_spread(report: RunReport, layout: Layout) -> Iterator[Text]:
+    if not (spread := report.rank_spread):
+        return
+
+    def row(label: str, of: Quantiles) -> list[str]:
+        return [label, *map(duration, (of.min, of.median, of.p95, of.max))]
+
+    titles = ["A step, across ranks", "Least", "Median", "p95", "Most"]
+    yield from layout.table(titles, [row("work", spread.work_s), row("waiting", spread.sync_s)])
+    yield from rank_table("Ranks with the most work", spread.outliers[:_SHOWN], layout)
+    yield from layout.more(len(spread.outliers) - _SHOWN)
+
+
+def rank_table(title: str, ranks: list[Outlier], layout: Layout) -> Iterator[Text]:
+    cells = [[f"{x.rank} on {x.host}", duration(x.work_s), duration(x.sync_s)] for x in ranks]
+    return layout.table([title, "Work", "Waiting"], cells)
+
+
+def window_sections(
+    report: RunReport, layout: Layout, sort_by: str | None, rows: int
+) -> list[Iterator[Text]]:
+    if not report.windows.requested:
+        return []
+    return [
+        _overview(report.windows, layout),
+        _slowdown(report.windows, layout),
+        operator_table(report.operators, layout, sort_by, rows),
+        module_table(report.modules, layout, rows),
+        kernel_table(report.kernels, layout, rows),
+    ]
+
+
+def _overview(windows: Windows, layout: Layout) -> Iterator[Text]:
+    text = f"{windows.captured:,} captured of {windows.requested:,} requested"
+    if windows.kept:
+        which = "The tables below add up " + (
+            f"the {len(windows.kept):,} that are kept, with "
+            if len(windows.kept) < windows.captured
+            else ""
+        )
+        steps = sum(each.steps for each in windows.kept)
+        text += f", which stalled training for {duration(windows.stall_s)}. "
+        text += which + (f"{counted(steps, 'step')}." if steps else "all that was recorded.")
+    yield from layout.labelled("Windows", text)
+    if windows.flops_per_step and windows.flops_per_s:
+        text = f"{flop_count(windows.flops_per_step)}FLOP a step, at "
+        text += f"{flop_count(windows.flops_per_s)}FLOP/s"
+        if windows.utilization is not None:
+            text += f": {windows.utilization:.1%} of the peak"
+        yield from layout.labelled("Model", text)
+
+
+def _slowdown(windows: Windows, layout: Layout) -> Iterator[Text]:
+    if not (slowdown := windows.slowdown):
+        return
+    yield from layout.labelled(
+        "Slowdown",
+        f"A step takes {duration(slowdown.slow_s)} in the window at step {slowdown.slow_step:,}, "
+        f"against {duration(slowdown.normal_s)} in the one at step {slowdown.normal_step:,}.",
+    )
+
+    def row(change: SlowerPart) -> list[str]:
+        return [change.name, duration(change.normal_s), duration(change.slow_s)]
+
+    for title, changes in (("Operator", slowdown.operators), ("Module", slowdown.modules)):
+        yield from layout.table(
+            [f"{title}s that grew, a step", "Normal", "Slow"], list(map(row, changes[:_SHOWN]))
+        )

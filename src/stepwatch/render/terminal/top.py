@@ -1,0 +1,95 @@
+"""The live view, in as many lines as the terminal has."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from stepwatch.analysis.naming import in_its_file
+from stepwatch.analysis.reports.live import LiveReport
+from stepwatch.render.phases import table_of
+from stepwatch.render.terminal.findings import bound, evidence_and_advice
+from stepwatch.render.terminal.hottest import row_of
+from stepwatch.render.terminal.layout import WIDTH, Layout, spaced
+from stepwatch.render.terminal.phases import phase_lines
+from stepwatch.render.terminal.run import heading, rank_table
+from stepwatch.render.widths import fitted
+from stepwatch.render.wording import title_of
+from stepwatch.system.units import duration, figure
+
+_MOST_ROWS, _WORTH_A_ROW = 8, 0.01
+_CALL_WIDTH = 22
+_LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-=+*%#"
+
+
+def top_lines(
+    live: LiveReport, layout: Layout, height: int | None, silent_s: float = 0
+) -> list[Text]:
+    """`silent_s` is for how long no step has been added."""
+    for rows in range(_MOST_ROWS, 0, -1):
+        sections = [
+            [
+                *heading(live.report, layout),
+                *bound(live.report, layout),
+                *_pace(live, layout, silent_s),
+            ],
+            list(_findings(live, layout, rows)),
+            list(_phases(live, layout, rows)),
+            list(_lines(live, layout, rows)),
+            list(_ranks(live, layout, rows)),
+        ]
+        if len(lines := spaced(sections)) <= (height or len(lines)):
+            return lines
+    return [line for section in sections for line in section][:height]
+
+
+def _pace(live: LiveReport, layout: Layout, silent_s: float) -> Iterator[Text]:
+    report, steps = live.report, live.report.steps
+    if not (live.steps_per_s and steps.count):
+        yield from layout.labelled("Steps", "None so far.")
+        return
+    pace = figure(live.steps_per_s) if live.steps_per_s >= 0.1 else f"{live.steps_per_s:.2g}"
+    text = f"{live.steps:,} so far. In the last {duration(report.loop_s)}: {pace} steps/s"
+    for rate, unit in ((steps.samples_per_s, "samples"), (steps.tokens_per_s, "tokens")):
+        text += f", {figure(rate)} {unit}/s" if rate else ""
+    yield from layout.labelled("Steps", text)
+    if steps.median_s is not None and steps.p95_s is not None:
+        text = f"median {duration(steps.median_s)}, p95 {duration(steps.p95_s)}"
+        if report.status == "running" and silent_s > max(5, 5 * steps.p95_s):
+            text += f". No new step for {duration(silent_s)}"
+        yield from layout.labelled("Step time", text)
+        levels, top_s = _LEVELS if layout.block in _LEVELS else _ASCII_LEVELS, 2 * steps.p95_s
+        bars = (levels[min(len(levels) - 1, int(x / top_s * len(levels)))] for x in live.step_s)
+        yield from layout.labelled("", "".join(bars) if top_s else "")
+
+
+def _findings(live: LiveReport, layout: Layout, rows: int) -> Iterator[Text]:
+    findings = live.report.findings
+    if not findings:
+        yield from layout.labelled("Verdict", live.report.verdict)
+    for number, finding in enumerate(findings[: min(3, rows)], 1):
+        place = f", in {in_its_file(finding.where)}" if finding.where else ""
+        yield Text(fitted(layout.safe(f"{number}. {title_of(finding)}{place}"), WIDTH), "bold")
+        if rows > 2 * number + 1:
+            yield from evidence_and_advice(finding, layout)
+
+
+def _phases(live: LiveReport, layout: Layout, rows: int) -> Iterator[Text]:
+    table = table_of(live.report.phases)
+    largest = [row for row in table.rows if row.share >= _WORTH_A_ROW][: rows + 2]
+    return phase_lines(table._replace(rows=largest), layout)
+
+
+def _lines(live: LiveReport, layout: Layout, rows: int) -> Iterator[Text]:
+    report = live.report
+    hot = [(row_of(x), x.phase) for x in report.lines[:rows] if x.share >= _WORTH_A_ROW]
+    waits = any(each.kind == "input" for each in report.findings)
+    hot += [(row_of(x), "in workers") for x in report.worker_lines[: 2 * waits]]
+    cells = [
+        [x.place, fitted(layout.safe("".join(x.calls[-1:])), _CALL_WIDTH), phase, f"{x.share:.0%}"]
+        for x, phase in hot
+    ]
+    return layout.table(["Hottest lines", "Mostly in", "Phase", "Share"], cells, left=3)
+
+
+def _ranks(live: LiveReport, layout: Layout, rows: int) -> Iterator[Text]:
+    return rank_table("Slowest ranks, a step", live.slowest_ranks[: max(2, rows - 2)], layout)

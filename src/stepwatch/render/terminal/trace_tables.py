@@ -1,0 +1,97 @@
+"""The terminal's tables of operators, modules and kernels."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from stepwatch.analysis.schema.trace import Copy, Kernel, Module, Operator
+from stepwatch.analysis.trace.table_rows import arranged, costliest
+from stepwatch.render.columns import COLUMNS, cell
+from stepwatch.render.terminal.layout import Layout
+from stepwatch.render.widths import fitted
+from stepwatch.system.units import count, duration
+
+_STACK_FRAMES = 4
+_BY_CLASS = re.compile(r"^\w+_\d+\.")
+
+
+def operator_table(
+    operators: list[Operator],
+    layout: Layout,
+    sort_by: str | None,
+    limit: int | None,
+    limit_name: str = "--rows",
+    is_sorted: bool = False,
+) -> Iterator[Text]:
+    on_device = any(each.self_device_s for each in operators)
+    sort_by = sort_by or ("self_device_s" if on_device else "self_s")
+    shown = operators[:limit] if is_sorted else arranged(operators, sort_by, limit)
+    keys = ["calls", "self_s", "self_device_s" if on_device else "total_s"]
+    optional = ("flops_per_s", "self_device_memory_bytes" if on_device else "self_memory_bytes")
+    extra = [sort_by, *(key for key in optional if any(getattr(x, key) for x in shown))]
+    keys += [key for key in extra if key not in keys][:1]
+    lines = _table(layout, "Operator", [each.name for each in shown], shown, keys)
+    yield from (line for line in [next(lines, None)] if line)
+    for line, operator in zip(lines, shown, strict=True):
+        yield line
+        frames = list(filter(None, (operator.group or "").split(";")))
+        for frame in frames[: -_STACK_FRAMES - 1 : -1]:
+            yield Text(f"  {fitted(layout.safe(frame), 78)}", "dim")
+    yield from layout.more(len(operators) - len(shown), limit_name)
+
+
+def module_table(modules: list[Module], layout: Layout, limit: int | None) -> Iterator[Text]:
+    """The costliest, each under those that it is in."""
+    tree = costliest(modules, limit)
+    shown = [module for module, _ in tree]
+    names = [" " * min(depth, 12) + _module_name(module) for module, depth in tree]
+    on_device = any(each.forward_device_s for each in modules)
+    times = ["forward_device_s", "backward_device_s"] if on_device else ["forward_s", "backward_s"]
+    extra = [key for key in ("flops", "memory_bytes") if any(getattr(x, key) for x in shown)]
+    title = "Module, on the device" if on_device else "Module"
+    yield from _table(layout, title, names, shown, ["calls", *times, *extra])
+    yield from layout.more(len(modules) - len(shown), "--rows")
+    if len(modules) > 1 and (slowest := max(modules, key=lambda each: each.self_s)).self_s:
+        share = slowest.self_s / sum(each.self_s for each in modules)
+        text = f"{slowest.path}: {share:.0%} of the modules' time is its own"
+        yield from layout.labelled("Costliest", text)
+
+
+def _module_name(module: Module) -> str:
+    if _BY_CLASS.search(module.path):  # which grows too long to show whole
+        return module.path.removeprefix(f"{module.parent}.") or module.path
+    return module.path.partition(".")[2] or module.path
+
+
+def kernel_table(kernels: list[Kernel], layout: Layout, limit: int | None) -> Iterator[Text]:
+    shown = kernels[:limit]
+    names = [each.short_name for each in shown]
+    rows = [
+        [
+            each.short_name
+            + f" #{names[: at + 1].count(names[at])}" * (names.count(names[at]) > 1),
+            fitted(layout.safe(each.operator or "-"), 22),
+            count(each.calls),
+            duration(each.total_s),
+        ]
+        for at, each in enumerate(shown)
+    ]
+    yield from layout.table(["Kernel", "Launched by", "Calls", "Total"], rows, left=2)
+    yield from layout.more(len(kernels) - len(shown), "--rows")
+
+
+def copy_table(copies: list[Copy], layout: Layout, limit: int | None) -> Iterator[Text]:
+    shown = copies[:limit]
+    keys = ["calls", "total_s", "size_bytes", "bytes_per_s"]
+    return _table(layout, "Copy", [each.name for each in shown], shown, keys)
+
+
+def _table(
+    layout: Layout, title: str, names: list[str], rows: list[Any], keys: list[str]
+) -> Iterator[Text]:
+    cells = [
+        [name, *(cell(row, key) for key in keys)] for name, row in zip(names, rows, strict=True)
+    ]
+    return layout.table([title, *(COLUMNS[key][0] for key in keys)], cells)

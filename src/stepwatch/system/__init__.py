@@ -1,0 +1,1 @@
+"""Units, errors, stderr, secrets and processes: what knows nothing of profiling."""

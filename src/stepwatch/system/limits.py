@@ -1,0 +1,88 @@
+"""The cores and memory that this process may use, under its affinity and its cgroups."""
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from stepwatch.system.errors import may_pass
+from stepwatch.system.unpatched import getpid
+
+_NO_LIMIT = 1 << 60
+
+
+class Limits:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+        self._memory_groups = [
+            (folder, files)
+            for folder in self._cgroups("memory")
+            for files in (
+                ("memory.max", "memory.current", "inactive_file"),
+                ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+            )
+            if (_numbers(folder / files[0]) or [_NO_LIMIT])[0] < _NO_LIMIT
+        ]
+
+    def cores(self) -> float:
+        affinity = getattr(os, "sched_getaffinity", None)
+        limits = [float(len(affinity(getpid())) if affinity else os.cpu_count() or 1)]
+        for folder in self._cgroups("cpu"):
+            quota = _numbers(folder / "cpu.max") or (
+                _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+            )
+            if len(quota) == 2 and min(quota) > 0:
+                limits.append(quota[0] / quota[1])
+        return min(limits)
+
+    def free_memory_bytes(self) -> int:
+        free = [psutil.virtual_memory().available]
+        for folder, (limit_file, usage_file, cache_name) in self._memory_groups:
+            limit, usage = _numbers(folder / limit_file), _numbers(folder / usage_file)
+            if limit and usage:
+                cache = _named_number(folder / "memory.stat", cache_name)
+                free.append(max(0, limit[0] - usage[0] + cache))
+        return min(free)
+
+    def _cgroups(self, controller: str) -> Iterator[Path]:
+        """Our groups and those above them, in either version of the hierarchy."""
+        mount = self._root / "sys/fs/cgroup"
+        for line in _text(self._root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                top = mount / controller if controllers else mount
+                group = Path(path.lstrip("/"))
+                yield from (top / each for each in (group, *group.parents))
+
+
+def _text(path: Path | str) -> str:
+    try:
+        with io.FileIO(path) as file:  # a third of the cost of a text file
+            return file.read().decode()
+    except OSError as error:
+        if may_pass(error):  # which must not be taken for "no limit"
+            raise
+    except UnicodeError:
+        pass
+    return ""
+
+
+def _numbers(path: Path | str) -> list[int]:
+    """Empty for a missing file, and for "max"."""
+    try:
+        return [int(word) for word in _text(path).split()]
+    except ValueError:
+        return []
+
+
+def _named_number(path: Path, name: str) -> int:
+    pairs = (line.split() for line in _text(path).splitlines())
+    return next((int(pair[1]) for pair in pairs if pair[:1] == [name]), 0)
+
+
+def scheduler_times_s(thread_id: int) -> tuple[float, float] | None:
+    """How long one of our threads has run, and has waited for a core. Only Linux says."""
+    times = _numbers(f"/proc/self/task/{thread_id}/schedstat")
+    return (times[0] / 1e9, times[1] / 1e9) if len(times) >= 2 and times[0] else None

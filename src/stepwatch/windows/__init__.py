@@ -1,1 +1,0 @@
-"""Operator windows: when they are taken, and what becomes of them."""
