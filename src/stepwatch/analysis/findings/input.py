@@ -8,6 +8,7 @@ import numpy as np
 
 from stepwatch.analysis.run.calls import Call, in_words, is_public, public_name
 from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.run.handover import handover_s
 from stepwatch.analysis.run.ledger import STEP_WORK, Ledger
 from stepwatch.analysis.run.loader_model import Pipeline, advise
 from stepwatch.analysis.run.loop import Mask
@@ -71,6 +72,7 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         waiting_s=max(waited_s, source.saving_s) / ledger.steps,
         passes_per_step=_passes_per_step(ledger),
         stall_s=stall_s if uses_loader else 0.0,
+        handover_s=handover_s(ledger.subject),
         cores=ledger.subject.cores,
         torch_threads=ledger.subject.torch_threads or 1,
         on_device=ledger.subject.device is not None,

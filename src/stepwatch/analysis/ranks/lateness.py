@@ -95,6 +95,14 @@ def _is_within_drift(grid: RankStepGrid, late: Lateness) -> bool:
     return bool(late.late_s.mean() <= passes_s.mean())
 
 
+def drift_note(grid: RankStepGrid, late: Lateness) -> str:
+    who = f"rank {grid.digests[late.example].rank}" if len(late.rows) == 1 else "some ranks"
+    return (
+        f"The model ran slower on {who}, which cost {late.saving_share:.0%} of the loop. Over so "
+        f"short a time, uneven cores do that too. Record {DRIFT_S:.0f} s of steps to tell."
+    )
+
+
 def _onset(late_s: Floats) -> int:
     """The step from which on it is late, or 0 if it was from the start."""
     since = int(np.cumsum(late_s - late_s.mean() / 2).argmin()) + 1

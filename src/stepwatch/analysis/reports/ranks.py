@@ -8,8 +8,8 @@ from stepwatch.analysis.findings.communication import communication
 from stepwatch.analysis.findings.straggler import KINDS, has_work_of_its_own, straggler
 from stepwatch.analysis.naming import named_ranks
 from stepwatch.analysis.ranks.comparison import RankComparison
-from stepwatch.analysis.ranks.grid import RankStepGrid, spread_of
-from stepwatch.analysis.ranks.lateness import DRIFT_S, Lateness
+from stepwatch.analysis.ranks.grid import spread_of
+from stepwatch.analysis.ranks.lateness import Lateness, drift_note
 from stepwatch.analysis.reports.diagnosis import Diagnosis, in_order
 from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.savings import THREATS, WORTH_A_FINDING, verdict_on
@@ -35,7 +35,7 @@ def with_ranks(
     findings = [*findings, *filter(None, [communication(grid, subjects) if is_whole else None])]
     late = comparison.lateness
     if late and late.may_be_drift and not has_work_of_its_own(grid, late, subjects):
-        report = replace(report, notes=[_on_drift(grid, late), *report.notes])
+        report = replace(report, notes=[drift_note(grid, late), *report.notes])
     elif late:
         own = diagnosis.by_rank.get(grid.digests[late.example].rank, [])
         slow = {grid.digests[row].rank for row in late.rows}
@@ -54,14 +54,6 @@ def _no_cause(report: RunReport) -> str:
     if share < 2 * WORTH_A_FINDING:
         return report.verdict
     return f"Ranks wait for {share:.0%} of the loop, but no one rank or transfer explains that."
-
-
-def _on_drift(grid: RankStepGrid, late: Lateness) -> str:
-    who = f"rank {grid.digests[late.example].rank}" if len(late.rows) == 1 else "some ranks"
-    return (
-        f"The model ran slower on {who}, which cost {late.saving_share:.0%} of the loop. Over so "
-        f"short a time, uneven cores do that too. Record {DRIFT_S:.0f} s of steps to tell."
-    )
 
 
 def _not_explained(findings: list[Finding], late: Lateness) -> list[Finding]:

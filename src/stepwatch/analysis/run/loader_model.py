@@ -8,7 +8,6 @@ from stepwatch.store.records import LoaderSettings
 from stepwatch.system.units import counted
 
 _MAX_WORKERS, _MAX_PREFETCH = 32, 64
-_HANDOVER_S = 0.0013  # what sending a batch costs a worker, and receiving it the training thread
 _THREAD_GAIN = 0.5  # n threads are taken to be as fast as this power of n
 _NEARLY_AS_GOOD = 1.05
 _WORTH_TRYING = 0.05  # of the step
@@ -24,6 +23,7 @@ class Pipeline(NamedTuple):
     waiting_s: float
     passes_per_step: float
     stall_s: float  # the long waits, where a few steps have most of the wait
+    handover_s: float  # what sending a batch costs a worker, and receiving it the training thread
     cores: float | None
     torch_threads: int
     on_device: bool
@@ -65,9 +65,11 @@ def _plan(pipeline: Pipeline, workers: int) -> _Plan:
     # torch's threads spin while they wait for each other, so none may share its core.
     busy = min(workers * pipeline.batch_cpu_s / pipeline.batch_s, pipeline.batch_cpu_s / train_s)
     fitting = max(1, min(threads, math.floor(cores - min(workers, math.ceil(busy + 0.01)))))
-    train_s = train_s * (threads / fitting) ** _THREAD_GAIN + _HANDOVER_S * (not pipeline.workers)
-    making_s = pipeline.batch_s + _HANDOVER_S
-    cpu_s = pipeline.batch_cpu_s + _HANDOVER_S + train_s * fitting
+    train_s = train_s * (threads / fitting) ** _THREAD_GAIN + pipeline.handover_s * (
+        not pipeline.workers
+    )
+    making_s = pipeline.batch_s + pipeline.handover_s
+    cpu_s = pipeline.batch_cpu_s + pipeline.handover_s + train_s * fitting
     # Nothing is fetched ahead across passes, so each begins by waiting for a whole batch.
     refill_s = pipeline.passes_per_step * making_s * (not pipeline.workers)
     step_s = max(train_s, making_s / workers, cpu_s / cores) + refill_s
@@ -107,7 +109,7 @@ def _without_more_workers(pipeline: Pipeline, function: str | None) -> str:
 
 def _prefetch(pipeline: Pipeline) -> int | None:
     """If more is needed, so that enough batches are ready to last through a slow one."""
-    train_s = max(pipeline.step_s - pipeline.waiting_s, 1e-6) + _HANDOVER_S
+    train_s = max(pipeline.step_s - pipeline.waiting_s, 1e-6) + pipeline.handover_s
     current = pipeline.loader.prefetch_factor if pipeline.loader and pipeline.workers else 2
     needed = max(2, math.ceil(1.5 * pipeline.stall_s / train_s) + current * bool(pipeline.stall_s))
     return min(needed, _MAX_PREFETCH) if current < min(needed, _MAX_PREFETCH) else None
