@@ -10,7 +10,7 @@ from scoring import Observation, Report
 from suites import NO_NVML, Suite
 
 import stepwatch
-from stepwatch.load.runs import open_run
+from stepwatch.loading.runs import open_run
 
 sys.path.append(str(HERE.parent / "emulator"))
 from truth import read_truth

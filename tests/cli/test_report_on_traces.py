@@ -20,8 +20,8 @@ from trace_builder import Builder, report_on, small_gpu_trace
 import stepwatch
 from stepwatch.analysis.trace.callers import own_place
 from stepwatch.cli import progress
-from stepwatch.load import traces
-from stepwatch.load.sources import TraceFile
+from stepwatch.loading import traces
+from stepwatch.loading.sources import TraceFile
 from stepwatch.system.helper_processes import HelperDied, map_in_processes
 
 

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulated_ranks import write_job
 
-from stepwatch.load.live import LiveReader
+from stepwatch.loading.live import LiveReader
 from stepwatch.store.folder import rank_files
 from stepwatch.store.follower import Follower
 from stepwatch.store.reader import read_run

@@ -17,7 +17,7 @@ from stepwatch.analysis.trace import tables
 from stepwatch.analysis.trace.totals import total_of
 from stepwatch.analysis.views.run import views_of
 from stepwatch.analysis.views.view import View
-from stepwatch.load.runs import open_run
+from stepwatch.loading.runs import open_run
 from stepwatch.record.lifecycle.launch import describe_launch
 from stepwatch.render.terminal.run import run_text
 from stepwatch.render.terminal.traces import trace_text

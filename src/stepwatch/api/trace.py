@@ -13,8 +13,8 @@ from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.analysis.views.traces import detail_of, view_of
 from stepwatch.analysis.views.view import View
 from stepwatch.api.reports import TracesReport
-from stepwatch.load.sources import find_sources
-from stepwatch.load.traces import open_trace, report_on_files, report_with_view
+from stepwatch.loading.sources import find_sources
+from stepwatch.loading.traces import open_trace, report_on_files, report_with_view
 from stepwatch.system.errors import InputError
 from stepwatch.system.locations import shown
 from stepwatch.traces.errors import Unreadable

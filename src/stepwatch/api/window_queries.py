@@ -6,8 +6,8 @@ from stepwatch.analysis.schema.trace import Operator
 from stepwatch.analysis.trace.operators import operators_by_shape_and_stack
 from stepwatch.analysis.trace.table_rows import total_operators
 from stepwatch.analysis.views.trace_stacks import operator_stacks
-from stepwatch.load.sources import TraceFile
-from stepwatch.load.traces import open_trace
+from stepwatch.loading.sources import TraceFile
+from stepwatch.loading.traces import open_trace
 from stepwatch.render.exports.folded import folded
 from stepwatch.system.helper_processes import OnProgress
 

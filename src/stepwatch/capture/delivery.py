@@ -22,7 +22,7 @@ from stepwatch.system.helper_processes import HelperProcess
 from stepwatch.system.unpatched import time
 
 # By name, since it runs in a helper process and training never imports it.
-_SAVE_WINDOW = "stepwatch.load.raw_windows:save_window"
+_SAVE_WINDOW = "stepwatch.loading.raw_windows:save_window"
 _IDLE_S = 30.0  # after which the helper process is ended
 _GIVE_WAY_S, _POLL_S = 1.0, 0.02
 _LEAST_BACKLOG = 32

@@ -13,7 +13,7 @@ from stepwatch.analysis.run.rank_loops import find_ranks
 from stepwatch.analysis.run.status import run_status
 from stepwatch.analysis.trace.totals import total_of
 from stepwatch.api.run import load
-from stepwatch.load.windows import report_on_windows
+from stepwatch.loading.windows import report_on_windows
 from stepwatch.render.json import as_json
 from stepwatch.render.terminal.traces import trace_text
 from stepwatch.store import requests

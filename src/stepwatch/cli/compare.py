@@ -9,9 +9,9 @@ from stepwatch.analysis.compare import changes
 from stepwatch.analysis.compare.sides import MeasuredSide, of_run, of_traces
 from stepwatch.cli.inputs import run_folders
 from stepwatch.cli.progress import reading
-from stepwatch.load.runs import open_run
-from stepwatch.load.sources import find_sources
-from stepwatch.load.traces import report_on_files
+from stepwatch.loading.runs import open_run
+from stepwatch.loading.sources import find_sources
+from stepwatch.loading.traces import report_on_files
 from stepwatch.render.json import as_json
 from stepwatch.render.terminal.comparison import as_markdown, as_text
 from stepwatch.system.errors import InputError

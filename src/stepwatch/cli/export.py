@@ -9,9 +9,9 @@ import click
 from stepwatch.analysis.views.selection import Selection
 from stepwatch.analysis.views.stacks import Profile, Stacks, flame_of
 from stepwatch.cli.inputs import run_folders
-from stepwatch.load.run_export import RunExport
-from stepwatch.load.sources import find_sources
-from stepwatch.load.trace_export import TraceExport
+from stepwatch.loading.run_export import RunExport
+from stepwatch.loading.sources import find_sources
+from stepwatch.loading.trace_export import TraceExport
 from stepwatch.render.exports.chrome import chrome_trace
 from stepwatch.render.exports.csv import as_csv
 from stepwatch.render.exports.folded import folded

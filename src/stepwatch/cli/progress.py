@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from stepwatch.load.sources import TraceFile
+from stepwatch.loading.sources import TraceFile
 from stepwatch.system.stderr import say
 from stepwatch.system.units import size
 

@@ -12,9 +12,9 @@ from stepwatch.analysis.trace.totals import total_of
 from stepwatch.analysis.views.run import views_of
 from stepwatch.cli.inputs import run_folders
 from stepwatch.cli.progress import reading
-from stepwatch.load.runs import open_run
-from stepwatch.load.sources import find_sources
-from stepwatch.load.traces import report_on_files, report_with_view
+from stepwatch.loading.runs import open_run
+from stepwatch.loading.sources import find_sources
+from stepwatch.loading.traces import report_on_files, report_with_view
 from stepwatch.render.files import STDOUT, check_output, write_text
 from stepwatch.render.json import as_json
 from stepwatch.render.terminal.layout import ROWS

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from stepwatch.analysis.reports.live import LiveReport
 from stepwatch.api.run import load
-from stepwatch.load.live import LiveReader
+from stepwatch.loading.live import LiveReader
 from stepwatch.render.terminal.layout import Layout, page
 from stepwatch.render.terminal.top import top_lines
 from stepwatch.system.errors import InputError

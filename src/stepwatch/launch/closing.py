@@ -57,7 +57,7 @@ class LaunchedRun:
         report = None
         try:
             from stepwatch.analysis.views.run import views_of
-            from stepwatch.load.runs import open_run
+            from stepwatch.loading.runs import open_run
             from stepwatch.render.page import run_page
 
             wait_for_launches(folder, but=self.launch_file)

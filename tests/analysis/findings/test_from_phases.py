@@ -174,7 +174,7 @@ def test_savings_never_add_up_to_more_than_was_added(
 
 def pipeline(workers=0, **changes):
     loader = LoaderSettings("Images", False, workers, 2, False, False)
-    return Pipeline(loader, 0.3, 0.3, 0.4, 0.3, 0.0, 0.0, 16, 1, False)._replace(**changes)
+    return Pipeline(loader, 0.3, 0.3, 0.4, 0.3, 0.0, 0.0, 0.0013, 16, 1, False)._replace(**changes)
 
 
 @pytest.mark.parametrize(

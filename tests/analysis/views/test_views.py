@@ -17,7 +17,7 @@ from stepwatch.analysis.run.step_timelines import StepTimelines, span_calls
 from stepwatch.analysis.schema.parts import Where
 from stepwatch.analysis.views.stacks import Name, flame_of
 from stepwatch.analysis.views.steps import steps_view
-from stepwatch.load.runs import open_run
+from stepwatch.loading.runs import open_run
 from stepwatch.render.colours import PHASE_COLOURS
 from stepwatch.render.page.source import source_at
 from stepwatch.store.rows import PHASES

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Final, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Final, TypeVar, cast
 
 from stepwatch.record import faults
 from stepwatch.record.accelerator import synchronize
 from stepwatch.record.native.core import core
 from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
-from stepwatch.record.spans.function_profiles import FunctionProfiles
+
+if TYPE_CHECKING:  # it loads msgspec, which `import stepwatch` must not
+    from stepwatch.record.spans.function_profiles import FunctionProfiles
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

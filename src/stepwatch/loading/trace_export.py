@@ -14,8 +14,8 @@ from stepwatch.analysis.views.selection import Selection
 from stepwatch.analysis.views.stacks import Profile
 from stepwatch.analysis.views.trace_lanes import trace_groups
 from stepwatch.analysis.views.trace_stacks import operators_by_phase
-from stepwatch.load.sources import TraceFile
-from stepwatch.load.traces import each_trace, report_on_files
+from stepwatch.loading.sources import TraceFile
+from stepwatch.loading.traces import each_trace, report_on_files
 from stepwatch.system.errors import InputError
 from stepwatch.system.units import listed
 

@@ -21,9 +21,9 @@ from stepwatch.analysis.views.selection import Selection
 from stepwatch.analysis.views.stacks import Profile
 from stepwatch.analysis.views.trace_lanes import trace_groups
 from stepwatch.analysis.views.trace_stacks import operators_by_phase
-from stepwatch.load.runs import check_stage, open_run, read_job
-from stepwatch.load.sources import TraceFile
-from stepwatch.load.traces import open_trace
+from stepwatch.loading.runs import check_stage, open_run, read_job
+from stepwatch.loading.sources import TraceFile
+from stepwatch.loading.traces import open_trace
 from stepwatch.store.folder import WINDOWS_FOLDER, by_rank
 from stepwatch.store.reader import StoredProcess, StoredRun, read_processes
 from stepwatch.store.records import WindowRecord

@@ -12,7 +12,7 @@ from stepwatch.analysis.schema.trace import TraceReport
 from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.analysis.views.traces import view_of, with_detail
 from stepwatch.analysis.views.view import View
-from stepwatch.load.sources import TraceFile
+from stepwatch.loading.sources import TraceFile
 from stepwatch.system.errors import InputError
 from stepwatch.system.helper_processes import HelperDied, OnProgress, map_in_processes
 from stepwatch.system.limits import Limits

@@ -12,9 +12,9 @@ import msgspec
 from stepwatch.analysis.reports.one_trace import reduce_trace
 from stepwatch.analysis.schema.trace import Operator
 from stepwatch.analysis.trace.table_rows import total_operators
-from stepwatch.load.sources import TraceFile
-from stepwatch.load.traces import open_trace
-from stepwatch.load.windows import write_summary
+from stepwatch.loading.sources import TraceFile
+from stepwatch.loading.traces import open_trace
+from stepwatch.loading.windows import write_summary
 from stepwatch.store.requests import RawWindow
 from stepwatch.store.trace_names import restored
 from stepwatch.system.helper_processes import OnProgress

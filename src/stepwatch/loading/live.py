@@ -7,8 +7,8 @@ from pathlib import Path
 from stepwatch.analysis.reports.live import LiveReport, live_of
 from stepwatch.analysis.run.recent import RecentSteps, snapshot
 from stepwatch.analysis.run.status import training_processes
-from stepwatch.load.many_ranks import overview_of, survey_of
-from stepwatch.load.runs import MANY_RANKS, LoadedRun, of_few, of_many, read_job
+from stepwatch.loading.many_ranks import overview_of, survey_of
+from stepwatch.loading.runs import MANY_RANKS, LoadedRun, of_few, of_many, read_job
 from stepwatch.store.follower import Follower
 from stepwatch.store.reader import StoredProcess
 

@@ -12,8 +12,8 @@ from stepwatch.analysis.reports.windows import ReadWindow
 from stepwatch.analysis.schema.trace import TraceReport
 from stepwatch.analysis.trace.collectives import Calls, CollectiveSeries
 from stepwatch.analysis.trace.job import ReducedTrace
-from stepwatch.load.sources import TraceFile
-from stepwatch.load.traces import open_trace
+from stepwatch.loading.sources import TraceFile
+from stepwatch.loading.traces import open_trace
 from stepwatch.store.folder import WINDOWS_FOLDER, summary_of
 from stepwatch.store.reader import StoredRun
 from stepwatch.store.records import storable

@@ -13,8 +13,8 @@ from stepwatch.analysis.run.stages import split_by_stage
 from stepwatch.analysis.run.status import latest_call_status, run_status, training_processes
 from stepwatch.analysis.schema.parts import Status
 from stepwatch.analysis.schema.run import RunReport
-from stepwatch.load.many_ranks import JobOverview, read_many
-from stepwatch.load.windows import read_windows
+from stepwatch.loading.many_ranks import JobOverview, read_many
+from stepwatch.loading.windows import read_windows
 from stepwatch.store.folder import by_rank, rank_files
 from stepwatch.store.reader import StoredRun, read_launches, with_processes
 from stepwatch.store.records import SANITY_CHECK
