@@ -303,28 +303,39 @@ def test_training_goes_on_while_a_real_file_system_stalls(workspace, mounted):
     assert len(report.function_profiles) == 1 and "too fast" not in notes_of(report)
 
 
-def test_sigkill_at_fifty_random_moments(tmp_path):
+def test_sigkill_at_fifty_random_moments_loses_nothing_that_was_written(tmp_path):
+    """Each step leaves a dot in a file, and each finished write a bar."""
     source = """
 import stepwatch.instrument.session
 def forever():
-    with open("steps", "wb", 0) as steps:
-        train(10**6, 0.02, lambda: steps.write(b"."))
+    def mark():
+        marks.write(b".")
+        if marks.tell() % 10 == 0:
+            flush(), marks.write(b"|")
+    with open("marks", "wb", 0) as marks:
+        train(10**6, 0.005, mark)
+def size(path):
+    return os.path.getsize(path) if os.path.exists(path) else 0
 draw = random.Random(0)
 for group in range(5):
-    began = time.monotonic()
-    pids = [in_a_fork(f"run-{group}-{number}", forever) for number in range(10)]
-    for pid, at in zip(pids, sorted(draw.uniform(0, 2) for _ in pids)):
-        time.sleep(max(0, began + at - time.monotonic()))
-        os.kill(pid, signal.SIGKILL), os.waitpid(pid, 0)
+    names = [f"run-{group}-{number}" for number in range(10)]
+    due = {in_a_fork(name, forever): (name, 8 * index) for index, name in enumerate(names)}
+    while due:
+        time.sleep(draw.uniform(0, 0.02))
+        for pid in [x for x, (name, marks) in due.items() if size(f"{name}/marks") >= marks]:
+            os.kill(pid, signal.SIGKILL), os.waitpid(pid, 0), due.pop(pid)
 """
     run_script(tmp_path, source)
-    kept = []
-    for launch in tmp_path.glob("run-*/out/stepwatch.json"):
-        report, taken = stepwatch.load(launch.parent).report(), launch.parents[1] / "steps"
-        assert report.status == "killed"
-        assert report.steps.count <= (taken.stat().st_size + 1 if taken.exists() else 0)
-        kept.append(report.steps.count)
-    assert max(kept) > 0
+    trained = [each for each in tmp_path.glob("run-*/marks") if each.stat().st_size]
+    assert len(trained) >= 45  # the first of each ten is killed as it starts
+    for launch in {*tmp_path.glob("run-*/out/stepwatch.json")} | {
+        each.with_name("out") / "stepwatch.json" for each in trained
+    }:
+        report, file = stepwatch.load(launch.parent).report(), launch.parents[1] / "marks"
+        marks = file.read_text() if file.exists() else ""
+        written, taken = marks.rpartition("|")[0].count("."), marks.count(".")
+        assert report.status == "killed" and "damaged" not in notes_of(report)
+        assert written <= report.steps.count <= taken + 1
 
 
 def run_check(name, *arguments):

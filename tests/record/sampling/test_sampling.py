@@ -121,7 +121,8 @@ def test_brief_python_code_is_not_booked_to_the_call_that_releases_the_gil(recor
     with recorded(sample_rate=1000) as profiler:
         train(80, after=work)
     found = by_name(profiler.report().functions)
-    assert found["spin"].total_s == pytest.approx(sum(spent), rel=0.35)
+    # A quarter of about 2,500 samples has a standard error of 3.5%, and `spent` holds the call too.
+    assert found["spin"].total_s == pytest.approx(sum(spent), rel=0.2)
 
 
 def test_a_call_that_keeps_the_gil_is_weighted_by_its_time(recorded):
