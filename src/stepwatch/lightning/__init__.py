@@ -3,6 +3,7 @@
 from stepwatch.lightning._advanced import AdvancedProfiler
 from stepwatch.lightning._base import PassThroughProfiler, Profiler
 from stepwatch.lightning._labels import RegisterRecordFunction
+from stepwatch.lightning._options import Options as Options  # private, but in pickles
 from stepwatch.lightning._pytorch import PyTorchProfiler
 from stepwatch.lightning._simple import SimpleProfiler
 from stepwatch.lightning._stepwatch import StepwatchProfiler
@@ -40,5 +41,5 @@ def from_name(name: str | bool | None) -> Profiler:
     return _BY_NAME[key]()
 
 
-for _name in __all__:
+for _name in (*__all__, "Options"):
     globals()[_name].__module__ = __name__  # so that pickles and configs hold the public name

@@ -2,6 +2,7 @@
 
 import _thread
 import cProfile
+import functools
 import io
 import marshal
 import pstats
@@ -11,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.instrument.torch import compiling
-from stepwatch.lightning import _base
-from stepwatch.lightning._base import Profiler, never_started
+from stepwatch.lightning._base import Profiler, fingerprint, never_started
 from stepwatch.record import faults
 from stepwatch.record.lifecycle.environment import is_disabled
 from stepwatch.record.native.uncompiled import uncompiled_wrapper
@@ -20,18 +20,23 @@ from stepwatch.record.spans.function_profiles import enable_on_this_thread
 from stepwatch.system.locations import create
 
 _UNSEEN = ("~", 0, "<time in no call that began in this action>")
+# That row is left out below both of these, where it would show only cProfile's own overhead.
 _NOTICEABLE_S = 0.001
+_NOTICEABLE_SHARE = 0.05
 
 
 class _ActionProfile(cProfile.Profile):
-    """cProfile closes open calls when it is paused, so what they do afterwards gets a row."""
+    """One action's cProfile.
+
+    A pause closes the calls that are open, so what they do afterwards gets a row of its own.
+    """
 
     running_s = 0.0
 
     def snapshot_stats(self) -> None:
         super().snapshot_stats()
         unseen_s = self.running_s - sum(each[2] for each in self.stats.values())
-        if unseen_s > max(_NOTICEABLE_S, self.running_s / 20) or not self.stats:
+        if unseen_s > max(_NOTICEABLE_S, self.running_s * _NOTICEABLE_SHARE) or not self.stats:
             self.stats[_UNSEEN] = (1, 1, max(0, unseen_s), max(0, unseen_s), {})  # type: ignore[assignment]
 
 
@@ -50,11 +55,15 @@ class AdvancedProfiler(Profiler):
         super().__init__(dirpath, filename, output_filename=output_filename)
         self.line_count_restriction, self.dump_stats = line_count_restriction, dump_stats
         vars(self).update(_nothing_recorded())
-        self.profiled_actions: dict[str, cProfile.Profile]
         self._open: list[str]
         self._running: tuple[cProfile.Profile, float] | None
         self._thread: int
         self._was_skipped: bool
+
+    @functools.cached_property
+    def profiled_actions(self) -> dict[str, cProfile.Profile]:
+        """Each action's profile. A copy starts with none, since they can't be pickled."""
+        return defaultdict(_ActionProfile)
 
     @uncompiled_wrapper
     def start(self, action_name: str) -> None:
@@ -107,7 +116,9 @@ class AdvancedProfiler(Profiler):
         self.profiled_actions.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | _nothing_recorded()
+        state = super().__getstate__() | _nothing_recorded()
+        state.pop("profiled_actions", None)
+        return state
 
     def _pause(self) -> None:
         if self._running and self._thread == _thread.get_ident():
@@ -130,7 +141,7 @@ class AdvancedProfiler(Profiler):
             return
         path = self._path(name, ".prof")
         if path in taken:  # two names can differ only in characters that a file's can't have
-            path = self._path(f"{name}~{_base.fingerprint(name)}", ".prof")
+            path = self._path(f"{name}~{fingerprint(name)}", ".prof")
         taken.add(path)
         try:
             with create(path) as file:
@@ -143,7 +154,7 @@ class AdvancedProfiler(Profiler):
 
 
 class _Snapshot:
-    """pstats would call `disable()`, which ends whichever profiler is running."""
+    """A profile's figures, for pstats, whose `disable()` would end any profiler that is running."""
 
     def __init__(self, profile: cProfile.Profile) -> None:
         self.stats = profile.stats
@@ -153,10 +164,4 @@ class _Snapshot:
 
 
 def _nothing_recorded() -> dict[str, Any]:
-    return {
-        "profiled_actions": defaultdict(_ActionProfile),
-        "_open": [],
-        "_running": None,
-        "_thread": 0,
-        "_was_skipped": False,
-    }
+    return {"_open": [], "_running": None, "_thread": 0, "_was_skipped": False}

@@ -24,9 +24,15 @@ from stepwatch.system.locations import append, writable_folder
 
 _Item = TypeVar("_Item")
 
+_UNSAFE = re.compile(r'[\\/:*?"<>|\x00-\x1f_]+')
+_MAX_NAME_BYTES = 255  # the most that common file systems allow
+_TAIL_BYTES = 48  # kept from the end of a longer name, where a callback's hook is
+_HASH_DIGITS = 8  # enough to tell one run's actions apart
+_JOINT_BYTES = _HASH_DIGITS + 4  # the hash and its tildes, with room to spare
+
 
 class Profiler(ABC):
-    """Subclass it, with `start` and `stop`, for a profiler of your own.
+    """The base of the profilers. Subclass it, with `start` and `stop`, for one of your own.
 
     With both `dirpath` and `filename`, the report is appended to a file. Otherwise it is logged.
     """
@@ -116,7 +122,7 @@ class Profiler(ABC):
 
     @property
     def _rank(self) -> int | None:
-        """That names its files."""
+        """The rank in the names of its files: the global one, where a Trainer has told it."""
         return self._local_rank if self._global_rank is None else self._global_rank
 
     @classmethod
@@ -137,7 +143,7 @@ class Profiler(ABC):
 
     def _prepare_filename(self, action_name: str | None = None, extension: str = ".txt") -> str:
         parts = (self._stage, self.filename or None, self._rank, action_name)
-        return file_name([str(each) for each in parts if each is not None], extension)
+        return _file_name([str(each) for each in parts if each is not None], extension)
 
     def _stats_to_str(self, stats: dict[str, str]) -> str:
         rank = "" if self._rank is None else f" rank: {self._rank}"
@@ -214,6 +220,8 @@ class Unrecorded:
 
 
 class _Profiled(Unrecorded):
+    """What `profile()` gives for an action that is recorded: it calls `start` and `stop`."""
+
     @uncompiled
     def __enter__(self) -> str:
         self._profiler.start(self._name)
@@ -231,7 +239,7 @@ def never_started(action_name: str) -> ValueError:
 
 
 def deprecated(message: str) -> None:
-    """At the script's own line, where Python shows it by default."""
+    """Warn at the script's own line, where Python shows a DeprecationWarning by default."""
     frame, level = sys._getframe(), 1
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith("stepwatch."):
         frame, level = frame.f_back, level + 1
@@ -241,19 +249,15 @@ def deprecated(message: str) -> None:
 _packages.pass_for_a_profiler(Profiler)
 
 
-_UNSAFE = re.compile(r'[\\/:*?"<>|\x00-\x1f_]+')
-_MAX_BYTES = 255
-
-
-def file_name(parts: list[str], ending: str) -> str:
+def _file_name(parts: list[str], ending: str) -> str:
+    """The name that Lightning gives a file, with its middle hashed if it is too long."""
     name = _UNSAFE.sub("_", storable("-".join(parts))).strip() or "profile"
-    room = _MAX_BYTES - len(ending)
-    if len(name.encode()) > room:
-        # Both ends, since a callback's hook comes last.
-        head, tail = name.encode()[: room - 60], name.encode()[-48:]
+    room = _MAX_NAME_BYTES - len(ending)
+    if len(whole := name.encode()) > room:
+        head, tail = whole[: room - _JOINT_BYTES - _TAIL_BYTES], whole[-_TAIL_BYTES:]
         name = f"{head.decode(errors='ignore')}~{fingerprint(name)}~{tail.decode(errors='ignore')}"
     return name + ending
 
 
 def fingerprint(name: str) -> str:
-    return hashlib.sha256(storable(name).encode()).hexdigest()[:8]
+    return hashlib.sha256(storable(name).encode()).hexdigest()[:_HASH_DIGITS]

@@ -1,4 +1,4 @@
-"""Lightning's labels for modules in a trace."""
+"""Lightning's labels in a trace, for modules and for actions, and what each action marks."""
 
 import functools
 import sys
@@ -30,13 +30,20 @@ class RegisterRecordFunction:
     """
 
     def __init__(self, model: Any) -> None:
-        self._model, self._patches = model, Patches()
+        self._model = model
+
+    @functools.cached_property
+    def _patches(self) -> Patches:
+        return Patches()
 
     def __enter__(self) -> None:
         label_modules(self._patches, self._model, _record)
 
     def __exit__(self, *exception: object) -> None:
         self._patches.undo()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_patches"}
 
 
 def _record(name: str) -> Callable[[], None]:
@@ -54,18 +61,20 @@ _FETCHES = {
 
 
 class Role(NamedTuple):
-    label: str | None
-    kind: str = ""  # of step
-    opens: bool = False
-    completes: bool = False
-    names_traces: bool = False
-    updates: bool = False
+    """What one of Lightning's actions means to PyTorchProfiler."""
+
+    label: str | None  # in the trace, if it has one
+    kind: str = ""  # of step: "training", "validation", "test" or "predict"
+    opens: bool = False  # its start begins a step
+    completes: bool = False  # its end completes one
+    names_traces: bool = False  # traces of its kind are saved under its name
+    updates: bool = False  # it is the optimizer's step
 
 
 def role_of(
     name: str, step_functions: Iterable[str], labelled: frozenset[str] | None, is_in_trainer: bool
 ) -> Role:
-    """`labelled` is None for all actions."""
+    """The role of the action with this name. `labelled` is None if all actions get labels."""
     hook = split_name(name)[2]
     step = next((each for each in step_functions if name.endswith(each)), None)
     label: str | None = ACTION_PREFIX + name

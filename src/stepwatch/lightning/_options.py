@@ -11,7 +11,7 @@ from stepwatch.api.options import check_window_settings
 from stepwatch.api.window import check_metric
 from stepwatch.capture.schedule import action_of, as_plain_data
 from stepwatch.lightning._base import deprecated
-from stepwatch.lightning._packages import misconfiguration
+from stepwatch.lightning._packages import import_torch, misconfiguration
 from stepwatch.store.records import WindowSettings
 from stepwatch.system.errors import InputError
 
@@ -19,7 +19,7 @@ DEFAULT: Final = "default"
 
 _DEFAULTS = WindowSettings()
 _CAPS = ("max_window_steps", "max_window_s", "max_window_mb", "keep_windows")
-_OLD = {
+_DEPRECATED = {
     "use_cpu": "Give `activities`.",
     "use_cuda": "Give `activities`.",
     "enabled": "Use PassThroughProfiler to record nothing.",
@@ -30,12 +30,14 @@ _NAMED = (
     *("dirpath", "filename", "group_by_input_shapes", "emit_nvtx", "export_to_chrome"),
     *("row_limit", "sort_by_key", "record_module_names", "table_kwargs"),
 )
-_OURS = ("export_to_flame_graph", "metric", "profiled_functions", *_OLD, *_CAPS)
+_OURS = ("export_to_flame_graph", "metric", "profiled_functions", *_DEPRECATED, *_CAPS)
 _NOT_PASSED_ON = ("activities", "schedule", "on_trace_ready", "record_shapes", "acc_events")
 
 
 @dataclass
 class Options:
+    """PyTorchProfiler's options once they are checked. Its pickles hold them by these names."""
+
     settings: WindowSettings
     schedule: Callable[[int], object] | str | None  # or DEFAULT
     handler: Callable[[Any], object] | str | None  # or DEFAULT
@@ -45,30 +47,22 @@ class Options:
     is_enabled: bool
     local_rank: int | None
 
-    @property
-    def is_on_cuda(self) -> bool:
-        import torch
-
-        return "cuda" in (self.settings.activities or ["cuda"]) and bool(torch.cuda.is_available())
-
 
 def check_options(given: dict[str, Any], emit_nvtx: bool) -> Options:
-    import torch
-
-    torchs = set(inspect.signature(torch.profiler.profile).parameters)
+    torchs = set(inspect.signature(import_torch().profiler.profile).parameters)
     for name in given.keys() - torchs - set(_OURS):
         close = difflib.get_close_matches(name, [*torchs, *_OURS, *_NAMED], 1)
         fix = f"Did you mean {close[0]!r}?" if close else "Give its own, or torch.profiler's."
         raise TypeError(f"PyTorchProfiler has no option {name!r}. {fix}")
     labelled = _labelled(given)
-    for name in (each for each in _OLD if each in given):
-        deprecated(f"`{name}` is deprecated. {_OLD[name]}")
+    for name in (each for each in _DEPRECATED if each in given):
+        deprecated(f"`{name}` is deprecated. {_DEPRECATED[name]}")
     metric = check_metric(given.get("metric", "self_cpu_time_total"))
     exports_stacks = bool(given.get("export_to_flame_graph"))
     settings = check_window_settings(
         schedule=None,
         operators=None,
-        activities=_activities(given, torch.cuda.is_available()),
+        activities=_activities(given),
         record_shapes=bool(given.get("record_shapes")),
         with_flops=bool(given.get("with_flops")),
         peak_flops=None,
@@ -94,11 +88,15 @@ def check_options(given: dict[str, Any], emit_nvtx: bool) -> Options:
     )
 
 
-def check_table_options(table_kwargs: dict[str, Any]) -> None:
-    from torch.autograd.profiler_util import EventList
+def default_sort_key(settings: WindowSettings) -> str:
+    is_on_cuda = "cuda" in (settings.activities or ["cuda"]) and import_torch().cuda.is_available()
+    return "cuda_time_total" if is_on_cuda else "cpu_time_total"
 
+
+def check_table_options(table_kwargs: dict[str, Any]) -> None:
     positional = {"sort_by", "row_limit"}
-    valid = set(inspect.signature(EventList.table).parameters) - positional - {"self"}
+    table = import_torch().autograd.profiler_util.EventList.table
+    valid = set(inspect.signature(table).parameters) - positional - {"self"}
     for key in (each for each in table_kwargs if each not in valid):
         cause = f"Should be within {valid}."
         if key in positional:
@@ -121,11 +119,12 @@ def _checked_schedule(schedule: Any) -> Callable[[int], object] | None:
     return plain
 
 
-def _activities(given: dict[str, Any], has_cuda: bool) -> Iterable[object] | None:
+def _activities(given: dict[str, Any]) -> Iterable[object] | None:
     activities = given.get("activities") or None
     if given.get("use_cuda") is None:
         return activities
-    return [*(activities or ["cpu"]), *["cuda"] * bool(given["use_cuda"] and has_cuda)]
+    adds_cuda = bool(given["use_cuda"] and import_torch().cuda.is_available())
+    return [*(activities or ["cpu"]), *["cuda"] * adds_cuda]
 
 
 def _labelled(given: dict[str, Any]) -> frozenset[str] | None:

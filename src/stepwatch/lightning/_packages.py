@@ -1,4 +1,4 @@
-"""What the profilers need of Lightning, from whichever of its two packages the script uses."""
+"""What the profilers need of torch, and of whichever of Lightning's two packages is in use."""
 
 import functools
 import importlib
@@ -10,8 +10,13 @@ from stepwatch.instrument.import_hooks import when_imported
 from stepwatch.instrument.lightning.actions import LIGHTNING_PACKAGES
 
 
+def import_torch() -> ModuleType:
+    """torch, which only PyTorchProfiler needs. The other profilers work where it is missing."""
+    return importlib.import_module("torch")
+
+
 def pass_for_a_profiler(ours: type) -> None:
-    """For `isinstance`, which LightningCLI goes by."""
+    """Make a class count as Lightning's Profiler to `isinstance`, which LightningCLI goes by."""
 
     def register(module: ModuleType) -> None:
         module.Profiler.register(ours)
@@ -21,7 +26,7 @@ def pass_for_a_profiler(ours: type) -> None:
 
 
 def misconfiguration(message: str) -> Exception:
-    """Each package has a class of its own, and this is caught as either."""
+    """Lightning's MisconfigurationException. Each package has its own, and this is either."""
     names = [f"{package}.utilities.exceptions" for package in LIGHTNING_PACKAGES]
     for name in names:
         if not any(each in sys.modules for each in names):
@@ -39,7 +44,7 @@ def _all_of(kinds: tuple[type[Exception], ...]) -> type[Exception]:
 
 
 def log_report(text: str, package: str | None) -> None:
-    """Where Lightning's own would go, so that a script's handlers still get it."""
+    """Log a report where Lightning's own would go, so that a script's handlers still get it."""
     package = package or next((x for x in LIGHTNING_PACKAGES if x in sys.modules), None)
     logger = logging.getLogger(
         f"{package}.profilers.profiler" if package else "stepwatch.lightning"

@@ -16,8 +16,13 @@ from stepwatch.api.profiler import pickles
 from stepwatch.instrument.torch import compiling
 from stepwatch.lightning._base import Profiler, Unrecorded
 from stepwatch.lightning._labels import ACTION_PREFIX, Role, role_of
-from stepwatch.lightning._options import DEFAULT, check_options, check_table_options
-from stepwatch.lightning._packages import misconfiguration
+from stepwatch.lightning._options import (
+    DEFAULT,
+    check_options,
+    check_table_options,
+    default_sort_key,
+)
+from stepwatch.lightning._packages import import_torch, misconfiguration
 from stepwatch.record import faults
 from stepwatch.record.lifecycle.environment import is_disabled
 from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
@@ -61,7 +66,7 @@ class PyTorchProfiler(Profiler):
         output_filename = profiler_kwargs.pop("output_filename", None)
         super().__init__(dirpath, filename, output_filename=output_filename)
         options = self._options = check_options(profiler_kwargs, emit_nvtx)
-        sort_by = sort_by_key or f"{'cuda' if options.is_on_cuda else 'cpu'}_time_total"
+        sort_by = sort_by_key or default_sort_key(options.settings)
         if sort_by not in self.AVAILABLE_SORT_KEYS:
             raise misconfiguration(
                 f"Found sort_by_key: {sort_by}. Should be within {self.AVAILABLE_SORT_KEYS}. "
@@ -86,9 +91,7 @@ class PyTorchProfiler(Profiler):
     @property
     def profiler(self) -> Any:
         """torch's profiler. Between a stage's windows, it is one that does not run."""
-        import torch
-
-        return self._windows and (self._windows.kineto.profile or torch.profiler.profile())
+        return self._windows and (self._windows.kineto.profile or import_torch().profiler.profile())
 
     @profiler.setter
     def profiler(self, value: None) -> None:
@@ -230,6 +233,7 @@ class PyTorchProfiler(Profiler):
         options = self._options
         if not options.is_enabled or is_disabled():
             return
+        # These load the capturing and reading sides, which `import stepwatch.lightning` does not.
         from stepwatch.lightning._results import Results
         from stepwatch.lightning._stage_windows import StageWindows
 
@@ -254,7 +258,7 @@ class PyTorchProfiler(Profiler):
             _warn("The PyTorchProfiler failed to export trace as `dirpath` is None")
 
     def _on_window(self, window: Window) -> None:
-        """Off the training thread."""
+        """Hand a window to the handler, or export it. This runs off the training thread."""
         handler, metric, action = self._options.handler, self._options.stack_metric, window._label
         if callable(handler):
             handler(window)

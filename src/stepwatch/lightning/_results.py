@@ -4,10 +4,13 @@ from collections import deque
 from typing import Any
 
 from stepwatch.api.key_averages import Average, torchs_table
+from stepwatch.lightning._packages import import_torch
 from stepwatch.store.trace_names import decoded
 
 
 class Results:
+    """The operators and notes of one report, and torch's events for its newest windows."""
+
     def __init__(self, keep: int, profile_memory: bool, with_flops: bool) -> None:
         self.averages: list[Average] = []
         self.notes: list[str] = []
@@ -25,19 +28,18 @@ class Results:
         self._events, self._by_action = events, None
 
     def events(self) -> Any:
-        from torch.autograd.profiler_util import EventList
-
         if self._events is None and self._profiles:
             events = [event for profile in self._profiles for event in profile.events()]
             for event in events:
                 event.name = decoded(event.name)
             device = next((each.use_device for each in events if each.use_device), None)
-            self._events = EventList(events, use_device=device, **self._list_options)
+            event_list = import_torch().autograd.profiler_util.EventList
+            self._events = event_list(events, use_device=device, **self._list_options)
             self._events._tree_built = True
         return self._events
 
     def by_action(self, labels: dict[str, str]) -> dict[str, list[Any]]:
-        """`labels` has the action that each stands for."""
+        """The events inside each action. `labels` gives the action that a label stands for."""
         if self._by_action is None:
             self._by_action = {}
             for event in self.events() or ():

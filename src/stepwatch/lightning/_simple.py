@@ -10,7 +10,7 @@ from stepwatch.instrument.torch import compiling
 from stepwatch.lightning._base import Profiler, never_started
 from stepwatch.record.native.uncompiled import uncompiled_wrapper
 
-_CELL = 15
+_CELL_WIDTH = 15  # as in Lightning's table
 
 
 class SimpleProfiler(Profiler):
@@ -110,10 +110,8 @@ class SimpleProfiler(Profiler):
 
 def _table(sections: list[list[tuple[str, ...]]], name_width: int) -> list[str]:
     def line(name: str, *cells: str) -> str:
-        return (
-            "".join(f"|  {x}\t" for x in (name.ljust(name_width), *(c.ljust(_CELL) for c in cells)))
-            + "|"
-        )
+        padded = (name.ljust(name_width), *(cell.ljust(_CELL_WIDTH) for cell in cells))
+        return "".join(f"|  {each}\t" for each in padded) + "|"
 
     if not sections:
         return []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,8 +48,12 @@ class StepwatchProfiler(Profiler):
         super().__init__()
         options |= {"sample_rate": sample_rate, "operators": operators, "schedule": schedule}
         self._recorder, self._logs_phases = TrainerRecorder(out, quiet, options), log_phases
-        self._timers = Timers()
         self._error: BaseException | None = None
+
+    @functools.cached_property
+    def _timers(self) -> Timers:
+        """Those of the stage in progress. A copy starts with new ones."""
+        return Timers()
 
     @property
     def out(self) -> Path:
@@ -110,7 +115,9 @@ class StepwatchProfiler(Profiler):
         self._recorder.end(self._stage, error)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_timers": Timers(), "_error": None}
+        state = super().__getstate__() | {"_error": None}
+        state.pop("_timers", None)
+        return state
 
     def _on_failure(self, error: BaseException) -> None:
         self._error = error
@@ -118,7 +125,10 @@ class StepwatchProfiler(Profiler):
 
 
 class _WithInner(Timers):
-    """A callback has given the profiler to a Trainer of its own, whose time is the callback's."""
+    """The timers while a callback runs a Trainer of its own with this profiler.
+
+    The inner Trainer's actions are not timed, so that its time is the callback's.
+    """
 
     def __init__(self, outer: Timers, inner: Any) -> None:
         super().__init__(outer.trainer)
@@ -134,7 +144,7 @@ class _WithInner(Timers):
 
 
 class _Logging:
-    """Around each training batch."""
+    """A training batch's timer, which also gives the Trainer's loggers the phase times."""
 
     def __init__(self, batch: Any, trainer: Any, meter: Meter) -> None:
         self._batch, self._trainer, self._meter = batch, trainer, meter
