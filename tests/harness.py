@@ -18,6 +18,7 @@ import stepwatch
 STEPWATCH = [sys.executable, "-m", "stepwatch"]
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests" / "stored"
+RELEASE = STORED / "release-6a8004e"
 PUBLIC_TRACES = Path(os.environ.get("STEPWATCH_TRACES", ROOT.parent / "shared" / "traces"))
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 

@@ -13,10 +13,12 @@ from stepwatch.api.window import Window, describe_steps
 from stepwatch.capture.schedule import closure_of
 from stepwatch.store.folder import safe_name
 from stepwatch.system.locations import writable_folder
+from stepwatch.system.package import stable_name
 
 _Handler = TypeVar("_Handler")
 
 
+@stable_name
 class _PrintTable(NamedTuple):
     sort_by: str | None
     row_limit: int | None
@@ -28,6 +30,7 @@ class _PrintTable(NamedTuple):
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
+@stable_name
 class _SaveTraces(NamedTuple):
     folder: str
     worker_name: str | None
@@ -39,12 +42,14 @@ class _SaveTraces(NamedTuple):
         window.export_chrome_trace(f"{self.folder}/{worker}.{time.time_ns()}{ending}")
 
 
+@stable_name
 def print_table(sort_by: str | None = None, row_limit: int | None = 10) -> _PrintTable:
     """A handler that prints each window's table of operators."""
     check_table_options(sort_by, row_limit)
     return _PrintTable(sort_by, row_limit)
 
 
+@stable_name
 def save_traces(
     dir_name: str | os.PathLike[str], worker_name: str | None = None, use_gzip: bool = False
 ) -> _SaveTraces:

@@ -1,7 +1,5 @@
 """The table of operators, under the names that torch.profiler gives it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
@@ -11,6 +9,7 @@ from stepwatch.analysis.schema.trace import Operator
 from stepwatch.analysis.trace import table_rows
 from stepwatch.system.errors import InputError
 from stepwatch.system.helper_processes import call_in_a_process
+from stepwatch.system.package import stable_name
 
 _TORCHS_KEYS = {
     "count": "calls",
@@ -28,6 +27,7 @@ _GROUPED_OPERATORS = "stepwatch.api.window_queries:grouped_operators"
 _MEANS = ("cpu_time", "device_time")
 
 
+@stable_name
 @dataclass(frozen=True)
 class Average:
     """Times are microseconds, and a figure that was not recorded is 0, as in torch."""
@@ -91,6 +91,7 @@ def check_table_options(
     return key, limit
 
 
+@stable_name
 class KeyAverages(list[Average]):
     @property
     def self_cpu_time_total(self) -> float:

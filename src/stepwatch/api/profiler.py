@@ -31,12 +31,14 @@ from stepwatch.record.steps.sources import step
 from stepwatch.store.folder import claim
 from stepwatch.system.errors import InputError
 from stepwatch.system.locations import is_url
+from stepwatch.system.package import stable_name
 from stepwatch.system.stderr import write_stderr
 
 if TYPE_CHECKING:
     from stepwatch.api.reports import Report
 
 
+@stable_name
 class Profiler:
     """Records between `start()` and `stop()`, or within `with`. `profile` is another name for it.
 

@@ -24,6 +24,7 @@ from stepwatch.render.terminal.traces import trace_text
 from stepwatch.store.reader import StoredRun
 from stepwatch.store.records import LaunchEnd, Settings
 from stepwatch.system.errors import InputError
+from stepwatch.system.package import stable_name
 
 _Shown = TypeVar("_Shown", bound="ReportMethods")
 
@@ -66,6 +67,7 @@ class ReportMethods:
         )
 
 
+@stable_name
 class Report(ReportMethods, RunReport, frozen=True, kw_only=True, dict=True):
     """Its attributes are the keys of `stepwatch report --json`."""
 
@@ -103,6 +105,7 @@ def empty_report(cause: str) -> Report:
     )
 
 
+@stable_name
 class TracesReport(ReportMethods, TraceReport, frozen=True, kw_only=True, dict=True):
     """Its attributes are the keys of `stepwatch report --json`."""
 

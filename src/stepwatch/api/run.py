@@ -10,10 +10,12 @@ from stepwatch.store.reader import check_run
 from stepwatch.store.remote import download, holds_run_at
 from stepwatch.system.errors import InputError
 from stepwatch.system.locations import is_url, shown
+from stepwatch.system.package import stable_name
 
 _Location = str | os.PathLike[str]
 
 
+@stable_name
 class Run:
     """A run folder, finished or not. Made by `load()`."""
 
@@ -29,6 +31,7 @@ class Run:
         return f"stepwatch.load({', '.join(repr(str(each)) for each in self._folders)})"
 
 
+@stable_name
 def load(path: _Location, *others: _Location) -> Run:
     """Open a run folder, or those of one job's nodes. Raise ValueError if one is no run.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from types import SimpleNamespace
 from typing import Any
 
 from stepwatch.analysis.reports.one_trace import reduce_trace
@@ -17,11 +18,13 @@ from stepwatch.loading.sources import find_sources
 from stepwatch.loading.traces import open_trace, report_on_files, report_with_view
 from stepwatch.system.errors import InputError
 from stepwatch.system.locations import shown
+from stepwatch.system.package import stable_name
 from stepwatch.traces.errors import Unreadable
 
 Table = dict[str, Any]
 
 
+@stable_name
 class Trace:
     """One trace, held in memory as columns. Made by `load_trace()`.
 
@@ -68,15 +71,24 @@ class Trace:
     def device_events(self) -> Table:
         return tables.device_events(self._subject)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The rest is worked out from the columns, by classes that are free to change.
+        return vars(self) | {"_subject": SimpleNamespace(columns=self._subject.columns)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _subject=TraceData(state["_subject"].columns))
+
     def __repr__(self) -> str:
         return f"stepwatch.load_trace({self.path!r})"
 
 
+@stable_name
 def load_trace(path: str | os.PathLike[str]) -> Trace:
     """Read one torch.profiler trace, from a path or URL. Raise ValueError if it is not one."""
     return Trace(path)
 
 
+@stable_name
 def report_traces(*paths: str | os.PathLike[str], by: str = "name") -> TracesReport:
     """Report on files, folders, patterns or URLs. Raise ValueError if none holds a trace."""
     table_rows.check(by)

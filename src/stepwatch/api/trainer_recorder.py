@@ -17,6 +17,7 @@ from stepwatch.record.identity import attempt, rank_and_world_size
 from stepwatch.record.lifecycle.environment import is_disabled
 from stepwatch.store import folder
 from stepwatch.system.errors import InputError
+from stepwatch.system.package import stable_name
 from stepwatch.system.stderr import write_stderr
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ _RANK_0_S = 20  # to wait for
 _agreements = itertools.count()
 
 
+@stable_name
 class TrainerRecorder:
     """The folder is chosen here, so that it is known to a parent whose ranks are spawned."""
 

@@ -15,6 +15,7 @@ from stepwatch.capture.delivery import Handler, SavedWindow
 from stepwatch.system.errors import InputError
 from stepwatch.system.helper_processes import call_in_a_process
 from stepwatch.system.locations import create
+from stepwatch.system.package import stable_name
 
 _FOLDED_STACKS = "stepwatch.api.window_queries:folded_stacks"
 _METRICS = (
@@ -25,6 +26,7 @@ _METRICS = (
 )
 
 
+@stable_name
 class Window:
     """`path` is a Chrome trace in the run folder. Of an endless schedule, later ones replace it."""
 

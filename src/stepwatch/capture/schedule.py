@@ -6,10 +6,12 @@ from types import FunctionType
 from typing import Any, Final, NamedTuple, TypeVar, cast
 
 from stepwatch.system.errors import InputError
+from stepwatch.system.package import stable_name
 
 _Function = TypeVar("_Function")
 
 
+@stable_name
 class Action(enum.Enum):
     """Each equals torch's ProfilerAction of the same name."""
 
@@ -26,10 +28,10 @@ class Action(enum.Enum):
         return hash(self.name)
 
 
-Action.__module__ = "stepwatch"  # so that pickles hold only the public name
 NONE, WARMUP, RECORD, SAVE = Action
 
 
+@stable_name
 class Schedule(NamedTuple):
     """Made by `schedule()`."""
 
@@ -61,6 +63,7 @@ class Schedule(NamedTuple):
         return divmod(shifted, self.wait + self.warmup + self.active)
 
 
+@stable_name
 def schedule(
     *,
     wait: int,

@@ -1,7 +1,20 @@
-"""stepwatch's own version, and the folder by which its frames are told from the script's."""
+"""stepwatch's version, the folder that tells its frames from the script's, and its own names."""
 
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
 __version__ = "0.1.0"
 
 PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+
+_Named = TypeVar("_Named", bound=Callable[..., object])
+
+
+def stable_name(value: _Named) -> _Named:
+    """Have pickles call a class or function `stepwatch.NAME`, so that it is free to move.
+
+    `stepwatch/__init__.py` must give it under that name, in this release and every later one.
+    """
+    value.__module__ = "stepwatch"
+    return value

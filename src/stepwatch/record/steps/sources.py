@@ -12,6 +12,7 @@ from stepwatch.record.native.events import RAISED, UNKNOWN_SIZE, Event
 from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.record.steps.batches import look_into, stored_length
 from stepwatch.system.attributes import defined, stored
+from stepwatch.system.package import stable_name
 
 _Batch = TypeVar("_Batch")
 
@@ -69,6 +70,7 @@ def _describe_sampler(loader: dict[str, Any]) -> int:
     return stored_length(settings.get("sampler")) // size if is_plain else 0
 
 
+@stable_name
 class _TimedIterator(Generic[_Batch]):
     @uncompiled_wrapper
     def __init__(self, source: Iterable[_Batch]) -> None:
@@ -107,6 +109,7 @@ def annotate_fetches(annotate: Callable[[bool], None] | None) -> None:
 _fetch = core.Probe(_next_batch, Event.FETCH, fetches=True)
 
 
+@stable_name
 class TimedSource(Generic[_Batch]):
     """Can be looped over as often as its source, and has its length and attributes."""
 
@@ -149,6 +152,7 @@ class TimedSource(Generic[_Batch]):
         return TimedSource, (self._source,)
 
 
+@stable_name
 def iterate(source: Iterable[_Batch]) -> TimedSource[_Batch]:
     """Time each `next()` of `source` as the `data` phase, and count its items as batches."""
     if not hasattr(type(source), "__iter__") and not hasattr(type(source), "__getitem__"):
@@ -156,6 +160,7 @@ def iterate(source: Iterable[_Batch]) -> TimedSource[_Batch]:
     return TimedSource(source)
 
 
+@stable_name
 @uncompiled
 def step() -> None:
     """Mark the end of a step. One call replaces step detection for the whole run."""
