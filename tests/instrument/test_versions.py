@@ -113,7 +113,7 @@ rules = torch._dynamo.variables.builder.VariableBuilder._type_dispatch()
 print(type(timer) in rules)
 """
 EVERY_RULE_FAILS = """
-from stepwatch.instrument import dynamo
+from stepwatch.instrument.torch import dynamo
 def failing(module):
     raise AttributeError("it is gone")
 dynamo._skip_our_frames = dynamo._substitute_our_functions = dynamo._ignore_span_objects = failing

@@ -9,7 +9,8 @@ pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="frames lie o
 
 SAMPLING = """
 import _thread, os, sys, threading, time
-from stepwatch.record import _stacks, stack_sources
+from stepwatch.record.native import _stacks
+from stepwatch.record.sampling import stack_sources
 from stepwatch.record.native.core import core
 from stepwatch.record.sampling.frame_layouts import known_layout
 
