@@ -16,7 +16,7 @@ NO_TORCH_TESTS := tests/store tests/system/test_limits.py tests/traces tests/tes
 C_TESTS := tests/record tests/capture/test_steps.py \
 	--ignore tests/record/steps/test_loops.py --ignore tests/record/device
 
-.PHONY: demo test lint bench diagnosis differential uplot clean
+.PHONY: demo test test-quick lint bench diagnosis differential uplot clean
 .PHONY: emulated test-emulated gpu gpu-rehearsal
 .PHONY: faults fuzz sanitize soak installs others pythons oldest newest
 
@@ -27,6 +27,9 @@ demo: .venv/installed
 test: .venv/installed .venv/speedscope
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-quick: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not process' $(ONLY)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

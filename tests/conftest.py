@@ -13,6 +13,8 @@ import stepwatch
 from stepwatch.cli.main import main
 from stepwatch.record.native.core import core
 
+pytest_plugins = ["process_marks"]
+
 # Tests run side by side, where torch's threads would spin for each other and dwarf any fault.
 os.environ["OMP_NUM_THREADS"] = "1"
 

@@ -9,6 +9,7 @@ from stepwatch.store import records
 from stepwatch.store.liveness import this_process
 from stepwatch.store.reader import StoredProcess, StoredRun
 
+NOW = time.time()
 ALIVE = this_process()
 DEAD = replace(ALIVE, created_at=0.0)
 DEAD_LAUNCHER = replace(ALIVE, created_at=1.0)
@@ -18,7 +19,7 @@ ELSEWHERE = replace(ALIVE, host="another node")
 def rank(outcome=None, signal=None, where=DEAD, age_s=0):
     info = records.Process(where, 0, 0, 0.0, 0, "c", {})
     end = outcome and records.End(0, outcome)
-    return StoredProcess(info, "file", time.time() - age_s, signal=signal, end=end)
+    return StoredProcess(info, "file", NOW - age_s, signal=signal, end=end)
 
 
 def launch(outcome=None, exit_code=None, owner=DEAD_LAUNCHER):
@@ -45,5 +46,6 @@ def launch(outcome=None, exit_code=None, owner=DEAD_LAUNCHER):
         (launch("interrupted", 1), [rank("failed"), rank()], "interrupted"),
     ],
 )
-def test_status(started, ranks, status):
+def test_status(monkeypatch, started, ranks, status):
+    monkeypatch.setattr(time, "time", lambda: NOW)  # however long ago this file was collected
     assert run_status(StoredRun(Path(), [started], ranks, []), ranks) == status
