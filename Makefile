@@ -34,6 +34,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The docs' tables of the kinds of finding.
+.PHONY: kinds
+kinds: .venv/installed
+	$(BIN)/python checks/kind_tables.py
+
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/run.py --peers $(PEERS) $(ONLY)
 

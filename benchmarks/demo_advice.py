@@ -22,12 +22,12 @@ def _report(script: Path, out: Path) -> Any:
     return stepwatch.load(out).report()
 
 
-def _following(advice: str) -> str:
-    """The example's source, with the edits that the advice spells out."""
-    options = ", ".join(re.findall(r"\w+=\w+", advice))
+def _following(actions: list[Any]) -> str:
+    """The example's source, with a finding's actions applied."""
+    calls = [f"{x.setting}({x.value})" for x in actions if x.setting.startswith("torch.")]
+    options = ", ".join(f"{x.setting}={x.value}" for x in actions if "." not in x.setting)
     source, edits = re.subn(r"num_workers=workers", options, EXAMPLE.read_text())
-    assert options and edits == 1, advice
-    calls = re.findall(r"torch\.set_num_threads\(\d+\)", advice)
+    assert options and edits == 1, actions
     return source.replace("torch.manual_seed(0)", "; ".join(["torch.manual_seed(0)", *calls]))
 
 
@@ -35,7 +35,7 @@ def measure(scratch: Path, peers: Path) -> Iterator[Result]:
     predicted, measured, changed = [], [], scratch / "changed.py"
     for index in range(PAIRS):
         before = _report(EXAMPLE, scratch / f"before-{index}")
-        changed.write_text(_following(before.findings[0].advice))
+        changed.write_text(_following(before.findings[0].actions))
         after = _report(changed, scratch / f"after-{index}")
         predicted.append(before.findings[0].advice_saving_share)
         measured.append(1 - after.loop_s / before.loop_s)

@@ -1,16 +1,13 @@
-"""What findings on runs and on traces have in common."""
+"""How large a saving must be for a finding, and how savings are stated."""
 
 from typing import Final
 
 from stepwatch.analysis.schema.parts import Finding
 from stepwatch.system.units import counted
 
-WORTH_A_FINDING: Final = 0.1  # of the loop
+WORTH_A_FINDING: Final = 0.1  # of the loop. Less is hard to tell from the noise between two runs
 FAR_BELOW: Final = 0.7  # of its phase, under which a saving needs explaining
 _MOST_SAVED = 0.99  # some work always stays, and more would be printed as "100%"
-
-THREATS: Final = ("memory_growth",)
-USUAL: Final = 0.15  # an optimizer's cost, as a share of the forward and backward passes
 
 
 def saving(share: float) -> float:

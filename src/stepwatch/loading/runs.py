@@ -5,8 +5,8 @@ from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
-from stepwatch.analysis.findings.hang import with_hang
 from stepwatch.analysis.ranks.position import RankPosition
+from stepwatch.analysis.reports.hang import with_hang
 from stepwatch.analysis.reports.run import analyse
 from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis
 from stepwatch.analysis.run.stages import split_by_stage

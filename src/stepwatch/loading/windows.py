@@ -71,4 +71,5 @@ def read_summary(trace: Path) -> ReducedTrace | None:
         collectives = {series: Calls(*np.array(each, np.int64)) for series, each in calls}
     except (OSError, ValueError, TypeError, msgspec.DecodeError):
         return None
-    return reduced._replace(collectives=collectives) if version == __version__ else None
+    is_current = version == __version__ and all(each.actions for each in reduced.findings)
+    return reduced._replace(collectives=collectives) if is_current else None

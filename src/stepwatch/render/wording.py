@@ -3,33 +3,14 @@
 import os
 import shlex
 
+from stepwatch.analysis.findings import KINDS
 from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.schema.run import RunReport, is_on_device
 from stepwatch.analysis.schema.trace import Device, Memory, TraceReport
 from stepwatch.system.units import counted
 
-_TITLES = {
-    "input": "Slow input",
-    "loader_startup": "Starting loader workers",
-    "checkpoint": "Checkpoints",
-    "validation": "Validation",
-    "gc": "Garbage collection",
-    "recompile": "Recompiling",
-    "host_code": "Python code in the loop",
-    "optimizer": "The optimizer",
-    "spikes": "A few slow steps",
-    "slowdown": "Steps are getting slower",
-    "memory_growth": "Memory keeps growing",
-    "oversubscription": "More threads than cores",
-    "device_idle": "An idle device",
-    "device_sync": "Synchronising with the device",
-    "launch_bound": "Launching small kernels",
-    "transfer": "Copies to and from the device",
-    "communication": "Communication",
-    "hang": "A hang",
-    "straggler": "A straggler",
-}
 _PARTLY = 0.2  # a saving from which the GPU alone would be the wrong headline
+_WORTH_NAMING = 20  # collectives are, from one part in so many of the loop: they inflate "busy"
 _BOUNDS = {
     "device": "The GPU",
     "host": "The host",
@@ -50,13 +31,13 @@ def bound_in_words(report: RunReport) -> str | None:
     subject = "It is" if report.bound == "device" else "The GPU is"
     sync_s = report.phases["sync"].device_busy_s or 0
     in_collectives = f", {sync_s / report.loop_s:.0%} in collectives" * (
-        sync_s > report.loop_s / 20
+        sync_s > report.loop_s / _WORTH_NAMING
     )
     return f"{text}. {subject} busy for {busy:.0%} of the loop{in_collectives}."
 
 
 def cause_of(finding: Finding) -> str:
-    title = _TITLES.get(finding.kind, finding.kind)
+    title = KINDS[finding.kind].title if finding.kind in KINDS else finding.kind
     return title if finding.rank is None else f"{title} on rank {finding.rank}"
 
 

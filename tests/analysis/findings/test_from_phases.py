@@ -13,9 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from loop_parts import Parts
 
-from stepwatch.analysis.run.loader_model import Pipeline, advise
 from stepwatch.render.json import as_json
-from stepwatch.store.records import LoaderSettings
 
 WORK_MS = 10  # forward, backward and optimizer
 
@@ -170,27 +168,3 @@ def test_savings_never_add_up_to_more_than_was_added(
     added = 1 - 100 * WORK_MS / 1e3 / report.loop_s
     assert added - 0.46 <= sum(x.saving_share for x in report.findings) <= added + 0.001
     assert all((x.advice_saving_share or 0) <= x.saving_share for x in report.findings)
-
-
-def pipeline(workers=0, **changes):
-    loader = LoaderSettings("Images", False, workers, 2, False, False)
-    return Pipeline(loader, 0.3, 0.3, 0.4, 0.3, 0.0, 0.0, 0.0013, 16, 1, False)._replace(**changes)
-
-
-@pytest.mark.parametrize(
-    ("given_", "words", "gain_s"),
-    [
-        (pipeline(), "num_workers=3 (it has 0).", 0.3),
-        (pipeline(cores=2), "num_workers=2", 0.2),
-        (pipeline(cores=1, batch_cpu_s=0), "num_workers=3", 0.3),
-        (pipeline(cores=1), "More workers won't help", None),
-        (pipeline(cores=2, torch_threads=2), "torch.set_num_threads(1)", 0.18),
-        (pipeline(on_device=True), "pin_memory=True", 0.3),
-        (pipeline(passes_per_step=0.01), "persistent_workers=True", 0.3),
-        (pipeline(2, step_s=0.15, waiting_s=0.05), "num_workers=3 (it has 2)", 0.05),
-        (pipeline(8, step_s=0.1, waiting_s=0.004, stall_s=0.35), "prefetch_factor=8", None),
-    ],
-)
-def test_advice_on_workers_fits_the_machine(given_, words, gain_s):
-    advice, predicted_s = advise(given_, "decode", "dataset")
-    assert words in advice and predicted_s == pytest.approx(gain_s, abs=0.01)

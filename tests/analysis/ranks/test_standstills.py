@@ -7,8 +7,8 @@ import pytest
 from harness import STORED
 
 import stepwatch
-from stepwatch.analysis.findings.hang import with_hang
 from stepwatch.analysis.ranks.position import RankPosition
+from stepwatch.analysis.reports.hang import with_hang
 from stepwatch.store.records import (
     CollectiveCall,
     Function,

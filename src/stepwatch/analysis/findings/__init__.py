@@ -1,47 +1,54 @@
-"""One file for each kind of finding. Each takes the time that it explains out of the ledger."""
+"""The kinds of finding, a file for each. A file whose name starts with `_` is no kind."""
 
-from collections.abc import Callable, Iterator
+import importlib
+from collections.abc import Iterator
+from typing import Any, Final
 
-from stepwatch.analysis.findings import (
-    checkpoint,
-    device_idle,
-    device_sync,
-    gc,
-    hooks,
-    host_code,
-    input,
-    launch_bound,
-    loader_startup,
-    memory_growth,
-    optimizer,
-    oversubscription,
-    recompile,
-    slowdown,
-    spikes,
-    transfer,
-    validation,
-)
-from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.findings._kind import Check, Kind
 from stepwatch.analysis.schema.parts import Finding
 
-# In order: a cause that has a kind of its own comes before those that only describe its pattern.
-FINDERS: tuple[Callable[[Ledger], Iterator[Finding]], ...] = (
-    memory_growth.find,
-    recompile.find,
-    oversubscription.find,
-    checkpoint.find,
-    validation.find,
-    transfer.find,
-    device_sync.find,
-    gc.find,
-    hooks.find,
-    loader_startup.find,
-    slowdown.find,
-    input.find,
-    spikes.find,
-    host_code.find,
-    optimizer.find,
-    device_sync.find_in_libraries,
-    launch_bound.find,
-    device_idle.find,
-)
+# If two kinds could explain the same time, the one higher in this list gets it. So a cause that
+# has a kind of its own stands above those that only describe a pattern.
+_FILES = [
+    "memory_growth",
+    "recompile",
+    "oversubscription",
+    "checkpoint",
+    "validation",
+    "transfer",
+    "device_sync",
+    "gc",
+    "loader_startup",
+    "slowdown",
+    "input",
+    "spikes",
+    "host_code",
+    "optimizer",
+    "launch_bound",
+    "device_idle",
+    "straggler",
+    "communication",
+    "hang",
+]
+
+KINDS: Final[dict[str, Kind]] = {
+    kind.name: kind for kind in (importlib.import_module(f"{__name__}.{x}").KIND for x in _FILES)
+}
+
+
+def checks_on(source: type) -> list[tuple[Kind, Check[Any]]]:
+    """The checks that read this type of source, in the order in which they take their turns."""
+    names = list(KINDS)
+    checks = [(kind, x) for kind in KINDS.values() for x in kind.checks if x.source is source]
+    return sorted(checks, key=lambda x: (names.index(x[1].after or x[0].name), bool(x[1].after)))
+
+
+def findings_in(source: object, failures: list[str] | None = None) -> Iterator[Finding]:
+    """Runs each check that reads `source`. Given `failures`, one that raises is noted there."""
+    for kind, check in checks_on(type(source)):
+        try:
+            yield from map(kind.finding, check.find(source))
+        except Exception as error:
+            if failures is None:
+                raise
+            failures.append(f"The check for {kind.name} failed ({type(error).__name__}: {error}).")

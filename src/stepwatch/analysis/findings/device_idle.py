@@ -1,10 +1,23 @@
 """Time in which the device had nothing to do, and that no other finding explains."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+import numpy as np
+
+from stepwatch.analysis.findings._advice import Advice, edit, larger_batches, manual, option
+from stepwatch.analysis.findings._kind import Cause, Check, Kind, TimeBudget
 from stepwatch.analysis.run.ledger import Ledger
-from stepwatch.analysis.schema.parts import Finding
-from stepwatch.store.rows import BACKWARD, DATA, FORWARD, GC, HOOKS, OPTIMIZER, OTHER
+from stepwatch.analysis.run.trainer_options import TrainerOptions
+from stepwatch.analysis.schema.parts import Where
+from stepwatch.analysis.schema.run import is_on_device
+from stepwatch.analysis.trace.costs import TraceCosts
+from stepwatch.analysis.trace.intervals import Intervals
+from stepwatch.store.rows import BACKWARD, DATA, FORWARD, GC, HOOKS, OPTIMIZER, OTHER, PHASES
+from stepwatch.system.units import duration
+
+_LONG_GAP_NS = 1_000_000  # far more than a launch takes, so the host does something else in it
+_WORTH_NAMING = 10  # a part of the idle time is named from one in so many
 
 _PARTS = {
     "waiting for data": [DATA],
@@ -14,17 +27,136 @@ _PARTS = {
 }
 
 
-def find(ledger: Ledger) -> Iterator[Finding]:
-    parts_s = {name: float(ledger.idle_s[phases].sum()) for name, phases in _PARTS.items()}
-    total_s = sum(parts_s.values())
-    if not ledger.subject.device or total_s < ledger.floor_s:
+class HostPauses(NamedTuple):
+    """Long gaps in which the host launches nothing."""
+
+    longest_s: float
+    phase: str  # that has most of them
+    operator: str | None  # that the host spends them in
+    where: Where | None
+
+
+class KernelGaps(NamedTuple):
+    """The gaps between a trace's kernels."""
+
+    queued_s: float  # in which the next kernel had been launched, or its launch is unknown
+    unlaunched_s: float
+    has_launches: bool
+    kernel_s: float  # a typical one
+    pauses: HostPauses | None  # if they are most of the time with no launch
+
+
+class IdleEvidence(NamedTuple):
+    """The device's idle time that is left. A run knows it by phase, and a trace gap by gap."""
+
+    total_s: float
+    parts_s: tuple[tuple[str, float], ...] = ()
+    gaps: KernelGaps | None = None
+    options: TrainerOptions = TrainerOptions()
+
+
+def detect(idle: IdleEvidence, budget: TimeBudget) -> Iterator[Cause]:
+    if idle.total_s < budget.floor_s:
         return
-    parts = [f"{ledger.share(s):.0%} {name}" for name, s in parts_s.items() if s > total_s / 10]
-    yield ledger.finding(
-        "device_idle",
-        None,
-        total_s,
-        None,
-        f"The GPU idles {ledger.per_step(total_s)}, for no one reason: {', '.join(parts)}.",
-        "Use larger batches, so that the GPU has more queued while the host works.",
+    gaps, device, where = idle.gaps, budget.device_name, None
+    larger = larger_batches("Use larger batches", idle.options.batch_size)
+    graphs = option("torch.compile.mode", None, "reduce-overhead", "torch.compile(mode={value!r})")
+    advice: Advice = [larger, ", or ", graphs, "."]
+    if not gaps:
+        least_s = idle.total_s / _WORTH_NAMING
+        parts = [f"{budget.share(s):.0%} {name}" for name, s in idle.parts_s if s > least_s]
+        reason = f", for no one reason: {', '.join(parts)}."
+        advice = [larger, f", so that the {device} has more queued while the host works."]
+    elif gaps.queued_s > gaps.unlaunched_s and not gaps.has_launches:
+        reason = ". No launches were recorded, so the cause is unknown."
+        advice = [manual("Profile with the CPU among the activities.")]
+    elif gaps.queued_s > gaps.unlaunched_s:
+        reason = ", mostly between kernels that were already queued."
+    elif pauses := gaps.pauses:
+        reason = (
+            f", mostly in pauses of up to {duration(pauses.longest_s)} in which the host launches "
+            f"nothing. They are longest in the phase '{pauses.phase}'."
+        )
+        reason += f" The host spends them in {pauses.operator}." * bool(pauses.operator)
+        where, advice = pauses.where, _without_pauses(pauses, device)
+    else:
+        reason = (
+            ", as the host can't launch kernels fast enough: a typical one runs for "
+            f"{duration(gaps.kernel_s)}."
+        )
+    if gaps and gaps.unlaunched_s >= gaps.queued_s:
+        budget.notes.append(
+            "The profiler slows the host, most of all with stacks or shapes, so the device idles "
+            "more in a trace than without one."
+        )
+    evidence = f"The {device} idles {budget.per_step(idle.total_s)}{reason}"
+    yield Cause(where, budget.share(idle.total_s), evidence, advice)
+
+
+def _without_pauses(pauses: HostPauses, device: str) -> Advice:
+    """Training may depend on that work, so doing it less often can change the results."""
+    words = "Move that host code out of the loop, or run it less often."
+    if pauses.operator:
+        words = f"Run {pauses.operator} on the {device}, or in the loader's workers, or less often."
+    is_unnamed = not (pauses.operator or pauses.where)
+    return [edit(words, changes_results=True), " `stepwatch run` names the function." * is_unnamed]
+
+
+def _in_loop(ledger: Ledger) -> Iterator[Cause]:
+    if ledger.data.device:
+        parts_s = {name: float(ledger.idle_s[phases].sum()) for name, phases in _PARTS.items()}
+        total_s, options = sum(parts_s.values()), ledger.data.options
+        yield from detect(IdleEvidence(total_s, tuple(parts_s.items()), options=options), ledger)
+
+
+def _in_trace(costs: TraceCosts) -> Iterator[Cause]:
+    if not costs.idle:
+        return
+    work = costs.trace.work
+    unlaunched_s = costs.on_average_s(x.launch_ns for x in costs.idle) - costs.explained_idle_s
+    queued_s = costs.on_average_s(each.other_ns for each in costs.idle)
+    total_s = unlaunched_s + queued_s
+    typical_ns = np.median((work.end - work.start)[work.is_kernel | ~work.is_kernel.any()])
+    gaps = KernelGaps(
+        queued_s=queued_s,
+        unlaunched_s=unlaunched_s,
+        has_launches=bool(work.is_linked.any()),
+        kernel_s=float(typical_ns) / 1e9,
+        pauses=_pauses(costs, total_s),
     )
+    yield from detect(IdleEvidence(total_s, gaps=gaps), costs)
+
+
+def _pauses(costs: TraceCosts, cost_s: float) -> HostPauses | None:
+    timeline, late = costs.trace.timeline, costs.idle[0].host
+    is_long = late.end - late.start >= _LONG_GAP_NS
+    pauses = Intervals(late.start[is_long], late.end[is_long])
+    if 2 * pauses.ns <= late.ns:
+        return None
+    return HostPauses(
+        longest_s=int((pauses.end - pauses.start).max()) / 1e9,
+        phase=PHASES[int(np.argmax([(pauses & each).ns for each in timeline.phases]))],
+        operator=timeline.main_operator(pauses),
+        where=costs.where_during(pauses, cost_s),
+    )
+
+
+KIND = Kind(
+    name="device_idle",
+    title="An idle device",
+    checks=[
+        Check(
+            Ledger,
+            _in_loop,
+            when="The GPU idles for several small reasons",
+            saving="That idle time",
+        ),
+        Check(
+            TraceCosts,
+            _in_trace,
+            when="The device idles for a reason that no kind above explains",
+            saving="The idle time that is left. The profiler slows the host, so this is overstated",
+        ),
+    ],
+    shows_without_windows=is_on_device,
+)

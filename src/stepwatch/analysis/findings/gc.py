@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 
+from stepwatch.analysis.findings._advice import Advice, edit, option
+from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import find_culprit, where_of
 from stepwatch.analysis.run.ledger import Ledger
-from stepwatch.analysis.schema.parts import Finding
 from stepwatch.store.rows import GC
 from stepwatch.system.units import duration
 
+_RARE_THRESHOLD = 100_000  # new objects between collections, against Python's 700 or 2,000
+_MADE_RARER = 0.9  # of the time goes with that, since some collections remain
 
-def find(ledger: Ledger) -> Iterator[Finding]:
+
+def detect(ledger: Ledger) -> Iterator[Cause]:
     samples, activity = ledger.samples, ledger.activity
     total_s = ledger.phase_cost_s(GC)
     if total_s < ledger.floor_s:
@@ -24,18 +28,35 @@ def find(ledger: Ledger) -> Iterator[Finding]:
             return  # the code that makes the garbage costs more still, and gets the finding
 
     culprit = find_culprit(samples, asked if is_asked_for else collecting)
-    culprit = culprit if culprit and culprit.share >= 0.5 else None
+    culprit = culprit if culprit and culprit.share >= 1 / 2 else None
     ledger.take_phase(GC)
     evidence = f"Python's garbage collector ran for {duration(total_s)}"
+    advice: Advice
     if is_asked_for:
         evidence += f", because {culprit or 'the loop'} calls gc.collect()."
-        advice = "Remove that call. Tensors are freed without it, unless they are in a cycle."
+        remove = edit("Remove that call.", saving_share=ledger.share(total_s))
+        advice = [remove, " Tensors are freed without it, unless they are in a cycle."]
     else:
         evidence += f", mostly set off by the objects that {culprit} makes." if culprit else "."
-        advice = (
-            "Call gc.freeze() once set-up is done, and gc.set_threshold(100_000) so that it runs "
-            "less often."
+        gain = ledger.share(total_s * _MADE_RARER)
+        freeze = option("gc.freeze", None, True, "{setting}() once set-up is done")
+        words = "{setting}({value:_})"
+        rarer = option("gc.set_threshold", None, _RARE_THRESHOLD, words, saving_share=gain)
+        advice = ["Call ", freeze, ", and ", rarer, " so that it runs less often."]
+    yield Cause(where_of(culprit), ledger.share(total_s), evidence, advice)
+
+
+KIND = Kind(
+    name="gc",
+    title="Garbage collection",
+    checks=[
+        Check(
+            Ledger,
+            detect,
+            when="The garbage collector is slow, by itself or through `gc.collect()`",
+            saving="All of it",
         )
-    yield ledger.finding(
-        "gc", where_of(culprit), total_s, total_s * (1 if is_asked_for else 0.9), evidence, advice
-    )
+    ],
+    phases=[GC],
+    advises_a_straggler=True,
+)

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
+from stepwatch.analysis.findings._advice import Advice, edit, larger_batches, option
+from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import find_culprit, where_of
 from stepwatch.analysis.run.ledger import Ledger
-from stepwatch.analysis.schema.parts import Finding
 from stepwatch.store.rows import BACKWARD, FORWARD, HOOKS, OPTIMIZER, OTHER, SYNC
 
 _PASSES = [FORWARD, BACKWARD, OPTIMIZER]
 _ONCE_A_BATCH = [*_PASSES, SYNC, HOOKS, OTHER]  # which larger batches make rarer
 _NO_KERNELS = 0.01  # of the loop. Even the smallest come to more, so the work is on the CPU
-_A_LARGE_PART = 0.25
+_A_LARGE_PART = 0.25  # of the idle time must be in launching, or fewer kernels would not help
 
 
-def find(ledger: Ledger) -> Iterator[Finding]:
-    device, samples, idle_s = ledger.subject.device, ledger.samples, ledger.idle_s
+def detect(ledger: Ledger) -> Iterator[Cause]:
+    device, samples, idle_s = ledger.data.device, ledger.samples, ledger.idle_s
     if not device or device.waits_are_doubtful:  # then its figure would be no upper bound
         return
     if device.is_measured and device.kernel_s.sum() < _NO_KERNELS * ledger.steady_s:
@@ -38,10 +37,29 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     else:
         evidence += f", for {ledger.per_step(total_s)}. It idles for an unknown part of that."
     evidence += f" The forward pass spends most in {culprit}." if culprit else ""
-    advice = (
-        "Launch fewer, larger kernels: vectorise any Python loop over samples, or use "
-        'torch.compile(mode="reduce-overhead") or a CUDA graph. Larger batches do it too, but '
-        "change what is learned."
-    )
-    found = ledger.finding("launch_bound", where_of(culprit), total_s, None, evidence, advice)
-    yield replace(found, is_upper_bound=not device.is_measured)
+    advice: Advice = [
+        "Launch fewer, larger kernels: ",
+        edit("vectorise any Python loop over samples"),
+        ", or use ",
+        option("torch.compile.mode", None, "reduce-overhead", 'torch.compile(mode="{value}")'),
+        " or a CUDA graph. ",
+        larger_batches("Larger batches", ledger.data.options.batch_size),
+        " do it too, but change what is learned.",
+    ]
+    share = ledger.share(total_s)
+    yield Cause(where_of(culprit), share, evidence, advice, is_upper_bound=not device.is_measured)
+
+
+KIND = Kind(
+    name="launch_bound",
+    title="Launching small kernels",
+    checks=[
+        Check(
+            Ledger,
+            detect,
+            when="The GPU keeps up with the host's launches, and idles between its kernels",
+            saving="Its idle time in the passes and around them. Without NVML, that is an upper "
+            "bound",
+        )
+    ],
+)

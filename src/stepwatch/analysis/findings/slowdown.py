@@ -5,19 +5,30 @@ from itertools import pairwise
 
 import numpy as np
 
+from stepwatch.analysis.findings._advice import edit, manual
+from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
 from stepwatch.analysis.run.ledger import STEP_WORK, Ledger
 from stepwatch.analysis.run.loop import Floats, Mask
-from stepwatch.analysis.schema.parts import Finding
-from stepwatch.store.rows import BACKWARD, DATA, FORWARD, PHASES
+from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OTHER, PHASES
 from stepwatch.system.units import duration
 
+# Steps are taken in blocks: enough to show a trend, and each long enough to have a median.
 _MAX_BLOCKS, _MIN_BLOCKS, _MIN_BLOCK_STEPS = 24, 8, 5
+_EARLY, _LATE = 5, 4  # one in so many of the blocks stand for the run's start, and for its end
+_MAX_BLOCK_STEPS = 2000  # for a median. More only take time
 _STANDS_OUT = 1.5  # a phase's growth against that of the model's own work
 _BEYOND_DRIFT = 2.0  # a shared machine's speed drifts by less
+_NOTICEABLE = 0.3  # of the first steps' time, which each late block must have grown by
+_NOT_YET = 0.15  # of the final growth, below which it has not begun
+_BOTH_PASSES = 0.2  # of the growth in each, which larger batches or a slower machine would give
+_LONGEST_WAITS = (
+    0.85  # the quantile at which waits for data are capped, as an epoch's start is long
+)
+_NO_TIME_S, _NO_PASS_S = 1e-9, 1e-6  # below which a phase, or a pass, is taken to be absent
 
 
-def find(ledger: Ledger) -> Iterator[Finding]:
+def detect(ledger: Ledger) -> Iterator[Cause]:
     steps = ledger.steps - ledger.warmup
     blocks = min(_MAX_BLOCKS, steps // _MIN_BLOCK_STEPS)
     if blocks < _MIN_BLOCKS:
@@ -27,17 +38,17 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     growth_s = _growth(block_s)
     by_phase_s = np.diff(edges) @ growth_s
     total_s = float(by_phase_s.sum())
-    late_s = growth_s.sum(axis=1)[-(blocks // 4) :]
+    late_s = growth_s.sum(axis=1)[-(blocks // _LATE) :]
     phase = int(by_phase_s.argmax())
     # A device's passes don't slow down with the host, and so can't show the machine's drift.
-    may_be_drift = ledger.subject.device and phase != BACKWARD
-    least = _BEYOND_DRIFT - 1 if may_be_drift else 0.3
+    may_be_drift = ledger.data.device and phase != BACKWARD
+    least = _BEYOND_DRIFT - 1 if may_be_drift else _NOTICEABLE
     if total_s < ledger.floor_s or late_s.min() < least * block_s[0].sum():
         return
 
     culprit, growing = _what_grew(ledger, np.flatnonzero(by_phase_s > 0).tolist())
     ledger.take_known(growing, by_phase_s)
-    still_small = np.flatnonzero(growth_s.sum(axis=1) < 0.15 * late_s.mean())
+    still_small = np.flatnonzero(growth_s.sum(axis=1) < _NOT_YET * late_s.mean())
     since = edges[min(blocks - 1, still_small[-1] + 1)] if len(still_small) else edges[0]
     evidence = (
         f"Steps went from {duration(block_s[0].sum())} to {duration(block_s[-1].sum())}, and "
@@ -45,35 +56,40 @@ def find(ledger: Ledger) -> Iterator[Finding]:
         f"The phase that grew is {PHASES[phase]!r}"
     )
     evidence += f", in {culprit}.{culprit.on_its_calls}" if culprit else "."
-    advice = "Look for a list, file or cache that each step adds to and then goes through whole."
+    advice = edit(
+        "Look for a list, file or cache that each step adds to and then goes through whole."
+    )
     if phase == BACKWARD:
-        advice = "Look for a tensor that is carried from step to step without detach()."
-    elif min(by_phase_s[FORWARD], by_phase_s[BACKWARD]) > 0.2 * by_phase_s.sum():
-        advice = "Check whether the batches grow, or the machine has become hot or busy."
-    yield ledger.finding("slowdown", where_of(culprit), total_s, None, evidence, advice)
+        words = "Look for a tensor that is carried from step to step without detach()."
+        advice = edit(words, changes_results=True)
+    elif min(by_phase_s[FORWARD], by_phase_s[BACKWARD]) > _BOTH_PASSES * by_phase_s.sum():
+        advice = manual("Check whether the batches grow, or the machine has become hot or busy.")
+    yield Cause(where_of(culprit), ledger.share(total_s), evidence, [advice])
 
 
 def _typical(step_s: Floats) -> Floats:
     """Medians, but for data, whose wait comes in every few steps when there are workers."""
-    step_s = step_s[:: len(step_s) // 2000 + 1]
+    step_s = step_s[:: len(step_s) // _MAX_BLOCK_STEPS + 1]
     typical_s = np.zeros(len(PHASES))
     typical_s[STEP_WORK] = np.median(step_s[:, STEP_WORK], axis=0)
-    typical_s[DATA] = np.minimum(step_s[:, DATA], np.quantile(step_s[:, DATA], 0.85)).mean()
+    typical_s[DATA] = np.minimum(
+        step_s[:, DATA], np.quantile(step_s[:, DATA], _LONGEST_WAITS)
+    ).mean()
     return typical_s
 
 
 def _growth(block_s: Floats) -> Floats:
     """Each phase's time in each block above its first, less what the machine's drift explains."""
-    first_s = np.maximum(np.minimum(block_s[0], block_s[1]), 1e-9)
+    first_s = np.maximum(np.minimum(block_s[0], block_s[1]), _NO_TIME_S)
     ratios = block_s / first_s
-    model = [phase for phase in (FORWARD, BACKWARD) if first_s[phase] > 1e-6] or [FORWARD]
+    model = [phase for phase in (FORWARD, BACKWARD) if first_s[phase] > _NO_PASS_S] or [FORWARD]
     drift = np.maximum(1, ratios[:, model].min(axis=1, keepdims=True))
-    late = slice(-(len(block_s) // 4), None)
+    late = slice(-(len(block_s) // _LATE), None)
     if np.median(drift[late]) >= _BEYOND_DRIFT:
         drift = np.ones_like(drift)
     # Not against the very first steps, which find their batches fetched ahead.
     relative = ratios / drift
-    early = np.maximum(1, np.median(relative[: len(block_s) // 5 + 1], axis=0))
+    early = np.maximum(1, np.median(relative[: len(block_s) // _EARLY + 1], axis=0))
     needed = np.where(np.arange(len(PHASES)) == DATA, _BEYOND_DRIFT, _STANDS_OUT)
     grew = np.median(relative[late], axis=0) >= needed * early
     growth_s: Floats = np.maximum(0, block_s - first_s * drift) * grew
@@ -81,6 +97,7 @@ def _growth(block_s: Floats) -> Floats:
 
 
 def _what_grew(ledger: Ledger, phases: list[int]) -> tuple[Culprit | None, Mask]:
+    """The code that gained most from the first third of the steps to the last, and its samples."""
     samples, site = ledger.samples, ledger.activity.site
     in_phases = samples.in_phases(*phases) & (samples.step >= 0)
     late = in_phases & (samples.step >= ledger.steps * 2 // 3)
@@ -93,3 +110,20 @@ def _what_grew(ledger: Ledger, phases: list[int]) -> tuple[Culprit | None, Mask]
     plain = at_site & (ledger.activity.host | ledger.activity.feeding)
     at_site = plain if samples.is_mostly(at_site, plain) else at_site
     return find_culprit(samples, at_site & late), at_site
+
+
+KIND = Kind(
+    name="slowdown",
+    title="Steps are getting slower",
+    checks=[
+        Check(
+            Ledger,
+            detect,
+            when=f"A phase grows {_STANDS_OUT} times more than the model's work does (data, "
+            "twice), or the whole step doubles. On a GPU the step must double, unless the backward "
+            "pass grew. It gives the step, the phase and the function",
+            saving="The time above the first steps'",
+        )
+    ],
+    phases=[FORWARD, BACKWARD, OTHER],
+)

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 
+from stepwatch.analysis.findings._advice import Advice, edit, either, option
+from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import find_culprit, where_of
 from stepwatch.analysis.run.ledger import Ledger
-from stepwatch.analysis.schema.parts import Finding
+from stepwatch.analysis.schema.parts import Scaled
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.rows import FORWARD, OTHER, VALIDATION
 from stepwatch.store.samples import Trait
 from stepwatch.system.units import counted, duration
 
-_LESS = 5
+_LESS = 5  # times, which saves most of it and still leaves a curve to watch
 
 
-def find(ledger: Ledger) -> Iterator[Finding]:
+def detect(ledger: Ledger) -> Iterator[Cause]:
     samples, activity = ledger.samples, ledger.activity
     validating = samples.in_phases(VALIDATION)
     evaluating = validating & samples.where(lambda stack: stack.in_model)
@@ -42,24 +44,52 @@ def find(ledger: Ledger) -> Iterator[Finding]:
     ledger.take(around)
     ledger.take_phase(VALIDATION)
 
-    batches, options = ledger.loop.validation_batches, ledger.subject.options.validation
+    batches = ledger.loop.validation_batches
     evidence = f"Validation took {duration(total_s)}"
     if batches:
         evidence += f" for {counted(batches, 'batch', 'es')}, beside {ledger.steps:,} of training"
     evidence += f", mostly in {culprit}." if culprit else "."
-    if loading_share >= 0.5:
+    if loading_share >= 1 / 2:
         evidence += f" Loading its batches is {loading_share:.0%} of that."
-    advice = f"Validate {_LESS} times less often, or on a fifth of the data"
-    yield ledger.finding(
-        "validation",
-        where_of(culprit),
-        total_s,
-        total_s * (1 - 1 / _LESS),
-        evidence,
-        advice + (f", with {options}." if options else "."),
+    advice = _advice(ledger, ledger.share(total_s * (1 - 1 / _LESS)))
+    yield Cause(where_of(culprit), ledger.share(total_s), evidence, advice)
+
+
+def _advice(ledger: Ledger, gain: float) -> Advice:
+    """It changes results, since early stopping and some schedulers go by the validation's."""
+    names, words = (
+        ledger.data.options,
+        f"Validate {_LESS} times less often, or on a fifth of the data",
     )
+    if not names.validation:
+        return [edit(words, changes_results=True, saving_share=gain), "."]
+    factors: dict[str, float] = dict.fromkeys(names.validation, _LESS)
+    if names.validation_limit:
+        factors[names.validation_limit] = 1 / _LESS
+    settings = [
+        option(name, None, Scaled(times), "{setting}", changes_results=True, saving_share=gain)
+        for name, times in factors.items()
+    ]
+    return [f"{words}, with ", *either(settings), "."]
 
 
 def _is_without_grad(stack: Stack) -> bool:
     is_decorated = any(x.is_torch("utils/_contextlib.py") for x in stack.outside_model.frames)
     return is_decorated or stack.outside_model.has_trait(Trait.NO_GRAD)
+
+
+KIND = Kind(
+    name="validation",
+    title="Validation",
+    checks=[
+        Check(
+            Ledger,
+            detect,
+            when="Validation is slow, with the rest of the function that runs it. So is a function "
+            "that calls the model under `no_grad` between steps",
+            saving="All of it",
+        )
+    ],
+    phases=[VALIDATION],
+    needs_whole_run=lambda loops: True,
+)

@@ -1,7 +1,7 @@
 """Ranks whose collectives can never meet, and why they parted."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from stepwatch.analysis.naming import named, named_ranks
 from stepwatch.analysis.ranks.collectives import BUFFERS, collective_called, collective_in
@@ -12,21 +12,27 @@ from stepwatch.store.records import CollectiveCall
 from stepwatch.system.units import counted
 
 _MAX_GROUPS = 3
-_SAME_BATCHES = (
-    "Give every rank the same number of batches, with DistributedSampler and drop_last=True, or "
-    "run the loop under DDP's join(). If a rank breaks out early, have all decide that together."
-)
-_SAME_CALLS = (
-    "Make every rank call the same collectives in the same order: move the call out of any "
-    "condition that differs between ranks."
-)
+
+# What made a job stand still. The kind `hang` has the advice for each.
+Mistake = Literal[
+    "silent",
+    "failed",
+    "skipped a batch",
+    "left early",
+    "ran alone",
+    "other calls",
+    "other calls, or left early",
+    "all wait",
+    "stuck in a worker",
+    "stuck",
+]
 
 
 class DivergenceCause(NamedTuple):
     suspects: list[RankPosition]
     evidence: str
     where: Where | None
-    advice: str
+    mistake: Mistake
 
 
 class Divergence(NamedTuple):
@@ -100,7 +106,7 @@ def _skipped_backward(standings: list[RankPosition]) -> DivergenceCause | None:
         f"{who(skipping)} skipped the backward pass of {batches} than {who(others)}, so the "
         "gradients' all-reduces no longer pair up",
         None,
-        "Skip a batch on all ranks or on none: all-reduce the decision first, and then act on it.",
+        "skipped a batch",
     )
 
 
@@ -121,7 +127,7 @@ def _left_early(standings: list[RankPosition]) -> DivergenceCause | None:
         f"{who(left)} left the loop {after_steps(left)} while {who(others)} went on, as happens "
         "with uneven numbers of batches",
         None,
-        _SAME_BATCHES,
+        "left early",
     )
 
 
@@ -145,7 +151,7 @@ def _ran_the_model_alone(
         f"wrapper without {who(others)}{called_from(call)}, and nobody answers the broadcast of "
         "buffers that this makes",
         _where(call),
-        "Call model.module where only some ranks run the model, or validate on all ranks.",
+        "ran alone",
     )
 
 
@@ -169,7 +175,7 @@ def _other_calls(standings: list[RankPosition], parting: Divergence) -> Divergen
         suspects,
         f"ranks made different collectives after {parting.number:,} that matched: {deeds}",
         _where(parting.calls.get(suspects[0])) if suspects else None,
-        _SAME_CALLS + " Check too that all have the same number of batches." * may_be_uneven,
+        "other calls, or left early" if may_be_uneven else "other calls",
     )
 
 

@@ -1,25 +1,29 @@
-"""Runs the finders over each loop, and puts what they find into one verdict."""
+"""Runs the checks on each loop, and puts what they find into one verdict."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from stepwatch.analysis.findings import FINDERS
+from stepwatch.analysis.findings import KINDS, findings_in, straggler
 from stepwatch.analysis.reports.no_finding import MIN_SAMPLES, all_is_well
 from stepwatch.analysis.run.ledger import Ledger
 from stepwatch.analysis.run.loop_data import LoopData
-from stepwatch.analysis.savings import THREATS, WORTH_A_FINDING, verdict_on
-from stepwatch.analysis.schema.parts import Finding
+from stepwatch.analysis.savings import WORTH_A_FINDING, verdict_on
+from stepwatch.analysis.schema.parts import Finding, FindingAction
 from stepwatch.system.units import counted, duration
 
-_MIN_STEPS, _MIN_LOOP_S = 10, 0.5
+_MIN_STEPS, _MIN_LOOP_S = 10, 0.5  # in less, the warm-up and one pause would decide the verdict
 _LONG_ENOUGH_S, _MIN_LONG_STEPS = 5.0, 3  # a few long steps say as much as many short ones
-_MAX_SHORT_LOOPS = 32
+_MAX_SHORT_LOOPS = 32  # each needs a ledger, and more would say the same
+_WELL_ABOVE = 1.25  # times the ranks' mean, from which one rank's figures are said to be its own
+_OFTEN_QUEUED = 0.15  # of the loop spent waiting for a core, from which the phases are inflated
 
 
 class Diagnosis(NamedTuple):
+    """What the checks on each rank's own loop found, before ranks are compared."""
+
     verdict: str
     findings: list[Finding]
     notes: list[str]
@@ -27,27 +31,27 @@ class Diagnosis(NamedTuple):
     by_rank: Mapping[int, list[Finding]] = {}
 
 
-def diagnose(subjects: list[LoopData]) -> Diagnosis:
-    ledgers = [Ledger(each) for each in _worth_judging(subjects)]
+def diagnose(loops: list[LoopData]) -> Diagnosis:
+    ledgers = [Ledger(each) for each in _worth_judging(loops)]
     if not ledgers:
-        steps = max((len(each.loop.step_s) for each in subjects if each.has_steps), default=0)
+        steps = max((len(each.loop.step_s) for each in loops if each.has_steps), default=0)
         if not steps:
             return Diagnosis("No step was found, so there is nothing to judge.", [], [])
-        wall_s = max(each.loop.wall_s for each in subjects)
+        wall_s = max(each.loop.wall_s for each in loops)
         verdict = (
             f"Too little data to name a cause: {counted(steps, 'step')} in {duration(wall_s)}."
         )
         return Diagnosis(f"{verdict} Record at least {_MIN_STEPS} steps and half a second.", [], [])
 
     notes: list[str] = []
-    found = [(ledger, _find_all(ledger, notes)) for ledger in ledgers]
+    found = [(ledger, list(findings_in(ledger, notes))) for ledger in ledgers]
     findings = in_order(_merged(found))
     verdict = verdict_on(findings) if findings else all_is_well(ledgers)
     if notes and not findings:
         verdict = "Nothing to change was found, but not every check could be made."
     by_rank: dict[int, list[Finding]] = {}
     for ledger, own in found:
-        by_rank.setdefault(ledger.subject.process.info.rank, []).extend(in_order(own))
+        by_rank.setdefault(ledger.data.process.info.rank, []).extend(in_order(own))
     notes = list(dict.fromkeys([*notes, *_notes(ledgers[0])]))
     return Diagnosis(verdict, findings, notes, True, by_rank)
 
@@ -55,30 +59,24 @@ def diagnose(subjects: list[LoopData]) -> Diagnosis:
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
     def place(finding: Finding) -> tuple[bool, bool, float]:
         share = finding.saving_share or 0
-        stalls_all = finding.kind == "straggler" and finding.rank is not None
-        return finding.kind not in THREATS, not (stalls_all and share >= WORTH_A_FINDING), -share
+        stalls_all = finding.kind == straggler.KIND.name and finding.rank is not None
+        is_threat = KINDS[finding.kind].is_threat
+        return not is_threat, not (stalls_all and share >= WORTH_A_FINDING), -share
 
     return sorted(findings, key=place)
 
 
-def _find_all(ledger: Ledger, notes: list[str]) -> list[Finding]:
-    findings: list[Finding] = []
-    for find in FINDERS:
-        try:
-            findings += find(ledger)
-        except Exception as error:  # the rest of the report still holds
-            kind = find.__module__.rpartition(".")[2]
-            notes.append(f"The check for {kind} failed ({type(error).__name__}: {error}).")
-    return findings
+def with_advice_of(finding: Finding, reason: Finding) -> Finding:
+    """For a straggler. What the reason's actions save on its own rank is not what the job saves."""
+    actions = [replace(each, saving_share=None) for each in reason.actions]
+    return replace(finding, advice=reason.advice, actions=actions)
 
 
-def _worth_judging(subjects: list[LoopData]) -> list[LoopData]:
+def _worth_judging(loops: list[LoopData]) -> list[LoopData]:
     """A rank's loops may each be short, as folds or repeated evaluations are, and yet add up."""
-    if enough := list(filter(_has_enough, subjects)):
+    if enough := list(filter(_has_enough, loops)):
         return enough
-    short = [
-        each for each in subjects if each.has_steps and len(each.loop.step_s) >= _MIN_LONG_STEPS
-    ]
+    short = [each for each in loops if each.has_steps and len(each.loop.step_s) >= _MIN_LONG_STEPS]
     ranks = max(1, len({each.process.info.rank for each in short}))
     steps, wall_s = sum(len(x.loop.step_s) for x in short), sum(x.loop.wall_s for x in short)
     if len(short) <= ranks or steps < _MIN_STEPS * ranks or wall_s < _MIN_LOOP_S * ranks:
@@ -86,10 +84,10 @@ def _worth_judging(subjects: list[LoopData]) -> list[LoopData]:
     return sorted(short, key=lambda each: -each.loop.wall_s)[:_MAX_SHORT_LOOPS]
 
 
-def _has_enough(subject: LoopData) -> bool:
-    steps, wall_s = len(subject.loop.step_s), subject.loop.wall_s
-    if not subject.has_steps:
-        return subject.loop.trains and len(subject.samples) >= 2 * MIN_SAMPLES
+def _has_enough(data: LoopData) -> bool:
+    steps, wall_s = len(data.loop.step_s), data.loop.wall_s
+    if not data.has_steps:
+        return data.loop.trains and len(data.samples) >= 2 * MIN_SAMPLES
     return (steps >= _MIN_STEPS and wall_s >= _MIN_LOOP_S) or (
         steps >= _MIN_LONG_STEPS and wall_s >= _LONG_ENOUGH_S
     )
@@ -100,17 +98,17 @@ def _merged(found: list[tuple[Ledger, list[Finding]]]) -> Iterator[Finding]:
     rank_s: dict[int, float] = {}
     alike: dict[tuple[object, ...], list[tuple[Ledger, Finding]]] = {}
     for ledger, findings in found:
-        rank = ledger.subject.process.info.rank
+        rank = ledger.data.process.info.rank
         rank_s[rank] = rank_s.get(rank, 0.0) + ledger.loop.wall_s
         seen = Counter[tuple[object, ...]]()
         for each in findings:
             place = (each.where.function, each.where.file) if each.where else ()
-            is_by_place = each.kind in ("host_code", "spikes")
+            is_by_place = KINDS[each.kind].is_per_function
             # Two callbacks' methods can have one name.
             seen[key := (each.kind, *(place * is_by_place))] += is_by_place
             alike.setdefault((*key, seen[key]), []).append((ledger, each))
     for group in alike.values():
-        ranks = {ledger.subject.process.info.rank for ledger, _ in group}
+        ranks = {ledger.data.process.info.rank for ledger, _ in group}
         wall_s = sum(rank_s[rank] for rank in ranks)
         worst, largest = max(group, key=lambda each: each[1].saving_share or 0)
         shares = {
@@ -120,32 +118,48 @@ def _merged(found: list[tuple[Ledger, list[Finding]]]) -> Iterator[Finding]:
         }
         only_rank = min(ranks) if len(ranks) == 1 < len(rank_s) else None
         evidence = largest.evidence
-        if len(ranks) > 1 and (largest.saving_share or 0) > 1.25 * shares.get("saving_share", 0):
-            evidence += f" That is on rank {worst.subject.process.info.rank}, which has the most."
-        yield msgspec.structs.replace(largest, rank=only_rank, evidence=evidence, **shares)
+        if len(ranks) > 1 and (largest.saving_share or 0) > _WELL_ABOVE * shares.get(
+            "saving_share", 0
+        ):
+            evidence += f" That is on rank {worst.data.process.info.rank}, which has the most."
+        actions = _with_gain(largest, shares.get("advice_saving_share"))
+        yield replace(largest, rank=only_rank, evidence=evidence, actions=actions, **shares)
+
+
+def _with_gain(finding: Finding, gain: float | None) -> list[FindingAction]:
+    """Its actions, with their savings scaled so that the largest is `gain`."""
+    if gain is None:
+        return finding.actions
+    before = finding.advice_saving_share
+    return [
+        each
+        if each.saving_share is None
+        else replace(each, saving_share=gain * (each.saving_share / before if before else 1))
+        for each in finding.actions
+    ]
 
 
 def _notes(ledger: Ledger) -> Iterator[str]:
-    subject, wall_s = ledger.subject, ledger.loop.wall_s
+    data, wall_s = ledger.data, ledger.loop.wall_s
     yield from ledger.notes
-    if subject.process.function_profiles:
+    if data.process.function_profiles:
         yield "cProfile slows the spans that it profiles, so findings overstate them."
-    if subject.device and subject.device.waits_are_doubtful:
+    if data.device and data.device.waits_are_doubtful:
         yield (
             "The GPU had nothing queued at the end of the backward pass. What is shown as waiting "
             "for it may be the launching of small kernels, which only NVML could tell."
         )
     one_off_s = wall_s - ledger.steady_s
-    if one_off_s > 0.1 * wall_s:
+    if one_off_s > WORTH_A_FINDING * wall_s:
         yield (
             f"{one_off_s / wall_s:.0%} of the loop is paid once, and so is no finding: warm-up, "
             "first compiles and the first start of workers."
         )
-    if ledger.queued_s > 0.15 * wall_s:
+    if ledger.queued_s > _OFTEN_QUEUED * wall_s:
         yield (
             f"The training thread waited for a core for {ledger.queued_s / wall_s:.0%} of the "
             "loop, perhaps because of other programs. That time is spread over the phases."
         )
-    has_workers = subject.loader and subject.loader.workers
-    if has_workers and not subject.workers.processes:
+    has_workers = data.loader and data.loader.workers
+    if has_workers and not data.workers.processes:
         yield "The loader's workers were not recorded, so their functions are not covered."

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from stepwatch.analysis.findings import KINDS
 from stepwatch.analysis.ranks.grid import each_rank
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.run.device.times import on_devices
@@ -12,10 +13,12 @@ from stepwatch.analysis.run.loop import Loop
 from stepwatch.analysis.run.steps import mean_step_s
 from stepwatch.analysis.schema.run import Outlier, RunReport
 
-_COLUMNS, _RANKS, _ENOUGH_CYCLES = 68, 8, 3
+_COLUMNS, _RANKS = 68, 8  # of the chart of steps, and rows of ranks: what a small terminal holds
 
 
 class LiveReport(NamedTuple):
+    """A report on the latest steps, with the figures that only `stepwatch top` shows."""
+
     report: RunReport
     steps: int  # so far
     steps_per_s: float | None  # while it trains
@@ -44,9 +47,7 @@ def _without_part_cycles(report: RunReport, loops: list[Loop]) -> RunReport:
     """The latest stretch may hold a whole validation, and little of the epoch before it."""
     if not any(loop.earlier_steps for loop in loops):
         return report
-    are_few = sum(loop.checkpoints for loop in loops) < _ENOUGH_CYCLES
-    kinds = ("validation", "loader_startup", *["checkpoint"] * are_few)
-    kept = [each for each in report.findings if each.kind not in kinds]
+    kept = [each for each in report.findings if not KINDS[each.kind].needs_whole_run(loops)]
     if len(kept) == len(report.findings):
         return report
     verdict = "Work between epochs is in this stretch. `stepwatch report` weighs it over the run."

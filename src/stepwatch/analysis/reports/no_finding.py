@@ -19,9 +19,11 @@ MIN_SAMPLES = 40  # to say anything of what a phase holds
 
 _PASSES = [FORWARD, BACKWARD, OPTIMIZER]
 _DIVIDED = [*_PASSES, OTHER]  # by samples. Any other phase is one thing
-_BOUND = 0.5  # of the loop
-_OFTEN_QUEUED = 0.25
-_WORTH_NAMING, _MAX_PARTS, _MAX_SITES = 0.03, 3, 8
+_BOUND = 0.5  # of the loop, from which the model is what the run is bound by
+_OFTEN_QUEUED = 0.25  # of the loop spent waiting for a core, from which shares say little
+_NO_WARMUP = 0.97  # of the loop. With that much steady, the warm-up needs no mention
+_WORTH_NAMING, _MAX_PARTS = 0.03, 3  # of the loop, and parts: what one sentence can usefully hold
+_MAX_SITES = 8  # places in the code to look at, the largest first. The rest are too small
 _NOTHING_ELSE = f"Nothing else is worth {WORTH_A_FINDING:.0%} of it."
 _PHASE_NAMES = {
     DATA: "waiting for data",
@@ -31,7 +33,7 @@ _PHASE_NAMES = {
 
 
 class _Part(NamedTuple):
-    """Of the loop, other than the model's computation."""
+    """A part of the loop, other than the model's computation."""
 
     name: str
     share: float
@@ -40,9 +42,9 @@ class _Part(NamedTuple):
 
 def all_is_well(ledgers: list[Ledger]) -> str:
     ledger = max(ledgers, key=lambda each: each.steady_s)
-    if len({each.subject.process.info.rank for each in ledgers}) > 1:
+    if len({each.data.process.info.rank for each in ledgers}) > 1:
         return "Nothing to change was found on any rank."
-    if device := ledger.subject.device:
+    if device := ledger.data.device:
         return _on_a_device(device, ledger)
     if ledger.queued_s > _OFTEN_QUEUED * ledger.steady_s:
         return "Nothing to change was found in the script, but it often had to wait for a core."
@@ -157,7 +159,7 @@ def _on_a_device(device: DeviceTimes, ledger: Ledger) -> str:
         return f"Nothing to change was found. {queued}, be it kernels or copies."
     share = device.kernel_s[_PASSES].sum() / ledger.steady_s
     text = f"The run is bound by the model's own computation, which is {share:.0%} of the loop"
-    text += " after its warm-up." if ledger.steady_s < 0.97 * ledger.loop.wall_s else "."
+    text += " after its warm-up." if ledger.steady_s < _NO_WARMUP * ledger.loop.wall_s else "."
     if share < _BOUND:
         text = f"No one cause stands out. The model's kernels are {share:.0%} of the loop."
     beside = device.kernel_s[[DATA, HOOKS, OTHER]].sum() / ledger.steady_s

@@ -2,7 +2,10 @@
 
 import statistics
 
-from stepwatch.analysis.findings.in_traces import find_all
+from msgspec.structs import replace
+
+from stepwatch.analysis.findings import findings_in
+from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.schema.trace import TraceSummary
 from stepwatch.analysis.trace.collectives import collectives_of
 from stepwatch.analysis.trace.costs import TraceCosts
@@ -41,7 +44,7 @@ def reduce_trace(subject: TraceData, by: str = "name") -> ReducedTrace:
         memory=memory_peaks(subject),
     )
     costs = TraceCosts(subject, summary)
-    findings = find_all(costs)
+    findings = [] if costs.not_judged else list(map(_with_its_place, findings_in(costs)))
     return ReducedTrace(
         summary,
         findings,
@@ -53,3 +56,10 @@ def reduce_trace(subject: TraceData, by: str = "name") -> ReducedTrace:
         subject.timeline.outside_operators().seconds,
         costs.not_judged,
     )
+
+
+def _with_its_place(finding: Finding) -> Finding:
+    if not (where := finding.where):
+        return finding
+    place = f" Most of it is under {where.function} ({where.file}:{where.line})."
+    return replace(finding, evidence=finding.evidence + place)

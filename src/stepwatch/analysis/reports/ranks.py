@@ -4,18 +4,22 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from stepwatch.analysis.findings.communication import communication
-from stepwatch.analysis.findings.straggler import KINDS, has_work_of_its_own, straggler
+from stepwatch.analysis.findings import KINDS, findings_in, spikes, straggler
 from stepwatch.analysis.naming import named_ranks
 from stepwatch.analysis.ranks.comparison import RankComparison
 from stepwatch.analysis.ranks.grid import spread_of
+from stepwatch.analysis.ranks.job import RecordedJob, has_work_of_its_own
 from stepwatch.analysis.ranks.lateness import Lateness, drift_note
-from stepwatch.analysis.reports.diagnosis import Diagnosis, in_order
+from stepwatch.analysis.reports.diagnosis import Diagnosis, in_order, with_advice_of
 from stepwatch.analysis.run.loop_data import LoopData
-from stepwatch.analysis.savings import THREATS, WORTH_A_FINDING, verdict_on
+from stepwatch.analysis.savings import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.schema.run import RunReport
 from stepwatch.system.units import listed
+
+_UNEXPLAINED = (
+    2 * WORTH_A_FINDING
+)  # more than a straggler and a transfer could be, and neither show
 
 
 def with_ranks(
@@ -30,18 +34,23 @@ def with_ranks(
     report = replace(report, rank_spread=spread_of(grid), notes=notes)
     if not diagnosis.is_judged:
         return report
-    # With a rank left out, the wait for it would pass for transfer.
-    is_whole = not comparison.missing and len(grid.digests) == len(comparison.digests)
-    findings = [*findings, *filter(None, [communication(grid, subjects) if is_whole else None])]
-    late = comparison.lateness
+    late, reason = comparison.lateness, None
     if late and late.may_be_drift and not has_work_of_its_own(grid, late, subjects):
-        report = replace(report, notes=[drift_note(grid, late), *report.notes])
-    elif late:
+        report, late = replace(report, notes=[drift_note(grid, late), *report.notes]), None
+    if late:
         own = diagnosis.by_rank.get(grid.digests[late.example].rank, [])
+        reason = next((each for each in own if _could_explain(each, late)), None)
         slow = {grid.digests[row].rank for row in late.rows}
         others = [x for rank, found in diagnosis.by_rank.items() if rank not in slow for x in found]
-        rest = [_as_on(others, each) if slow else each for each in _not_explained(findings, late)]
-        findings = [straggler(grid, late, subjects, own), *rest]
+        findings = [_as_on(others, x) if slow else x for x in _not_explained(findings, late)]
+    is_whole = not comparison.missing and len(grid.digests) == len(comparison.digests)
+    for found in findings_in(RecordedJob(grid, subjects, is_whole, late, reason)):
+        if found.kind != straggler.KIND.name:
+            findings = [*findings, found]
+        elif late and late.rows and reason and KINDS[reason.kind].advises_a_straggler:
+            findings = [with_advice_of(found, reason), *findings]
+        else:
+            findings = [found, *findings]
     findings = in_order(findings)
     return replace(
         report, findings=findings, verdict=verdict_on(findings) if findings else _no_cause(report)
@@ -51,28 +60,32 @@ def with_ranks(
 def _no_cause(report: RunReport) -> str:
     sync = report.phases["sync"]
     share = sync.share if sync.device_s is None else sync.device_s / report.loop_s
-    if share < 2 * WORTH_A_FINDING:
+    if share < _UNEXPLAINED:
         return report.verdict
     return f"Ranks wait for {share:.0%} of the loop, but no one rank or transfer explains that."
 
 
 def _not_explained(findings: list[Finding], late: Lateness) -> list[Finding]:
     """What only some ranks have is the straggler's cause, or is hidden by waiting for it."""
-    causes = KINDS.get(late.main_phase, ())
     if late.rows:
         return [
             x
             for x in findings
-            if x.kind in THREATS
-            or (x.rank is None and (len(late.rows) == 1 or x.kind not in causes))
+            if KINDS[x.kind].is_threat
+            or (x.rank is None and (len(late.rows) == 1 or not _could_explain(x, late)))
         ]
-    return [each for each in findings if each.kind not in (*causes, "spikes")]
+    # A rank's turn at being late is a slow step of its own, in whatever phase.
+    return [x for x in findings if not _could_explain(x, late) and x.kind != spikes.KIND.name]
+
+
+def _could_explain(finding: Finding, late: Lateness) -> bool:
+    return late.main_phase in KINDS[finding.kind].phases
 
 
 def _as_on(other_ranks: list[Finding], shared: Finding) -> Finding:
     """A straggler's excess is its own finding, and must not count in one that all ranks have."""
     alike = [x for x in other_ranks if (x.kind, x.where) == (shared.kind, shared.where)]
-    if not alike or shared.kind in THREATS:
+    if not alike or KINDS[shared.kind].is_threat:
         return shared
     return replace(in_order(alike)[len(alike) // 2], rank=None)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from stepwatch.analysis.findings.input import KIND as INPUT
 from stepwatch.analysis.reports.diagnosis import diagnose
 from stepwatch.analysis.reports.ranks import with_ranks
 from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis
@@ -25,7 +26,7 @@ from stepwatch.store.records import storable
 
 
 def analyse(
-    study: RunAnalysis, windows: "Sequence[ReadWindow]" = (), status: Status | None = None
+    study: RunAnalysis, windows: Sequence[ReadWindow] = (), status: Status | None = None
 ) -> RunReport:
     """`status` is given for a part of a run, as that of the whole."""
     run, everyone, ranks, steady = study.run, study.everyone, study.ranks, study.paced
@@ -67,7 +68,8 @@ def analyse(
         report = _for_everyone(report, everyone, devices)
         parts_s = [each.critical_s for each in everyone.comparison.digests]
     if diagnosis.is_judged:
-        report = replace(report, bound=bound_of(parts_s, diagnosis.findings))
+        inputs = [each for each in diagnosis.findings if each.kind == INPUT.name]
+        report = replace(report, bound=bound_of(parts_s, inputs))
     if study.comparison:
         report = with_ranks(report, study.comparison, subjects, diagnosis)
     if not any(process.windows for process in run.processes):

@@ -16,7 +16,7 @@ from stepwatch.store.records import SpanTotals
 class AllRanks(NamedTuple):
     """What all ranks come to, where only a few of them are read in full."""
 
-    comparison: "RankComparison"
+    comparison: RankComparison
     spans: dict[str, SpanTotals]
     trainers: list[StoredProcess]
     outline: StoredRun
@@ -24,6 +24,8 @@ class AllRanks(NamedTuple):
 
 @dataclass(frozen=True)
 class RunAnalysis:
+    """A stored run's loops, device times and ranks, each worked out when it is first needed."""
+
     run: StoredRun
     everyone: AllRanks | None = None
 
@@ -56,11 +58,11 @@ class RunAnalysis:
 
     @cached_property
     def subjects(self) -> list[LoopData]:
-        """Without the steps that windows slowed."""
+        """Each rank's training loop, without the steps that a window slowed."""
         return gather_loop_data(self.run, self.steady, self.steady_devices)
 
     @cached_property
-    def digests(self) -> "list[RankSummary]":
+    def digests(self) -> list[RankSummary]:
         devices = iter(self.devices)
         return [
             summarise_rank(rank, rest, [next(devices) for _ in rank])
@@ -68,7 +70,7 @@ class RunAnalysis:
         ]
 
     @cached_property
-    def comparison(self) -> "RankComparison | None":
+    def comparison(self) -> RankComparison | None:
         """None for a job of one rank."""
         if self.everyone:
             return self.everyone.comparison

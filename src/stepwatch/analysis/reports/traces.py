@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from stepwatch.analysis.findings.in_traces import communication, straggler
+from stepwatch.analysis.findings import findings_in, straggler
+from stepwatch.analysis.reports.diagnosis import with_advice_of
 from stepwatch.analysis.savings import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.schema.trace import TraceReport
@@ -18,8 +19,8 @@ from stepwatch.analysis.trace.ranks import (
 )
 from stepwatch.system.units import counted
 
-_NAMED_FILES = 3
-_MOSTLY_PYTHON = 0.4
+_NAMED_FILES = 3  # in a note, which fit on a line
+_MOSTLY_PYTHON = 0.4  # of the time outside operators, from which their table would mislead
 
 
 def combine(traces: list[ReducedTrace], notes_on_files: list[str]) -> TraceReport:
@@ -31,7 +32,7 @@ def combine(traces: list[ReducedTrace], notes_on_files: list[str]) -> TraceRepor
     ]
     matching = match_up(ranked)
     job = TracedJob(traces, matching)
-    findings = [*communication.find(job), *_with_straggler(job.traces, straggler.find(job))]
+    findings = _findings(job)
     findings.sort(key=lambda each: -(each.saving_share or 0))
     return TraceReport(
         verdict=verdict_on(findings) if findings else _without_findings(traces),
@@ -49,19 +50,19 @@ def _place(trace: ReducedTrace) -> tuple[bool, int, int]:
     return summary.rank is None, summary.rank or 0, first_step * (summary.rank is not None)
 
 
-def _with_straggler(traces: list[ReducedTrace], late: straggler.Straggling | None) -> list[Finding]:
+def _findings(job: TracedJob) -> list[Finding]:
     """A fault that only the late ranks have is why they are late, and not a second saving."""
-    merged = list(_merged(traces, late.late_ranks if late and late.is_sure else set()))
-    findings = [finding for finding, _ in merged]
-    if not late:
-        return findings
-    causes = [finding for finding, ranks in merged if ranks <= late.late_ranks]
-    if not causes:
-        return [late.finding, *findings]
-    cause = max(causes, key=lambda each: each.saving_share or 0)
-    evidence = f"{late.finding.evidence} {cause.evidence}"
-    explained = replace(late.finding, where=cause.where, evidence=evidence, advice=cause.advice)
-    return [explained, *(each for each in findings if each is not cause)]
+    findings = list(findings_in(job))
+    late = next((each for each in findings if each.kind == straggler.KIND.name), None)
+    findings = [each for each in findings if each is not late]
+    late_ranks = job.late_ranks.ranks if late and job.late_ranks else set()
+    merged = list(_merged(job.traces, late_ranks if job.has_left_out_a_start else set()))
+    reasons = [finding for finding, ranks in merged if ranks <= late_ranks]
+    reason = max(reasons, key=lambda each: each.saving_share or 0, default=None)
+    if late and reason:
+        evidence = f"{late.evidence} {reason.evidence}"
+        late = replace(with_advice_of(late, reason), where=reason.where, evidence=evidence)
+    return [*findings, *filter(None, [late]), *(x for x, _ in merged if x is not reason)]
 
 
 def _merged(
@@ -101,7 +102,10 @@ def _without_findings(traces: list[ReducedTrace]) -> str:
     devices = [device for each in judged for device in each.summary.devices]
     if span_s := sum(each.span_s for each in devices):
         share = sum(each.compute_s for each in devices) / span_s
-        return f"No one cause is worth 10% of the time. The device computes for {share:.0%} of it."
+        return (
+            f"No one cause is worth {WORTH_A_FINDING:.0%} of the time. The device computes for "
+            f"{share:.0%} of it."
+        )
     share = sum(each.python_s for each in judged) / sum(each.wall_s for each in judged)
     if share >= _MOSTLY_PYTHON:
         return (

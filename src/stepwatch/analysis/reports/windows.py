@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from stepwatch.analysis.findings import KINDS
+from stepwatch.analysis.findings.slowdown import KIND as SLOWDOWN
 from stepwatch.analysis.reports.diagnosis import in_order
 from stepwatch.analysis.reports.traces import combine
 from stepwatch.analysis.run.rank_loops import ProcessLoop
@@ -19,7 +21,6 @@ from stepwatch.analysis.schema.run import (
     Slowdown,
     SlowerPart,
     Windows,
-    is_on_device,
 )
 from stepwatch.analysis.schema.trace import TraceSummary, name_of_self_time
 from stepwatch.analysis.trace.job import ReducedTrace
@@ -29,13 +30,13 @@ from stepwatch.store.reader import StoredRun
 from stepwatch.store.rows import VALIDATION
 from stepwatch.system.units import duration
 
-# What a run's steps show without the profiler's own cost, a window shows worse.
-_SEEN_IN_ANY_RUN = ("input", "optimizer")
-_SEEN_ON_A_DEVICE, _SEEN_WITH_NVML = ("device_idle", "device_sync"), ("transfer",)
+_OF_THE_GROWTH = 4  # an operator or a module is named from one part in so many of it
 _SAID_BY_THE_RUN = ("No steps are marked", "No DataLoader fetch")
 
 
 class ReadWindow(NamedTuple):
+    """One saved window: the rank's record of it, and its trace reduced."""
+
     rank: int
     record: records.WindowRecord
     reduced: ReducedTrace
@@ -113,16 +114,15 @@ def _findings(
 ) -> list[Finding]:
     """Windows add the kinds that the run's own steps have not shown."""
     own = report.findings
-    seen = _SEEN_IN_ANY_RUN + _SEEN_ON_A_DEVICE * is_on_device(report)
-    seen += _SEEN_WITH_NVML * (report.device_busy_share is not None)
-    known = {each.kind for each in own} | set(seen * is_judged)
+    known = {each.kind for each in own}
+    known |= {x.name for x in KINDS.values() if is_judged and x.shows_without_windows(report)}
     added = [
         replace(each, evidence=f"In the operator windows: {each.evidence}")
         for each in in_windows
         if each.kind not in known
     ]
     if slowdown := windows.slowdown:
-        own = [_explained(each, slowdown) if each.kind == "slowdown" else each for each in own]
+        own = [_explained(each, slowdown) if each.kind == SLOWDOWN.name else each for each in own]
     return in_order(own + added)
 
 
@@ -130,7 +130,7 @@ def _explained(finding: Finding, slowdown: Slowdown) -> Finding:
     grown = [
         f"{each.name} went from {duration(each.normal_s)} to {duration(each.slow_s)} a step"
         for each in (*slowdown.modules[:1], *slowdown.operators[:1])
-        if each.slow_s - each.normal_s > (slowdown.slow_s - slowdown.normal_s) / 4 > 0
+        if each.slow_s - each.normal_s > (slowdown.slow_s - slowdown.normal_s) / _OF_THE_GROWTH > 0
     ]
     return replace(
         finding, evidence=finding.evidence + f" In windows, {' and '.join(grown)}." * bool(grown)

@@ -48,14 +48,14 @@ def critical_s(loop: Loop, device: DeviceTimes | None) -> Floats:
     return np.array([max(0.0, kernel_s), rest_s, host_s[DATA] + copy_s, sync_s])
 
 
-def bound_of(parts_s: list[Floats], findings: list[Finding]) -> Bound | None:
+def bound_of(parts_s: list[Floats], slow_input: list[Finding]) -> Bound | None:
     """From each loop's `critical_s`."""
     total_s = np.sum([np.zeros(len(_BOUNDS)), *parts_s], axis=0)
     if not total_s.sum() > 0:
         return None
     shares = dict(zip(_BOUNDS, total_s / total_s.sum(), strict=True))
     # Where there is no fetch to see, only a finding tells input from the host's other work.
-    waited = max((x.saving_share or 0 for x in findings if x.kind == "input"), default=0)
+    waited = max((x.saving_share or 0 for x in slow_input), default=0)
     unfetched = np.clip(waited - shares["data"], 0, shares["host"])
     shares["data"], shares["host"] = shares["data"] + unfetched, shares["host"] - unfetched
     return max(_BOUNDS, key=lambda name: float(shares[name]))

@@ -12,11 +12,12 @@ from stepwatch.analysis.schema.parts import Where
 from stepwatch.analysis.stacks import Frame, Stack
 
 _ENOUGH = 0.45  # of the time, for one function to be named and not its caller
+_IN_OWN_CODE = 0.3  # of the time. With less under the user's functions, naming one would mislead
 _WORTH_NAMING, _MAX_LINES = 0.12, 3  # of the time, for a line beside the hottest
 
 
 class Culprit(NamedTuple):
-    """Its shares are of all the samples that it was looked for in."""
+    """The user's function that holds most of some samples. Its shares are of all of those."""
 
     frame: Frame  # at its hottest line
     share: float
@@ -90,7 +91,7 @@ def find_culprit(
     parts = [(part, s) for stack, s in by_stack.items() if (part := cut(stack)) and part.own]
     paths = [(part.own, seconds) for part, seconds in parts]
     own_s = sum(seconds for _, seconds in paths)
-    if not paths or own_s < 0.3 * total_s:
+    if not paths or own_s < _IN_OWN_CODE * total_s:
         return None
 
     innermost = totals_of([(path[-1].function, seconds) for path, seconds in paths])

@@ -16,8 +16,7 @@ from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.one_offs import first_compiles_s, recompiles, worker_starts
 from stepwatch.analysis.run.span_places import PlacedSpan, place_spans
 from stepwatch.analysis.run.steps import warmup_count
-from stepwatch.analysis.savings import WORTH_A_FINDING, saving
-from stepwatch.analysis.schema.parts import Finding, Where
+from stepwatch.analysis.savings import WORTH_A_FINDING
 from stepwatch.store.rows import (
     BACKWARD,
     COMPILE,
@@ -36,15 +35,21 @@ STEP_WORK = [DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER]
 
 _NEEDED = np.isin(np.arange(len(PHASES)), [DATA, FORWARD, BACKWARD, SYNC, GC])
 
-_NEARLY_ALL = 0.8
+_NEARLY_ALL = 0.8  # of a span, for it to lie in one phase
+_TYPICAL_STEPS = 100  # after the warm-up, which it is measured against before any drift
 
 MIN_SAMPLES = 6  # behind a finding that rests on samples
+MOSTLY_BLOCKED = 0.5  # of its samples, from which code is said to wait and not to compute
 
 
 class Ledger:
-    def __init__(self, subject: LoopData) -> None:
-        loop, device = subject.loop, subject.device
-        self.subject, self.loop = subject, loop
+    """One loop's time by phase, step and sample, from which each finding takes what it explains."""
+
+    device_name = "GPU"
+
+    def __init__(self, data: LoopData) -> None:
+        loop, device = data.loop, data.device
+        self.data, self.loop = data, loop
         self.steps = len(loop.step_s)
         self.warmup = warmup_count(loop)
         paced = device.paced_loop() if device else loop
@@ -53,14 +58,14 @@ class Ledger:
         self.kernel_s = device.kernel_s * _NEEDED if device else np.zeros(len(PHASES))
         self.left_s: Floats = paced.phase_s - self.kernel_s
         self.step_s[:, DATA] *= 1 - self.kernel_s[DATA] / max(paced.phase_s[DATA], 1e-12)
-        self.worker_starts = worker_starts(subject, self.step_s[:, DATA])
-        self.recompiles = recompiles(subject)
+        self.worker_starts = worker_starts(data, self.step_s[:, DATA])
+        self.recompiles = recompiles(data)
 
         # What happens once is start-up, however large a part of a short run it is.
         for start in self.worker_starts[:1]:
             for step, seconds in start.items():
                 self.take_from_step(step, DATA, seconds)
-        typical_s = np.median(self.step_s[self.warmup :][:100], axis=0)
+        typical_s = np.median(self.step_s[self.warmup :][:_TYPICAL_STEPS], axis=0)
         for step in range(self.warmup):
             # A trainer that resumes reads past the batches that it has seen.
             for phase in (
@@ -69,12 +74,10 @@ class Ledger:
                 OPTIMIZER,
                 HOOKS,
                 OTHER,
-                *[DATA] * bool(subject.process.trainer),
+                *[DATA] * bool(data.process.trainer),
             ):
                 self.take_from_step(step, phase, self.step_s[step, phase] - typical_s[phase])
-        self.left_s[COMPILE] -= min(
-            self.left_s[COMPILE], first_compiles_s(subject, self.recompiles)
-        )
+        self.left_s[COMPILE] -= min(self.left_s[COMPILE], first_compiles_s(data, self.recompiles))
         self.once_s: Floats = paced.phase_s - self.kernel_s - self.left_s
         self.steady_s = float(self.left_s.sum() + self.kernel_s.sum())
         self.floor_s = WORTH_A_FINDING * self.steady_s
@@ -88,19 +91,19 @@ class Ledger:
             self.activity = Activity(device.as_samples(np.maximum(0, at_work_s)), loop)
             self.activity.host |= self.on_cpu & ~self.activity.feeding
         else:
-            samples = self.samples = dataclasses.replace(subject.samples)
+            samples = self.samples = dataclasses.replace(data.samples)
             warming = (samples.step >= 0) & (samples.step < self.warmup)
             warming &= samples.in_phases(*STEP_WORK, HOOKS)
             samples.weight_s = np.where(warming, 0, samples.weight_s)
             samples.scale_to(self.left_s)
             self.activity = Activity(samples, loop)
-        self.queued_s = subject.growth_in_loop("thread_queued_s") or 0.0  # waiting for a core
+        self.queued_s = data.growth_in_loop("thread_queued_s") or 0.0  # waiting for a core
         self.notes: list[str] = []
 
     @cached_property
     def spans(self) -> list[PlacedSpan]:
         """The user's that are large enough for a finding, the smallest first."""
-        return place_spans(self.subject, self.floor_s)
+        return place_spans(self.data, self.floor_s)
 
     @property
     def spans_in_forward(self) -> list[PlacedSpan]:
@@ -152,7 +155,7 @@ class Ledger:
     @property
     def on_cpu(self) -> Mask:
         """The forward pass's samples in a tensor operation that the device has no part in."""
-        samples, device = self.samples, self.subject.device
+        samples, device = self.samples, self.data.device
         if not device:
             return np.zeros(len(samples), bool)
         is_long = device.calls.is_long & ~device.calls.reads & ~device.calls.copies
@@ -161,7 +164,7 @@ class Ledger:
     @property
     def idle_s(self) -> Floats:
         """By phase, what is left of the time in which the device ran no kernel."""
-        device = self.subject.device
+        device = self.data.device
         return (
             np.maximum(0, self.left_s - device.kernel_s * ~_NEEDED) if device else 0 * self.left_s
         )
@@ -173,24 +176,7 @@ class Ledger:
         return min(1.0, max(0.0, float(seconds) / self.loop.wall_s))
 
     def per_step(self, seconds: float) -> str:
-        return (
-            f"{duration(seconds / self.steps)} {'a step' if self.subject.has_steps else 'in all'}"
-        )
-
-    def finding(
-        self,
-        kind: str,
-        where: Where | None,
-        saving_s: float | None,
-        advice_saving_s: float | None,
-        evidence: str,
-        advice: str,
-    ) -> Finding:
-        shares = [
-            None if each is None else saving(self.share(each))
-            for each in (saving_s, advice_saving_s)
-        ]
-        return Finding(kind, None, where, shares[0], shares[1], evidence, advice)
+        return f"{duration(seconds / self.steps)} {'a step' if self.data.has_steps else 'in all'}"
 
 
 def _cost_s(device: DeviceTimes) -> Floats:

@@ -6,12 +6,16 @@ from msgspec import Struct
 
 
 class Side(Struct, frozen=True):
+    """One of the two runs or sets of traces that are compared."""
+
     path: str
     steps: int  # that were compared
     ranks: int
 
 
 class StepChange(Struct, frozen=True):
+    """How much a step's time changed."""
+
     before_s: float
     after_s: float
     change_share: float
@@ -20,6 +24,8 @@ class StepChange(Struct, frozen=True):
 
 
 class Change(Struct, frozen=True):
+    """How much one phase, function, operator or kernel changed."""
+
     name: str
     file: str | None
     before_s: float
@@ -28,17 +34,23 @@ class Change(Struct, frozen=True):
 
 
 class Difference(Struct, frozen=True):
+    """A setting that is not the same on both sides."""
+
     name: str
     before: str | None
     after: str | None
 
 
 class Gate(Struct, frozen=True):
+    """The slowdown that a comparison may show, and whether it showed more."""
+
     threshold_share: float
     failed: bool
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
+    """The report on what changed between two runs, or between two sets of traces."""
+
     schema: int = 1
     kind: Literal["comparison"] = "comparison"
     of: Literal["runs", "traces"]

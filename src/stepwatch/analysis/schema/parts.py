@@ -11,7 +11,9 @@ WAITING: Final = "waiting for the GPU"  # the row that stands beside the host's 
 
 
 class Steps(Struct, frozen=True):
-    """Of one rank, averaged over ranks. Typical figures leave out the warm-up."""
+    """The counts and times of one rank's steps, averaged over ranks. Typical figures leave out the
+    warm-up.
+    """
 
     count: int | float
     updates: int | float
@@ -26,6 +28,8 @@ class Steps(Struct, frozen=True):
 
 
 class Phase(Struct, frozen=True):
+    """The loop's time in one phase, on the host and on the device."""
+
     total_s: float
     share: float
     device_s: float | None
@@ -35,7 +39,7 @@ class Phase(Struct, frozen=True):
 
 
 class SpanSummary(Struct, frozen=True):
-    """Summed over threads and processes. Percentiles are within 3.2%."""
+    """One span's times, summed over threads and processes. Percentiles are within 3.2%."""
 
     name: str
     calls: int
@@ -53,7 +57,7 @@ class SpanSummary(Struct, frozen=True):
 
 
 class Resources(Struct, frozen=True):
-    """Of one rank: rates are averaged over ranks, and memory is the highest rank's peak."""
+    """What one rank used: rates are averaged over ranks, and memory is the highest rank's peak."""
 
     cpu_cores: float | None
     worker_cpu_cores: float | None
@@ -68,6 +72,8 @@ class Resources(Struct, frozen=True):
 
 
 class RunInfo(Struct, frozen=True):
+    """Where, when and with what a run was recorded."""
+
     path: str
     command: list[str]
     host: str
@@ -80,12 +86,36 @@ class RunInfo(Struct, frozen=True):
 
 
 class Where(Struct, frozen=True):
+    """A line of source code, with its function."""
+
     function: str
     file: str
     line: int
 
 
+class Scaled(Struct, frozen=True):
+    """A new value that is a multiple of the script's own, which was not recorded."""
+
+    times: int | float
+
+
+SettingValue = bool | int | float | str | Scaled | None
+
+
+class FindingAction(Struct, frozen=True):
+    """One change that a finding's advice asks for."""
+
+    setting: str  # an option's name, or "code" or "manual" with the words in `value`
+    current: SettingValue  # None if it is not set, or was not recorded
+    value: SettingValue
+    where: Where | None
+    changes_results: bool  # whether it can, beyond rounding and the order of random numbers
+    saving_share: float | None
+
+
 class Finding(Struct, frozen=True):
+    """One cause of lost time, or one threat to the run, with what to do about it."""
+
     kind: str
     rank: int | None
     where: Where | None
@@ -94,6 +124,11 @@ class Finding(Struct, frozen=True):
     evidence: str
     advice: str
     is_upper_bound: bool = False  # said of `saving_share`
+    actions: list[FindingAction] = []  # that `advice` puts into words
+
+    def __hash__(self) -> int:
+        """msgspec's own would fail on the list."""
+        return hash((self.kind, self.rank, self.where, self.evidence))
 
 
 class HotFunction(Struct, frozen=True):
@@ -126,6 +161,8 @@ class HotLine(Struct, frozen=True):
 
 
 class WorkerFunction(Struct, frozen=True):
+    """A function that the loader's workers spend time in. From samples."""
+
     function: str
     file: str
     line: int  # its hottest
@@ -137,6 +174,8 @@ class WorkerFunction(Struct, frozen=True):
 
 
 class WorkerLine(Struct, frozen=True):
+    """One line of a `WorkerFunction`."""
+
     function: str
     file: str
     line: int
@@ -147,6 +186,8 @@ class WorkerLine(Struct, frozen=True):
 
 
 class ProfileFile(Struct, frozen=True):
+    """The file with one span's cProfile statistics, on one rank."""
+
     span: str
     rank: int
     path: str

@@ -25,6 +25,8 @@ from stepwatch.store.records import SANITY_CHECK
 
 
 class KeptWindow(Struct, frozen=True):
+    """An operator window whose trace is still in the run folder."""
+
     path: str
     rank: int
     trigger: str
@@ -33,7 +35,7 @@ class KeptWindow(Struct, frozen=True):
 
 
 class SlowerPart(Struct, frozen=True):
-    """Self time in a step."""
+    """An operator's or a module's self time in a step, before and after steps turned slow."""
 
     name: str
     normal_s: float
@@ -41,6 +43,8 @@ class SlowerPart(Struct, frozen=True):
 
 
 class Slowdown(Struct, frozen=True):
+    """A window of slow steps, against the same rank's first window."""
+
     rank: int
     normal_step: int
     slow_step: int
@@ -51,7 +55,7 @@ class Slowdown(Struct, frozen=True):
 
 
 class Windows(Struct, frozen=True):
-    """Counts and the stall are summed over ranks. FLOPs are one rank's."""
+    """A run's operator windows. Counts and the stall are all ranks', and FLOPs are one rank's."""
 
     requested: int = 0
     captured: int = 0
@@ -64,6 +68,8 @@ class Windows(Struct, frozen=True):
 
 
 class Quantiles(Struct, frozen=True):
+    """How a figure is spread over the ranks."""
+
     min: float
     median: float
     p95: float
@@ -71,6 +77,8 @@ class Quantiles(Struct, frozen=True):
 
 
 class Outlier(Struct, frozen=True):
+    """One rank's mean step, as its own work and its waiting for the others."""
+
     rank: int
     host: str
     work_s: float
@@ -78,7 +86,7 @@ class Outlier(Struct, frozen=True):
 
 
 class RankSpread(Struct, frozen=True):
-    """Of each rank's mean step."""
+    """How far the ranks' mean steps lie apart."""
 
     hosts: int
     work_s: Quantiles
@@ -87,6 +95,8 @@ class RankSpread(Struct, frozen=True):
 
 
 class Thread(Struct, frozen=True):
+    """One thread's stack at a standstill."""
+
     name: str
     frames: list[Where]  # the outermost first
 
@@ -99,6 +109,8 @@ class Stalled(Struct, frozen=True):
 
 
 class RunReport(Struct, frozen=True, kw_only=True):
+    """The report on a run, or on one stage of a trainer."""
+
     schema: int = 1
     kind: Literal["run"] = "run"
     status: Status

@@ -11,7 +11,10 @@ OUTSIDE: Final = "(outside any operator)"
 
 
 class Operator(Struct, frozen=True):
-    """Totals include what it called. A figure that the trace does not hold is None."""
+    """One row of the table of operators, whose totals include what it called.
+
+    A figure that the trace does not hold is None.
+    """
 
     name: str
     category: str
@@ -35,7 +38,7 @@ def name_of_self_time(operator: Operator) -> str:
 
 
 class Module(Struct, frozen=True):
-    """Figures include the modules inside it."""
+    """One `nn.Module`, whose figures include the modules inside it."""
 
     path: str
     parent: str | None
@@ -55,6 +58,8 @@ class Module(Struct, frozen=True):
 
 
 class Kernel(Struct, frozen=True):
+    """All launches of one kernel."""
+
     name: str
     short_name: str
     calls: int
@@ -64,6 +69,8 @@ class Kernel(Struct, frozen=True):
 
 
 class Copy(Struct, frozen=True):
+    """All copies of one type, such as from pageable memory to the device."""
+
     name: str
     calls: int
     total_s: float
@@ -72,7 +79,7 @@ class Copy(Struct, frozen=True):
 
 
 class Idle(Struct, frozen=True):
-    """These add up to the idle time."""
+    """A device's idle time by its cause. The parts add up to the whole."""
 
     data_s: float
     sync_s: float
@@ -82,12 +89,16 @@ class Idle(Struct, frozen=True):
 
 
 class LaunchDelay(Struct, frozen=True):
+    """How long kernels wait between their launch and their start."""
+
     median_s: float
     p95_s: float
     max_s: float
 
 
 class Device(Struct, frozen=True):
+    """How a device's time divides into computing, communicating, copying and idling."""
+
     index: int | None  # None for several devices taken as one
     name: str | None
     span_s: float
@@ -104,11 +115,15 @@ class Device(Struct, frozen=True):
 
 
 class Holder(Struct, frozen=True):
+    """An operator, with the memory that it allocated and that is still held at the peak."""
+
     name: str
     size_bytes: int
 
 
 class Memory(Struct, frozen=True):
+    """The peak of allocated memory on one device or on the host."""
+
     device: int | None  # None for the host
     peak_bytes: int
     reserved_bytes: int | None
@@ -117,6 +132,8 @@ class Memory(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True):
+    """One step of a trace, with its time in each phase."""
+
     number: int
     total_s: float
     device_s: float | None
@@ -130,6 +147,8 @@ class Step(Struct, frozen=True):
 
 
 class TraceSummary(Struct, frozen=True):
+    """The figures and tables of one trace file."""
+
     file: str
     rank: int | None
     events: int
@@ -162,6 +181,8 @@ class Collective(Struct, frozen=True):
 
 
 class RankWait(Struct, frozen=True):
+    """One rank's part in the matched collectives: its waiting, and how it kept others waiting."""
+
     rank: int
     collectives: int
     transfer_s: float
@@ -171,6 +192,8 @@ class RankWait(Struct, frozen=True):
 
 
 class TraceReport(Struct, frozen=True, kw_only=True):
+    """The report on one trace, or on those of a job's ranks."""
+
     schema: int = 1
     kind: Literal["trace"] = "trace"
     verdict: str

@@ -1,6 +1,8 @@
 """Each trace of a job, reduced to what the report needs, and the ranks' traces together."""
 
-from statistics import fmean
+from collections import Counter
+from functools import cached_property
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from stepwatch.analysis.schema.parts import Finding
@@ -8,8 +10,13 @@ from stepwatch.analysis.schema.trace import TraceSummary
 from stepwatch.analysis.trace.collectives import CollectiveSeries
 from stepwatch.analysis.trace.ranks import Matching
 
+_HARDLY_WAITS = 0.25  # of the longest wait of any rank, up to which a rank is a late one
+_MOST_LATE = 0.75  # of the ranks. Beyond that, the few others are only quick
+
 
 class ReducedTrace(NamedTuple):
+    """What the report needs of one trace, which is small enough to pass between processes."""
+
     summary: TraceSummary
     findings: list[Finding]
     notes: list[str]
@@ -21,7 +28,17 @@ class ReducedTrace(NamedTuple):
     not_judged: str | None  # why no finding could be made
 
 
+class LateRanks(NamedTuple):
+    """The ranks that the others wait for at collectives."""
+
+    ranks: set[int]  # empty if they take turns
+    wait_s: float  # a typical other rank's, with no computation beside it
+    times_last: Counter[int]  # by rank
+
+
 class TracedJob:
+    """The traces that can be judged, with their collectives matched across ranks."""
+
     def __init__(self, traces: list[ReducedTrace], matching: Matching) -> None:
         self.traces = [each for each in traces if not each.not_judged]
         self.matches = matching.matches
@@ -49,3 +66,23 @@ class TracedJob:
                 step_s.setdefault(None, []).append(each.wall_s)
         self.steady_steps = len(step_s.keys() - {None})
         self.steady_s = sum(map(fmean, step_s.values())) or float("inf")
+
+    @cached_property
+    def late_ranks(self) -> LateRanks | None:
+        """None if no rank is known to have come last anywhere."""
+        waited_s, exposed_s, times_last = Counter[int](), Counter[int](), Counter[int]()
+        for match in self.steady_matches:
+            for sums, table in (
+                (waited_s, match.waiting_ns),
+                (exposed_s, match.exposed_waiting_ns),
+            ):
+                sums.update(dict(zip(match.ranks.tolist(), table.sum(axis=1) / 1e9, strict=True)))
+            times_last.update(rank for rank in match.last.tolist() if rank >= 0)
+        if not times_last:
+            return None
+        hardly_s = _HARDLY_WAITS * max(waited_s.values())
+        late = {rank for rank, seconds in waited_s.items() if seconds <= hardly_s}
+        if len(late) > _MOST_LATE * len(waited_s) or not late & times_last.keys():
+            late = set()
+        wait_s = float(median(seconds for rank, seconds in exposed_s.items() if rank not in late))
+        return LateRanks(late, wait_s, times_last)

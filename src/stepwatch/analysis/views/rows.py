@@ -55,7 +55,7 @@ def _flattened(
     for item in items:
         row = asdict(item)
         if isinstance(item, Finding):
-            where = row.pop("where")
+            where, _ = row.pop("where"), row.pop("actions")  # a list fits no cell
             row |= asdict(where) if where else dict.fromkeys(Where.__struct_fields__)
         elif table == "step_phases":
             phases = {f"{name}_s": seconds for name, seconds in row.pop("phases").items()}

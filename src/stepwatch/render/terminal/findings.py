@@ -9,7 +9,7 @@ from stepwatch.analysis.schema.run import RunReport
 from stepwatch.render.terminal.layout import Layout
 from stepwatch.render.wording import advice_of, bound_in_words, title_of
 
-_SHOWN = 3
+_SHOWN = 3  # so that the verdict fits on the first screen. The page and the JSON have all
 
 
 def bound(report: RunReport, layout: Layout) -> Iterator[Text]:

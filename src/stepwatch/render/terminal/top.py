@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from stepwatch.analysis.findings.input import KIND as INPUT
 from stepwatch.analysis.naming import in_its_file
 from stepwatch.analysis.reports.live import LiveReport
 from stepwatch.render.phases import table_of
@@ -82,7 +83,7 @@ def _phases(live: LiveReport, layout: Layout, rows: int) -> Iterator[Text]:
 def _lines(live: LiveReport, layout: Layout, rows: int) -> Iterator[Text]:
     report = live.report
     hot = [(row_of(x), x.phase) for x in report.lines[:rows] if x.share >= _WORTH_A_ROW]
-    waits = any(each.kind == "input" for each in report.findings)
+    waits = any(each.kind == INPUT.name for each in report.findings)
     hot += [(row_of(x), "in workers") for x in report.worker_lines[: 2 * waits]]
     cells = [
         [x.place, fitted(layout.safe("".join(x.calls[-1:])), _CALL_WIDTH), phase, f"{x.share:.0%}"]
