@@ -10,6 +10,7 @@ import time
 
 import pytest
 import torch
+from action_parts import changes
 from harness import TINY_MODEL, notes_of
 from torch.utils.data import DataLoader
 
@@ -43,6 +44,7 @@ def upload(seconds=0.015):
 def top(profiler):
     assert "The check for" not in notes_of(profiler.report())
     finding = profiler.report().findings[0]
+    assert changes(finding)
     return finding.kind, finding.where and finding.where.function
 
 
@@ -210,6 +212,7 @@ def test_a_recompile_gives_its_function_and_guard(recorded):
     assert top(profiler) == ("recompile", "scale")
     evidence = profiler.report().findings[0].evidence
     assert "again 5 times" in evidence and "mode == 'mmmmm'" in evidence
+    assert changes(profiler.report().findings[0]) == [("code", True)]
 
 
 def test_a_leak_comes_first_with_its_rate(workspace):
@@ -224,7 +227,7 @@ def test_a_leak_comes_first_with_its_rate(workspace):
     first, second = workspace.report().findings[:2]
     assert (first.kind, first.saving_share, second.kind) == ("memory_growth", None, "host_code")
     assert "MB a step" in first.evidence or "kB a step" in first.evidence
-    assert "run out in" in first.evidence
+    assert "run out in" in first.evidence and changes(first) == [("code", False)]
 
 
 def test_workers_started_for_each_epoch_name_their_slow_start(workspace):
@@ -239,6 +242,7 @@ def test_workers_started_for_each_epoch_name_their_slow_start(workspace):
     finding = workspace.report().findings[0]
     assert (finding.kind, finding.where.function) == ("loader_startup", "connect")
     assert "anew 5 times" in finding.evidence and "persistent_workers=True" in finding.advice
+    assert changes(finding) == [("persistent_workers", False, True, False), ("code", False)]
 
 
 def test_more_threads_than_cores(workspace):
@@ -253,3 +257,4 @@ def test_more_threads_than_cores(workspace):
     finding = workspace.report().findings[0]
     assert finding.kind == "oversubscription" and "8 threads on 1 core" in finding.evidence
     assert "set_num_threads(1)" in finding.advice
+    assert changes(finding) == [("torch.set_num_threads", 8, 1, False)]

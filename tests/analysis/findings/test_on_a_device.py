@@ -4,12 +4,14 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+from action_parts import changes
 from harness import notes_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loop_parts import Parts
 from simulated_device import SimulatedDevice
 
+from stepwatch.analysis.schema.parts import Scaled
 from stepwatch.record.device.pace import DevicePace, is_chosen
 
 QUEUE_MS = 60
@@ -148,6 +150,16 @@ def test_a_host_that_slows_as_a_shared_machine_does_is_no_slowdown(train, factor
         device.clock.tick(100 * (factor if step >= 60 else 1))
 
     assert savings(train(after=after)[0]).keys() == kinds
+
+
+def test_idle_time_with_several_small_reasons_is_one_finding(train):
+    def after(device, step):
+        device.wait()
+        device.clock.tick(4)
+
+    (finding,) = train(data_ms=4, after=after)[0].findings
+    assert (finding.kind, finding.saving_share) == ("device_idle", pytest.approx(8 / 48, abs=0.02))
+    assert changes(finding) == [("batch_size", None, Scaled(2), True)]
 
 
 def test_a_wait_in_every_fiftieth_step_is_no_spike(train):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import msgspec
 import pytest
+from action_parts import changes
 from harness import STORED
 
 import stepwatch
@@ -86,6 +87,7 @@ def test_a_rank_that_ran_out_of_batches_is_named_wherever_it_went(judge, early):
     (hang,) = report.findings
     assert (hang.rank, hang.where, report.steps.count, report.steps.updates) == (1, None, 60, 60)
     assert "Rank 1 left the loop after 60 steps" in hang.evidence and "join()" in hang.advice
+    assert changes(hang) == [("drop_last", None, True, True), ("code", False), ("code", True)]
     assert "log_loss" not in hang.evidence
 
 
