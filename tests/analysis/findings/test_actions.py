@@ -63,9 +63,9 @@ def collect(parts, step):
 @pytest.fixture
 def finding_of(clock, recorded):
     def train(after=lambda parts, step: None, work=None, **options):
+        parts = Parts(clock, work)
         with recorded(sample_rate=0) as profiler:
-            parts = Parts(clock, work)
-            parts.optimizer.param_groups[0].update(options)
+            parts.optimizer = type(parts.optimizer)(parts.model.parameters(), **options)
             for step, x in enumerate(parts.loader(200, data_ms=0)):
                 parts.train_on(x)
                 after(parts, step)

@@ -22,9 +22,7 @@ _BEYOND_DRIFT = 2.0  # a shared machine's speed drifts by less
 _NOTICEABLE = 0.3  # of the first steps' time, which each late block must have grown by
 _NOT_YET = 0.15  # of the final growth, below which it has not begun
 _BOTH_PASSES = 0.2  # of the growth in each, which larger batches or a slower machine would give
-_LONGEST_WAITS = (
-    0.85  # the quantile at which waits for data are capped, as an epoch's start is long
-)
+_LONGEST_WAITS = 0.85  # the quantile that caps waits for data, since an epoch's first is long
 _NO_TIME_S, _NO_PASS_S = 1e-9, 1e-6  # below which a phase, or a pass, is taken to be absent
 
 

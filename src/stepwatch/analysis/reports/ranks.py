@@ -17,9 +17,8 @@ from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.schema.run import RunReport
 from stepwatch.system.units import listed
 
-_UNEXPLAINED = (
-    2 * WORTH_A_FINDING
-)  # more than a straggler and a transfer could be, and neither show
+# Of the loop in waiting: more than a straggler and a transfer that are each too small to report.
+_UNEXPLAINED = 2 * WORTH_A_FINDING
 
 
 def with_ranks(
