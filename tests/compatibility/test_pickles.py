@@ -17,7 +17,11 @@ import stepwatch
 import stepwatch.lightning
 from stepwatch.api.old_names import OLD_NAMES
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec")
+# Windows are read in a helper process.
+pytestmark = [
+    pytest.mark.process,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec"),
+]
 
 KEPT_NAMES = (Path(__file__).parent / "pickled_names.txt").read_text().split()
 

@@ -10,6 +10,7 @@ def test_a_program_of_the_release_runs(workspace, name):
     assert done.returncode == 0 and "stepwatch: warning" not in done.stderr, done.stderr
 
 
+@pytest.mark.process
 def test_every_name_argument_flag_and_key_of_the_release_is_still_there(pickled_today):
     done = pickled_today.python(str(RELEASE / "list_surface.py"))
     assert done.returncode == 0, done.stderr
