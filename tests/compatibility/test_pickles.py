@@ -124,7 +124,7 @@ def test_the_lightning_profilers_profile_a_fit(state):
         fit(released(f"{name}Profiler-{state}"))
     for name in ("simple", "advanced"):
         assert "training_step" in Path(f"logs/fit-{name}.txt").read_text()
-    assert "aten::addmm" in Path("logs/fit-pytorch.txt").read_text()
+    assert "ProfilerStep" in Path("logs/fit-pytorch.txt").read_text()
     assert any(Path("traces").glob("*.pt.trace.json"))
     fit(profiler := released(f"StepwatchProfiler-{state}"))
     assert (profiler.report().steps.count, profiler.report().windows.captured) == (6, 1)
