@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-import socket
 import sys
 import time
-from typing import NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
-from stepwatch.api.key_averages import check_table_options
-from stepwatch.api.window import Window, describe_steps
 from stepwatch.capture.schedule import closure_of
 from stepwatch.store.folder import safe_name
 from stepwatch.system.locations import writable_folder
+
+if TYPE_CHECKING:
+    from stepwatch.api.window import Window
 
 _Handler = TypeVar("_Handler")
 
@@ -23,7 +23,7 @@ class _PrintTable(NamedTuple):
 
     def __call__(self, window: Window) -> None:
         table = window.key_averages().table(self.sort_by, self.row_limit)
-        text = f"Operators in {describe_steps(window.steps)}, rank {window.rank}\n{table}\n"
+        text = f"Operators in {window._describe_steps()}, rank {window.rank}\n{table}\n"
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
@@ -34,6 +34,8 @@ class _SaveTraces(NamedTuple):
     use_gzip: bool
 
     def __call__(self, window: Window) -> None:
+        import socket  # slow to import, and every profiler that is built loads this module
+
         worker = safe_name(self.worker_name or f"{socket.gethostname()[:24]}_{os.getpid()}")
         ending = ".pt.trace.json" + ".gz" * self.use_gzip
         window.export_chrome_trace(f"{self.folder}/{worker}.{time.time_ns()}{ending}")
@@ -41,6 +43,8 @@ class _SaveTraces(NamedTuple):
 
 def print_table(sort_by: str | None = None, row_limit: int | None = 10) -> _PrintTable:
     """A handler that prints each window's table of operators."""
+    from stepwatch.api.key_averages import check_table_options  # it loads the reading side
+
     check_table_options(sort_by, row_limit)
     return _PrintTable(sort_by, row_limit)
 

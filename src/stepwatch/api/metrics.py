@@ -1,25 +1,15 @@
 """Hands a run's figures to the script's logger, from a thread of their own."""
 
-import math
 import sys
 from collections.abc import Callable
 
 from stepwatch.record import faults
 from stepwatch.record.steps.live_totals import Meter
 from stepwatch.record.threads import ThreadEvent, start_thread
-from stepwatch.system.errors import InputError
 
 OnMetrics = Callable[[dict[str, float]], object]
 
 _LAST_CALL_S = 10.0  # to wait for
-
-
-def check_metrics(on_metrics: object, interval_s: object) -> None:
-    if on_metrics is not None and not callable(on_metrics):
-        raise InputError(f"on_metrics can't be {on_metrics!r}. Give a function of a dict")
-    is_number = isinstance(interval_s, int | float) and not isinstance(interval_s, bool)
-    if not (is_number and 0 < interval_s < math.inf):  # type: ignore[operator]
-        raise InputError(f"metrics_interval_s can't be {interval_s!r}. Give a number of seconds")
 
 
 class MetricsFeed:

@@ -8,8 +8,15 @@ from stepwatch.capture.schedule import Schedule, checked
 from stepwatch.store.records import Settings, WindowSettings, storable
 from stepwatch.system.errors import InputError
 
-MAX_SAMPLE_RATE = 1000
-MIN_SAMPLE_RATE = 0.1
+MAX_SAMPLE_RATE = 1000  # above which sampling would be much of what it measures
+MIN_SAMPLE_RATE = 0.1  # below which most runs would get too few samples to show anything
+
+_ACTIVITIES = ("cpu", "cuda", "xpu", "mtia", "hpu", "privateuse1")
+_SWITCHES = ("profile_memory", "with_stack", "emit_nvtx", "capture_on_slowdown")
+_COUNTS = ("max_window_steps", "keep_windows")
+_AMOUNTS = ("max_window_s", "max_window_mb")
+_STACK_METRICS = tuple(f"self_{x}_time_total" for x in ("cpu", "device", "cuda", "xpu"))
+_EXAMPLE = "wait=5,warmup=1,active=3,repeat=2"
 
 
 def check_settings(
@@ -36,13 +43,6 @@ def check_settings(
 
 def _is_collection(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str)
-
-
-_ACTIVITIES = ("cpu", "cuda", "xpu", "mtia", "hpu", "privateuse1")
-_SWITCHES = ("profile_memory", "with_stack", "emit_nvtx", "capture_on_slowdown")
-_COUNTS = ("max_window_steps", "keep_windows")
-_AMOUNTS = ("max_window_s", "max_window_mb")
-_EXAMPLE = "wait=5,warmup=1,active=3,repeat=2"
 
 
 def check_window_settings(
@@ -85,9 +85,22 @@ def check_count(name: str, value: Any) -> None:
         raise InputError(f"{name} can't be {value!r}. Give a whole number, 1 or more")
 
 
-def _check_amount(name: str, value: object) -> None:
+def check_metrics(on_metrics: object, interval_s: object) -> None:
+    if on_metrics is not None and not callable(on_metrics):
+        raise InputError(f"on_metrics can't be {on_metrics!r}. Give a function of a dict")
+    _check_amount("metrics_interval_s", interval_s, "a number of seconds")
+
+
+def check_metric(metric: str) -> str:
+    """The time by which `export_stacks()` weighs stacks."""
+    if metric not in _STACK_METRICS:
+        raise InputError(f"metric can't be {metric!r}. Give one of {', '.join(_STACK_METRICS)}")
+    return metric
+
+
+def _check_amount(name: str, value: object, wanted: str = "a number above 0") -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise InputError(f"{name} can't be {value!r}. Give a number above 0")
+        raise InputError(f"{name} can't be {value!r}. Give {wanted}")
 
 
 def _switch(value: object) -> bool | None:

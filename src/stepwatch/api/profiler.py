@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,27 +12,23 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from stepwatch.api.handlers import as_plain_handler
-from stepwatch.api.key_averages import KeyAverages, key_averages
-from stepwatch.api.metrics import MetricsFeed, check_metrics
-from stepwatch.api.options import check_count, check_settings, check_window_settings
-from stepwatch.api.window import Window, given_a_window
-from stepwatch.capture.dispatcher import RunWindows
-from stepwatch.capture.plans import ScheduleFollower, WindowRequest
+from stepwatch.api.metrics import MetricsFeed
+from stepwatch.api.options import check_count, check_metrics, check_settings, check_window_settings
 from stepwatch.capture.schedule import action_of, as_plain_data
-from stepwatch.instrument import exits, session
-from stepwatch.record import faults
-from stepwatch.record.identity import attempt, rank_and_world_size
+from stepwatch.record import faults, identity
 from stepwatch.record.lifecycle.environment import is_disabled
-from stepwatch.record.lifecycle.launch import belongs_with, describe_launch
-from stepwatch.record.lifecycle.upload import Upload
 from stepwatch.record.steps.sources import step
-from stepwatch.store.folder import claim
+from stepwatch.store.folder import wait_for_launches
 from stepwatch.system.errors import InputError
-from stepwatch.system.locations import is_url
-from stepwatch.system.stderr import write_stderr
 
+# The recorder is imported when a profiler starts, and the reading side when it reports. So one that
+# is only built, unpickled or switched off loads neither, and nor does `import stepwatch.lightning`.
 if TYPE_CHECKING:
+    from stepwatch.api.key_averages import KeyAverages
     from stepwatch.api.reports import Report
+    from stepwatch.api.window import Window
+    from stepwatch.capture.dispatcher import RunWindows
+    from stepwatch.record.lifecycle.upload import Upload
 
 
 class Profiler:
@@ -154,12 +148,14 @@ class Profiler:
                 "capture() was called on a profiler that is not running: start() it first"
             )
         if self._windows:
-            self._windows.request(WindowRequest("request", self.step_num + 1, int(steps)))
+            self._windows.capture(int(steps))
 
     def key_averages(
         self, group_by_input_shape: bool = False, group_by_stack_n: int = 0
     ) -> KeyAverages:
         """Of all windows so far. Grouping by shape or stack reads only those still kept."""
+        from stepwatch.api.key_averages import key_averages  # the reading side
+
         delivery = self._windows.delivery if self._windows else None
         if not (delivery or self._fault or is_disabled()):
             raise ValueError(
@@ -172,16 +168,17 @@ class Profiler:
 
     def report(self, stage: str | None = None) -> Report:
         """The same as `stepwatch.load(profiler.out).report(stage)`."""
-        from stepwatch.api.reports import empty_report
-        from stepwatch.api.run import load
+        from stepwatch.api import reports, run  # the reading side
 
         if self.out is None and (self._fault or is_disabled()):
-            return empty_report(self._fault or "STEPWATCH_DISABLE is set")
+            return reports.empty_report(self._fault or "STEPWATCH_DISABLE is set")
         if self.out is None:
             raise ValueError("nothing was recorded: start() was never called")
         if self._running_in is not None:
+            from stepwatch.instrument import session  # the recorder
+
             session.write_now()
-        return load(self.out).report(stage)
+        return run.load(self.out).report(stage)
 
     def __enter__(self) -> Profiler:
         return self.start()
@@ -216,36 +213,38 @@ class Profiler:
         self.start()
 
     def _begin(self) -> None:
+        from stepwatch.instrument import session  # the recorder
+        from stepwatch.record.lifecycle.launch import claim_folder, describe_launch
+
         launch = describe_launch(
             sys.orig_argv, _script(), self._settings, in_process=True, job=self._job
         )
-        rank = rank_and_world_size()
-        out, is_in_own_job = self._requested_out, self._job and not attempt()
-        joins = None if is_in_own_job else functools.partial(belongs_with, launch)
-        upload = self._upload = Upload(out, faults.warn) if out and is_url(out) else None
-        self._launch_file = claim(
-            upload.folder if upload else out,
-            launch,
-            script_label(),
-            rank,
-            joins,
-            upload.shown if upload else None,
+        self._launch_file, self._upload = claim_folder(
+            self._requested_out, launch, script_label(), faults.warn
         )
-        if upload:
-            upload.start()
-        self._prints = not self._quiet and not (rank and rank[0])
-        scheduled = ScheduleFollower(self._schedule, self._first_action) if self._schedule else None
-        handler = given_a_window(self._on_trace_ready) if self._on_trace_ready else None
-        self._windows = session.begin(self._launch_file, launch, scheduled, handler)
+        if self._upload:
+            self._upload.start()
+        is_rank_0 = identity.is_rank_0()
+        self._prints = not self._quiet and is_rank_0
+        handler = None
+        if self._on_trace_ready:
+            from stepwatch.api.window import given_a_window  # the reading side
+
+            handler = given_a_window(self._on_trace_ready)
+        self._windows = session.begin(
+            self._launch_file, launch, self._schedule, self._first_action, handler
+        )
         # As a trainer's own loggers do, only its first rank logs.
-        if self._on_metrics and not (self._job and rank and rank[0]):
+        if self._on_metrics and (is_rank_0 or not self._job):
             meter = session.meter_for(self._launch_file)
             self._metrics = MetricsFeed(meter, self._on_metrics, self._metrics_interval_s)
 
     def _give_up(self, error: Exception) -> None:
         if self._launch_file:
+            from stepwatch.instrument import session  # the recorder
+
             with faults.contained("recording"):
-                session.end(self._launch_file, "failed")
+                session.end(self._launch_file, error)
         self._launch_file, self._fault = None, f"stepwatch could not start ({error!r})"
         faults.report("recording", error)
 
@@ -256,30 +255,33 @@ class Profiler:
             )
         started_here, self._running_in = self._running_in == os.getpid(), None
         if launch_file := self._launch_file:
+            from stepwatch.instrument import session  # the recorder
+
             with faults.contained("recording"):
-                session.end(launch_file, exits.outcome_of(error))
+                session.end(launch_file, error)
             metrics, self._metrics = self._metrics, None
             for part, finish in (
                 ("on_metrics", metrics and metrics.finish),
                 ("uploading", self._upload and self._upload.finish),
-                ("the report", self._print_report if self._prints else None),
+                (
+                    "the report",
+                    self._prints and (lambda: print_report(launch_file.parent, self.report)),
+                ),
             ):
                 if started_here and finish:
                     with faults.contained(part):
                         finish()
             session.abandon_stuck_threads()
 
-    def _print_report(self) -> None:
-        from stepwatch.render.terminal.run import run_text
-        from stepwatch.store.folder import wait_for_launches
-
-        assert self.out
-        with contextlib.suppress(InputError):
-            wait_for_launches(self.out)
-            write_stderr(run_text(self.report(), sys.stderr) + "\n")
-
 
 profile = Profiler
+
+
+def print_report(folder: Path, report: Callable[[], Report]) -> None:
+    """Print a run's report to stderr, once its other ranks and nodes have ended."""
+    with contextlib.suppress(InputError):
+        wait_for_launches(folder)
+        report()._print()
 
 
 def _script() -> str:
@@ -291,6 +293,8 @@ def script_label() -> str:
 
 
 def pickles(value: object) -> bool:
+    import pickle  # slow to import, and loaded already by whoever asks
+
     try:
         pickle.dumps(value)
     except Exception:  # whatever its __reduce__ may raise

@@ -2,6 +2,7 @@
 
 import functools
 import html
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ from stepwatch.render.terminal.traces import trace_text
 from stepwatch.store.reader import StoredRun
 from stepwatch.store.records import LaunchEnd, Settings
 from stepwatch.system.errors import InputError
+from stepwatch.system.stderr import write_stderr
 
 _Shown = TypeVar("_Shown", bound="ReportMethods")
 
@@ -71,6 +73,9 @@ class Report(ReportMethods, RunReport, frozen=True, kw_only=True, dict=True):
 
     def __str__(self) -> str:
         return run_text(self)
+
+    def _print(self) -> None:
+        write_stderr(run_text(self, sys.stderr) + "\n")
 
     def _page(self, view: "dict[str, View] | None") -> str:
         from stepwatch.render.page import run_page

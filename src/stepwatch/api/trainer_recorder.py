@@ -10,14 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepwatch.api.options import parse_schedule
-from stepwatch.api.profiler import Profiler, script_label
-from stepwatch.instrument import session
+from stepwatch.api.profiler import Profiler, print_report, script_label
 from stepwatch.record import faults
-from stepwatch.record.identity import attempt, rank_and_world_size
+from stepwatch.record.identity import attempt, is_rank_0
 from stepwatch.record.lifecycle.environment import is_disabled
 from stepwatch.store import folder
-from stepwatch.system.errors import InputError
-from stepwatch.system.stderr import write_stderr
 
 if TYPE_CHECKING:
     from stepwatch.api.reports import Report
@@ -56,7 +53,7 @@ class TrainerRecorder:
             self._move_if_taken()
             with faults.contained("sharing one folder among ranks"):
                 self._agree_with_rank_0()
-            if self.out != self._wanted and _is_rank_0():
+            if self.out != self._wanted and is_rank_0():
                 faults.warn(
                     f"{self._wanted} already holds a run, so this one goes into {self.out}."
                 )
@@ -67,12 +64,9 @@ class TrainerRecorder:
         if not self.is_running:
             return
         self.profiler._stop(error)
-        if not self._quiet and not is_disabled() and _is_rank_0():
-            with faults.contained("the report"), contextlib.suppress(InputError):
-                from stepwatch.render.terminal.run import run_text
-
-                folder.wait_for_launches(self.out)
-                write_stderr(run_text(self.report(stage), sys.stderr) + "\n")
+        if not self._quiet and not is_disabled() and is_rank_0():
+            with faults.contained("the report"):
+                print_report(self.out, lambda: self.report(stage))
 
     @contextlib.contextmanager
     def recording(self, stage: str) -> Iterator[None]:
@@ -85,7 +79,7 @@ class TrainerRecorder:
         self.end(stage, None)
 
     def report(self, stage: str | None) -> "Report":
-        from stepwatch.api.run import load
+        from stepwatch.api.run import load  # the reading side, which training does without
 
         if self.is_running or is_disabled():
             return self.profiler.report(stage)
@@ -94,6 +88,8 @@ class TrainerRecorder:
         return load(self.out).report(stage)
 
     def meter(self) -> "Meter | None":
+        from stepwatch.instrument import session  # the recorder, which only a start loads
+
         launch_file = self.profiler._launch_file
         return session.meter_for(launch_file) if launch_file else None
 
@@ -111,13 +107,9 @@ class TrainerRecorder:
             return
         store = distributed.distributed_c10d._get_default_store()
         key = f"stepwatch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_agreements)}"
-        if _is_rank_0():
+        if is_rank_0():
             store.set(key, self._job.encode() + b":" + os.fsencode(self.out))
             return
         store.wait([key], timedelta(seconds=_RANK_0_S))
         job, _, out = store.get(key).partition(b":")
         self._job, self.out = job.decode(), Path(os.fsdecode(out))
-
-
-def _is_rank_0() -> bool:
-    return not (rank_and_world_size() or (0, 1))[0]

@@ -11,18 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.api.key_averages import KeyAverages, key_averages
+from stepwatch.api.options import check_metric
 from stepwatch.capture.delivery import Handler, SavedWindow
 from stepwatch.system.errors import InputError
 from stepwatch.system.helper_processes import call_in_a_process
 from stepwatch.system.locations import create
 
 _FOLDED_STACKS = "stepwatch.api.window_queries:folded_stacks"
-_METRICS = (
-    "self_cpu_time_total",
-    "self_device_time_total",
-    "self_cuda_time_total",
-    "self_xpu_time_total",
-)
 
 
 class Window:
@@ -57,7 +52,7 @@ class Window:
         self, path: str | os.PathLike[str], metric: str = "self_cpu_time_total"
     ) -> None:
         """As folded stacks, in microseconds: Python's under with_stack, and else the operators'."""
-        on_device = check_metric(metric) != _METRICS[0]
+        on_device = check_metric(metric) != "self_cpu_time_total"
         text: str = call_in_a_process(_FOLDED_STACKS, (self._trace(), on_device))
         if not text:
             raise InputError(f"this window has no {metric}, so there are no stacks to export")
@@ -71,24 +66,17 @@ class Window:
             )
         return str(self.path)
 
+    def _describe_steps(self) -> str:
+        if len(self.steps) > 1:
+            return f"steps {self.steps[0]:,} to {self.steps[-1]:,}"
+        return f"step {self.steps[0]:,}" if self.steps else "no whole step"
+
     def __repr__(self) -> str:
-        return f"<stepwatch.Window of {describe_steps(self.steps)} at {str(self.path)!r}>"
+        return f"<stepwatch.Window of {self._describe_steps()} at {str(self.path)!r}>"
 
 
 def given_a_window(handler: Callable[[Window], object]) -> Handler:
     return lambda saved: handler(Window(saved))
-
-
-def check_metric(metric: str) -> str:
-    if metric not in _METRICS:
-        raise InputError(f"metric can't be {metric!r}. Give one of {', '.join(_METRICS)}")
-    return metric
-
-
-def describe_steps(steps: list[int]) -> str:
-    if len(steps) > 1:
-        return f"steps {steps[0]:,} to {steps[-1]:,}"
-    return f"step {steps[0]:,}" if steps else "no whole step"
 
 
 @contextlib.contextmanager

@@ -6,14 +6,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from stepwatch.capture.controller import WindowController
-from stepwatch.capture.delivery import Handler, WindowDelivery
 from stepwatch.capture.inbox import RequestInbox
 from stepwatch.capture.journal import WindowJournal
 from stepwatch.capture.kineto import Kineto
 from stepwatch.capture.plans import ScheduleFollower, WindowRequest
-from stepwatch.capture.recorder import Annotator, WindowRecorder
 from stepwatch.record import faults, identity
 from stepwatch.record.native.core import core
 from stepwatch.record.recording import Recording
@@ -21,8 +19,13 @@ from stepwatch.record.steps.counting import counts, install_rules
 from stepwatch.store.records import WindowSettings
 from stepwatch.system.unpatched import thread
 
+if TYPE_CHECKING:
+    from stepwatch.capture.controller import WindowController
+    from stepwatch.capture.delivery import Handler, WindowDelivery
+    from stepwatch.capture.recorder import Annotator
+
 # From a recording's settings to the function that begins to annotate each of its windows.
-Annotate = Callable[[WindowSettings], Callable[[], Annotator]]
+Annotate = Callable[[WindowSettings], Callable[[], "Annotator"]]
 
 
 class RunWindows:
@@ -55,6 +58,10 @@ class RunWindows:
     def step(self) -> int:
         return self._final_step if self.is_over else counts().steps_since(self._origin)
 
+    def capture(self, steps: int) -> None:
+        """Ask for a window whose warm-up is the next step."""
+        self.request(WindowRequest("request", self.step + 1, steps))
+
     def request(self, chosen: WindowRequest) -> None:
         if self.has_failed or self.is_over:
             for answer in chosen.answers:
@@ -66,15 +73,20 @@ class RunWindows:
     def started(self) -> WindowController:
         with self._lock:
             if not self.controller:
+                # Every process of a run has a dispatcher, and most never open a window.
+                from stepwatch.capture import controller, delivery, recorder
+
                 settings, folder = self._settings, self._recording.launch_file.parent
-                self.delivery = WindowDelivery(
+                self.delivery = delivery.WindowDelivery(
                     folder, self._token, settings.keep_windows, self._handler, self._journal
                 )
                 annotate = self._dispatcher.annotate(settings)
-                recorder = WindowRecorder(
+                windows = recorder.WindowRecorder(
                     settings, self._dispatcher.kineto, self._journal, self.delivery, annotate
                 )
-                self.controller = WindowController(recorder, self._scheduled, counts, self._origin)
+                self.controller = controller.WindowController(
+                    windows, self._scheduled, counts, self._origin
+                )
             return self.controller
 
     def attempt(self, work: Callable[[WindowController], None]) -> None:

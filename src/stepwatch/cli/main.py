@@ -11,12 +11,24 @@ from stepwatch.system.package import __version__
 from stepwatch.system.stderr import say
 
 _BAD_USAGE = 2
-# Each is a function in the module of its name.
-_COMMANDS = ("run", "report", "top", "capture", "compare", "export")
+# Each is a function in the module of its name, whose docstring begins with this sentence.
+_COMMANDS = {
+    "run": "Run a training script, unchanged, and report where its time went.",
+    "report": "Report on a run folder, even while the run is going, or on torch.profiler traces.",
+    "top": "Watch a run's latest steps from its folder, until it ends or q is pressed.",
+    "capture": "Have a live run take a window of operators, at the same steps on all ranks.",
+    "compare": "Say how the time per step changed, and what explains it.",
+    "export": "Write a run or traces in a format that other tools open.",
+}
 
 
 class _Commands(click.Group):
-    """Imports only the command that is asked for."""
+    """The group of commands. It imports only the one that is asked for, and none for `--help`."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        listed = click.Group(commands=[click.Command(x, help=y) for x, y in _COMMANDS.items()])
+        vars(listed)["list_commands"] = self.list_commands  # in our order
+        listed.format_commands(ctx, formatter)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)

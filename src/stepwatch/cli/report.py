@@ -2,35 +2,20 @@
 
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import click
 from msgspec.structs import replace
 
 from stepwatch.analysis.trace.table_rows import GROUPINGS, SORT_KEYS, arranged
-from stepwatch.analysis.trace.totals import total_of
-from stepwatch.analysis.views.run import views_of
 from stepwatch.cli.inputs import run_folders
-from stepwatch.cli.progress import reading
 from stepwatch.loading.runs import open_run
-from stepwatch.loading.sources import find_sources
-from stepwatch.loading.traces import report_on_files, report_with_view
 from stepwatch.render.files import STDOUT, check_output, write_text
 from stepwatch.render.json import as_json
 from stepwatch.render.terminal.layout import ROWS
 from stepwatch.render.terminal.run import run_text
-from stepwatch.render.terminal.traces import trace_text
 from stepwatch.system.errors import InputError
 from stepwatch.system.locations import is_url, shown
 from stepwatch.system.stderr import say
-
-
-class _Options(NamedTuple):
-    use_json: bool
-    html: str | None
-    by: str
-    sort_by: str | None
-    rows: int | None
 
 
 @click.command()
@@ -65,22 +50,37 @@ def report(
         check_output(html)
     if html == STDOUT and use_json:
         raise InputError("--json and --html - would both print to stdout. Give --html a file")
-    options = _Options(use_json, html, by or "name", sort_by, rows)
-    folders = run_folders(paths, stage)
-    text = _on_run(folders, paths[0], stage, options) if folders else _on_traces(paths, options)
+    options = use_json, html, by or "name", sort_by, rows
+    if folders := run_folders(paths, stage):
+        text = _report_on_run(folders, paths[0], stage, *options)
+    else:
+        from stepwatch.cli.trace_report import report_on_traces  # a run needs no trace reader
+
+        text = report_on_traces(paths, *options)
     if html != STDOUT:
         click.echo(text)
     if html and html != STDOUT:
         say(f"wrote {shown(html)}")
 
 
-def _on_run(folders: list[Path], given: str, stage: str | None, options: _Options) -> str:
-    use_json, html, by, sort_by, rows = options
+def _report_on_run(
+    folders: list[Path],
+    given: str,
+    stage: str | None,
+    use_json: bool,
+    html: str | None,
+    by: str,
+    sort_by: str | None,
+    rows: int | None,
+) -> str:
+    """Write the page if one is asked for, and return the text or JSON to print."""
     opened = open_run(folders).only(stage)
     analysed = opened.report(by)
     if is_url(given):
         analysed = replace(analysed, run=replace(analysed.run, path=shown(given)))
     if html:
+        # Only a page needs its views, and Jinja.
+        from stepwatch.analysis.views.run import views_of
         from stepwatch.render.page import run_page
 
         write_text(html, [run_page(analysed, views_of(opened.stages, analysed))])
@@ -89,27 +89,3 @@ def _on_run(folders: list[Path], given: str, stage: str | None, options: _Option
         return as_json(replace(analysed, operators=operators))
 
     return run_text(analysed, sys.stdout, sort_by, ROWS if rows is None else rows)
-
-
-def _on_traces(paths: tuple[str, ...], options: _Options) -> str:
-    use_json, html, by, sort_by, rows = options
-    sources = find_sources(paths)
-    if html:
-        from stepwatch.render.page import trace_page
-
-        with reading(sources) as on_read:
-            analysed, view = report_with_view(sources, by, on_read)
-        check_output(html, [each.file for each in analysed.traces])
-        write_text(html, [trace_page(analysed, total_of(analysed.traces), view)])
-    else:
-        with reading(sources) as on_read:
-            analysed = report_on_files(sources, by, on_read)
-    if use_json:
-        traces = [
-            replace(each, operators=arranged(each.operators, sort_by or "total_s", rows))
-            for each in analysed.traces
-        ]
-        return as_json(replace(analysed, traces=traces))
-
-    total = total_of(analysed.traces)
-    return trace_text(analysed, total, sys.stdout, sort_by, ROWS if rows is None else rows)

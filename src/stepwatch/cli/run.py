@@ -1,7 +1,6 @@
 """`stepwatch run`."""
 
 import contextlib
-import functools
 import os
 import signal
 from collections.abc import Iterator
@@ -17,9 +16,8 @@ from stepwatch.launch.supervisor import exit_like, supervise
 from stepwatch.launch.target import Target, find_target
 from stepwatch.launch.watcher import become, become_watched, open_listener
 from stepwatch.record.lifecycle import environment
-from stepwatch.record.lifecycle.launch import belongs_with, describe_launch, has_other_nodes
-from stepwatch.record.lifecycle.upload import Upload
-from stepwatch.store.folder import NoDefaultFolder, claim
+from stepwatch.record.lifecycle.launch import claim_folder, describe_launch, has_other_nodes
+from stepwatch.store.folder import NoDefaultFolder
 from stepwatch.system.errors import InputError
 from stepwatch.system.locations import is_url
 from stepwatch.system.stderr import say
@@ -93,18 +91,12 @@ def run(
 
     job = "nodes" * has_other_nodes(target.command)
     launch = describe_launch(target.command, target.script, settings, in_process=False, job=job)
-    upload = Upload(out, lambda text: say(f"warning: {text}")) if out and is_url(out) else None
     # Only a parent keeps the job open for the last upload after a crash.
-    listener = open_listener() if target.is_our_python and not upload else None
+    listener = open_listener() if target.is_our_python and not is_url(out or "") else None
     launch = replace(launch, is_in_place=listener is not None)
-    joins = functools.partial(belongs_with, launch)
     try:
-        launch_file = claim(
-            upload.folder if upload else out,
-            launch,
-            target.label,
-            joins=joins,
-            shown=upload.shown if upload else None,
+        launch_file, upload = claim_folder(
+            out, launch, target.label, lambda text: say(f"warning: {text}")
         )
     except NoDefaultFolder as error:
         say(f"warning: {error}, with --out. Training goes on, unrecorded.")

@@ -1,20 +1,23 @@
 """All that is switched on while this process records: the hooks and the collector."""
 
+from __future__ import annotations
+
 import gc
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from stepwatch.capture.delivery import Handler
 from stepwatch.capture.dispatcher import RunWindows, WindowDispatcher
-from stepwatch.capture.plans import ScheduleFollower
+from stepwatch.capture.plans import ScheduleFollower, ScheduleFunction
+from stepwatch.capture.schedule import Action
 from stepwatch.instrument import exits, trainer_stages, transformers
 from stepwatch.instrument.lightning import trainer as lightning_trainer
 from stepwatch.instrument.patches import Patches
 from stepwatch.instrument.torch import distributed, loader_settings, training_loop
-from stepwatch.instrument.torch.module_paths import window_annotator
 from stepwatch.instrument.torch.profiler import share_kineto
 from stepwatch.instrument.versions import is_too_old
 from stepwatch.record import facts, faults, identity
@@ -27,17 +30,27 @@ from stepwatch.record.recording import Recording
 from stepwatch.record.steps.live_totals import Meter
 from stepwatch.record.threads import with_usual_thresholds
 from stepwatch.store.folder import read_launch
-from stepwatch.store.records import Launch, Outcome, Settings
+from stepwatch.store.records import Launch, Outcome, Settings, WindowSettings
 from stepwatch.system.unpatched import thread
 
+if TYPE_CHECKING:
+    from stepwatch.capture.delivery import Handler
+    from stepwatch.capture.recorder import Annotator
+
 _NOTHING_TO_RECORD = bits(*NO_SIGN_OF_A_LOOP)
+
+
+def _annotator(settings: WindowSettings) -> Callable[[], Annotator]:
+    from stepwatch.instrument.torch.module_paths import window_annotator  # most runs have no window
+
+    return window_annotator(settings)
 
 
 class _Session:
     """Runs can overlap, as when a script with its own `profile()` is under `stepwatch run`."""
 
     def __init__(self) -> None:
-        self._collector, self._windows = Collector(), WindowDispatcher(window_annotator)
+        self._collector, self._windows = Collector(), WindowDispatcher(_annotator)
         self._forked_ns: int | None = None  # while those two are still the parent's
         self._worker: WorkerMeter | None = None
         self._leaving = thread.RLock()
@@ -181,7 +194,8 @@ _session: _Session | None = None
 def begin(
     launch_file: Path,
     launch: Launch,
-    scheduled: ScheduleFollower | None,
+    schedule: ScheduleFunction | None,
+    first_action: Action | None,
     handler: Handler | None,
 ) -> RunWindows:
     """Record into a run that this process has started."""
@@ -189,19 +203,21 @@ def begin(
     for other in session.collector.recordings:
         if not other.inherited:
             faults.warn(f"an earlier profiler is still recording into {other.launch_file.parent}.")
+    scheduled = ScheduleFollower(schedule, first_action) if schedule else None
     return session.add(
         Recording(launch_file, launch.settings, own_launch=launch), scheduled, handler
     )
 
 
-def end(launch_file: Path, outcome: Outcome) -> None:
+def end(launch_file: Path, error: BaseException | None) -> None:
+    """Stop recording into a run. `error` is the exception that ended it, if one did."""
     global _session
     session = _session
     if not session:
         return
     try:
         ending = [each for each in session.collector.recordings if each.launch_file == launch_file]
-        session.finish(ending, outcome, even_if_empty=False)
+        session.finish(ending, exits.outcome_of(error), even_if_empty=False)
     finally:
         session.update_environment()
         if not session.collector.recordings:

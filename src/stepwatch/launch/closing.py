@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepwatch.record.identity import rank_and_world_size
+from msgspec.structs import replace
+
+from stepwatch.record.identity import is_rank_0
 from stepwatch.record.lifecycle.upload import Upload
 from stepwatch.render.files import write_text
 from stepwatch.store.folder import PAGE_NAME, end_launch, wait_for_launches
@@ -44,8 +46,7 @@ class LaunchedRun:
         if ending:
             end_launch(self.launch_file, self.launch, ending.outcome, ending.exit_code)
         folder, upload = self.launch_file.parent, self.upload
-        is_first = not (rank_and_world_size() or (0, 1))[0]
-        report, has_page = self._write_page(folder) if is_first else (None, False)
+        report, has_page = self._write_page(folder) if is_rank_0() else (None, False)
         is_uploaded = upload and upload.finish()
         if report and not self.quiet:
             _print_report(report, has_page, upload.shown if upload and is_uploaded else None)
@@ -56,6 +57,7 @@ class LaunchedRun:
         """The report, and whether its page was written."""
         report = None
         try:
+            # At the top, the reading side would hold up the command's start.
             from stepwatch.analysis.views.run import views_of
             from stepwatch.loading.runs import open_run
             from stepwatch.render.page import run_page
@@ -74,9 +76,7 @@ class LaunchedRun:
 
 def _print_report(report: "RunReport", has_page: bool, url: str | None) -> None:
     try:
-        from msgspec.structs import replace
-
-        from stepwatch.render.terminal.run import run_text
+        from stepwatch.render.terminal.run import run_text  # as in `_write_page`
 
         report = replace(report, run=replace(report.run, path=url or report.run.path))
         write_stderr(f"\n{run_text(report, sys.stderr, has_page=has_page)}\n")

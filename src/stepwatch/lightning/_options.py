@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from stepwatch.api.handlers import as_plain_handler
-from stepwatch.api.options import check_window_settings
-from stepwatch.api.window import check_metric
+from stepwatch.api.options import check_metric, check_window_settings
 from stepwatch.capture.schedule import action_of, as_plain_data
 from stepwatch.lightning._base import deprecated
 from stepwatch.lightning._packages import misconfiguration

@@ -57,6 +57,11 @@ def rank_and_world_size() -> tuple[int, int] | None:
     return None
 
 
+def is_rank_0() -> bool:
+    """Whether it is the first of several ranks, or alone."""
+    return not (rank_and_world_size() or (0, 1))[0]
+
+
 def is_loader_worker() -> bool:
     worker = sys.modules.get("torch.utils.data._utils.worker")
     return getattr(worker, "_worker_info", None) is not None

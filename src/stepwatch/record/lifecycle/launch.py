@@ -1,16 +1,25 @@
 """Describes a run as it starts: command line, versions, host and git commit."""
 
+import functools
 import os
 import re
 import subprocess
 import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stepwatch.record import identity
 from stepwatch.record.identity import library_versions
+from stepwatch.store.folder import claim
 from stepwatch.store.liveness import is_alive, this_process
 from stepwatch.store.records import FORMAT_VERSION, Launch, Settings, storable
+from stepwatch.system.locations import is_url
 from stepwatch.system.package import __version__
 from stepwatch.system.secrets import mask_arguments
+
+if TYPE_CHECKING:
+    from stepwatch.record.lifecycle.upload import Upload
 
 # The only variables that are stored.
 HARMLESS_VARIABLES = (
@@ -82,6 +91,22 @@ def has_other_nodes(command: list[str]) -> bool:
         os.environ.get(x, "1") != "1" for x in _NODE_COUNTS
     )
     return by_variable or bool(_NODES.search(" ".join(command)) or identity.rank_and_world_size())
+
+
+def claim_folder(
+    out: str | None, launch: Launch, label: str, warn: Callable[[str], None]
+) -> tuple[Path, "Upload | None"]:
+    """Write the launch file, and return it. For a URL it is in a local folder, to be uploaded."""
+    upload = None
+    if out and is_url(out):
+        from stepwatch.record.lifecycle.upload import Upload  # which loads tempfile and shutil
+
+        upload = Upload(out, warn)
+    rank = identity.rank_and_world_size() if launch.in_process else None
+    is_in_own_job = launch.in_process and launch.job and not identity.attempt()
+    joins = None if is_in_own_job else functools.partial(belongs_with, launch)
+    folder, shown = (upload.folder, upload.shown) if upload else (out, None)
+    return claim(folder, launch, label, rank, joins, shown), upload
 
 
 def belongs_with(launch: Launch, others: list[Launch]) -> bool:

@@ -1,0 +1,60 @@
+"""What each way of starting stepwatch may not load. Start-up time is mostly imports."""
+
+import json
+
+import click
+import pytest
+
+from stepwatch.cli import main
+
+LIBRARIES = ["torch", "numpy", "rich", "jinja2", "fsspec"]
+READING = [f"stepwatch.{name}" for name in ("analysis", "loading", "render", "traces")]
+WINDOWS = ["stepwatch.capture.controller", "stepwatch.instrument.torch.module_paths"]
+# Also those that a script is likely to have its own of, which would take their place.
+SLOW_STANDARD = ["ctypes", "gzip", "json", "pickle", "queue", "statistics"]
+RECORDER = ["stepwatch.instrument.session", "stepwatch.record.collector", "psutil", "socket"]
+NOT_FOR_RECORDING = [*LIBRARIES, *READING, *WINDOWS, *SLOW_STANDARD]
+
+
+def command(*arguments):
+    return f"from stepwatch.cli.main import main; sys.argv[1:] = {list(arguments)}; main()"
+
+
+START_UPS = {
+    "import": ("import stepwatch", [*NOT_FOR_RECORDING, *RECORDER, "msgspec", "stepwatch.api"]),
+    "lightning": ("import stepwatch.lightning", [*NOT_FOR_RECORDING, *RECORDER]),
+    "unstarted": ("import stepwatch; stepwatch.profile()", [*NOT_FOR_RECORDING, *RECORDER]),
+    "block": ("import stepwatch\nwith stepwatch.profile(quiet=True): pass", NOT_FOR_RECORDING),
+    "help": (command("--help"), [*LIBRARIES, *READING, *RECORDER, "msgspec"]),
+    "run": (command("run", "--help"), [*LIBRARIES, *READING[:2], *WINDOWS, *RECORDER[:2]]),
+}
+
+
+def listing(code):
+    return (
+        f"import sys\nbefore = set(sys.modules)\n{code}\nprint(list(sys.modules.keys() - before))"
+    )
+
+
+def loaded(done):
+    names = json.loads(done.stdout.splitlines()[-1].replace("'", '"'))
+    assert "stepwatch" in names
+    return set(names)
+
+
+@pytest.mark.parametrize("name", START_UPS)
+def test_a_start_up_loads_only_what_it_needs(workspace, name):
+    code, forbidden = START_UPS[name]
+    assert not loaded(workspace.python(workspace.write(listing(code)))) & set(forbidden)
+
+
+def test_a_process_that_joins_a_run_loads_only_the_recorder(workspace):
+    names = loaded(workspace.run(workspace.write(listing("import stepwatch"))))
+    assert "stepwatch.record.collector" in names
+    assert not names & {*NOT_FOR_RECORDING, "stepwatch.api"}
+
+
+def test_the_list_of_commands_says_what_each_commands_own_help_does():
+    context = click.Context(main.stepwatch)
+    for name, summary in main._COMMANDS.items():
+        assert main.stepwatch.get_command(context, name).help.splitlines()[0] == summary
