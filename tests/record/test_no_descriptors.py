@@ -5,7 +5,7 @@ import resource
 
 import pytest
 
-from stepwatch.capture.inbox import RequestInbox
+from stepwatch.capture.request_inbox import RequestInbox
 from stepwatch.record.lifecycle.frozen_stacks import FrozenStackDumper
 from stepwatch.record.spans.profile_files import CallCounts, ProfileFiles
 from stepwatch.store import requests

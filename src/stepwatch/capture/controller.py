@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from stepwatch.capture.kineto import has_optimizers
-from stepwatch.capture.plans import ScheduleFollower, WindowRequest, ends_a_cycle
 from stepwatch.capture.recorder import OpenWindow, WindowRecorder
 from stepwatch.capture.schedule import NONE, SAVE, TRANSITIONS, WARMUP, Action, Schedule
 from stepwatch.capture.slowdown import SlowdownWatch
+from stepwatch.capture.triggers import ScheduleFollower, WindowRequest, ends_a_cycle
 from stepwatch.record import faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import Event

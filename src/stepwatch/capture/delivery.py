@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.capture.journal import WindowJournal
-from stepwatch.capture.plans import Answer
+from stepwatch.capture.triggers import Answer
 from stepwatch.record import identity
 from stepwatch.record.sampling.code_facts import package_of_file
 from stepwatch.record.threads import Mailbox, ThreadEvent, sleep, start_thread

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from stepwatch.capture.inbox import RequestInbox
 from stepwatch.capture.journal import WindowJournal
 from stepwatch.capture.kineto import Kineto
-from stepwatch.capture.plans import ScheduleFollower, WindowRequest
+from stepwatch.capture.request_inbox import RequestInbox
+from stepwatch.capture.triggers import ScheduleFollower, WindowRequest
 from stepwatch.record import faults, identity
 from stepwatch.record.native.core import core
 from stepwatch.record.recording import Recording

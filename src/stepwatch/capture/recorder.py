@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from stepwatch.capture import kineto as torch_state
-from stepwatch.capture.caps import WindowCaps
 from stepwatch.capture.delivery import ClosedWindow, WindowDelivery
 from stepwatch.capture.journal import WindowJournal
 from stepwatch.capture.kineto import Kineto, KinetoUser
-from stepwatch.capture.plans import Answer
+from stepwatch.capture.limits import WindowCaps
+from stepwatch.capture.triggers import Answer
 from stepwatch.record.native.core import core
 from stepwatch.store.records import Trigger, WindowSettings
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stepwatch.api.options import check_settings
 from stepwatch.cli.window_options import window_options, window_settings
-from stepwatch.launch.closing import LaunchedRun
+from stepwatch.launch.final_report import LaunchedRun
 from stepwatch.launch.supervisor import exit_like, supervise
 from stepwatch.launch.target import Target, find_target
 from stepwatch.launch.watcher import become, become_watched, open_listener

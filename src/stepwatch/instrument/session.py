@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from stepwatch.capture.dispatcher import RunWindows, WindowDispatcher
-from stepwatch.capture.plans import ScheduleFollower, ScheduleFunction
 from stepwatch.capture.schedule import Action
+from stepwatch.capture.triggers import ScheduleFollower, ScheduleFunction
 from stepwatch.instrument import exits, trainer_stages, transformers
 from stepwatch.instrument.lightning import trainer as lightning_trainer
 from stepwatch.instrument.patches import Patches

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NoReturn
 
-from stepwatch.launch.closing import INTERRUPTING, ExitStatus
+from stepwatch.launch.final_report import INTERRUPTING, ExitStatus
 
 _COMMON = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM")
 # All that would end us, other than for a fault of our own.

@@ -12,7 +12,7 @@ import socket
 import struct
 from typing import NoReturn
 
-from stepwatch.launch.closing import ExitStatus, LaunchedRun
+from stepwatch.launch.final_report import ExitStatus, LaunchedRun
 from stepwatch.record.lifecycle.environment import watched_by
 from stepwatch.record.native.signals import signals
 from stepwatch.store.liveness import is_alive

@@ -17,9 +17,9 @@ from stepwatch.capture.controller import WindowController
 from stepwatch.capture.delivery import WindowDelivery
 from stepwatch.capture.journal import WindowJournal
 from stepwatch.capture.kineto import Kineto
-from stepwatch.capture.plans import ScheduleFollower, WindowRequest, whole_block
 from stepwatch.capture.recorder import WindowRecorder
 from stepwatch.capture.schedule import Schedule
+from stepwatch.capture.triggers import ScheduleFollower, WindowRequest, whole_block
 from stepwatch.instrument.patches import Patches
 from stepwatch.instrument.torch.annotations import TraceAnnotations
 from stepwatch.instrument.torch.profiler import share_kineto

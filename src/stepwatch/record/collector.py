@@ -14,7 +14,7 @@ from stepwatch.record.lifecycle.watchdog import Watchdog
 from stepwatch.record.memory.resources import ResourceSampler
 from stepwatch.record.native.core import core
 from stepwatch.record.native.signals import signals
-from stepwatch.record.profilers import Profilers
+from stepwatch.record.python_profilers import Profilers
 from stepwatch.record.recording import Recording
 from stepwatch.record.spans.span import MAX_NAMES, OVERFLOW_NAME
 from stepwatch.store.frozen import frozen_file, header

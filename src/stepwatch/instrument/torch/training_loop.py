@@ -9,7 +9,7 @@ from typing import Any
 
 from stepwatch.instrument.patches import Patches
 from stepwatch.instrument.torch import checkpoints
-from stepwatch.instrument.torch.compile import compiling
+from stepwatch.instrument.torch.compile_events import compiling
 from stepwatch.instrument.torch.dynamo import before_compiling, optimizer_hooks
 from stepwatch.record import faults
 from stepwatch.record.native.core import core

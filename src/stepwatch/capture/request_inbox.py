@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stepwatch.capture.plans import WindowRequest
+from stepwatch.capture.triggers import WindowRequest
 from stepwatch.record import identity
 from stepwatch.store import requests
 from stepwatch.store.requests import Reply
