@@ -16,8 +16,12 @@ if TYPE_CHECKING:
 
 _Handler = TypeVar("_Handler")
 
+_MAX_HOST_LENGTH = 24  # so that a long host name leaves room for the process id in a file's name
+
 
 class _PrintTable(NamedTuple):
+    """The handler that `print_table()` returns."""
+
     sort_by: str | None
     row_limit: int | None
 
@@ -29,6 +33,8 @@ class _PrintTable(NamedTuple):
 
 
 class _SaveTraces(NamedTuple):
+    """The handler that `save_traces()` returns."""
+
     folder: str
     worker_name: str | None
     use_gzip: bool
@@ -36,7 +42,9 @@ class _SaveTraces(NamedTuple):
     def __call__(self, window: Window) -> None:
         import socket  # slow to import, and every profiler that is built loads this module
 
-        worker = safe_name(self.worker_name or f"{socket.gethostname()[:24]}_{os.getpid()}")
+        worker = safe_name(
+            self.worker_name or f"{socket.gethostname()[:_MAX_HOST_LENGTH]}_{os.getpid()}"
+        )
         ending = ".pt.trace.json" + ".gz" * self.use_gzip
         window.export_chrome_trace(f"{self.folder}/{worker}.{time.time_ns()}{ending}")
 
@@ -60,7 +68,10 @@ def save_traces(
 
 
 def as_plain_handler(handler: _Handler) -> _Handler:
-    """What torch's `tensorboard_trace_handler` returns can't be pickled."""
+    """Our equivalent of torch's `tensorboard_trace_handler`, which can't be pickled.
+
+    Any other handler is returned as it is.
+    """
     made = closure_of(handler, "torch.profiler.profiler", "tensorboard_trace_handler")
     if not made or not {"dir_name", "worker_name", "use_gzip"} <= made.keys():
         return handler

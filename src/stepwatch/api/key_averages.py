@@ -1,4 +1,4 @@
-"""The table of operators, under the names that torch.profiler gives it."""
+"""`key_averages()`: the table of operators, with the names that torch.profiler gives it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _MEANS = ("cpu_time", "device_time")
 
 @dataclass(frozen=True)
 class Average:
-    """Times are microseconds, and a figure that was not recorded is 0, as in torch."""
+    """One operator's totals, like torch's `FunctionEventAvg`.
+
+    As in torch, times are microseconds, and a figure that was not recorded is 0.
+    """
 
     key: str
     count: int
@@ -78,7 +81,10 @@ def average_of(row: Operator, shapes: str = "", stack: list[str] | None = None) 
 def check_table_options(
     sort_by: str | None, row_limit: int | None
 ) -> tuple[str | None, int | None]:
-    """As our own key, or one of torch's means, and with None for no limit."""
+    """Check the arguments of `table()`, and return them in our terms.
+
+    The key is one of our columns or one of torch's means, and None stands for no limit.
+    """
     key = sort_by
     if isinstance(key, str):
         key = key.replace("cuda", "device").replace("xpu", "device")
@@ -92,6 +98,8 @@ def check_table_options(
 
 
 class KeyAverages(list[Average]):
+    """The operators' totals, one `Average` for each, like torch's `EventList`."""
+
     @property
     def self_cpu_time_total(self) -> float:
         return sum(each.self_cpu_time_total for each in self)
@@ -103,12 +111,13 @@ class KeyAverages(list[Average]):
         return replace(average_of(_NO_ROW), **sums)
 
     def table(self, sort_by: str | None = None, row_limit: int | None = 100, **torchs: Any) -> str:
-        """In 80 columns. `sort_by` is one of torch's keys or ours, and by default self time.
+        """The table as text in 80 columns, sorted by one of torch's keys or ours.
 
-        With any of torch's other options, it has torch's layout.
+        The default is self time. With any of torch's other options, it has torch's layout.
         """
         if torchs:
             return torchs_table(self, {}, sort_by=sort_by, row_limit=row_limit or -1, **torchs)
+        # Rich is slow to import, and a handler that only exports has no use for it.
         from stepwatch.render.terminal.layout import page
         from stepwatch.render.terminal.trace_tables import operator_table
 
@@ -130,7 +139,10 @@ class KeyAverages(list[Average]):
 def torchs_table(
     averages: list[Average], columns: dict[str, bool], nested: Container[str] = (), **options: Any
 ) -> str:
-    """`columns` has options of torch's EventList. `nested` names are never at the top."""
+    """The table as torch itself lays it out.
+
+    `columns` has options of torch's EventList. `nested` names are never at the top level.
+    """
     from torch import cuda
     from torch.autograd.profiler_util import EventList, FunctionEventAvg
 
@@ -149,7 +161,10 @@ def torchs_table(
 def key_averages(
     operators: list[Operator], paths: list[str], by_shape: bool, stack_frames: int
 ) -> KeyAverages:
-    """Other groupings than by name are read from the traces, in another process."""
+    """The operators' totals by name, or by shape and stack too.
+
+    Those two groupings are read from the traces at `paths`, in another process.
+    """
     if not isinstance(stack_frames, int) or stack_frames < 0:
         raise InputError(f"group_by_stack_n can't be {stack_frames!r}. Give 0 or more")
     if not (paths and (by_shape or stack_frames)):

@@ -9,11 +9,14 @@ from stepwatch.record.threads import ThreadEvent, start_thread
 
 OnMetrics = Callable[[dict[str, float]], object]
 
-_LAST_CALL_S = 10.0  # to wait for
+_LAST_CALL_S = 10.0  # the wait for the last call, so that a stuck logger can't hold up the exit
 
 
 class MetricsFeed:
-    """A slow logger gets fewer calls, each over a longer stretch, and training never waits."""
+    """The thread that calls `on_metrics` at each interval.
+
+    A slow logger gets fewer calls, each over a longer stretch, and training never waits.
+    """
 
     def __init__(self, meter: Meter, on_metrics: OnMetrics, interval_s: float) -> None:
         self._meter, self._on_metrics = meter, on_metrics
@@ -25,7 +28,7 @@ class MetricsFeed:
             self._has_ended.set()
 
     def finish(self) -> None:
-        """Once recording has ended."""
+        """Make the last call, once recording has ended."""
         self._is_over.set()
         if not self._has_ended.wait(_LAST_CALL_S):
             faults.warn(f"on_metrics has not returned in {_LAST_CALL_S:g} s, and is left running.")
@@ -49,7 +52,7 @@ class MetricsFeed:
             self._has_failed = True
 
     def _for_mlflow(self, metrics: dict[str, float]) -> dict[str, object]:
-        """It has an active run for each thread, and would start a second one on ours."""
+        """The options that name MLflow's run. Its active run is per thread, and ours has none."""
         fluent = sys.modules.get("mlflow.tracking.fluent")
         if self._on_metrics is not getattr(fluent, "log_metrics", None):
             return {}

@@ -1,4 +1,4 @@
-"""Checks the options of a run."""
+"""Checks the options of `profile()` and `stepwatch run`, and turns them into stored settings."""
 
 import math
 from collections.abc import Iterable
@@ -12,9 +12,11 @@ MAX_SAMPLE_RATE = 1000  # above which sampling would be much of what it measures
 MIN_SAMPLE_RATE = 0.1  # below which most runs would get too few samples to show anything
 
 _ACTIVITIES = ("cpu", "cuda", "xpu", "mtia", "hpu", "privateuse1")
-_SWITCHES = ("profile_memory", "with_stack", "emit_nvtx", "capture_on_slowdown")
-_COUNTS = ("max_window_steps", "keep_windows")
-_AMOUNTS = ("max_window_s", "max_window_mb")
+_PLAIN_OPTIONS: dict[str, type] = {
+    **dict.fromkeys(["profile_memory", "with_stack", "emit_nvtx", "capture_on_slowdown"], bool),
+    **dict.fromkeys(["max_window_steps", "keep_windows"], int),
+    **dict.fromkeys(["max_window_s", "max_window_mb"], float),
+}
 _STACK_METRICS = tuple(f"self_{x}_time_total" for x in ("cpu", "device", "cuda", "xpu"))
 _EXAMPLE = "wait=5,warmup=1,active=3,repeat=2"
 
@@ -31,7 +33,7 @@ def check_settings(
             f"the sample rate can't be {sample_rate!r}. Give {MIN_SAMPLE_RATE} to "
             f"{MAX_SAMPLE_RATE} samples a second, or 0 for none"
         )
-    names = list(functions) if _is_collection(functions) else [functions]
+    names = _as_list(functions)
     if not all(isinstance(name, str) and name for name in names):
         raise InputError(f"functions to profile are chosen by span names, not by {functions!r}")
     return Settings(
@@ -41,8 +43,9 @@ def check_settings(
     )
 
 
-def _is_collection(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str)
+def _as_list(given: Any) -> list[Any]:
+    """The items of an option that takes one or several."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def check_window_settings(
@@ -55,28 +58,27 @@ def check_window_settings(
     peak_flops: float | None,
     **others: Any,
 ) -> WindowSettings:
-    """A schedule that is a function is not stored, and so stays with the process that has it."""
+    """The settings for windows.
+
+    A schedule that is a function is not stored, and so stays with the process that has it.
+    """
     if schedule is not None and not callable(schedule):
         raise InputError(
             f"schedule can't be {schedule!r}. Give stepwatch.schedule(...), or a function"
         )
-    for name in _COUNTS:
-        check_count(name, others[name])
-    for name in _AMOUNTS:
-        _check_amount(name, others[name])
+    for name, kind in _PLAIN_OPTIONS.items():
+        if kind is not bool:
+            (check_count if kind is int else _check_amount)(name, others[name])
     if peak_flops is not None:
         _check_amount("peak_flops", peak_flops)
+    shapes = None if record_shapes is None else bool(record_shapes)
     return WindowSettings(
         schedule=checked(schedule)._asdict() if isinstance(schedule, Schedule) else None,
         operators=None if schedule else operators or ("block" if others["emit_nvtx"] else None),
         activities=None if activities is None else _activities(activities),
-        record_shapes=True if with_flops or peak_flops else _switch(record_shapes),
+        record_shapes=True if with_flops or peak_flops else shapes,
         peak_flops=None if peak_flops is None else float(peak_flops),
-        max_window_steps=int(others["max_window_steps"]),
-        keep_windows=int(others["keep_windows"]),
-        max_window_s=float(others["max_window_s"]),
-        max_window_mb=float(others["max_window_mb"]),
-        **{name: bool(others[name]) for name in _SWITCHES},
+        **{name: kind(others[name]) for name, kind in _PLAIN_OPTIONS.items()},
     )
 
 
@@ -103,22 +105,16 @@ def _check_amount(name: str, value: object, wanted: str = "a number above 0") ->
         raise InputError(f"{name} can't be {value!r}. Give {wanted}")
 
 
-def _switch(value: object) -> bool | None:
-    return None if value is None else bool(value)
-
-
 def _activities(given: Any) -> list[str]:
-    """As torch's ProfilerActivity, or by name."""
-    is_one = isinstance(given, str) or not isinstance(given, Iterable)
-    names = [
-        str(getattr(each, "name", each)).strip().lower() for each in ([given] if is_one else given)
-    ]
+    """The names of activities, which may be given as names or as torch's ProfilerActivity."""
+    names = [str(getattr(each, "name", each)).strip().lower() for each in _as_list(given)]
     if not names or set(names) - set(_ACTIVITIES):
         raise InputError(f"activities can't be {given!r}. Give some of {', '.join(_ACTIVITIES)}")
     return list(dict.fromkeys(names))
 
 
 def parse_schedule(text: str) -> Schedule:
+    """A schedule from its text on the command line, such as "wait=5,warmup=1,active=3"."""
     values: dict[str, int] = {}
     for part in filter(str.strip, text.split(",")):
         name, _, value = (each.strip() for each in part.partition("="))

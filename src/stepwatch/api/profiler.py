@@ -1,4 +1,4 @@
-"""Recording from inside a script or a notebook."""
+"""`stepwatch.profile()`, which records from inside a script or a notebook."""
 
 from __future__ import annotations
 
@@ -153,7 +153,7 @@ class Profiler:
     def key_averages(
         self, group_by_input_shape: bool = False, group_by_stack_n: int = 0
     ) -> KeyAverages:
-        """Of all windows so far. Grouping by shape or stack reads only those still kept."""
+        """The operators' totals in all windows so far. Shapes and stacks need those still kept."""
         from stepwatch.api.key_averages import key_averages  # the reading side
 
         delivery = self._windows.delivery if self._windows else None
@@ -202,13 +202,13 @@ class Profiler:
         return self._running_in == os.getpid()
 
     def _choose_windows(self) -> None:
-        """A trainer's whole call is too long a block, so `operators` is as on the command line."""
+        """Have `operators` mean one window, since a trainer's whole call is too long to trace."""
         windows = self._settings.windows
         if windows.operators and not windows.emit_nvtx:
             self._settings = replace(self._settings, windows=replace(windows, operators="window"))
 
     def _start_in(self, out: Path, job: str) -> None:
-        """Beside the job's other launches."""
+        """Start in a folder that a trainer's other calls and ranks record into too."""
         self._requested_out, self._job, self._running_in = str(out), job, None
         self.start()
 

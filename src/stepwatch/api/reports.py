@@ -31,7 +31,10 @@ _Shown = TypeVar("_Shown", bound="ReportMethods")
 
 
 class ReportMethods:
-    """A mixin. A report holds no steps or stacks, so its page reads those when it is drawn."""
+    """The methods that both kinds of report have: as a dict, as a page, and in a notebook.
+
+    A report holds no steps or stacks, so its page reads those when it is drawn.
+    """
 
     __slots__ = ()
 
@@ -69,7 +72,7 @@ class ReportMethods:
 
 
 class Report(ReportMethods, RunReport, frozen=True, kw_only=True, dict=True):
-    """Its attributes are the keys of `stepwatch report --json`."""
+    """The report on a run. Its attributes are the keys of `stepwatch report --json`."""
 
     def __str__(self) -> str:
         return run_text(self)
@@ -78,14 +81,13 @@ class Report(ReportMethods, RunReport, frozen=True, kw_only=True, dict=True):
         write_stderr(run_text(self, sys.stderr) + "\n")
 
     def _page(self, view: "dict[str, View] | None") -> str:
-        from stepwatch.render.page import run_page
+        from stepwatch.render.page import run_page  # which loads Jinja
 
         return run_page(self, view or {})
 
 
 def report_on(folders: list[Path], stage: str | None = None) -> Report:
-    figures = open_run(folders).only(stage).report()
-    return _as_report(folders, figures)
+    return _as_report(folders, open_run(folders).only(stage).report())
 
 
 def _as_report(folders: list[Path], figures: RunReport) -> Report:
@@ -99,7 +101,7 @@ def _views(folders: list[Path], report: RunReport) -> "dict[str, View]":
 
 
 def empty_report(cause: str) -> Report:
-    """Neither the off switch nor a fault of ours may break a script that reads its report."""
+    """The report of a profiler that was switched off or has failed, so that the script goes on."""
     launch = describe_launch([], None, Settings(), in_process=True)
     ended = replace(launch, end=LaunchEnd(launch.started_at, "complete"))
     notes = [f"Nothing was recorded, since {cause}."]
@@ -109,7 +111,7 @@ def empty_report(cause: str) -> Report:
 
 
 class TracesReport(ReportMethods, TraceReport, frozen=True, kw_only=True, dict=True):
-    """Its attributes are the keys of `stepwatch report --json`."""
+    """The report on traces. Its attributes are the keys of `stepwatch report --json`."""
 
     def table(self, name: str) -> dict[str, Any]:
         """One of the report's lists as columns, with the file and rank of each row."""
@@ -121,6 +123,6 @@ class TracesReport(ReportMethods, TraceReport, frozen=True, kw_only=True, dict=T
         return trace_text(self, total_of(self.traces))
 
     def _page(self, view: "View | None") -> str:
-        from stepwatch.render.page import trace_page
+        from stepwatch.render.page import trace_page  # which loads Jinja
 
         return trace_page(self, total_of(self.traces), view)

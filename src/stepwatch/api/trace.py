@@ -48,7 +48,7 @@ class Trace:
     def operators(
         self, by: str = "name", sort_by: str = "total_s", row_limit: int | None = None
     ) -> Table:
-        """`by` is "name", "shape", "stack" or "module". `sort_by` is a column of numbers."""
+        """The operators' totals by "name", "shape", "stack" or "module", sorted by a column."""
         table_rows.check(by, sort_by, row_limit)
         rows = table_rows.arranged(operators.operator_table(self._subject, by), sort_by, row_limit)
         return tables.as_columns(rows, Operator)
@@ -86,5 +86,5 @@ def report_traces(*paths: str | os.PathLike[str], by: str = "name") -> TracesRep
     return TracesReport._of(report_on_files(sources, by), lambda: report_with_view(sources, by)[1])
 
 
-def _view_of(report: TraceReport, subject: TraceData) -> View:
-    return view_of(report, [detail_of(subject)])
+def _view_of(report: TraceReport, trace: TraceData) -> View:
+    return view_of(report, [detail_of(trace)])

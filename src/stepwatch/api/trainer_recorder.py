@@ -20,12 +20,15 @@ if TYPE_CHECKING:
     from stepwatch.api.reports import Report
     from stepwatch.record.steps.live_totals import Meter
 
-_RANK_0_S = 20  # to wait for
+_RANK_0_S = 20  # the wait for rank 0's choice of folder, since that rank may not be recording
 _agreements = itertools.count()
 
 
 class TrainerRecorder:
-    """The folder is chosen here, so that it is known to a parent whose ranks are spawned."""
+    """The profiler behind the Lightning and transformers adapters, started for each call.
+
+    The folder is chosen here, so that it is known to a parent whose ranks are spawned.
+    """
 
     def __init__(
         self, out: str | os.PathLike[str] | None, quiet: bool, options: dict[str, Any]
@@ -40,7 +43,7 @@ class TrainerRecorder:
             Path(folder.DEFAULT_PARENT, name) if out is None else out
         ).absolute()
         self._wanted = self.out
-        self._move_if_taken()
+        self._move_if_in_use()
 
     @property
     def is_running(self) -> bool:
@@ -50,7 +53,7 @@ class TrainerRecorder:
         if self.is_running:
             self.profiler.stop()
         if not is_disabled():
-            self._move_if_taken()
+            self._move_if_in_use()
             with faults.contained("sharing one folder among ranks"):
                 self._agree_with_rank_0()
             if self.out != self._wanted and is_rank_0():
@@ -93,15 +96,15 @@ class TrainerRecorder:
         launch_file = self.profiler._launch_file
         return session.meter_for(launch_file) if launch_file else None
 
-    def _move_if_taken(self) -> None:
-        """A job that is run again with the same settings must not fail for our sake."""
+    def _move_if_in_use(self) -> None:
+        """Go on to `NAME-2` if the folder holds a run, so that a second job does not fail."""
         others = (Path(f"{self._wanted}-{number}") for number in itertools.count(2))
         with contextlib.suppress(OSError):  # which claiming it will explain
             while not attempt() and not folder.is_free_for(self.out, self._job):
                 self.out = next(others)
 
     def _agree_with_rank_0(self) -> None:
-        """Through the store in which ranks met, which is no collective."""
+        """Take rank 0's folder, through the process group's store, which needs no collective."""
         distributed = sys.modules.get("torch.distributed")
         if not (distributed and distributed.is_available() and distributed.is_initialized()):
             return

@@ -18,10 +18,15 @@ from stepwatch.system.helper_processes import call_in_a_process
 from stepwatch.system.locations import create
 
 _FOLDED_STACKS = "stepwatch.api.window_queries:folded_stacks"
+_CHUNK_BYTES = 1 << 20  # so that a large trace is never in memory whole
+_GZIP_LEVEL = 4  # for speed rather than size, since a handler runs beside training
 
 
 class Window:
-    """`path` is a Chrome trace in the run folder. Of an endless schedule, later ones replace it."""
+    """One window's operators and trace, as `on_trace_ready` gets them.
+
+    `path` is a Chrome trace in the run folder. Under an endless schedule, later ones replace it.
+    """
 
     def __init__(self, saved: SavedWindow) -> None:
         closed = saved.closed
@@ -29,11 +34,8 @@ class Window:
         self.steps = list(closed.steps)
         self.step_num = closed.steps.stop  # the step after it, as torch's profiler has in a handler
         self.rank = saved.rank
-        self._operators, self._label, self._is_endless = (
-            saved.operators,
-            closed.label,
-            closed.is_endless,
-        )
+        self._operators = saved.operators
+        self._label, self._is_endless = closed.label, closed.is_endless
 
     def key_averages(
         self, group_by_input_shape: bool = False, group_by_stack_n: int = 0
@@ -44,14 +46,17 @@ class Window:
     def export_chrome_trace(
         self, path: str | os.PathLike[str], use_python_export: bool = False
     ) -> None:
-        """To a path or URL, gzipped if it ends in .gz. torch's handlers pass the unused option."""
+        """Copy the trace to a path or URL, gzipped if that ends in .gz.
+
+        `use_python_export` does nothing, and is here because torch's handlers pass it.
+        """
         with open(self._trace(), "rb") as source, _created(path) as target:
-            shutil.copyfileobj(source, target, 1 << 20)
+            shutil.copyfileobj(source, target, _CHUNK_BYTES)
 
     def export_stacks(
         self, path: str | os.PathLike[str], metric: str = "self_cpu_time_total"
     ) -> None:
-        """As folded stacks, in microseconds: Python's under with_stack, and else the operators'."""
+        """Write folded stacks, in microseconds: Python's under with_stack, or else operators'."""
         on_device = check_metric(metric) != "self_cpu_time_total"
         text: str = call_in_a_process(_FOLDED_STACKS, (self._trace(), on_device))
         if not text:
@@ -76,6 +81,7 @@ class Window:
 
 
 def given_a_window(handler: Callable[[Window], object]) -> Handler:
+    """A handler of saved windows that calls the user's with the public `Window`."""
     return lambda saved: handler(Window(saved))
 
 
@@ -83,7 +89,7 @@ def given_a_window(handler: Callable[[Window], object]) -> Handler:
 def _created(path: str | os.PathLike[str]) -> Iterator[Any]:
     with create(os.fspath(path)) as file:
         if os.fspath(path).endswith(".gz"):
-            with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=4) as packed:
+            with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=_GZIP_LEVEL) as packed:
                 yield packed
         else:
             yield file

@@ -15,7 +15,7 @@ from stepwatch.system.helper_processes import OnProgress
 def grouped_operators(
     request: tuple[list[str], bool, int], on_progress: OnProgress
 ) -> list[tuple[Operator, str, list[str]]]:
-    """Each row with its shapes, and its innermost frames."""
+    """The operators' totals, each with its shapes and its innermost frames."""
     paths, by_shape, stack_frames = request
     rows = total_operators(
         row

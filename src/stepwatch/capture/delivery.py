@@ -1,4 +1,4 @@
-"""Takes saved windows off the training thread: has each analysed, and hands it to the handler."""
+"""Saves closed windows into the run folder on a background thread, and calls `on_trace_ready`."""
 
 import contextlib
 import os
@@ -24,12 +24,15 @@ from stepwatch.system.unpatched import time
 # By name, since it runs in a helper process and training never imports it.
 _SAVE_WINDOW = "stepwatch.loading.raw_windows:save_window"
 _IDLE_S = 30.0  # after which the helper process is ended
-_GIVE_WAY_S, _POLL_S = 1.0, 0.02
-_LEAST_BACKLOG = 32
+_GIVE_WAY_S = 1.0  # the longest that saving waits for the next window to close
+_POLL_S = 0.02  # so that those waits add little to a window's delay
+_LEAST_BACKLOG = 32  # unsaved windows, beyond which endless ones are skipped to spare the disk
 
 
 @dataclass(frozen=True)
 class ClosedWindow:
+    """A window that has ended, and whose trace is still in a temporary folder."""
+
     trigger: records.Trigger
     steps: range
     unfinished_step: int | None  # whose mark is taken out of the trace
@@ -56,6 +59,8 @@ Handler = Callable[[SavedWindow], object]
 
 
 class WindowDelivery:
+    """The queue of one recording's closed windows, with the thread that works through it."""
+
     def __init__(
         self, folder: Path, token: str, keep: int, handler: Handler | None, journal: WindowJournal
     ) -> None:
@@ -87,7 +92,7 @@ class WindowDelivery:
             self._deliver(closed)
 
     def finish(self) -> None:
-        """Wait until every handler has returned."""
+        """Wait until every window is saved and every handler has returned."""
         self.is_recording = False
         if self._has_thread:
             self._has_thread = False

@@ -29,7 +29,7 @@ Annotate = Callable[[WindowSettings], Callable[[], "Annotator"]]
 
 
 class RunWindows:
-    """One recording's windows."""
+    """One recording's windows: its requests, and a controller once any window is wanted."""
 
     def __init__(
         self,
@@ -62,15 +62,16 @@ class RunWindows:
         """Ask for a window whose warm-up is the next step."""
         self.request(WindowRequest("request", self.step + 1, steps))
 
-    def request(self, chosen: WindowRequest) -> None:
+    def request(self, request: WindowRequest) -> None:
         if self.has_failed or self.is_over:
-            for answer in chosen.answers:
+            for answer in request.answers:
                 answer(False, "windows are switched off in that process")
             return
-        self.started().waiting.append(chosen)
+        self.started().waiting.append(request)
         self._dispatcher.set_alarm()
 
     def started(self) -> WindowController:
+        """The controller, which is built at the first call."""
         with self._lock:
             if not self.controller:
                 # Every process of a run has a dispatcher, and most never open a window.
@@ -90,6 +91,7 @@ class RunWindows:
             return self.controller
 
     def attempt(self, work: Callable[[WindowController], None]) -> None:
+        """Have the controller do some work, if there is need of one. A fault ends its windows."""
         if self.has_failed or not (self.is_wanted or self.controller):
             return
         try:
@@ -124,6 +126,11 @@ class RunWindows:
 
 
 class WindowDispatcher:
+    """Passes the edges of steps from the core to the windows of every recording.
+
+    It sets the core's alarm, so that Python is called only at an edge where one of them has work.
+    """
+
     def __init__(self, annotate: Annotate) -> None:
         self.kineto, self.annotate = Kineto(), annotate
         self._runs: dict[Recording, RunWindows] = {}

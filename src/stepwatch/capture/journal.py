@@ -1,4 +1,4 @@
-"""What the run folder is told about windows. Any thread may write to it."""
+"""Writes the run folder's records of windows, and the notes on them, from any thread."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,12 @@ from stepwatch.record import faults
 from stepwatch.record.native.core import core
 from stepwatch.store.records import Note, Record, Trigger, WindowRecord, storable
 
-_MAX_NOTES = 64
+_MAX_NOTES = 64  # a handler that fails in each window may give a new message each time
 
 
 class WindowJournal:
+    """The log of what became of one recording's windows. Each note is written once."""
+
     def __init__(self, add: Callable[[Record], None]) -> None:
         self.add = add
         self._noted: set[str] = set()
@@ -25,7 +27,7 @@ class WindowJournal:
         self.note(text[0].upper() + text[1:])
 
     def mark_open(self, since_ns: int) -> None:
-        """So that its steps are known to be slowed, even if the process is killed."""
+        """Log a window's start, so that its steps are known to be slowed even after a kill."""
         self.add(WindowRecord("open", "schedule", since_ns, None))
 
     def missed(self, trigger: Trigger, count: int, since_ns: int | None) -> None:

@@ -20,15 +20,20 @@ _QUIET = "6"  # Kineto logs each start and stop above the level of its errors
 
 
 class KinetoUser(Protocol):
+    """Whoever has a window open, and can be told to end it."""
+
     def step_aside(self, reason: str) -> None:
         """End the window now. Called on its own thread."""
 
     def on_thread_end(self) -> None:
-        """The same, as that thread ends."""
+        """End the window, since its thread is ending."""
 
 
 class _AtThreadEnd:
-    """A thread that ends with Kineto on crashes the process later. Its locals go just before."""
+    """A thread-local value that calls back as its thread ends, while Kineto can still stop.
+
+    A thread that ends with Kineto on crashes the process later.
+    """
 
     def __init__(self, call: Callable[[int], None]) -> None:
         self._call, self._thread, self._process = call, threading.get_ident(), os.getpid()
@@ -39,6 +44,8 @@ class _AtThreadEnd:
 
 
 class Kineto:
+    """The torch profiler behind our windows, which gives way to any of the script's own."""
+
     def __init__(
         self, options: dict[str, Any] | None = None, keep: Callable[[Any], None] | None = None
     ) -> None:
@@ -57,7 +64,7 @@ class Kineto:
     # The script's own profilers, of which `instrument/torch/profiler.py` tells
 
     def make_way(self) -> bool:
-        """Return whether we were in the way."""
+        """End our window for a profiler of the script's. Return whether one was in the way."""
         user, thread = self.user, threading.get_ident()
         was_in_the_way = bool(user) and not (self.was_taken_over and thread != self.thread)
         if user and thread == self.thread:
@@ -118,7 +125,10 @@ class Kineto:
             self._is_started = True
 
     def release(self, export_to: str | None) -> None:
-        """While another thread's profiler is on, this only pauses, and must be called again."""
+        """Stop, and export the trace if a path is given.
+
+        While another thread's profiler is on, this only pauses, and must be called again.
+        """
         torch = sys.modules["torch"]
         with self._own_call():
             if self.was_taken_over and self._is_started:
@@ -195,9 +205,10 @@ class Kineto:
 
 
 def _open_a_session_elsewhere(torch: ModuleType) -> bool:
-    """A stop crashes if another profiler has ended the session, and this thread can't begin one.
+    """Begin a profiler session on another thread, so that ours has one to stop.
 
-    The thread that does is left asleep, since it could not stop either.
+    A stop crashes if another profiler has ended the session, and this thread can't begin one. The
+    thread that does is left asleep, since it could not stop either.
     """
     done, has_begun = ThreadEvent(), []
 
@@ -215,12 +226,17 @@ def _open_a_session_elsewhere(torch: ModuleType) -> bool:
 
 
 def unsupported(settings: WindowSettings) -> list[str]:
+    """The activities that were asked for, and that this torch can't trace."""
     supported = _activities(sys.modules["torch"], settings)
     return sorted(set(settings.activities or ()) - {each.name.lower() for each in supported})
 
 
 def is_safe_to_switch() -> bool:
-    """Autograd would restore the profiler's state after us, and a capture can't be synchronised."""
+    """Whether the profiler may start or stop here.
+
+    Not in a backward pass, where autograd would restore its state after us, nor while a CUDA graph
+    is captured, which can't be synchronised.
+    """
     torch = sys.modules["torch"]
     in_backward = getattr(torch._C, "_current_graph_task_id", lambda: -1)() != -1
     return not (
@@ -229,7 +245,7 @@ def is_safe_to_switch() -> bool:
 
 
 def has_optimizers() -> bool:
-    """Whether one has been built. torch marks a class's `step` then."""
+    """Whether any optimizer has been built. torch marks its class's `step` then."""
     kinds = [sys.modules["torch"].optim.Optimizer]
     for kind in kinds:
         if getattr(kind.step, "hooked", False):
@@ -249,7 +265,7 @@ def stays_attached(profile: Any) -> bool:
 
 
 def device_stopped_early() -> bool:
-    """As when CUPTI's buffers are full."""
+    """Whether the device's tracer has stopped by itself, as when CUPTI's buffers are full."""
     return bool(getattr(sys.modules["torch"].autograd, "_is_kineto_stopped", bool)())
 
 
@@ -266,7 +282,7 @@ def _activities(torch: ModuleType, settings: WindowSettings) -> list[Any]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Kineto reads its log level once, at its first use.
+    """Silence Kineto, which reads its log level once, at its first use.
 
     os.environ is left alone: a thread that is copying it raises KeyError when a name goes.
     """

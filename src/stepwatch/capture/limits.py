@@ -1,4 +1,4 @@
-"""Says when an open window has to end."""
+"""Says when an open window has reached its limit of steps, seconds or megabytes."""
 
 import ctypes
 import functools
@@ -14,23 +14,29 @@ from stepwatch.system.units import count, counted, duration
 
 _MOST_BYTES_PER_S = 200e6  # that one thread's events come to
 _FILE_PER_MEMORY = 0.9  # a trace's size, for each byte that Kineto takes while it records
-_READING_EVERY_NS = 100_000_000
+_READING_EVERY_NS = 100_000_000  # at most, since reading the heap's size holds up the allocator
+_READINGS_AT_EDGES = 64  # that are kept, which bounds the cost of their median
+_READINGS_BETWEEN = 4  # that are kept, so that a long step is judged by its latest growth
+_MIN_RATES_AT_EDGES = 3  # the fewest whose median ignores one jump
+_MIN_RATES_BETWEEN = 2  # one alone may be a tensor that has just been made
 
 _Reading = tuple[int, int]  # when, and the bytes in use
 
 
-class WindowCaps:
-    """Kineto does not say how much it holds, so a window's size is estimated.
+class WindowLimits:
+    """Holds one window at a time to `max_window_steps`, `max_window_s` and `max_window_mb`.
 
-    The estimate goes by the previous window's rate, or else by the steady part of the heap's
-    growth. A model's activations come and go, and Kineto's events only come.
+    Kineto does not say how much it holds, so the size is estimated: by the previous window's rate,
+    or else by the steady part of the heap's growth. A model's activations come and go, and Kineto's
+    events only come.
     """
 
     def __init__(self, settings: WindowSettings) -> None:
         self._settings = settings
         self.bytes_per_s: float | None = None  # of the last window
         self._start_ns = 0
-        self._at_edges, self._between = deque[_Reading](maxlen=64), deque[_Reading](maxlen=4)
+        self._at_edges = deque[_Reading](maxlen=_READINGS_AT_EDGES)
+        self._between = deque[_Reading](maxlen=_READINGS_BETWEEN)
 
     def begin(self, now_ns: int) -> None:
         self._start_ns = now_ns
@@ -39,7 +45,7 @@ class WindowCaps:
             readings.append((now_ns, _bytes_in_use()))
 
     def reached(self, now_ns: int, steps: int = 0) -> str | None:
-        """`steps` is given at the edge of one."""
+        """The limit that the window has reached, in words, or None. `steps` is 0 within a step."""
         settings, age_s = self._settings, (now_ns - self._start_ns) / 1e9
         if settings.emit_nvtx:  # which keeps nothing
             return None
@@ -56,10 +62,11 @@ class WindowCaps:
         readings = self._at_edges if steps else self._between
         if now_ns - readings[-1][0] >= _READING_EVERY_NS:
             readings.append((now_ns, _bytes_in_use()))
-        if len(rates := _rates(self._at_edges)) >= 3:
+        if len(rates := _rates(self._at_edges)) >= _MIN_RATES_AT_EDGES:
             return min(median(rates), _MOST_BYTES_PER_S)
         rates = _rates(self._between)
-        return min(rates) if len(rates) >= 2 and max(rates) <= _MOST_BYTES_PER_S else 0.0
+        is_steady = len(rates) >= _MIN_RATES_BETWEEN and max(rates) <= _MOST_BYTES_PER_S
+        return min(rates) if is_steady else 0.0
 
 
 def _rates(readings: deque[_Reading]) -> list[float]:
@@ -67,11 +74,13 @@ def _rates(readings: deque[_Reading]) -> list[float]:
 
 
 class _Heap(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
     _fields_ = (("figures", ctypes.c_size_t * 10),)
 
 
 def _bytes_in_use() -> int:
-    """The process's size hides growth into freed memory, so ask glibc where it is the allocator."""
+    """The heap's size, from glibc if it is the allocator. RSS hides growth into freed memory."""
     if ask := _mallinfo():
         _, _, _, _, mapped, _, _, allocated, _, _ = ask().figures
         return int(mapped + allocated)

@@ -1,4 +1,4 @@
-"""Takes one window at a time: claims Kineto, annotates the trace, and hands it on when it ends."""
+"""Records one window at a time: claims Kineto, annotates the trace, and hands it on at its end."""
 
 import os
 import sys
@@ -11,10 +11,12 @@ from stepwatch.capture import kineto as torch_state
 from stepwatch.capture.delivery import ClosedWindow, WindowDelivery
 from stepwatch.capture.journal import WindowJournal
 from stepwatch.capture.kineto import Kineto, KinetoUser
-from stepwatch.capture.limits import WindowCaps
+from stepwatch.capture.limits import WindowLimits
 from stepwatch.capture.triggers import Answer
 from stepwatch.record.native.core import core
 from stepwatch.store.records import Trigger, WindowSettings
+
+_BEHIND = "earlier windows were still waiting to be read, or for their handler"
 
 
 class Annotator(Protocol):
@@ -29,6 +31,8 @@ class Annotator(Protocol):
 
 @dataclass
 class OpenWindow:
+    """A window that is warming up or recording."""
+
     trigger: Trigger
     is_endless: bool = False
     answers: list[Answer] = field(default_factory=list)
@@ -38,6 +42,8 @@ class OpenWindow:
 
 
 class WindowRecorder:
+    """Carries out what the controller decides: it prepares, starts, and saves or drops a window."""
+
     def __init__(
         self,
         settings: WindowSettings,
@@ -49,19 +55,19 @@ class WindowRecorder:
     ) -> None:
         self.settings, self.journal = settings, journal
         self._kineto, self._delivery, self._annotate = kineto, delivery, annotate
-        self._caps, self._label = WindowCaps(settings), label
+        self._limits, self._label = WindowLimits(settings), label
         self._user: KinetoUser | None = None
         self.open: OpenWindow | None = None
 
     @property
     def annotations(self) -> Annotator | None:
-        """None unless a window records."""
+        """The annotator of the window that is recording, if one is."""
         window = self.open
         return window.annotations if window else None
 
     @property
     def holds_kineto(self) -> bool:
-        """It may after its window, while another thread's profiler is on."""
+        """Whether Kineto is ours, as it stays after a window if another thread's profiler is on."""
         return self._user is not None and self._kineto.user is self._user
 
     @property
@@ -75,8 +81,8 @@ class WindowRecorder:
 
     @property
     def is_overdue(self) -> bool:
-        """From any thread: whether the window should end before its step does."""
-        return bool(self.open and (self._kineto.was_taken_over or self._cap_reached(0)))
+        """Whether the window should end before its step does. Any thread may ask."""
+        return bool(self.open and (self._kineto.was_taken_over or self._limit_reached(0)))
 
     def reason_to_end(self, steps: int, only_faults: bool = False) -> str | None:
         if self._kineto.was_taken_over:
@@ -85,20 +91,15 @@ class WindowRecorder:
             return None
         if self._kineto.is_on_device and torch_state.device_stopped_early():
             return "the device's tracer had stopped, as when its buffers are full"
-        return self._cap_reached(steps)
+        return self._limit_reached(steps)
 
     def prepare(self, window: OpenWindow, user: KinetoUser) -> None:
         settings, window.since_ns, self._user = self.settings, core.now_ns(), user
         shapes = settings.record_shapes
         if shapes is None:
             shapes = window.trigger != "schedule" and not settings.emit_nvtx
-        if self._delivery.is_behind and window.is_endless:
-            refusal: str | None = (
-                "earlier windows were still waiting to be read, or for their handler"
-            )
-        else:
-            refusal = self._kineto.claim(user, settings, shapes)
-        if refusal:
+        is_behind = self._delivery.is_behind and window.is_endless
+        if refusal := _BEHIND if is_behind else self._kineto.claim(user, settings, shapes):
             self.give_up(window, refusal)
             return
         if missing := ", ".join(torch_state.unsupported(settings)):
@@ -117,11 +118,11 @@ class WindowRecorder:
         self._delivery.is_recording = True
         self._kineto.start()
         self.open.started_ns = core.now_ns()
-        self._caps.begin(self.open.started_ns)
+        self._limits.begin(self.open.started_ns)
         self.open.annotations = self._annotate()
 
     def save(self, steps: range, unfinished_step: int | None, reason: str = "") -> bool:
-        """Return False if there was nothing to save."""
+        """End the window and have it saved. Return False if there was nothing to save."""
         if not self.annotations or self._kineto.was_taken_over:
             self.drop(reason)
             return False
@@ -132,7 +133,7 @@ class WindowRecorder:
         if reason:
             self.journal.note(f"A window ended early, since {reason}.")
         if raw and os.path.exists(raw) and ended_ns > window.started_ns:
-            self._caps.bytes_per_s = os.path.getsize(raw) / (ended_ns - window.started_ns) * 1e9
+            self._limits.bytes_per_s = os.path.getsize(raw) / (ended_ns - window.started_ns) * 1e9
         self._delivery.submit(
             ClosedWindow(
                 trigger=window.trigger,
@@ -150,12 +151,13 @@ class WindowRecorder:
         return True
 
     def drop(self, reason: str | None) -> None:
-        """With no reason, the window does not count as missed."""
+        """End the window without saving it. With no reason, it does not count as missed."""
         window = self._end(None)
         if reason is not None:
             self.give_up(window, reason, was_open=True)
 
     def let_go(self) -> None:
+        """Release Kineto, if it is still ours after a window."""
         if self.holds_kineto and not self.open:
             self._kineto.release(None)
 
@@ -173,6 +175,7 @@ class WindowRecorder:
                 self.give_up(window, reason, was_open=True)
 
     def give_up(self, window: OpenWindow, reason: str, was_open: bool = False) -> None:
+        """Log that a window was missed, and tell whoever asked for it."""
         self.journal.missed(window.trigger, 1, window.since_ns if was_open else None)
         self.journal.note(f"A window was not captured, since {reason}.")
         for answer in window.answers:
@@ -192,5 +195,5 @@ class WindowRecorder:
             self._delivery.is_recording = False
         return window
 
-    def _cap_reached(self, steps: int) -> str | None:
-        return self._caps.reached(core.now_ns(), steps) if self.annotations else None
+    def _limit_reached(self, steps: int) -> str | None:
+        return self._limits.reached(core.now_ns(), steps) if self.annotations else None

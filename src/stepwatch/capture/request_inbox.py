@@ -18,21 +18,24 @@ from stepwatch.store.requests import Reply
 from stepwatch.system.unpatched import time
 
 _PACE_S = 0.5  # of steps, after which a rank can say how far ahead a shared step must lie
+_RECENT_POLLS = 8  # the fastest stretch among them is the pace, so that a pause does not hide it
 
 
 class RequestInbox:
+    """Reads the requests in the run folder, passes each on once, and writes the replies."""
+
     def __init__(self, folder: Path, token: str, add: Callable[[WindowRequest], None]) -> None:
         self._folder, self._token, self._add = folder, token, add
-        self._progress = deque[tuple[float, int]](maxlen=8)
+        self._progress = deque[tuple[float, int]](maxlen=_RECENT_POLLS)
         self._first_s = math.inf
-        self._seen: dict[str, bool] = {}  # whether each has been taken on
+        self._seen: dict[str, bool] = {}  # whether each has been accepted
 
     def poll(self, step: int) -> None:
         self._progress.append((now_s := time.monotonic(), step))
         self._first_s = min(self._first_s, now_s)
         found = requests.read_requests(self._folder)
         for name in self._seen.keys() - found.keys():
-            # One that cannot be read just now must not be taken on again later.
+            # One that cannot be read just now must not be accepted again later.
             if not os.path.exists(requests.request_file(self._folder, name)):
                 del self._seen[name]
         for name, request in found.items():

@@ -1,4 +1,4 @@
-"""What a schedule can ask for at each step, and what each change of that sets off."""
+"""Schedules of windows: the action at each step, and what each change of action sets off."""
 
 import enum
 import warnings
@@ -9,9 +9,13 @@ from stepwatch.system.errors import InputError
 
 _Function = TypeVar("_Function")
 
+NO_WARMUP: Final = "With no warmup, a window's first step pays for the profiler's start."
+_UNUSED = "the schedule went from WARMUP to NONE, so nothing was recorded."
+_UNSAVED = "the schedule stopped recording without RECORD_AND_SAVE, so that window was dropped."
+
 
 class Action(enum.Enum):
-    """Each equals torch's ProfilerAction of the same name."""
+    """What a schedule asks for in one step. Each equals torch's ProfilerAction of that name."""
 
     NONE = 0
     WARMUP = 1
@@ -31,7 +35,7 @@ NONE, WARMUP, RECORD, SAVE = Action
 
 
 class Schedule(NamedTuple):
-    """Made by `schedule()`."""
+    """A function from a step's number to its action, as plain data. Made by `schedule()`."""
 
     wait: int
     warmup: int
@@ -80,9 +84,6 @@ def schedule(
     return made
 
 
-NO_WARMUP: Final = "With no warmup, a window's first step pays for the profiler's start."
-
-
 def checked(given: Schedule) -> Schedule:
     for name, value in given._asdict().items():
         least = 1 if name == "active" else 0
@@ -92,7 +93,10 @@ def checked(given: Schedule) -> Schedule:
 
 
 def as_plain_data(function: _Function) -> _Function:
-    """What `torch.profiler.schedule` returns can't be pickled, and hides how often it repeats."""
+    """Our equivalent of a `torch.profiler.schedule`. Any other function is returned as it is.
+
+    torch's can't be pickled, and hides how often it repeats.
+    """
     if made := closure_of(function, "torch.profiler.profiler", "schedule"):
         values = {name: made[name] for name in Schedule._fields if name in made}
         if values.keys() == made.keys():
@@ -100,8 +104,18 @@ def as_plain_data(function: _Function) -> _Function:
     return function
 
 
+def closure_of(function: object, module: str, factory: str) -> dict[str, Any] | None:
+    """The variables that a function closes over, or None unless that factory made it."""
+    if not isinstance(function, FunctionType) or function.__module__ != module:
+        return None
+    if not function.__qualname__.startswith(f"{factory}.<locals>."):
+        return None
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    return dict(zip(function.__code__.co_freevars, values, strict=True))
+
+
 def action_of(value: object) -> Action:
-    """Ours or torch's."""
+    """What a schedule has returned, be it our action or torch's, as ours."""
     for action in Action:
         if action == value:
             return action
@@ -110,7 +124,7 @@ def action_of(value: object) -> Action:
 
 
 class Transition(NamedTuple):
-    """Done in this order."""
+    """What to do between two steps' actions, in the order of these fields."""
 
     warning: str = ""
     discard: bool = False
@@ -118,9 +132,6 @@ class Transition(NamedTuple):
     prepare: bool = False
     start: bool = False
 
-
-_UNUSED = "the schedule went from WARMUP to NONE, so nothing was recorded."
-_UNSAVED = "the schedule stopped recording without RECORD_AND_SAVE, so that window was dropped."
 
 # A second action of None is the end of profiling.
 TRANSITIONS: Final[dict[tuple[Action, Action | None], Transition]] = {
@@ -145,13 +156,3 @@ TRANSITIONS: Final[dict[tuple[Action, Action | None], Transition]] = {
     (SAVE, SAVE): Transition(save=True, prepare=True, start=True),
     (SAVE, None): Transition(save=True),
 }
-
-
-def closure_of(function: object, module: str, factory: str) -> dict[str, Any] | None:
-    """None unless that factory made the function."""
-    if not isinstance(function, FunctionType) or function.__module__ != module:
-        return None
-    if not function.__qualname__.startswith(f"{factory}.<locals>."):
-        return None
-    values = [cell.cell_contents for cell in function.__closure__ or ()]
-    return dict(zip(function.__code__.co_freevars, values, strict=True))

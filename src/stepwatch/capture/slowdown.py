@@ -4,15 +4,21 @@ import math
 from collections import deque
 from statistics import median
 
-_SKIPPED_STEPS = 3
+_SKIPPED_STEPS = 3  # the first ones are slow in any run
+# A block has enough steps for a median, and enough time for one hiccup not to fill it.
 _BLOCK_STEPS, _BLOCK_NS = 8, 100_000_000
+_MAX_BLOCK_STEPS = 1000  # so that the median of very short steps stays cheap
+# A slowdown that is over sooner than this would be gone before its window.
 _LASTING_BLOCKS, _LASTING_NS = 3, 1_000_000_000
-_RISE = 1.3
+_RISE = 1.3  # times the normal step, so that a machine's usual jitter opens no window
 _FIRST_PAUSE_NS = 60_000_000_000  # after a window. Each later pause is twice as long
 
 
 class SlowdownWatch:
-    """Goes by the medians of blocks of steps, which a validation or a checkpoint does not move."""
+    """Watches step times for `capture_on_slowdown`.
+
+    It goes by the medians of blocks of steps, which a validation or a checkpoint does not move.
+    """
 
     def __init__(self) -> None:
         self._skipped = 0
@@ -29,9 +35,7 @@ class SlowdownWatch:
             return False
         self._block.append(step_ns)
         self._block_ns += step_ns
-        if len(self._block) < _BLOCK_STEPS or (
-            self._block_ns < _BLOCK_NS and len(self._block) < 1000
-        ):
+        if len(self._block) < (_BLOCK_STEPS if self._block_ns >= _BLOCK_NS else _MAX_BLOCK_STEPS):
             return False
         self._medians.append(typical_ns := median(self._block))
         is_slow = typical_ns > _RISE * self._normal_ns

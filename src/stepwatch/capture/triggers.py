@@ -1,4 +1,4 @@
-"""What decides each step's action: the user's schedule, or a window that we choose."""
+"""What sets a window off: the user's schedule, or a request for one at a given step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ Answer = Callable[[bool, str], None]  # whether there is a window, and its file 
 
 
 def whole_block(step: int) -> Action:
+    """The schedule of `profile(operators=True)`, which records every step."""
     return RECORD
 
 
@@ -51,6 +52,7 @@ class ScheduleFollower:
         return NONE if self.is_sitting_out else action
 
     def next_busy(self, step: int) -> int | None:
+        """The first step from this one on at which the schedule may do something, if any."""
         if isinstance(self.function, Schedule):
             return self.function.next_busy(step)
         is_over = self.function is None or (self.is_sitting_out and self.trigger == "block")
@@ -59,7 +61,10 @@ class ScheduleFollower:
 
 @dataclass
 class WindowRequest:
-    """A window that we place ourselves. It starts after an update, and ends with one."""
+    """A window outside any schedule: for `--operators`, `capture` or a slowdown.
+
+    It starts after an optimizer update, and ends with one.
+    """
 
     trigger: Trigger
     at_step: int  # of its warm-up
@@ -68,7 +73,10 @@ class WindowRequest:
     _waited: int = 0
 
     def action_after(self, action: Action, recorded: int, ends_a_cycle: bool, limit: int) -> Action:
-        """`recorded` steps are done. SAVE is never given, since only hindsight shows an update."""
+        """The next step's action, once `recorded` steps are done.
+
+        It is never SAVE, since only hindsight shows an update.
+        """
         if action is NONE:
             return WARMUP
         if action is WARMUP:

@@ -1,4 +1,4 @@
-"""`stepwatch capture`."""
+"""`stepwatch capture`, which asks a live run for a window through files in its folder."""
 
 import math
 import os
@@ -25,10 +25,14 @@ from stepwatch.system.locations import is_url
 from stepwatch.system.stderr import say
 from stepwatch.system.units import counted, duration
 
-_POLL_S, _FIRST_STATUS_S = 0.1, 1.0
-_OTHER_RANKS_S = 10.0  # to wait for, once one has answered
+_POLL_S = 0.1  # between looks for replies, which are cheap
+_FIRST_STATUS_S = 1.0  # at least, between reads of the whole run to see whether it has ended
+_STATUS_REST = 10  # times as long as such a read took, so that a long run does not cost a core
+_OTHER_RANKS_S = 10.0  # the wait for the other ranks, once one has answered
 _LEAD_S = 2.5  # in which every rank reads the step that was agreed
-_CLOCK_SLACK_S = 600
+_LEAD_STEPS = 2  # on top of that, for steps so slow that none would end in that time
+_CLOCK_SLACK_S = 600  # a request outlives its timeout by this, since the run's clock may be ahead
+_MAX_TIMEOUT_S = 1e9  # so that a timeout of inf still gives a time that can be stored
 
 
 @click.command()
@@ -48,7 +52,7 @@ def capture(run: str, steps: int, timeout: float, use_json: bool) -> None:
         raise InputError("a run can't be reached through a URL. Give its local folder")
     folder, name = load(run).path, os.urandom(4).hex()
     try:
-        replies = _Exchange(run, folder, name, timeout).carry_out(steps)
+        replies = _CaptureRequest(run, folder, name, timeout).carry_out(steps)
     finally:
         requests.withdraw(folder, name)
     failures = {
@@ -65,7 +69,9 @@ def capture(run: str, steps: int, timeout: float, use_json: bool) -> None:
         click.echo(trace_text(report, total_of(report.traces), sys.stdout))
 
 
-class _Exchange:
+class _CaptureRequest:
+    """One request to a run: it asks where each rank is, names a step, and awaits the windows."""
+
     def __init__(self, shown: str, folder: Path, name: str, timeout_s: float) -> None:
         self._shown, self._folder, self._name, self._timeout_s = shown, folder, name, timeout_s
         self._deadline = time.monotonic() + timeout_s
@@ -77,7 +83,7 @@ class _Exchange:
                 f"{self._shown} has ended ({status}), so it can't take a window. "
                 "To take one in a new run, use `stepwatch run --operators`"
             )
-        expires_at = time.time() + min(self._timeout_s, 1e9) + _CLOCK_SLACK_S
+        expires_at = time.time() + min(self._timeout_s, _MAX_TIMEOUT_S) + _CLOCK_SLACK_S
         self._send(Request(steps, expires_at))
         self._wait(bool, "it has not finished a training step, or it has stopped answering")
         patience = time.monotonic() + _OTHER_RANKS_S
@@ -85,8 +91,8 @@ class _Exchange:
         if len(ready) < ready[0].world_size:
             say(f"warning: only {len(ready):,} of {ready[0].world_size:,} ranks have answered.")
         if ready[0].world_size > 1:
-            at_step = max(x.step + math.ceil(x.steps_per_s * _LEAD_S) for x in ready) + 2
-            self._send(Request(steps, expires_at, at_step))
+            at_step = max(x.step + math.ceil(x.steps_per_s * _LEAD_S) for x in ready)
+            self._send(Request(steps, expires_at, at_step + _LEAD_STEPS))
         say(f"waiting for {counted(steps, 'step')} of {counted(len(ready), 'rank')}.")
         return self._wait(
             lambda replies: bool(replies) and all(each.state != "ready" for each in replies),
@@ -119,9 +125,9 @@ class _Exchange:
         return replies
 
     def _status(self) -> str:
-        """A long run takes long to read, and is then read less often."""
+        """Read the run's status. A long run takes long to read, and is then read less often."""
         started = time.monotonic()
         run = read_run(self._folder)
         status = run_status(run, find_ranks(run.processes).trainers or run.processes[:1])
-        self._status_every_s = max(_FIRST_STATUS_S, 10 * (time.monotonic() - started))
+        self._status_every_s = max(_FIRST_STATUS_S, _STATUS_REST * (time.monotonic() - started))
         return status

@@ -1,4 +1,4 @@
-"""`stepwatch compare`."""
+"""`stepwatch compare`, which sets two runs or two sets of traces side by side."""
 
 import math
 import sys
@@ -69,7 +69,7 @@ def compare(
 
 
 def _share(text: str) -> float:
-    """Without its sign, 0.5 could be half or half a percent."""
+    """The share that `--fail-above` gives. Up to 1 it needs its % sign, since 0.5 could be half."""
     try:
         percent = float(text.strip().removesuffix("%"))
     except ValueError:

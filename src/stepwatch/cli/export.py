@@ -1,4 +1,4 @@
-"""`stepwatch export`."""
+"""`stepwatch export`, which writes a run or traces in other tools' formats."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -31,17 +31,20 @@ _STACKS = {
     "kernels": "no kernels. They are in windows and traces that were taken on a GPU",
 }
 _TABLES = ("steps", "phases", "findings", "functions", "spans", "operators", "modules", "kernels")
-_OPENS_EASILY_BYTES, _MAX_SVG_NODES = 200_000_000, 20_000
+_OPENS_EASILY_BYTES = 200_000_000  # beyond this, a viewer in a browser may run out of memory
+_MAX_SVG_NODES = 20_000  # so that a browser can still draw the flame graph
 
 
 class _Export(NamedTuple):
+    """What is being exported: a run or traces, and which of its stacks or tables."""
+
     source: "RunExport | TraceExport"
     stacks: str
     table: str
 
     def profiles(self) -> Iterator[Profile]:
         found = (each for each in self.source.profiles(self.stacks) if each[1])
-        return self.some(found, _STACKS[self.stacks])
+        return self.at_least_one(found, _STACKS[self.stacks])
 
     def summed(self) -> Stacks:
         total: Stacks = {}
@@ -49,19 +52,21 @@ class _Export(NamedTuple):
             total[path] = total.get(path, 0.0) + seconds
         return total
 
-    def some(self, items: Iterator[_Item], lack: str) -> Iterator[_Item]:
-        """An empty file would explain nothing."""
+    def at_least_one(self, items: Iterator[_Item], lack: str) -> Iterator[_Item]:
+        """The same items, or an error if there are none. An empty file would explain nothing."""
         for first in items:
             return itertools.chain([first], items)
         raise InputError(f"{self.source.title} has {lack}")
 
 
 _FORMATS: dict[str, Callable[[_Export], Iterator[str]]] = {
-    "chrome": lambda job: chrome_trace(job.some(job.source.groups(), "nothing that was recorded")),
+    "chrome": lambda job: chrome_trace(
+        job.at_least_one(job.source.groups(), "nothing that was recorded")
+    ),
     "speedscope": lambda job: speedscope(job.source.title, job.profiles()),
     "folded": lambda job: iter([folded(job.summed())]),
     "svg": lambda job: flame_svg(flame_of(job.summed(), "all", _MAX_SVG_NODES), job.source.title),
-    "csv": lambda job: as_csv(job.some(job.source.rows(job.table), f"no {job.table}")),
+    "csv": lambda job: as_csv(job.at_least_one(job.source.rows(job.table), f"no {job.table}")),
 }
 
 
@@ -99,7 +104,10 @@ def export(
     if table and kind != "csv":
         raise InputError(f"--table is for csv, not {kind}. Leave it out")
     chosen = Selection.parse(steps, "--steps"), Selection.parse(ranks, "--ranks")
-    source = _source(paths, stage, *chosen)
+    folders = run_folders(paths, stage)
+    source = (
+        RunExport(folders, stage, *chosen) if folders else TraceExport(find_sources(paths), *chosen)
+    )
     check_output(out, source.inputs)
     job = _Export(source, stacks or source.default_stacks, table or "steps")
     if steps and not _can_cut(job, kind):
@@ -119,11 +127,3 @@ def _can_cut(job: _Export, kind: str) -> bool:
     if kind in ("chrome", "csv"):
         return job.table == "steps"
     return job.stacks == job.source.default_stacks == "python"
-
-
-def _source(
-    paths: tuple[str, ...], stage: str | None, steps: Selection, ranks: Selection
-) -> "RunExport | TraceExport":
-    if folders := run_folders(paths, stage):
-        return RunExport(folders, stage, steps, ranks)
-    return TraceExport(find_sources(paths), steps, ranks)

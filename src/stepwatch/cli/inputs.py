@@ -1,4 +1,4 @@
-"""Tells the run folders that a command is given from traces."""
+"""Tells whether the paths that a command is given are run folders or traces."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from stepwatch.system.locations import is_url
 
 
 def run_folders(paths: Sequence[str], stage: str | None) -> list[Path]:
-    """Empty if the paths are to be read as traces. A run at a URL is downloaded."""
+    """The paths as local run folders, or none if they are traces. A URL's run is downloaded."""
     runs = [path for path in paths if _is_or_holds_a_run(path)]
     if not runs and stage is not None:
         raise InputError(f"--stage needs a run folder, and {paths[0]} is none. Leave it out")

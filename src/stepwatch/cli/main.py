@@ -10,7 +10,7 @@ from stepwatch.system.errors import InputError
 from stepwatch.system.package import __version__
 from stepwatch.system.stderr import say
 
-_BAD_USAGE = 2
+_BAD_USAGE, _INTERRUPTED = 2, 130  # the exit statuses that shells use for those
 # Each is a function in the module of its name, whose docstring begins with this sentence.
 _COMMANDS = {
     "run": "Run a training script, unchanged, and report where its time went.",
@@ -70,4 +70,4 @@ def main() -> None:
         say(f"error: {error}.")
         os._exit(_BAD_USAGE)  # flushing stdout would only fail again
     except click.Abort:
-        sys.exit(130)
+        sys.exit(_INTERRUPTED)

@@ -9,13 +9,14 @@ from stepwatch.loading.sources import TraceFile
 from stepwatch.system.stderr import say
 from stepwatch.system.units import size
 
-_BAR_AFTER_S, _BAR_EVERY_S = 1.0, 0.1
+_BAR_AFTER_S = 1.0  # so that a quick read shows no bar
+_BAR_EVERY_S = 0.1  # often enough to look smooth
 _LINE_EVERY_S = 5.0  # where there is no terminal. Each later line waits twice as long
 
 
 @contextlib.contextmanager
 def reading(sources: list[TraceFile]) -> Iterator[Callable[[int], None]]:
-    """Gives a function that any thread may call with the bytes that it has just read."""
+    """Show progress, and give a function that any thread may call with the bytes just read."""
     sizes = [each.size_bytes for each in sources]
     read_bytes, total_bytes = 0, None if None in sizes else sum(filter(None, sizes))
     lock, done = threading.Lock(), threading.Event()
@@ -34,6 +35,7 @@ def reading(sources: list[TraceFile]) -> Iterator[Callable[[int], None]]:
     def as_bar() -> None:
         if done.wait(_BAR_AFTER_S):
             return
+        # Slow to import, and most reads are over by now.
         from rich.console import Console
         from rich.progress import Progress
 

@@ -1,4 +1,4 @@
-"""`stepwatch report`."""
+"""`stepwatch report`, and its half for run folders. `trace_report.py` has that for traces."""
 
 import sys
 from pathlib import Path

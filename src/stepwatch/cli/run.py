@@ -1,16 +1,16 @@
-"""`stepwatch run`."""
+"""`stepwatch run`, which checks its options, claims a run folder and starts the command."""
 
 import contextlib
 import os
 import signal
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
 
 import click
 from msgspec.structs import replace
 
-from stepwatch.api.options import check_settings
-from stepwatch.cli.window_options import window_options, window_settings
+from stepwatch.api.options import check_settings, check_window_settings, parse_schedule
+from stepwatch.capture.schedule import NO_WARMUP
 from stepwatch.launch.final_report import LaunchedRun
 from stepwatch.launch.supervisor import exit_like, supervise
 from stepwatch.launch.target import Target, find_target
@@ -18,14 +18,19 @@ from stepwatch.launch.watcher import become, become_watched, open_listener
 from stepwatch.record.lifecycle import environment
 from stepwatch.record.lifecycle.launch import claim_folder, describe_launch, has_other_nodes
 from stepwatch.store.folder import NoDefaultFolder
+from stepwatch.store.records import WindowSettings
 from stepwatch.system.errors import InputError
 from stepwatch.system.locations import is_url
 from stepwatch.system.stderr import say
 
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
 
 class _RunCommand(click.Command):
+    """A command whose options end at the script, `-m` or `--`, and which passes on the rest."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Our options end at the script, `-m` or `--`. Click would drop `--` and reject `-m`."""
+        """Keep the target's arguments from Click, which would drop `--` and reject `-m`."""
         with_values = {
             name
             for option in self.params
@@ -41,6 +46,15 @@ class _RunCommand(click.Command):
 
 def _starts_target(argument: str) -> bool:
     return argument == "--" or argument.startswith("-m")
+
+
+def _limit_option(name: str, kind: type, text: str) -> Callable[[_Command], _Command]:
+    """The flag for one of the limits on windows, with the default that its setting has."""
+    default = getattr(WindowSettings(), name)
+    flag = f"--{name.replace('_', '-')}"
+    return click.option(
+        flag, type=kind, default=default, metavar="N", help=f"{text} Default: {default:g}."
+    )
 
 
 @click.command(
@@ -67,7 +81,33 @@ def _starts_target(argument: str) -> bool:
     metavar="SPAN",
     help="Profile this span exactly with cProfile, and save a .prof file. May be repeated.",
 )
-@window_options
+@click.option("--operators", is_flag=True, help="Take one window of operators and kernels.")
+@click.option(
+    "--schedule",
+    metavar="wait=5,warmup=1,active=3,repeat=2",
+    help="Take windows as torch.profiler.schedule would.",
+)
+@click.option("--capture-on-slowdown", is_flag=True, help="Take a window when steps turn slow.")
+@click.option("--activities", metavar="cpu,cuda", help="What windows trace. Default: all in use.")
+@click.option(
+    "--record-shapes/--no-record-shapes",
+    default=None,
+    help="Record operators' shapes. Default: on, except under a schedule.",
+)
+@click.option("--profile-memory", is_flag=True, help="Record allocations in windows.")
+@click.option("--with-stack", is_flag=True, help="Record Python calls in windows.")
+@click.option("--with-flops", is_flag=True, help="Count FLOPs in windows, from shapes.")
+@click.option(
+    "--peak-flops",
+    type=float,
+    metavar="FLOP/S",
+    help="One rank's peak, such as 312e12, to give utilisation.",
+)
+@click.option("--emit-nvtx", is_flag=True, help="Give Nsight NVTX ranges in place of traces.")
+@_limit_option("max_window_steps", int, "End a window after this many steps.")
+@_limit_option("max_window_s", float, "End a window after this many seconds.")
+@_limit_option("max_window_mb", float, "End a window at about this size.")
+@_limit_option("keep_windows", int, "Of endless schedules and captures, keep the newest.")
 @click.pass_obj
 def run(
     arguments: list[str],
@@ -84,7 +124,7 @@ def run(
     """
     if out and out.startswith("-"):
         raise InputError(f"--out needs a folder, and {out} looks like an option")
-    settings = check_settings(sample_rate, functions, window_settings(**for_windows))
+    settings = check_settings(sample_rate, functions, _window_settings(**for_windows))
     target = find_target(arguments)
     if environment.is_disabled():
         _run_unrecorded(target)
@@ -101,15 +141,15 @@ def run(
     except NoDefaultFolder as error:
         say(f"warning: {error}, with --out. Training goes on, unrecorded.")
         _run_unrecorded(target)
-    opened = LaunchedRun(launch, launch_file, upload, quiet)
+    launched = LaunchedRun(launch, launch_file, upload, quiet)
     variables = os.environ | environment.joining([str(launch_file)], os.environ)
     try:
         with _starting(target):
             if listener:
-                become_watched(target.command, variables, listener, opened)
+                become_watched(target.command, variables, listener, launched)
             if upload:
                 upload.start()
-            ending = supervise(target.command, variables)
+            status = supervise(target.command, variables)
     except InputError:
         with contextlib.suppress(OSError):  # nothing ran, so the folder is free to use again
             launch_file.unlink()
@@ -117,9 +157,23 @@ def run(
                 launch_file.parent.rmdir()
         raise
     # From here on, nothing may change the exit status.
-    signal.signal(signal.SIGINT, lambda *_: exit_like(ending))
-    opened.close(ending)
-    exit_like(ending)
+    signal.signal(signal.SIGINT, lambda *_: exit_like(status))
+    launched.close(status)
+    exit_like(status)
+
+
+def _window_settings(
+    operators: bool, schedule: str | None, activities: str | None, **others: Any
+) -> WindowSettings:
+    parsed = None if schedule is None else parse_schedule(schedule)
+    if parsed and not parsed.warmup:
+        say(f"warning: {NO_WARMUP}")
+    return check_window_settings(
+        schedule=parsed,
+        operators="window" if operators else None,
+        activities=None if activities is None else activities.split(","),
+        **others,
+    )
 
 
 def _run_unrecorded(target: Target) -> NoReturn:

@@ -1,4 +1,4 @@
-"""`stepwatch top`."""
+"""`stepwatch top`, the live view of a run in the terminal."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from stepwatch.render.terminal.top import top_lines
 from stepwatch.system.errors import InputError
 from stepwatch.system.locations import is_url
 
-_SECONDS = click.FloatRange(0.1, 1e7)
+_SECONDS = click.FloatRange(0.1, 1e7)  # from a busy loop's edge to longer than any run
 _REST = 3  # times as long as a look took, so that a large run does not cost a whole core
 
 
@@ -76,11 +76,11 @@ def _follow(watch: LiveReader, live: LiveReport, console: Console, interval_s: f
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[Callable[[float], bool]]:
-    """Gives a function that waits some seconds, and says whether q was pressed."""
+    """Read single keys, and give a function that waits some seconds and says if q was pressed."""
     if os.name != "posix" or not (sys.stdin and sys.stdin.isatty()):
         yield lambda seconds: bool(time.sleep(seconds))  # type: ignore[func-returns-value]
         return
-    import termios
+    import termios  # which Windows lacks
     import tty
 
     def quits_within(seconds: float) -> bool:

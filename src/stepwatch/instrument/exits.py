@@ -8,11 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.record.native.signals import signals
 from stepwatch.store.records import Outcome
-
-_Function = Callable[..., Any]
 
 _WATCHED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -25,7 +23,10 @@ def outcome_of(error: BaseException | None) -> Outcome:
 
 
 def _call_at_exit(handler: Callable[[], None]) -> Callable[[], None]:
-    """After the script's own handlers, where the shim has kept a place. Return how to cancel."""
+    """Call a handler at exit, and return how to cancel that.
+
+    It comes after the script's own handlers, where the shim has kept a place for it.
+    """
     for finder in sys.meta_path:
         if type(finder).__name__ == "StepwatchShim":
             handlers: list[Callable[[], None]] = vars(finder)["stepwatch_at_exit"]
@@ -36,6 +37,7 @@ def _call_at_exit(handler: Callable[[], None]) -> Callable[[], None]:
 
 
 def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable[[], None]) -> None:
+    """Have `finish` called at exit and at `os._exit()`, and `write` before `os.exec*()`."""
     earlier_error = getattr(sys, "last_value", None)
     is_installed = True
 
@@ -46,7 +48,7 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
         signals.allow_death()
         signals.die_if_due()
 
-    def wrap_exit(original: _Function) -> _Function:
+    def wrap_exit(original: AnyFunction) -> AnyFunction:
         # How forked workers leave, and signal handlers that are in a hurry.
         @functools.wraps(original)
         def _exit(status: int) -> Any:
@@ -59,16 +61,11 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
 
         return _exit
 
-    def wrap_exec(original: _Function) -> _Function:
-        @functools.wraps(original)
-        def replace_process(*args: Any, **kwargs: Any) -> Any:
-            if is_installed:
-                write()
-            return original(*args, **kwargs)
+    def before_exec(*args: Any, **kwargs: Any) -> None:
+        if is_installed:
+            write()
 
-        return replace_process
-
-    def wrap_signal(original: _Function) -> _Function:
+    def wrap_signal(original: AnyFunction) -> AnyFunction:
         # Setting a handler, or restoring the default, removes our watch.
         @functools.wraps(original)
         def set_handler(number: int, handler: Any) -> Any:
@@ -88,8 +85,9 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
 
     patches.on_undo(_call_at_exit(at_exit))
     patches.on_undo(uninstall)
-    for name, wrap in {"_exit": wrap_exit, "execv": wrap_exec, "execve": wrap_exec}.items():
-        patches.wrap(os, name, wrap)[1].__module__ = "os"  # where pickle is to find it
+    patches.wrap(os, "_exit", wrap_exit)[1].__module__ = "os"  # where pickle is to find it
+    for name in ("execv", "execve"):
+        patches.before(os, name, before_exec)[1].__module__ = "os"
     # What `signal.signal` calls, so that copies of that are covered and stay the same object.
     patches.wrap(sys.modules["_signal"], "signal", wrap_signal)
     for number in _WATCHED_SIGNALS:

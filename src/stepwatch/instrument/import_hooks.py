@@ -13,7 +13,7 @@ _waiting: dict[str, list[Callback]] = {}
 
 
 def when_imported(name: str, callback: Callback) -> Callable[[], None]:
-    """Call back now if the module is there. Return a function that cancels the wait."""
+    """Call back once the module is imported, or now if it is. Return how to cancel the wait."""
     module = sys.modules.get(name)
     if module:
         callback(module)
@@ -28,6 +28,8 @@ def when_imported(name: str, callback: Callback) -> Callable[[], None]:
 
 
 class _NotifyingLoader:
+    """Stands in for a module's loader, and calls back once that has run the module."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -43,6 +45,8 @@ class _NotifyingLoader:
 
 
 class _Finder:
+    """The import hook, which gives each module that is waited for a `_NotifyingLoader`."""
+
     def __init__(self) -> None:
         self._searching: set[tuple[int, str]] = set()
 
@@ -54,7 +58,7 @@ class _Finder:
         search = (_thread.get_ident(), name)
         if search in self._searching:
             return None
-        from importlib.util import find_spec
+        from importlib.util import find_spec  # which `import stepwatch` does without
 
         # Asking the import system again lets other import hooks see the module too.
         self._searching.add(search)

@@ -1,5 +1,6 @@
 """Changes to other people's code, each with the way to undo it."""
 
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -9,10 +10,13 @@ from stepwatch.instrument import versions
 from stepwatch.instrument.import_hooks import when_imported
 from stepwatch.record import faults
 
-Wrap = Callable[[Any], Any]
+AnyFunction = Callable[..., Any]
+Wrap = Callable[[Any], Any]  # from an attribute to what takes its place
 
 
 class Patches:
+    """A set of changes that are undone together, the latest first."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
@@ -25,6 +29,8 @@ class Patches:
                 self._undo.pop()()
 
     def after_import(self, name: str, install: Callable[["Patches", ModuleType], None]) -> None:
+        """Call `install` once the script has imported that module, if its version is supported."""
+
         def install_safely(module: ModuleType) -> None:
             with faults.contained(f"the hook for {name} ({install.__name__.strip('_')})"):
                 if versions.may_hook(name):
@@ -51,8 +57,21 @@ class Patches:
         self.on_undo(restore)
         return original, wrapper
 
+    def before(self, owner: object, name: str, hook: AnyFunction) -> tuple[Any, Any]:
+        """Have `hook` called first, with the same arguments, at each call of a function."""
+
+        def wrap(original: AnyFunction) -> AnyFunction:
+            @functools.wraps(original)
+            def call(*args: Any, **kwargs: Any) -> Any:
+                hook(*args, **kwargs)
+                return original(*args, **kwargs)
+
+            return call
+
+        return self.wrap(owner, name, wrap)
+
     def wrap_everywhere(self, module: ModuleType, name: str, wrap: Wrap) -> None:
-        """Also replace the copies that `from module import name` has made."""
+        """As `wrap`, and also replace the copies that `from module import name` has made."""
         original, wrapper = self.wrap(module, name, wrap)
         _rebind(original.__name__, original, wrapper)
         self.on_undo(lambda: _rebind(original.__name__, wrapper, original))

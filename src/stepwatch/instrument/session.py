@@ -1,7 +1,8 @@
-"""All that is switched on while this process records: the hooks and the collector."""
+"""Starts and stops recording in this process: the hooks, the collector and the windows."""
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import sys
@@ -9,14 +10,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stepwatch.capture.dispatcher import RunWindows, WindowDispatcher
 from stepwatch.capture.schedule import Action
 from stepwatch.capture.triggers import ScheduleFollower, ScheduleFunction
 from stepwatch.instrument import exits, trainer_stages, transformers
 from stepwatch.instrument.lightning import trainer as lightning_trainer
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.instrument.torch import distributed, loader_settings, training_loop
 from stepwatch.instrument.torch.profiler import share_kineto
 from stepwatch.instrument.versions import is_too_old
@@ -28,7 +29,6 @@ from stepwatch.record.native.core import core
 from stepwatch.record.native.events import NO_SIGN_OF_A_LOOP, bits
 from stepwatch.record.recording import Recording
 from stepwatch.record.steps.live_totals import Meter
-from stepwatch.record.threads import with_usual_thresholds
 from stepwatch.store.folder import read_launch
 from stepwatch.store.records import Launch, Outcome, Settings, WindowSettings
 from stepwatch.system.unpatched import thread
@@ -46,8 +46,21 @@ def _annotator(settings: WindowSettings) -> Callable[[], Annotator]:
     return window_annotator(settings)
 
 
+def _with_usual_thresholds(function: AnyFunction) -> AnyFunction:
+    """Wrap `gc.get_threshold` or `gc.set_threshold`, to hide our threads' changes of those."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return core.with_usual_thresholds(function, args)
+
+    return call
+
+
 class _Session:
-    """Runs can overlap, as when a script with its own `profile()` is under `stepwatch run`."""
+    """All that is switched on while this process records, which its runs share.
+
+    Runs can overlap, as when a script with its own `profile()` is under `stepwatch run`.
+    """
 
     def __init__(self) -> None:
         self._collector, self._windows = Collector(), WindowDispatcher(_annotator)
@@ -78,7 +91,7 @@ class _Session:
         lightning_trainer.install(self._patches)
         transformers.install(self._patches)
         for name in ("get_threshold", "set_threshold"):
-            self._patches.wrap_everywhere(gc, name, with_usual_thresholds)
+            self._patches.wrap_everywhere(gc, name, _with_usual_thresholds)
         self._patches.after_import("torch", self._device_timing)
         self._patches.after_import("torch", self._sharing_the_profiler)
 
@@ -169,19 +182,18 @@ class _Session:
                 self._start_anew(forked_ns)
 
     def _start_anew(self, forked_ns: int) -> None:
-        """Threads and their locks did not come along."""
+        """Give a fork a collector and windows of its own. Threads and locks did not come along."""
         inherited = [each for each in self._collector.recordings if each.is_open]
-        own_facts, age_s = facts.take(), (core.now_ns() - forked_ns) / 1e9
+        own_records, age_s = facts.take(), (core.now_ns() - forked_ns) / 1e9
         self._collector.close()
         self._windows.restart_after_fork()
         self._collector = Collector()
         for each in inherited:
-            self._collector.add(
-                recording := Recording(each.launch_file, each.settings, age_s=age_s)
-            )
+            recording = Recording(each.launch_file, each.settings, age_s=age_s)
+            self._collector.add(recording)
             self._windows.add(recording)
-        for fact in own_facts:
-            facts.add(fact)
+        for record in own_records:
+            facts.add(record)
         if not inherited:
             self._collector.close()
         elif "torch" in sys.modules and not is_too_old("torch"):
@@ -233,13 +245,13 @@ def write_now() -> None:
 
 @faults.guarded("recording")
 def abandon_stuck_threads() -> None:
-    """With no recording left, nothing would start the collections that they hold off."""
+    """Stop holding off garbage collection for threads of ours that outlast the last recording."""
     if not _session and core.is_any_at_work():
         core.forget_own_threads()
 
 
 def meter_for(launch_file: Path) -> Meter:
-    """Of a run that this process records into."""
+    """The live figures of a run that this process records into."""
     collector = _ensure_session().collector
     own = next(each for each in collector.recordings if each.launch_file == launch_file)
     return Meter(own.totals, collector.catch_up)

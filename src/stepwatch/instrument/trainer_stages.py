@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches, Wrap
 from stepwatch.record import faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import RAISED, Event, Guide
@@ -12,8 +12,15 @@ from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.record.spans.span import span
 from stepwatch.store.records import Stage
 
-_Function = Callable[..., Any]
 _mark = core.mark
+
+_END_OF = {
+    Event.LOAD: Event.LOAD_END,
+    Event.BATCH: Event.BATCH_END,
+    Event.EXTRA_BATCH: Event.EXTRA_BATCH_END,
+    Event.VALIDATE: Event.VALIDATE_END,
+    Event.PART: Event.PART_END,
+}
 
 
 class TrainerCall:
@@ -33,24 +40,24 @@ class TrainerCall:
     @uncompiled
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         self._span.__exit__()
-        _mark(self._code + 1, RAISED if kind else self._phase)
+        _mark(_END_OF[self._code], RAISED if kind else self._phase)
 
 
 def callback_action(key: str, number: int, hook: str) -> str:
-    """`number` counts callbacks that share a key, from 1."""
+    """The name of the span for a callback's hook. `number` counts those of one key, from 1."""
     return f"[Callback]{key}{f'#{number}' * (number > 1)}.{hook}"
 
 
-def timed(action_of: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
-    """To wrap a method in the context manager that `action_of` gives for its object, if any."""
+def timed(action_of: Callable[[Any], Any]) -> Wrap:
+    """A wrapper that runs a method in the context manager, if any, that `action_of(self)` gives."""
 
-    chosen = faults.guarded("following the trainer")(action_of)
+    guarded_action_of = faults.guarded("following the trainer")(action_of)
 
-    def wrap(original: _Function) -> _Function:
+    def wrap(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         @uncompiled_wrapper
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if (action := chosen(self)) is None:
+            if (action := guarded_action_of(self)) is None:
                 return original(self, *args, **kwargs)
             with action:
                 return original(self, *args, **kwargs)
@@ -61,6 +68,8 @@ def timed(action_of: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
 
 
 class _OpenStage(NamedTuple):
+    """A stage that a trainer is in, such as fit or test."""
+
     name: str
     trainer: str
     guide: int
@@ -68,11 +77,11 @@ class _OpenStage(NamedTuple):
 
 
 _stages: list[_OpenStage] = []  # they nest, as a sanity check does in a fit
-_record_stage: Callable[[Stage], None] | None = None
+_recorders: list[Callable[[Stage], None]] = []  # one, while this process records
 
 
 def enter_stage(patches: Patches, name: str, trainer: str, trains: bool, model: Any) -> None:
-    """Until `patches` are undone."""
+    """Begin a stage, which lasts until `patches` are undone."""
     stage = _OpenStage(name, trainer, Guide.TRAINING if trains else Guide.EVALUATION, model)
 
     def leave() -> None:
@@ -85,7 +94,7 @@ def enter_stage(patches: Patches, name: str, trainer: str, trains: bool, model: 
 
 
 def end_loop() -> None:
-    """What the trainer does from here on is no part of the last step."""
+    """Mark the loop's end, so that what the trainer does next is no part of the last step."""
     _mark(Event.STAGE, _stages[-1].guide if _stages else Guide.NOBODY)
 
 
@@ -101,14 +110,10 @@ def models_in_training() -> list[Any]:
 def _announce() -> None:
     now_ns = core.now_ns()
     end_loop()
-    if _record_stage:
-        _record_stage(Stage(now_ns, *(_stages[-1][:2] if _stages else ())))
+    for record_stage in _recorders:
+        record_stage(Stage(now_ns, *(_stages[-1][:2] if _stages else ())))
 
 
 def install(patches: Patches, record_stage: Callable[[Stage], None]) -> None:
-    def record_with(function: Callable[[Stage], None] | None) -> None:
-        global _record_stage
-        _record_stage = function
-
-    record_with(record_stage)
-    patches.on_undo(lambda: record_with(None))
+    _recorders[:] = [record_stage]
+    patches.on_undo(_recorders.clear)

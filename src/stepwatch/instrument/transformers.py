@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from stepwatch.instrument import trainer_stages, versions
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.instrument.trainer_stages import TrainerCall, timed
 from stepwatch.record import facts, faults
 from stepwatch.record.native.core import core
@@ -21,8 +21,6 @@ from stepwatch.record.steps.batches import look_into
 from stepwatch.store import rows
 from stepwatch.store.records import Note, Tokens
 from stepwatch.system.attributes import defined, stored
-
-_Function = Callable[..., Any]
 
 _CALLS = {
     "get_batch_samples": (rows.DATA, Event.LOAD),
@@ -39,6 +37,9 @@ _IF_MISSING = {
     "_clip_grad_norm": None,
 }
 
+# Tokens are written once their batches are this share of those before, and so ever less often.
+_UNWRITTEN_SHARE = 1 / 4
+
 _shared = Patches()  # for recordings and callbacks alike, since the order of the two matters
 _users: set[Patches] = set()
 _watched: list[Any] = []
@@ -52,6 +53,8 @@ def install(patches: Patches) -> None:
 
 
 def watch_trainers(patches: Patches, trainer_type: type) -> None:
+    """Make each `train()`, `evaluate()` and `predict()` a stage, until `patches` are undone."""
+
     def undo() -> None:
         _users.discard(patches)
         if not _users:
@@ -65,13 +68,11 @@ def watch_trainers(patches: Patches, trainer_type: type) -> None:
 
 
 def _entering(name: str, trainer: Any) -> Any:
+    """What one of those three runs in: a new stage, a validation within one, or nothing."""
     if any(each is trainer for each in _watched):
-        is_validation = name != "train" and trainer.is_in_train
-        return (
-            TrainerCall(f"[Trainer]{name}", rows.VALIDATION, Event.VALIDATE)
-            if is_validation
-            else None
-        )
+        if name == "train" or not trainer.is_in_train:
+            return None
+        return TrainerCall(f"[Trainer]{name}", rows.VALIDATION, Event.VALIDATE)
     callbacks = trainer.callback_handler.callbacks
     recorders = [
         x._stepwatch_recorder for x in callbacks if hasattr(type(x), "_stepwatch_recorder")
@@ -127,18 +128,13 @@ def _watch_stage(patches: Patches, name: str, trainer: Any) -> None:
 
 
 def _end_after_last_epoch(patches: Patches, trainer: Any) -> None:
-    """An older Trainer goes straight on from there, to load its best model, say."""
+    """Mark the loop's end for an older Trainer, which goes straight on to load a model, say."""
     has_ended_epoch = False
 
-    def note_event(original: _Function) -> _Function:
-        @functools.wraps(original)
-        def call_event(self: Any, event: str, *args: Any, **kwargs: Any) -> Any:
-            nonlocal has_ended_epoch
-            if self is trainer.callback_handler and event in ("on_epoch_begin", "on_epoch_end"):
-                has_ended_epoch = event == "on_epoch_end"
-            return original(self, event, *args, **kwargs)
-
-        return call_event
+    def note_event(handler: Any, event: str, *args: Any, **kwargs: Any) -> None:
+        nonlocal has_ended_epoch
+        if handler is trainer.callback_handler and event in ("on_epoch_begin", "on_epoch_end"):
+            has_ended_epoch = event == "on_epoch_end"
 
     @contextlib.contextmanager
     def ending() -> Iterator[None]:
@@ -152,20 +148,20 @@ def _end_after_last_epoch(patches: Patches, trainer: Any) -> None:
         return ending() if each is trainer and has_ended_epoch else None
 
     handlers = sys.modules["transformers.trainer_callback"].CallbackHandler
-    patches.wrap(handlers, "call_event", note_event)
+    patches.before(handlers, "call_event", note_event)
     patches.wrap(type(trainer), "_maybe_log_save_evaluate", timed(after_epoch))
 
 
 def _watch_callbacks(patches: Patches, handler: Any) -> None:
+    """Time each hook that a callback overrides, and mark the optimizer's updates."""
     base = sys.modules["transformers.trainer_callback"].TrainerCallback
 
     @faults.guarded("timing callbacks")
     def action_for(callback: Any, event: str, seen: dict[str, int]) -> TrainerCall | None:
         name = type(callback).__name__
         number = seen[name] = seen.get(name, 0) + 1
-        if event not in stored(callback) and defined(type(callback), event) is vars(base).get(
-            event, base
-        ):
+        is_inherited = defined(type(callback), event) is vars(base).get(event, base)
+        if is_inherited and event not in stored(callback):
             return None
         return TrainerCall(trainer_stages.callback_action(name, number, event), rows.HOOKS)
 
@@ -175,7 +171,7 @@ def _watch_callbacks(patches: Patches, handler: Any) -> None:
             with action_for(callback, event, seen) or contextlib.nullcontext():
                 yield callback
 
-    def wrap(original: _Function) -> _Function:
+    def wrap(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         def call_event(self: Any, event: str, *args: Any, **kwargs: Any) -> Any:
             if self is not handler:
@@ -184,7 +180,9 @@ def _watch_callbacks(patches: Patches, handler: Any) -> None:
             if event == "on_optimizer_step":
                 core.mark(Event.OPTIMIZER_END)
             with contextlib.closing(in_turn(event)) as callbacks:  # type: ignore[type-var]
-                control = original(_With(handler, callbacks), event, *args, **kwargs)
+                control = original(
+                    _HandlerWithCallbacks(handler, callbacks), event, *args, **kwargs
+                )
             if event == "on_pre_optimizer_step":
                 core.mark(Event.OPTIMIZER)
             return control
@@ -194,8 +192,8 @@ def _watch_callbacks(patches: Patches, handler: Any) -> None:
     patches.wrap(sys.modules["transformers.trainer_callback"].CallbackHandler, "call_event", wrap)
 
 
-class _With:
-    """A handler, but with these callbacks."""
+class _HandlerWithCallbacks:
+    """Stands in for a `CallbackHandler`, with other callbacks than its own."""
 
     def __init__(self, handler: Any, callbacks: Iterator[Any]) -> None:
         self._handler, self.callbacks = handler, callbacks
@@ -205,7 +203,7 @@ class _With:
 
 
 def _count_tokens(patches: Patches, owner: type) -> None:
-    """By shapes, padding included: reading a mask would wait for the device."""
+    """Count tokens by shapes, padding included. Reading a mask would wait for the device."""
     batches = tokens = written = 0
 
     def write() -> None:
@@ -215,22 +213,14 @@ def _count_tokens(patches: Patches, owner: type) -> None:
         batches, tokens, written = 0, 0, written + batches
 
     @faults.guarded("counting tokens")
-    def count(inputs: Any) -> None:
+    def count(trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:
         nonlocal batches, tokens
         held: Any = inputs if issubclass(type(inputs), dict) else look_into(inputs)
         ids = dict.get(held, "input_ids") if issubclass(type(held), dict) else None
         if type(array := look_into(ids)) is tuple:
             batches, tokens = batches + 1, tokens + math.prod(array[0])
-            if batches > written / 4:
+            if batches > written * _UNWRITTEN_SHARE:
                 write()
 
-    def wrap(original: _Function) -> _Function:
-        @functools.wraps(original)
-        def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            count(inputs)
-            return original(self, model, inputs, *args, **kwargs)
-
-        return training_step
-
-    patches.wrap(owner, "training_step", wrap)
+    patches.before(owner, "training_step", count)
     patches.on_undo(write)

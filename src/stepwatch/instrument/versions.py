@@ -21,7 +21,7 @@ _WITHOUT_A_TRAINER = "Its Trainer is recorded as a plain loop, with no stages or
 
 
 def version_of(package: str) -> Version | None:
-    """None if it is not imported, or its version can't be read."""
+    """A package's major and minor version, or None if it is not imported or has none."""
     text = getattr(sys.modules.get(package), "__version__", None)
     numbers = re.match(r"(\d+)\.(\d+)", text) if isinstance(text, str) else None
     return (int(numbers[1]), int(numbers[2])) if numbers else None
@@ -38,7 +38,10 @@ def knows_torch() -> bool:
 
 
 def may_hook(module: str) -> bool:
-    """If not, this says so. Every hook needs torch's, without which phases would be wrong."""
+    """Whether a module's package is new enough to patch, with a warning if not.
+
+    torch has to be too, since without its hooks the phases would be wrong.
+    """
     for package in ("torch", module.partition(".")[0]):
         if is_too_old(package):
             faults.note(
@@ -51,7 +54,7 @@ def may_hook(module: str) -> bool:
 
 
 def may_rely_on_torch(otherwise: str) -> bool:
-    """For a part that leans on behaviour which it can't check. If not, this says what is lost."""
+    """Whether torch is a version that we know. If not, a warning says what is lost: `otherwise`."""
     if knows_torch():
         return True
     if may_hook("torch"):

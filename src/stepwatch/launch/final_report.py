@@ -24,6 +24,8 @@ INTERRUPTING = (signal.SIGINT, signal.SIGTERM)
 
 @dataclass(frozen=True)
 class ExitStatus:
+    """How the command ended."""
+
     exit_code: int  # negative for a signal
     was_signalled: bool = False  # to stop, whether or not the command did
 
@@ -36,15 +38,20 @@ class ExitStatus:
 
 @dataclass(frozen=True)
 class LaunchedRun:
+    """A run that `stepwatch run` has started, and that it has to close."""
+
     launch: Launch
     launch_file: Path
     upload: Upload | None
     quiet: bool
 
-    def close(self, ending: ExitStatus | None) -> None:
-        """With no ending, the report goes by what the processes wrote."""
-        if ending:
-            end_launch(self.launch_file, self.launch, ending.outcome, ending.exit_code)
+    def close(self, status: ExitStatus | None) -> None:
+        """Record the end, write the page, finish the upload and print the report.
+
+        With no exit status, the report goes by what the processes wrote.
+        """
+        if status:
+            end_launch(self.launch_file, self.launch, status.outcome, status.exit_code)
         folder, upload = self.launch_file.parent, self.upload
         report, has_page = self._write_page(folder) if is_rank_0() else (None, False)
         is_uploaded = upload and upload.finish()
@@ -54,7 +61,7 @@ class LaunchedRun:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _write_page(self, folder: Path) -> "tuple[RunReport | None, bool]":
-        """The report, and whether its page was written."""
+        """Write the page. Return the report, and whether the page was written."""
         report = None
         try:
             # At the top, the reading side would hold up the command's start.

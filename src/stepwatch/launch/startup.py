@@ -7,14 +7,14 @@ from stepwatch.record.lifecycle import environment
 
 
 def on_import() -> None:
-    when_imported("torch._dynamo", _teach_dynamo)
+    when_imported("torch._dynamo", _install_dynamo_rules)
     if environment.inherited_launch_files() and not environment.is_disabled():
-        from stepwatch.instrument.session import join_inherited_runs
+        from stepwatch.instrument.session import join_inherited_runs  # the whole recorder
 
         join_inherited_runs()
 
 
-def _teach_dynamo(dynamo: ModuleType) -> None:
-    from stepwatch.instrument.torch.dynamo import teach
+def _install_dynamo_rules(dynamo: ModuleType) -> None:
+    from stepwatch.instrument.torch.dynamo import install_rules  # only Dynamo needs them
 
-    teach(dynamo)
+    install_rules(dynamo)

@@ -26,7 +26,8 @@ _FORWARDED = [
     ),
     *range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1),
 ]
-_WITNESS_WAIT_S, _WITNESS_MEMORY_S = 0.05, 1.0
+_WITNESS_WAIT_S = 0.05  # for its death, since a signal to a whole job reaches processes in turn
+_WITNESS_MEMORY_S = 1.0  # a death longer ago than this was of another signal
 _PR_SET_PDEATHSIG = 1
 
 
@@ -55,7 +56,7 @@ class _Witness:
             self._died_at = self._died_at or monotonic()
 
     def has_just_died(self) -> bool:
-        """One that died long ago did so of a signal that we never got."""
+        """Whether the latest signal reached it too. If it is dead, a new one takes its place."""
         output = self._process and self._process.stdout
         if not (output and select.select([output], [], [], _WITNESS_WAIT_S)[0]):
             return False
@@ -71,13 +72,14 @@ class _Witness:
 
 
 def _forbid_core_dump() -> None:
-    """It could replace the command's."""
-    import resource
+    """Keep this process from dumping core, which could replace the command's dump."""
+    import resource  # which Windows lacks
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def supervise(command: list[str], variables: dict[str, str]) -> ExitStatus:
+    """Run the command to its end, and pass on the signals that only we got."""
     received: set[int] = set()
     due: list[int] = []
     child: subprocess.Popen[bytes] | None = None
@@ -123,6 +125,7 @@ def _in_our_group(pid: int) -> bool:
 
 
 def _preparing_child() -> Callable[[], None] | None:
+    """The function that the child calls before it becomes the command."""
     if os.name != "posix":
         return None
     # While SIGCHLD is ignored, a child's exit status is lost. The command inherits what we did.
@@ -137,11 +140,11 @@ def _preparing_child() -> Callable[[], None] | None:
 
 
 def _die_with_us() -> Callable[[], object] | None:
-    """SIGKILL can't be passed on, and must not leave the job running unseen."""
+    """A function that has the child killed when we are, since SIGKILL can't be passed on."""
     if sys.platform != "linux":
         return None
     try:
-        import ctypes
+        import ctypes  # slow to import, and a Python command has no supervisor
 
         prctl = ctypes.CDLL(None).prctl
     except (ImportError, OSError, AttributeError):
@@ -149,12 +152,13 @@ def _die_with_us() -> Callable[[], object] | None:
     return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
-def exit_like(ending: ExitStatus) -> NoReturn:
-    number = -ending.exit_code
+def exit_like(status: ExitStatus) -> NoReturn:
+    """End this process as the command ended: with its exit code, or by its signal."""
+    number = -status.exit_code
     if number > 0 and os.name == "posix":
         _forbid_core_dump()
         with contextlib.suppress(OSError):
             signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
-    code = 128 + number if number > 0 else ending.exit_code
+    code = 128 + number if number > 0 else status.exit_code
     os._exit(code - 2**32 * (code >= 2**31))  # Windows gives a crash's code unsigned

@@ -15,11 +15,13 @@ from stepwatch.system.errors import InputError
 
 _FORMS = "give a script, `-m module` or `-- command`"
 _SKIPS_THE_SHIM = re.compile(r"-[bBdiOPqsuvx]*[EIS]")
-_MAX_SHEBANG = 256
+_MAX_SHEBANG = 256  # bytes, which is all that Linux reads of that line
 
 
 @dataclass(frozen=True)
 class Target:
+    """The command to run, its script if it has one, and a label for the run folder's name."""
+
     command: list[str]
     label: str
     script: str | None = None
@@ -87,7 +89,7 @@ def _module(module: str, arguments: list[str]) -> Target:
 
 
 def _module_may_exist(module: str) -> bool:
-    """Looks without importing, which would run the packages' code in this process."""
+    """Whether `-m` could find it. Nothing is imported, which would run its packages' code here."""
     top, *inner = module.split(".")
     try:
         spec = (PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top)) if top else None

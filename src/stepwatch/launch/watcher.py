@@ -19,11 +19,12 @@ from stepwatch.store.liveness import is_alive
 
 _MESSAGE, _CREDENTIALS = struct.Struct("ii"), struct.Struct("iII")
 _POLL_S = 0.2  # where the kernel can't tell us of a process's end
+_EXIT_CODE_FIELD = 49  # in /proc/PID/stat, counted from the field after the program's name
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
 
 
 def open_listener() -> socket.socket | None:
-    """On which a watcher would hear of the command's end. None where there can be no watcher."""
+    """The socket on which a watcher hears of the command's end, or None if there can be none."""
     # A container ends with its first process, and that would adopt the watcher as a child.
     if "report_to" in vars(signals) and os.getpid() != 1:
         with contextlib.suppress(OSError):
@@ -35,6 +36,7 @@ def open_listener() -> socket.socket | None:
 
 
 def become(command: list[str], variables: dict[str, str]) -> NoReturn:
+    """Replace this process with the command."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python has ignored
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(command[0], command, variables)
@@ -43,6 +45,7 @@ def become(command: list[str], variables: dict[str, str]) -> NoReturn:
 def become_watched(
     command: list[str], variables: dict[str, str], listener: socket.socket, run: LaunchedRun
 ) -> NoReturn:
+    """Leave a watcher behind, and replace this process with the command."""
     pid, address = os.getpid(), listener.getsockname()
     pidfd = _open_pidfd(pid)
     # Twice, so that the script has no child that it does not know of.
@@ -70,7 +73,7 @@ def _open_pidfd(pid: int) -> int | None:
 
 
 def _detach(keep: set[int | None]) -> None:
-    """Signals to the job must not end the watcher, nor pipes stay open for its sake."""
+    """Leave the job's session and pipes, so that its signals don't end us, nor we hold it open."""
     os.setsid()
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
         signal.signal(number, signal.SIG_IGN)
@@ -104,13 +107,17 @@ def _sender(connection: socket.socket) -> int:
 
 
 def _found_by_the_kernel(pid: int, pidfd: int | None) -> ExitStatus | None:
-    """Until the parent has waited for it, /proc has the status. From Linux 6.15, the pidfd then."""
-    import fcntl
+    """The exit status of a command that did not tell us, as after a crash.
+
+    Until the parent has waited for it, /proc has the status. From Linux 6.15, the pidfd has it
+    then.
+    """
+    import fcntl  # which Windows lacks
 
     with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
         fields = file.read().rpartition(b")")[2].split()
         if fields[0] == b"Z":
-            return ExitStatus(os.waitstatus_to_exitcode(int(fields[49])))
+            return ExitStatus(os.waitstatus_to_exitcode(int(fields[_EXIT_CODE_FIELD])))
     with contextlib.suppress(OSError):
         if pidfd is not None:
             answer = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))

@@ -1,4 +1,4 @@
-"""The script's device. Nothing here initialises one.
+"""The script's GPU or other accelerator. Nothing here initialises one.
 
 It goes through `torch.cuda` and its like. `torch.accelerator` is absent before torch 2.6, and there
 starts the driver when asked for the device. `torch.Event.record` keeps the GIL while the queue is
@@ -12,7 +12,7 @@ from typing import Any
 
 
 def _device_module() -> Any:
-    """That of the accelerator which the imported torch was built for, present or not."""
+    """`torch.cuda` or its like, for the accelerator that torch was built for, present or not."""
     torch = sys.modules.get("torch")
     if not torch:
         return None
@@ -24,7 +24,10 @@ def _device_module() -> Any:
 
 
 def initialised_check() -> Callable[[], bool] | None:
-    """None where there is no device to time, or only MPS, whose events wait for the device."""
+    """The function that says whether the device is in use, or None if none can be timed.
+
+    MPS can't, since its events wait for the device.
+    """
     return getattr(_device_module(), "is_initialized", None)
 
 
@@ -50,7 +53,7 @@ class Accelerator:
         return None
 
     def selected(self) -> contextlib.AbstractContextManager[Any]:
-        """Events switch back to the current device, which would create a context on it."""
+        """Make this the current device. Events switch back to that, and would make a context."""
         if self._module.current_device() == self._index:
             return contextlib.nullcontext()
         switch: contextlib.AbstractContextManager[Any] = self._module.device(self._index)
@@ -71,12 +74,12 @@ class Accelerator:
                 self._module.synchronize(self._index)
 
     def memory_statistics(self) -> Mapping[str, int]:
-        """From torch's allocator. This makes no call to the driver, so any thread may ask."""
+        """The figures of torch's allocator. This calls no driver, so any thread may ask."""
         statistics: Mapping[str, int] = self._module.memory_stats(self._index)
         return statistics
 
     def identify(self) -> None:
-        """NVML numbers devices its own way, so it needs the UUID. Call on the training thread."""
+        """Read the UUID, by which NVML knows the device. Call this on the training thread."""
         if self._module.__name__ == "torch.cuda":
             uuid = getattr(self._module.get_device_properties(self._index), "uuid", None)
             self.uuid = f"GPU-{uuid}" if uuid else None

@@ -14,7 +14,7 @@ from stepwatch.record.lifecycle.watchdog import Watchdog
 from stepwatch.record.memory.resources import ResourceSampler
 from stepwatch.record.native.core import core
 from stepwatch.record.native.signals import signals
-from stepwatch.record.python_profilers import Profilers
+from stepwatch.record.python_profilers import PythonProfilers
 from stepwatch.record.recording import Recording
 from stepwatch.record.spans.span import MAX_NAMES, OVERFLOW_NAME
 from stepwatch.store.frozen import frozen_file, header
@@ -23,24 +23,29 @@ from stepwatch.system.errors import may_pass
 from stepwatch.system.unpatched import getpid, thread
 
 _RESOURCE_INTERVAL_NS = 100_000_000  # at every tick, unless a full log makes them come faster
-_JOB_TIMEOUT_S = 15.0
-_FULL_LOG_TIMEOUT_S = 5.0
+_JOB_TIMEOUT_S = 15.0  # the script's wait for the collector, so that a stuck one can't hang it
+_FULL_LOG_TIMEOUT_S = 5.0  # a loop's wait for room in the log, after which events are dropped
 
 
 class Collector:
-    """There is one while anything records. Its thread starts at the first span or event."""
+    """Gathers events, spans, samples and resources for all of a process's recordings.
+
+    There is one while anything records. Its thread starts at the first span or event.
+    """
 
     def __init__(self) -> None:
         self.recordings: list[Recording] = []
         self._device_timer: DeviceTimer | None = None
-        self._background = CollectorThread(self._tick, self._glance, self._finish_interrupted)
+        self._background = CollectorThread(
+            self._tick, self._read_resources, self._finish_interrupted
+        )
         self._has_failed = self._samples_resources = False
         self._resources: ResourceSampler | None = None
         self._sampled_ns, self._open = 0, builtins.open
         self._notes: list[str] = []
         self._training_thread_id: int | None = None
-        self._profilers = Profilers(self._notes.append)
-        self._watchdog, self._last_resort = Watchdog(core.now_ns()), FrozenStackDumper()
+        self._profilers = PythonProfilers(self._notes.append)
+        self._watchdog, self._frozen_stacks = Watchdog(core.now_ns()), FrozenStackDumper()
 
         facts.take()
         faults.listen(self._notes.append)
@@ -55,12 +60,12 @@ class Collector:
         return self._profilers.has_functions
 
     def before_fork(self) -> None:
-        """After each, our threads pay for a copy of every page that they write to."""
+        """Sample less often, since after each fork our threads pay to copy the pages they write."""
         self._profilers.count_fork()
         self._background.slow_down()
 
     def time_device(self) -> None:
-        """Call once torch is imported."""
+        """Start timing the GPU, if one comes into use. Call this once torch is imported."""
         self._device_timer = DeviceTimer()
         self._device_timer.start()
 
@@ -92,7 +97,7 @@ class Collector:
         self._background.do(lambda: self._tick(everything=True), _JOB_TIMEOUT_S)
 
     def write_before_exec(self) -> None:
-        """With an end, though the call may yet fail."""
+        """Write everything, with an end, though the `exec` may yet fail."""
 
         def write() -> None:
             self._tick()
@@ -123,11 +128,8 @@ class Collector:
         if set(self.recordings) <= set(ending):
             core.stop()
             timer = self._device_timer
-            for stop in (
-                timer.stop if timer else int,
-                self._profilers.stop,
-                self._last_resort.close,
-            ):
+            stop_timer = timer.stop if timer else int
+            for stop in (stop_timer, self._profilers.stop, self._frozen_stacks.close):
                 with faults.contained("a part of recording"):
                     stop()
         return core.now_ns()
@@ -137,6 +139,7 @@ class Collector:
 
     @faults.guarded("starting to record")
     def wake(self) -> None:
+        """Start sampling and collecting. The core calls this at the first span or event."""
         self._samples_resources = not any(each.worker for each in self.recordings)
         self._training_thread_id = thread.get_native_id()
         self._watchdog.start_ns = core.now_ns()
@@ -145,7 +148,7 @@ class Collector:
 
     @faults.guarded("waiting for room")
     def _wait_for_room(self) -> None:
-        """Only a loop of a few microseconds a step outruns the collector. Nothing is dropped."""
+        """Hold the script until the log is emptied, which only a loop of microseconds needs."""
         if not (
             self._background.is_current or self._background.do(self._tick, _FULL_LOG_TIMEOUT_S)
         ):
@@ -168,7 +171,7 @@ class Collector:
                 with faults.contained("recording"):
                     recording.finish(now_ns, outcome, even_if_empty=even_if_empty)
 
-    def _glance(self) -> None:
+    def _read_resources(self) -> None:
         core.make_way()
         self._sample_resources(now_ns := core.now_ns())
         for recording in self._open_recordings():
@@ -191,10 +194,10 @@ class Collector:
                 core.make_way()
                 recording.flush(now_ns, everything=everything)
             if ident:
-                self._put_off_last_resort(ident)
+                self._postpone_stack_dump(ident)
 
     def _watch(self, now_ns: int) -> int | None:
-        """Return the training thread, if there is one."""
+        """Look for a hang, and return the training thread, if there is one."""
         recordings = self._open_recordings()
         position = recordings[0].position() if recordings else None
         if not position or identity.is_loader_worker() or not core.is_recording():
@@ -207,12 +210,12 @@ class Collector:
                 recording.add_record(stall)
         return ident
 
-    def _put_off_last_resort(self, ident: int) -> None:
+    def _postpone_stack_dump(self, ident: int) -> None:
         if rank := identity.rank_and_world_size():
-            self._last_resort.put_off(self._watchdog.limit_ns / 1e9)
+            self._frozen_stacks.postpone(self._watchdog.limit_ns / 1e9)
             for recording in self._open_recordings()[:1]:
                 path = frozen_file(recording.launch_file.parent, rank[0], getpid())
-                prepare = functools.partial(self._last_resort.prepare, path, header(ident))
+                prepare = functools.partial(self._frozen_stacks.prepare, path, header(ident))
                 recording.in_folder("watching for hangs", prepare)
 
     @contextmanager
@@ -260,18 +263,15 @@ class Collector:
                 recording.add_note(note)
 
     def _only_trains_on_the_cpu(self) -> bool:
-        """Otherwise samples divide more than single phases: an evaluation, or a device's idling."""
+        """Whether samples only have to divide single phases, and no evaluation or GPU's idling."""
         positions = filter(None, (each.position() for each in self.recordings))
         has_device = self._device_timer and self._device_timer.accelerator
         return not (has_device or any(each.is_evaluating for each in positions))
 
     def _take_device_slices(self) -> DeviceSlices | None:
-        timer = self._device_timer
-        return (
-            DeviceSlices(timer.thread, packed)
-            if timer and (packed := timer.take_slices())
-            else None
-        )
+        if (timer := self._device_timer) and (packed := timer.take_slices()):
+            return DeviceSlices(timer.thread, packed)
+        return None
 
     def _sample_resources(self, now_ns: int) -> None:
         # psutil would use up a mock that the script has put there for a while.

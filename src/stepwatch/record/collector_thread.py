@@ -13,12 +13,16 @@ from stepwatch.system.unpatched import thread, time
 
 Job = Callable[[], None]
 
-_TICK_S, _PATIENCE_NS = 0.8, 150_000_000  # with time to write, a kill loses under a second
+# Between flushes, and the longest that one gives way to the script. A kill loses under a second.
+_TICK_S, _PATIENCE_NS = 0.8, 150_000_000
 _FIRST_GLANCE_S = 0.2  # so that a run of seconds shows how its memory grows
+_GLANCE_GROWTH = 1.1  # of the time between glances, at each of them and at each fork
 _LAST_JOB_S = 2.0  # by when the signal has ended the process in any case
 
 
 class CollectorThread:
+    """Runs the collector's periodic tick, and the jobs that other threads hand it."""
+
     def __init__(self, tick: Job, glance: Job, before_dying: Job) -> None:
         """`glance` is a cheap job that comes between the ticks of a young run."""
         self._tick, self._glance, self._before_dying = tick, glance, before_dying
@@ -38,7 +42,7 @@ class CollectorThread:
         return self._has_thread
 
     def slow_down(self) -> None:
-        self._glance_s = min(_TICK_S, self._glance_s * 1.1)
+        self._glance_s = min(_TICK_S, self._glance_s * _GLANCE_GROWTH)
 
     def stop(self) -> None:
         signals.allow_death()
@@ -50,7 +54,7 @@ class CollectorThread:
         return thread.get_ident() == self._thread_id
 
     def do(self, job: Job, timeout_s: float) -> bool:
-        """Return whether the job was done in time. Ctrl-C and the like are raised after it."""
+        """Have a job done, and return whether it was in time. Ctrl-C is raised only after it."""
         if not self._has_thread or self.is_current:
             self._do_now(job)
             return True
@@ -67,6 +71,8 @@ class CollectorThread:
         return done.is_set
 
     def _delay_death(self) -> None:
+        """Have a fatal signal wait until the last records are written."""
+
         def wait() -> None:
             if core.idle(signals.wait_for_death, (turn, core.own_threads)):
                 self.do(self._before_dying, _LAST_JOB_S)

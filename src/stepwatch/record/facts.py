@@ -1,10 +1,12 @@
-"""Records that hooks make on the script's threads, waiting for the collector."""
+"""The queue of records that hooks make on the script's threads, until the collector takes them."""
 
 from collections import deque
 
 from stepwatch.store.records import Record
 
-_pending: deque[Record] = deque(maxlen=4096)
+_MAX_PENDING = 4096  # so that memory stays flat in a process whose collector never starts
+
+_pending: deque[Record] = deque(maxlen=_MAX_PENDING)
 
 add = _pending.append
 

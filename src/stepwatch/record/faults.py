@@ -1,4 +1,4 @@
-"""A fault of ours warns once and switches that part off. Training goes on."""
+"""The guards around our code: a fault warns once and switches that part off. Training goes on."""
 
 import contextlib
 import functools
@@ -26,6 +26,7 @@ def listen(listener: Callable[[str], None] | None) -> None:
 
 
 def warn(message: str) -> None:
+    """Print a warning to stderr, once."""
     # Not `warnings.warn`: scripts turn warnings into errors, or hide them all.
     if message not in _warned:
         _warned.add(message)
@@ -40,7 +41,7 @@ def note(message: str) -> None:
 
 
 def report(part: str, error: Exception) -> None:
-    """Raises the error again if it is the script's own."""
+    """Warn that a part is switched off. An error that is the script's own is raised again."""
     pass_on_if_the_scripts(error)
     message = f"{part} is switched off after an error ({type(error).__name__}: {error})."
     warn(f"{message} Training goes on.")
@@ -49,7 +50,10 @@ def report(part: str, error: Exception) -> None:
 
 
 def pass_on_if_the_scripts(error: Exception) -> None:
-    """Such as a timeout. Python runs a signal's handler wherever the main thread is."""
+    """Raise an error again if one of the script's signal handlers raised it, as for a timeout.
+
+    Python runs a handler wherever the main thread is, which may be inside our code.
+    """
     codes = set()
     for handler in map(signal.getsignal, signal.valid_signals()):
         function = getattr(handler, "func", handler)  # of a partial
@@ -63,13 +67,14 @@ def pass_on_if_the_scripts(error: Exception) -> None:
 
 @uncompiled
 def hide_this_frame(error: BaseException) -> None:
-    """For a wrapper, before a bare `raise`. From Python 3.11, the traceback then leaves it out."""
+    """Take a wrapper's frame out of a traceback, before a bare `raise`. It needs Python 3.11."""
     if error.__traceback__:
         error.__traceback__ = error.__traceback__.tb_next
 
 
 @contextlib.contextmanager
 def contained(part: str) -> Iterator[None]:
+    """Report an exception in the block as a fault of that part, and go on after the block."""
     try:
         yield
     except Exception as error:
@@ -79,7 +84,7 @@ def contained(part: str) -> Iterator[None]:
 def guarded(
     part: str,
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result | None]]:
-    """For a hook. After a fault it does nothing, as do the part's others, and gives None."""
+    """Decorate a hook so that after a fault it, and the part's other hooks, only return None."""
 
     def decorate(hook: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result | None]:
         @functools.wraps(hook)

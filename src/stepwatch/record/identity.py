@@ -14,13 +14,13 @@ _remembered_in, _first_process = 0, getpid()
 
 
 def remember(rank: tuple[int, int] | None) -> None:
-    """A short job may have destroyed its process group before anything is written."""
+    """Keep the rank and world size, since the group may be destroyed before the first write."""
     global _remembered, _remembered_in
     _remembered, _remembered_in = rank, getpid()
 
 
 def is_in_a_group() -> bool:
-    """Whether this process, and not the one that it was forked from, has joined one."""
+    """Whether this process, and not one that it was forked from, has joined a process group."""
     return bool(_remembered) and _remembered_in == getpid()
 
 
@@ -39,7 +39,7 @@ def attempt() -> int:
 
 
 def rank_and_world_size() -> tuple[int, int] | None:
-    """None unless this process is known to be one of several ranks."""
+    """The rank and world size, or None unless this process is known to be one of several ranks."""
     # Tests replace torch's functions, and our threads have been told of any group.
     distributed = None if is_own_thread() else sys.modules.get("torch.distributed")
     try:
@@ -68,7 +68,7 @@ def is_loader_worker() -> bool:
 
 
 def library_versions() -> dict[str, str]:
-    """Of the libraries that the script has imported."""
+    """The versions of Python, and of the training libraries that the script has imported."""
     versions = {"python": sys.version.split()[0]}
     for name in ("torch", "lightning", "pytorch_lightning", "transformers"):
         if version := getattr(sys.modules.get(name), "__dict__", {}).get("__version__"):

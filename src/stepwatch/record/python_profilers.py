@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from stepwatch.record.spans.function_profiles import FunctionProfiles
 
 
-class Profilers:
+class PythonProfilers:
+    """The two profilers of Python code, the stack sampler and cProfile, for all recordings."""
+
     def __init__(self, add_note: Callable[[str], None]) -> None:
         self._add_note = add_note
         self._sampler: StackSampler | None = None
@@ -25,9 +27,10 @@ class Profilers:
         return self._functions is not None
 
     def fit(self, recordings: list[Recording], *, may_sample: bool) -> None:
-        """Overlapping runs share one sampler, at the highest rate that any has set."""
+        """Switch each on or off. Overlapping runs share a sampler, at the highest rate of any."""
         spans = [name for each in recordings for name in each.settings.functions]
         if spans and not self._functions:
+            # It loads cProfile, whose `import profile` may find a script of that name.
             from stepwatch.record.spans.function_profiles import FunctionProfiles
 
             self._functions = FunctionProfiles(self._add_note)

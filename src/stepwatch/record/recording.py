@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
-
 from stepwatch.record import identity
 from stepwatch.record.lifecycle.collectives import collectives
 from stepwatch.record.loader_worker import WorkerMeter
@@ -26,12 +24,15 @@ from stepwatch.system.unpatched import time
 
 # Spans and resources are written less often as the run ages, so that a week's run stays small.
 _INTERVAL_SHARE_OF_AGE = 1 / 30
+# A young run's are not written at every reading, and a kill loses five minutes of them at most.
 _MIN_INTERVAL_NS, _MAX_INTERVAL_NS = 150_000_000, 300_000_000_000
 _MERGING_SHARE_OF_AGE = 1 / 5  # for the samples of workers and other threads
-_MAX_UNSENT = 4096
+_MAX_UNSENT = 4096  # records, so that memory stays flat in a process that never gets a file
 
 
 class Recording:
+    """The records of one process in one run, from the collector's hands to the writer's."""
+
     def __init__(
         self,
         launch_file: Path,
@@ -52,7 +53,7 @@ class Recording:
         self._id = own_launch.owner if own_launch else this_process(self._started_at)
         self._timeline = StepTimeline(core.now_ns())
         self.totals, self.position = self._timeline.totals, self._timeline.position
-        self._outbox: WriterThread | None = None
+        self._writer: WriterThread | None = None
         self._info: records.Process | None = None
         self._pending: list[Record] = []
         self._notes: set[str] = set()
@@ -68,7 +69,7 @@ class Recording:
 
     @property
     def is_open(self) -> bool:
-        return not self._outbox or self._outbox.is_open
+        return not self._writer or self._writer.is_open
 
     def add_events(self, events: bytes, samples: list[Sample]) -> None:
         wanted = samples if self.settings.sample_rate != 0 else []
@@ -88,7 +89,7 @@ class Recording:
         self._resources = combine_samples(self._resources, sample) if self._resources else sample
 
     def keep_resources(self, now_ns: int) -> None:
-        """Between flushes. Otherwise the next reading would be merged with this one."""
+        """Queue a reading between flushes, or the next one would be merged with it."""
         if self._resources and self._is_due(self._summarised_ns, _INTERVAL_SHARE_OF_AGE, now_ns):
             self.add_record(self._resources)
             self._resources = None
@@ -104,7 +105,7 @@ class Recording:
             self._pending.append(record)
 
     def add_stage(self, stage: records.Stage) -> None:
-        """The spans so far are the previous stage's."""
+        """Begin a trainer's stage. The spans and samples so far are the previous stage's."""
         self._has_content = True
         self._summarise(stage.time_ns)
         self._add_samples(stage.time_ns, merged_too=True)
@@ -120,9 +121,9 @@ class Recording:
         self._pending.append(records.Signal(number))
 
     def in_folder(self, name: str, chore: Callable[[], None]) -> None:
-        """For work that a stalled file system would block. It is dropped until there is a file."""
-        if self._outbox:
-            self._outbox.do(name, chore)
+        """Have the writer do work that a stalled disk would block, once there is a file."""
+        if self._writer:
+            self._writer.do(name, chore)
 
     def flush(self, now_ns: int, *, everything: bool) -> None:
         self._empty_inbox()
@@ -139,8 +140,8 @@ class Recording:
             self._send()
         if self.on_tick:
             self.on_tick()
-        if everything and self._outbox:
-            self._outbox.wait()
+        if everything and self._writer:
+            self._writer.wait()
 
     def finish(self, now_ns: int, outcome: Outcome, *, even_if_empty: bool) -> None:
         outcome = "interrupted" if self._was_signalled else outcome
@@ -155,8 +156,8 @@ class Recording:
             self._add_progress(with_calls=True)
             self._pending.append(records.End(now_ns, outcome))
             self._send(final=True)
-        if self._outbox:
-            self._outbox.close()
+        if self._writer:
+            self._writer.close()
         if self._own_launch:
             end_launch(self.launch_file, self._own_launch, outcome)
 
@@ -180,7 +181,7 @@ class Recording:
 
     def _is_worth_a_file(self, rows: list[records.Rows]) -> bool:
         is_kept_worker = self.worker is not None and self.worker.is_kept
-        self._has_content |= bool(self._spans) or _beyond_lead(rows) or is_kept_worker
+        self._has_content |= bool(self._spans) or _has_more_than_set_up(rows) or is_kept_worker
         return self._has_content
 
     def _is_due(self, last_ns: int, share_of_age: float, now_ns: int) -> bool:
@@ -211,42 +212,39 @@ class Recording:
         if info != self._info:
             pending.insert(0, info)
             self._info = info
-        if not self._outbox:
-            self._outbox = WriterThread(self.launch_file.parent, self._is_wanted, self._warns)
+        if not self._writer:
+            self._writer = WriterThread(self.launch_file.parent, self._is_wanted, self._warns)
         core.make_way()
-        self._outbox.send(pending, info.rank)
+        self._writer.send(pending, info.rank)
         if final or self._profiles.is_unsaved:  # a save that is under way may yet fail
-            self._outbox.do("saving function profiles", lambda: self._profiles.save(final=final))
+            self._writer.do("saving function profiles", lambda: self._profiles.save(final=final))
 
     def _describe(self) -> records.Process:
-        rank, versions = identity.rank_and_world_size(), identity.library_versions()
-        if self._info:
-            number, size = rank or (self._info.rank, self._info.world_size)
-            return msgspec.structs.replace(
-                self._info, rank=number, world_size=size, versions=versions
-            )
+        known = self._info
+        earlier = (known.rank, known.world_size) if known else (0, 1)
+        rank, world_size = identity.rank_and_world_size() or earlier
         return records.Process(
             id=self._id,
-            parent_pid=os.getppid(),
-            rank=rank[0] if rank else 0,
+            parent_pid=known.parent_pid if known else os.getppid(),
+            rank=rank,
             started_at=self._started_at,
             started_ns=self._started_ns,
             core=CORE_NAME,
-            versions=versions,
-            world_size=rank[1] if rank else 1,
-            attempt=identity.attempt(),
+            versions=identity.library_versions(),
+            world_size=world_size,
+            attempt=known.attempt if known else identity.attempt(),
         )
 
     def _warns(self) -> bool:
-        """Workers, new ones in each epoch, would repeat their parent's warning."""
+        """Whether to warn if writing fails. Workers would repeat their parent's warning."""
         return not (self.inherited and identity.is_helper()) or identity.is_in_a_group()
 
     def _is_wanted(self) -> bool:
-        """A child can outlive the `profile()` block that it was started in."""
+        """Whether to go on writing. A child can outlive the `profile()` block that started it."""
         launch = read_launch(self.launch_file) if self.inherited else None
         return not (launch and launch.in_process and launch.end)
 
 
-def _beyond_lead(changes: list[records.Rows]) -> bool:
+def _has_more_than_set_up(changes: list[records.Rows]) -> bool:
     """Whether a thread has more than its first row, which is always set-up."""
     return any(change.first or len(change.packed) > ROW.size for change in changes)

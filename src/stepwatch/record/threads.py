@@ -5,13 +5,12 @@ finalizers there. So they wait only through `core.idle`, which lets collections 
 """
 
 import contextlib
-import functools
 import os
 import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from stepwatch.record import faults
 from stepwatch.record.native.core import core
@@ -31,7 +30,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def start_thread(work: Callable[[], None], part: str, on_fault: Callable[[], object] = int) -> bool:
-    """Return False if no thread can be had, as while the interpreter shuts down.
+    """Run `work` on a new thread of ours. Return False if none can be had, as at shutdown.
 
     The thread is unknown to `threading`, since scripts join every thread that they find there.
     """
@@ -54,7 +53,7 @@ def start_thread(work: Callable[[], None], part: str, on_fault: Callable[[], obj
 
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """A new thread inherits that. The script's signals must interrupt the script's threads."""
+    """Block signals while a thread starts, so that they only interrupt the script's threads."""
     if not _set_mask:
         yield
         return
@@ -73,27 +72,20 @@ def is_own_thread() -> bool:
 stderr.is_own_thread = is_own_thread
 
 
-def with_usual_thresholds(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For the script's calls that read or set the thresholds of collections."""
-
-    @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        return core.with_usual_thresholds(function, args)
-
-    return call
-
-
 def sleep(seconds: float) -> None:
+    """Like `time.sleep`, and lets garbage collections start meanwhile."""
     core.idle(time.sleep, (seconds,))
 
 
-class _Bell:
+class _Wakeup:
+    """A lock by which any thread wakes one that waits."""
+
     def __init__(self) -> None:
         self._lock = thread.allocate_lock()
         self._lock.acquire()
 
-    def ring(self) -> None:
-        with contextlib.suppress(RuntimeError):  # nobody has heard it since the last time
+    def notify(self) -> None:
+        with contextlib.suppress(RuntimeError):  # nobody has woken since the last time
             self._lock.release()
 
     def wait(self, timeout_s: float | None) -> bool:
@@ -105,34 +97,34 @@ class ThreadEvent:
     """Like `threading.Event`, for one waiter."""
 
     def __init__(self) -> None:
-        self._bell = _Bell()
+        self._wakeup = _Wakeup()
         self.is_set = False
 
     def set(self) -> None:
         self.is_set = True
-        self._bell.ring()
+        self._wakeup.notify()
 
     def wait(self, timeout_s: float | None = None) -> bool:
-        return self.is_set or self._bell.wait(timeout_s)
+        return self.is_set or self._wakeup.wait(timeout_s)
 
 
 class Mailbox(Generic[_Item]):
     """Like `queue.SimpleQueue`, for one reader."""
 
     def __init__(self) -> None:
-        self._bell, self._items = _Bell(), deque[_Item]()
+        self._wakeup, self._items = _Wakeup(), deque[_Item]()
 
     def __bool__(self) -> bool:
         return bool(self._items)
 
     def put(self, item: _Item) -> None:
         self._items.append(item)
-        self._bell.ring()
+        self._wakeup.notify()
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Return whether there is an item."""
         while not self._items:
-            if not self._bell.wait(timeout_s):
+            if not self._wakeup.wait(timeout_s):
                 return False
         return True
 

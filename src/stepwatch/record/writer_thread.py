@@ -14,11 +14,14 @@ from stepwatch.system.errors import may_pass
 # Frames and rank, a chore's name, a waiter, or the end.
 _Item = tuple[bytes, int] | str | ThreadEvent | None
 
-_MAX_BACKLOG_BYTES = 16 << 20
-_TIMEOUT_S, _RETRY_S = 5.0, 0.5
+_MAX_BACKLOG_BYTES = 16 << 20  # so that a stalled disk can't make memory grow
+_TIMEOUT_S = 5.0  # the wait for a write, so that a stalled disk can't hold up the exit
+_RETRY_S = 0.5  # after an error that may pass, such as a lack of file descriptors
 
 
 class WriterThread:
+    """The thread that appends a recording's frames to its file, and does its other file work."""
+
     def __init__(
         self, folder: Path, is_wanted: Callable[[], bool], warns: Callable[[], bool]
     ) -> None:
@@ -43,7 +46,7 @@ class WriterThread:
         self._put((encoded, rank))
 
     def do(self, name: str, chore: Callable[[], None]) -> None:
-        """After all that was sent. It takes the place of a chore of that name that still waits."""
+        """Queue a chore after all that was sent, in place of any of that name that still waits."""
         self._chores[name] = chore
         self._put(name)
 
@@ -97,7 +100,7 @@ class WriterThread:
         self._written_bytes += len(encoded)
 
     def _append(self, encoded: bytes, rank: int) -> None:
-        """Tries again until the backlog or the process's end makes us give up."""
+        """Append, and retry until the backlog or the process's end makes us give up."""
         while self.is_open:
             try:
                 self._file.append(encoded, rank)

@@ -107,9 +107,9 @@ def test_a_fork_and_the_scripts_own_timer_are_left_alone(workspace):
 SUSPENDED = """
 import os, sys, time
 from pathlib import Path
-from stepwatch.record.lifecycle.frozen_stacks import LastResort
-resort, file = LastResort(), Path("stacks")
-resort.put_off(1), resort.prepare(file, b"header")
+from stepwatch.record.lifecycle.frozen_stacks import FrozenStackDumper
+dumper, file = FrozenStackDumper(), Path("stacks")
+dumper.postpone(1), dumper.prepare(file, b"header")
 while "<lambda>" not in [frame.f_code.co_name for frame in sys._current_frames().values()]:
     time.sleep(0.01)  # the watching thread needs the GIL to start
 {}

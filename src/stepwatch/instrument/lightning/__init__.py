@@ -1,1 +1,1 @@
-"""Turns what a Lightning Trainer does into stages, spans and events."""
+"""The hooks for Lightning: `trainer.py` patches the Trainer, and `actions.py` reads its names."""

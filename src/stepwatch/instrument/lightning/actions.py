@@ -39,13 +39,14 @@ _OWNERS = ("[Callback]", "[LightningModule]", "[LightningDataModule]", "[Strateg
 
 
 def split_name(name: str) -> tuple[str, str, str]:
-    """The kind of its owner, the owner and the hook. A callback's key can hold dots."""
+    """Split an action's name into the kind of owner, the owner (with any dots) and the hook."""
     kind = next((each for each in _OWNERS if name.startswith(each)), "")
     owner, _, hook = name.removeprefix(kind).rpartition(".")
     return kind, owner, hook
 
 
 def timer_for(name: str, trainer: Any) -> Timer:
+    """The context manager that times one of Lightning's actions, in the right phase."""
     kind, owner, hook = split_name(name)
     if name in _BARE:
         return TrainerCall(name, *_BARE[name])
@@ -66,7 +67,7 @@ def timer_for(name: str, trainer: Any) -> Timer:
 
 
 def _step(name: str, hook: str, trainer: Any) -> Timer:
-    """Lightning names only the strategy's call of it."""
+    """A timer for a step, with a span for the module's method, which Lightning does not name."""
     inner = span(f"[LightningModule]{type(trainer.lightning_module).__name__}.{hook}")
     if hook == "training_step":
         return _Nested(TrainerCall(name, rows.FORWARD), inner)
@@ -77,7 +78,7 @@ def _step(name: str, hook: str, trainer: Any) -> Timer:
 
 
 def _hook(name: str, holder: Any, hook: str) -> Timer:
-    """Most hooks are Lightning's empty ones, and are not worth an event."""
+    """A timer for a hook. Most are Lightning's empty ones, and get a span but no event."""
     module = "" if hook in stored(holder) else _module_of(defined(type(holder), hook))
     is_empty = module.endswith((".core.hooks", ".callbacks.callback")) and "lightning" in module
     return span(name) if is_empty else TrainerCall(name, rows.HOOKS)
@@ -93,7 +94,7 @@ def _of_callbacks(key: str, hook: str, trainer: Any) -> Timer:
 
 
 def _has_key(callback: Any, key: str) -> bool:
-    """A `state_key` of the script's own is not asked for."""
+    """Whether that is the callback's `state_key`. A property of the script's own is not called."""
     found = defined(type(callback), "state_key")
     if type(found) is str:
         return found == key
@@ -106,6 +107,8 @@ def _module_of(function: object) -> str:
 
 
 class _Nested:
+    """Two timers, one inside the other."""
+
     __slots__ = ("_inner", "_outer")
 
     def __init__(self, outer: Timer, inner: Timer) -> None:
@@ -122,7 +125,7 @@ class _Nested:
 
 
 class _InTurn:
-    """Callbacks that share a key are always called one after another."""
+    """The timers of callbacks that share a key, which Lightning always calls one after another."""
 
     def __init__(self, timers: list[Timer]) -> None:
         self._next: Callable[[], Timer] = itertools.cycle(timers).__next__
@@ -138,6 +141,8 @@ class _InTurn:
 
 
 class _UsersAction:
+    """The timer for a name of the script's own, as a context manager or a decorator."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -157,7 +162,7 @@ class _UsersAction:
 def decorated(
     function: Callable[..., Any], timer_of: Callable[[str], Timer], name: str
 ) -> Callable[..., Any]:
-    """The timer is asked for at each call, which may be in compiled code."""
+    """Wrap a function in a timer, which is looked up at each call, as compiled code needs."""
 
     @functools.wraps(function)
     @uncompiled_wrapper

@@ -11,7 +11,7 @@ from typing import Any
 
 from stepwatch.instrument import trainer_stages, versions
 from stepwatch.instrument.lightning.actions import LIGHTNING_PACKAGES, Timer, timer_for
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.instrument.torch import compiling
 from stepwatch.instrument.trainer_stages import TrainerCall, timed
 from stepwatch.record import faults
@@ -22,11 +22,9 @@ from stepwatch.record.spans.span import MAX_NAMES, span
 from stepwatch.store import rows
 from stepwatch.store.records import SANITY_CHECK
 
-_Function = Callable[..., Any]
-
 
 class Timers(dict[str, Timer]):
-    """One for each of Lightning's names, made when it is first asked for."""
+    """The timer for each of Lightning's action names, made when it is first asked for."""
 
     def __init__(self, trainer: Any = None) -> None:
         self.trainer = trainer
@@ -44,7 +42,7 @@ class Timers(dict[str, Timer]):
 
 
 def watch_stage(patches: Patches, trainer: Any) -> Timers:
-    """One call of fit, validate, test or predict, until `patches` are undone."""
+    """Record one call of fit, validate, test or predict, until `patches` are undone."""
     if not versions.may_hook(package_of(trainer) or "torch"):
         return Timers()
     name, model = trainer.state.fn.value, trainer.lightning_module
@@ -99,22 +97,22 @@ def install(patches: Patches) -> None:
 
 
 def _watch_trainers(patches: Patches, trainer_type: type) -> None:
-    """For Trainers that were not given a StepwatchProfiler."""
+    """Record the stages of Trainers that were not given a StepwatchProfiler."""
 
     def watching(trainer: Any) -> Any:
         def put_back() -> None:
-            if type(trainer.profiler) is _Beside:
+            if type(trainer.profiler) is _ProfilerProxy:
                 trainer.profiler = theirs
 
         own, theirs = Patches(), trainer.profiler
         with faults.contained("watching Lightning"):
-            trainer.profiler = _Beside(theirs, watch_stage(own, trainer))
+            trainer.profiler = _ProfilerProxy(theirs, watch_stage(own, trainer))
         own.on_undo(put_back)
         return _ending_with(own.undo)
 
     def run(trainer: Any) -> Any:
         profiler_type = type(trainer.profiler)
-        is_ours = profiler_type is _Beside or hasattr(profiler_type, "_watches_its_trainer")
+        is_ours = profiler_type is _ProfilerProxy or hasattr(profiler_type, "_watches_its_trainer")
         # One that another's callback runs is that callback's time.
         is_wanted = core.is_recording() and not is_ours and not trainer_stages.current_stage()
         return watching(trainer) if is_wanted else None
@@ -134,9 +132,9 @@ def package_of(trainer: Any) -> str | None:
 
 
 def on_failure(patches: Patches, trainer: Any, call: Callable[[BaseException], None]) -> None:
-    """Lightning tells a profiler nothing of an exception, Ctrl-C or SIGTERM."""
+    """Have `call` told of an exception, Ctrl-C or SIGTERM, of which no profiler hears."""
 
-    def wrap(original: _Function) -> _Function:
+    def wrap(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         def on_exception(failed: Any, exception: BaseException) -> None:
             try:
@@ -153,13 +151,13 @@ def on_failure(patches: Patches, trainer: Any, call: Callable[[BaseException], N
     else:  # Lightning 2.2 tells the strategy after the callbacks
         patches.wrap(type(trainer.strategy), "on_exception", wrap)
     if hasattr(trainer.strategy.launcher, "_wrapping_function"):  # which has no such handling
-        from multiprocessing.util import Finalize
+        from multiprocessing.util import Finalize  # which Lightning has loaded by now
 
         at_exit = Finalize(None, lambda: call(sys.exc_info()[1] or SystemExit(1)), exitpriority=0)
         patches.on_undo(at_exit.cancel)
 
 
-class _Beside:
+class _ProfilerProxy:
     """Stands in for the Trainer's own profiler, and passes everything on to it."""
 
     def __init__(self, theirs: Any, timers: Timers) -> None:
@@ -200,5 +198,5 @@ class _Beside:
         setattr(self._theirs, name, value)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        """A copy of the Trainer holds nothing of ours."""
+        """Pickle as the Trainer's own profiler, so that a copy holds nothing of ours."""
         return operator.getitem, ([self._theirs], 0)

@@ -4,27 +4,29 @@ import functools
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.record import faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.uncompiled import uncompiled
 from stepwatch.record.steps import sources
 from stepwatch.store.trace_names import FETCH_NAME, encoded
 
-_Function = Callable[..., Any]
+_MAX_CACHED_NAMES = 4096  # a script may put the step's number into each name
 
 
 class TraceAnnotations:
-    """All ranges end with their window: one that ended in the next would write to freed memory."""
+    """The named ranges in one window's trace, both ours and the script's `record_function`s.
+
+    All end with their window, since one that ended in the next would write to freed memory.
+    """
 
     def __init__(self, for_nvtx: bool, marks_steps: bool = True) -> None:
         torch = sys.modules["torch"]
         self._begin = torch._C._autograd._record_function_with_args_enter
         self._end = torch._C._autograd._record_function_with_args_exit
-        self._encode = str if for_nvtx else functools.lru_cache(4096)(encoded)
+        self._encode = str if for_nvtx else functools.lru_cache(_MAX_CACHED_NAMES)(encoded)
         self._thread = threading.get_ident()
         self._own: dict[object, list[Any]] = {}
         # Ending a range twice does no harm. NVTX keeps no ranges, and its windows have no cap.
@@ -64,6 +66,7 @@ class TraceAnnotations:
 
     @faults.guarded("naming spans in windows")
     def change(self, key: object, name: str, begins: bool) -> None:
+        """Begin a range, or end the latest that began under that key."""
         if threading.get_ident() != self._thread:
             return
         if begins:
@@ -83,7 +86,7 @@ class TraceAnnotations:
         while ranges:
             self._end(ranges.pop())
 
-    def _wrap_enter(self, original: _Function) -> _Function:
+    def _wrap_enter(self, original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         @uncompiled
         def __enter__(record: Any) -> Any:

@@ -2,19 +2,16 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.record import facts, faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import Event
 from stepwatch.record.native.uncompiled import uncompiled_wrapper
 from stepwatch.record.sampling.code_facts import describe_function, package_of_file
 from stepwatch.store.records import Saver
-
-_Function = Callable[..., Any]
 
 # Public savers, and what they call, which catches the copies that we can't replace.
 _SAVERS = {
@@ -29,13 +26,13 @@ _SAVERS = {
         ("_save_state_dict",),
     ),
 }
-_MAX_CALLERS = 32
+_MAX_CALLERS = 32  # places that are noted, so that generated code can't fill the run folder
 
 
 def install(patches: Patches) -> None:
     callers: set[tuple[str, int]] = set()
 
-    def wrap(original: _Function) -> _Function:
+    def wrap(original: AnyFunction) -> AnyFunction:
         @uncompiled_wrapper
         def save(*args: Any, **kwargs: Any) -> Any:  # behind the probe, where Dynamo doesn't look
             if core.is_awake():
@@ -66,7 +63,7 @@ def install(patches: Patches) -> None:
 
 @faults.guarded("finding who saves checkpoints")
 def _note_caller(seen: set[tuple[str, int]]) -> None:
-    """The save itself may be too brief to sample, beside the work that its caller does for it."""
+    """Note the user's line that saves. The save may be too brief for a sample to show it."""
     frame: FrameType | None = sys._getframe(1)
     while frame and package_of_file(frame.f_code.co_filename, frame.f_globals):
         frame = frame.f_back

@@ -8,20 +8,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stepwatch.instrument.patches import Patches
-from stepwatch.instrument.torch.dynamo import note_missing_rules, put_up_all
+from stepwatch.instrument import versions
+from stepwatch.instrument.patches import AnyFunction, Patches, Wrap
 from stepwatch.record import facts, faults
-from stepwatch.record.native.core import core
+from stepwatch.record.native.core import CORE_NAME, core
 from stepwatch.record.native.events import IN_BACKWARD, Event
 from stepwatch.record.native.uncompiled import uncompiled
 from stepwatch.store.records import Compile, storable
 
-_Function = Callable[..., Any]
+_MAX_GUARD_LENGTH = 300  # characters, since a guard can quote a value of any length
 
-_MAX_GUARD_LENGTH = 300
+_before_first_compile: list[Callable[[], object]] = []
 
 
 class _Compiles:
+    """Makes a record of each compilation, with the guard whose failure caused it."""
+
     def __init__(self) -> None:
         self._failures_seen = self._count_failures()
         self._started = Compile(0, 0, "", False)
@@ -32,7 +34,11 @@ class _Compiles:
         is_tracing = trigger == "DYNAMO" and bool(arguments or number)
         self._started = Compile(core.now_ns(), 0, str(number), is_tracing)
         self._read_failures()
-        note_missing_rules()
+        # Said here, since Dynamo's rules are installed in every script that has an optimizer.
+        versions.may_rely_on_torch(
+            "Spans cost more, and a graph break inside one that was made outside compiled code may "
+            "leave its function uncompiled."
+        )
 
     def end(self, arguments: Any = None) -> None:
         self._started.end_ns = core.now_ns()
@@ -40,7 +46,7 @@ class _Compiles:
         facts.add(self._started)
 
     def _read_failures(self) -> None:
-        """Dynamo logs them just before it begins, or in older versions just after."""
+        """Note a new guard failure. Dynamo logs it just before it begins, or if old just after."""
         seen, self._failures_seen = self._failures_seen, self._count_failures()
         for code, reasons in list(self._failures().items()):
             if new := reasons[seen.get(id(code), 0) :]:  # the newest graph's comes first
@@ -60,13 +66,13 @@ class _Compiles:
 
 
 def _guard_in(reason: str) -> str:
-    """Older versions write a local as `L['name']`, and pad the line before its comment."""
+    """The guard in Dynamo's reason, without the `L['name']` and padding of older versions."""
     line = re.sub(r"\bL\['(\w+)'\]", r"\1", reason.partition("\n")[0])
     return re.sub(r"\s+(#|$)", r"  \1", line).rstrip()[:_MAX_GUARD_LENGTH]
 
 
 def _callers_compile_id() -> object:
-    """Older versions give their callbacks no argument."""
+    """The id of the compilation, from the stack, since older versions give callbacks none."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__") != "torch._dynamo.convert_frame":
         frame = frame.f_back
@@ -75,25 +81,45 @@ def _callers_compile_id() -> object:
     return frame.f_locals.get("compile_id", "") if frame else ""
 
 
+def before_compiling(patches: Patches, make_traceable: Callable[[], object]) -> None:
+    """Call `make_traceable` before Dynamo traces anything, or now if that can't be foreseen.
+
+    The hooks of every step are in C until then, which is faster, but which Dynamo can't trace.
+    """
+    converter = sys.modules.get("torch._dynamo.convert_frame")
+    has_compiled = converter and getattr(converter, "FRAME_COUNTER", True)
+    if has_compiled or CORE_NAME != "c" or not versions.knows_torch():
+        make_traceable()
+    else:
+        _before_first_compile.append(make_traceable)
+        patches.on_undo(_before_first_compile.clear)
+
+
+def _make_hooks_traceable() -> None:
+    while _before_first_compile:
+        _before_first_compile.pop()()
+
+
 def compiling(patches: Patches, dynamo: ModuleType) -> None:
+    """Log the start and end of each compilation."""
     try:
         _log_compiles(patches, dynamo)
     except Exception:
-        put_up_all()  # nothing would announce the first compile
+        _make_hooks_traceable()  # nothing would announce the first compile
         raise
 
 
 def _log_compiles(patches: Patches, dynamo: ModuleType) -> None:
     compiles, graph_task = _Compiles(), sys.modules["torch"]._C._current_graph_task_id
 
-    def logging_first(code: int, note: _Function) -> Callable[[_Function], _Function]:
-        def wrap(original: _Function) -> _Function:
+    def logging_first(code: int, note: AnyFunction) -> Wrap:
+        def wrap(original: AnyFunction) -> AnyFunction:
             @uncompiled
             def run_callbacks(*args: Any) -> Any:
                 # On a device, a backward graph is compiled on autograd's thread.
                 core.mark(code, IN_BACKWARD * (graph_task() != -1))
                 with faults.contained("keeping hooks out of compiled code"):
-                    put_up_all()
+                    _make_hooks_traceable()
                 with faults.contained("reading failed guards"):
                     note(*args[:1])
                 return original(*args)

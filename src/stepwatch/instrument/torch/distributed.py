@@ -2,12 +2,11 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from stepwatch.instrument import versions
-from stepwatch.instrument.patches import Patches, Wrap
+from stepwatch.instrument.patches import AnyFunction, Patches, Wrap
 from stepwatch.instrument.torch import compiling
 from stepwatch.record import facts, faults, identity
 from stepwatch.record.lifecycle.collectives import collectives
@@ -16,10 +15,9 @@ from stepwatch.record.native.events import IN_BACKWARD, Event
 from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.store.records import Parallelism
 
-_Function = Callable[..., Any]
-
 _COLLECTIVES = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter")
-_MESSAGES, _MESSAGES_OF_A_PIPELINE = ("send", "recv", "recv_anysource"), 20
+_MESSAGES = ("send", "recv", "recv_anysource")
+_MESSAGES_OF_A_PIPELINE = 20  # fewer may be a handshake at the start, and not part of each step
 _BARRIER_OF_MESSAGES = "monitored_barrier"
 # Calls that set up a scheme whose ranks differ by design, or whose waiting can't be seen.
 _SCHEMES = {
@@ -47,7 +45,7 @@ def install(patches: Patches) -> None:
 
 
 def _waiting_for_a_group(patches: Patches, torch: ModuleType) -> None:
-    """A script with no process group pays for none of this."""
+    """Patch collectives once there is a process group, so that other scripts pay nothing."""
     c10d, is_watching = sys.modules.get("torch.distributed.distributed_c10d"), False
 
     def on_group(group: Any) -> None:
@@ -63,24 +61,19 @@ def _waiting_for_a_group(patches: Patches, torch: ModuleType) -> None:
                 patches.wrap(torch.autograd, "_engine_run_backward", _wrap_backward)
                 patches.after_import("torch.distributed.fsdp._fully_shard._fsdp_param_group", _fsdp)
 
-    def wrap(original: _Function) -> _Function:
-        @functools.wraps(original)
-        def _update_default_pg(group: Any) -> None:
-            if core.is_recording():
-                on_group(group)  # first, while torch still holds the one before
-            original(group)
-
-        return _update_default_pg
+    def before_a_change(group: Any) -> None:
+        if core.is_recording():
+            on_group(group)  # while torch still holds the one before
 
     if c10d:
-        patches.wrap(c10d, "_update_default_pg", wrap)
+        patches.before(c10d, "_update_default_pg", before_a_change)
         on_group(c10d.GroupMember.WORLD)
 
 
 def _waiting(name: str, *, is_collective: bool = False) -> Wrap:
-    """A collective's first argument is its group."""
+    """A wrapper that logs a call as waiting for other ranks. A collective's `self` is its group."""
 
-    def wrap(original: _Function) -> _Function:
+    def wrap(original: AnyFunction) -> AnyFunction:
         logged = core.Probe(original, Event.SYNC)
 
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,10 +94,13 @@ def _waiting(name: str, *, is_collective: bool = False) -> Wrap:
 
 
 def _collectives(patches: Patches, torch: ModuleType) -> None:
-    """Below the Python functions, which scripts import by name and Dynamo knows by identity."""
+    """Wrap the process group's methods.
+
+    They lie below the Python functions, which scripts import by name and Dynamo knows by identity.
+    """
     distributed, messages = torch.distributed, 0
 
-    def counting(original: _Function) -> _Function:
+    def counting(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         def message(group: Any, /, *args: Any, **kwargs: Any) -> Any:
             nonlocal messages
@@ -115,18 +111,11 @@ def _collectives(patches: Patches, torch: ModuleType) -> None:
 
         return message
 
-    def checking_the_group(original: _Function) -> _Function:
-        @functools.wraps(original)
-        def _verify_params_across_processes(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if group.size() < distributed.get_world_size():
-                facts.add(Parallelism("DDP over a part of the ranks"))
-            return original(group, *args, **kwargs)
+    def as_ddp_starts(group: Any, *args: Any, **kwargs: Any) -> None:
+        if group.size() < distributed.get_world_size():
+            facts.add(Parallelism("DDP over a part of the ranks"))
 
-        return _verify_params_across_processes
-
-    patches.wrap(
-        distributed, "_verify_params_across_processes", checking_the_group
-    )  # as DDP starts
+    patches.before(distributed, "_verify_params_across_processes", as_ddp_starts)
     for name in list(vars(distributed.ProcessGroup)):
         if name.startswith(_COLLECTIVES) or name.endswith("barrier"):
             patches.wrap(distributed.ProcessGroup, name, _waiting(name, is_collective=True))
@@ -138,24 +127,19 @@ def _collectives(patches: Patches, torch: ModuleType) -> None:
 
 
 def _fsdp(patches: Patches, module: ModuleType) -> None:
-    """Where a device's stream waits for a layer's parameters."""
+    """Log FSDP2's copy-out, which is where a device's stream waits for a layer's parameters."""
     patches.wrap(module, "foreach_all_gather_copy_out", _waiting("foreach_all_gather_copy_out"))
 
-    def wrap(original: _Function) -> _Function:
-        @functools.wraps(original)
-        def __init__(*args: Any, **kwargs: Any) -> None:
-            # Without `_hook_first`, the wait at the end of a pass looks like work.
-            if not versions.may_rely_on_torch("FSDP2's ranks are not compared."):
-                facts.add(Parallelism("FSDP2 on this version of torch"))
-            original(*args, **kwargs)
-
-        return __init__
+    def note_unknown_version(*args: Any, **kwargs: Any) -> None:
+        # Without `_hook_first`, the wait at the end of a pass looks like work.
+        if not versions.may_rely_on_torch("FSDP2's ranks are not compared."):
+            facts.add(Parallelism("FSDP2 on this version of torch"))
 
     if not versions.knows_torch():
-        patches.wrap(module.FSDPParamGroup, "__init__", wrap)
+        patches.before(module.FSDPParamGroup, "__init__", note_unknown_version)
 
 
-def _wrap_backward(run: _Function) -> _Function:
+def _wrap_backward(run: AnyFunction) -> AnyFunction:
     @uncompiled_wrapper
     def _engine_run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         handles = [] if compiling.is_on() else _mark_end_of_work(outputs, kwargs)
@@ -170,7 +154,11 @@ def _wrap_backward(run: _Function) -> _Function:
 
 @uncompiled
 def _mark_end_of_work(outputs: Any, options: dict[str, Any]) -> list[Any]:
-    """DDP and FSDP2 wait in a callback at the pass's end. One queued earlier runs before it."""
+    """Log where a backward pass turns from work to waiting, and return the hooks' handles.
+
+    DDP and FSDP2 wait in a callback at the pass's end. Ours is queued earlier, and so runs before
+    it.
+    """
     torch, thread = sys.modules["torch"], core.thread_number()
     is_compiled = getattr(
         sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False
@@ -191,8 +179,8 @@ def _mark_end_of_work(outputs: Any, options: dict[str, Any]) -> list[Any]:
         return [_hook_first(each, queue) for each in outputs if getattr(each, "grad_fn", None)]
 
 
-def _hook_first(tensor: Any, hook: _Function) -> Any:
-    """A tensor's hooks run before its node's, and FSDP2 queues its callback from one of them."""
+def _hook_first(tensor: Any, hook: AnyFunction) -> Any:
+    """Add a hook that runs before the tensor's others, from one of which FSDP2 queues its wait."""
     if not (hooks := getattr(tensor, "_backward_hooks", None)) or not versions.knows_torch():
         return tensor.grad_fn.register_prehook(hook)
     handle = sys.modules["torch"].utils.hooks.RemovableHandle(hooks)
@@ -203,19 +191,15 @@ def _hook_first(tensor: Any, hook: _Function) -> Any:
 
 
 def _schemes(patches: Patches, module: ModuleType) -> None:
+    """Note the use of a parallel scheme whose ranks can't be compared."""
     path, scheme = _SCHEMES[module.__name__]
     owner, _, name = path.rpartition(".")
     is_noted = False
 
-    def wrap(original: _Function) -> _Function:
-        @functools.wraps(original)
-        def set_up(*args: Any, **kwargs: Any) -> Any:
-            nonlocal is_noted
-            if not is_noted:
-                is_noted = True
-                facts.add(Parallelism(scheme))
-            return original(*args, **kwargs)
+    def note_scheme(*args: Any, **kwargs: Any) -> None:
+        nonlocal is_noted
+        if not is_noted:
+            is_noted = True
+            facts.add(Parallelism(scheme))
 
-        return set_up
-
-    patches.wrap(getattr(module, owner) if owner else module, name, wrap)
+    patches.before(getattr(module, owner) if owner else module, name, note_scheme)

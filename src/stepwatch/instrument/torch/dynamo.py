@@ -1,8 +1,8 @@
-"""Teaches Dynamo to leave stepwatch out, so that compiled graphs are the same with and without it.
+"""Rules that have Dynamo leave stepwatch out, so that graphs are the same with and without it.
 
 This holds whether or not anything records, since scripts keep their spans. The rules concern only
 our own functions, so there is nothing to undo. They keep spans in C, which Dynamo can't trace.
-Where one can't be applied, spans get a Python front that Dynamo traces to nothing.
+Where one can't be applied, spans get a Python wrapper that Dynamo traces to nothing.
 """
 
 import contextlib
@@ -13,20 +13,18 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from stepwatch.instrument import versions
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches, Wrap
 from stepwatch.record import faults
 from stepwatch.record.native import uncompiled
-from stepwatch.record.native.core import CORE_NAME, core
+from stepwatch.record.native.core import core
 from stepwatch.record.spans.span import ProfiledSpan, Span, SyncSpan
 from stepwatch.record.steps.sources import iterate
 from stepwatch.system.package import PACKAGE_FOLDER
 
-_Function = Callable[..., Any]
-
 _SPAN_TYPES = (Span, SyncSpan, ProfiledSpan)
 
 
-def teach(dynamo: ModuleType) -> None:
+def install_rules(dynamo: ModuleType) -> None:
     if versions.is_too_old("torch"):
         return
     _apply(_skip_our_frames, dynamo)
@@ -36,17 +34,9 @@ def teach(dynamo: ModuleType) -> None:
         _apply(_make_span_objects_traceable, dynamo)
 
 
-def note_missing_rules() -> None:
-    """For when a recorded script compiles. `teach` runs in every script that has an optimizer."""
-    versions.may_rely_on_torch(
-        "Spans cost more, and a graph break inside one that was made outside compiled code may "
-        "leave its function uncompiled."
-    )
-
-
-def _apply(lesson: Callable[[ModuleType], None], dynamo: ModuleType) -> bool:
-    with faults.contained(f"a rule for torch.compile ({lesson.__name__.strip('_')})"):
-        lesson(dynamo)
+def _apply(rule: Callable[[ModuleType], None], dynamo: ModuleType) -> bool:
+    with faults.contained(f"a rule for torch.compile ({rule.__name__.strip('_')})"):
+        rule(dynamo)
         return True
     return False
 
@@ -62,7 +52,7 @@ def _skip_our_frames(dynamo: ModuleType) -> None:
         else:
             dynamo.eval_frame.skip_code(code)
 
-    def wrap(is_worth_compiling: _Function) -> _Function:
+    def wrap(is_worth_compiling: AnyFunction) -> AnyFunction:
         def has_tensor_in_frame(frame: FrameType) -> Any:
             is_ours = frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
             return not is_ours and is_worth_compiling(frame)
@@ -94,8 +84,8 @@ def _substitute_our_functions(dynamo: ModuleType) -> None:
         _make_functions_traceable(dynamo)
 
 
-def _trace_as(dynamo: ModuleType, function: _Function, call: _Function) -> None:
-    """For torch 2.4. `call` takes and gives Dynamo's variables."""
+def _trace_as(dynamo: ModuleType, function: AnyFunction, call: AnyFunction) -> None:
+    """Have torch 2.4 trace `call` in place of a function. It takes and gives Dynamo's variables."""
     variables, guards = dynamo.variables, dynamo.guards
 
     def build(building: Any, value: object) -> Any:
@@ -106,7 +96,7 @@ def _trace_as(dynamo: ModuleType, function: _Function, call: _Function) -> None:
 
 
 def _ignore_span_objects(dynamo: ModuleType) -> None:
-    """For spans made outside the compiled code, such as `self.timer = stepwatch.span(...)`."""
+    """Have spans that were made outside compiled code, such as `self.timer`, trace to nothing."""
     variable = dynamo.variables.ctx_manager.NullContextVariable
     guard = dynamo.guards.GuardBuilder.TYPE_MATCH
 
@@ -118,10 +108,10 @@ def _ignore_span_objects(dynamo: ModuleType) -> None:
     rules.update(dict.fromkeys(_SPAN_TYPES, null_context))
 
 
-def _when_compiling(substitute: _Function) -> Callable[[_Function], _Function]:
+def _when_compiling(substitute: AnyFunction) -> Wrap:
     is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
 
-    def wrap(original: _Function) -> _Function:
+    def wrap(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         @uncompiled.uncompiled_wrapper
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -143,8 +133,8 @@ def _make_span_objects_traceable(dynamo: ModuleType) -> None:
         Patches().wrap(kind, "__exit__", _when_compiling(lambda span, *exception: None))
 
 
-def optimizer_hooks(torch: ModuleType) -> tuple[_Function, _Function]:
-    """Dynamo traces these with the optimizer's step, so they are in Python and need no rule."""
+def optimizer_hooks(torch: ModuleType) -> tuple[AnyFunction, AnyFunction]:
+    """The hooks before and after an optimizer's step, in a form that Dynamo can trace."""
     is_compiling = torch.compiler.is_dynamo_compiling
     breaks_its_own_graph = tuple(
         optimizer
@@ -152,7 +142,7 @@ def optimizer_hooks(torch: ModuleType) -> tuple[_Function, _Function]:
         if isinstance(optimizer, type) and "_use_grad" in _wrapper_names(optimizer)
     )
 
-    def traceable(hook: _Function) -> _Function:
+    def traceable(hook: AnyFunction) -> AnyFunction:
         @uncompiled.uncompiled_wrapper
         def optimizer_hook(optimizer: object, args: object, kwargs: object) -> Any:
             if not is_compiling():
@@ -172,22 +162,3 @@ def _wrapper_names(optimizer: type) -> Iterator[str]:
     while code := getattr(step, "__code__", None):
         yield code.co_name
         step = getattr(step, "__wrapped__", None)
-
-
-_waiting: list[Callable[[], object]] = []
-
-
-def before_compiling(patches: Patches, put_up: Callable[[], object]) -> None:
-    """Call `put_up` before Dynamo traces anything, or now if that can't be foreseen."""
-    converter = sys.modules.get("torch._dynamo.convert_frame")
-    has_compiled = converter and getattr(converter, "FRAME_COUNTER", True)
-    if has_compiled or CORE_NAME != "c" or not versions.knows_torch():
-        put_up()
-    else:
-        _waiting.append(put_up)
-        patches.on_undo(_waiting.clear)
-
-
-def put_up_all() -> None:
-    while _waiting:
-        _waiting.pop()()

@@ -11,11 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwatch.instrument import versions
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.record import faults
 from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
 
-_Function = Callable[..., Any]
 _End = Callable[[], None]
 Listener = Callable[[Any], _End | None]  # given the module; returns what to call when that ends
 
@@ -24,7 +23,7 @@ _patches = Patches()
 
 
 def listen_to_modules(patches: Patches, listener: Listener) -> None:
-    """On this thread, until `patches` are undone."""
+    """Tell a listener of each module that this thread calls, until `patches` are undone."""
 
     def undo() -> None:
         _listeners.pop(listener, None)
@@ -79,11 +78,11 @@ def _install() -> None:
             _end(ends)
 
     @uncompiled
-    def switch(old: _Function, new: _Function) -> None:
+    def switch(old: AnyFunction, new: AnyFunction) -> None:
         if vars(module_type)["_call_impl"] is old:
             module_type._call_impl = new
 
-    def wrap_switch(set_callback: _Function) -> _Function:
+    def wrap_switch(set_callback: AnyFunction) -> AnyFunction:
         @uncompiled
         def set_eval_frame(callback: Any) -> Any:
             nonlocal compiled_in

@@ -16,7 +16,10 @@ from stepwatch.system.attributes import stored
 
 
 class ModulePaths:
-    """A path starts with its model's class. A second model of that class gets a number."""
+    """The path of each module in its model, such as `Net.encoder.0`.
+
+    A path starts with its model's class. A second model of that class gets a number.
+    """
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[Any], str]] = {}
@@ -27,7 +30,10 @@ class ModulePaths:
         return path if reference and reference() is module else None
 
     def learn(self, module: Any, outer_path: str | None, candidates: list[Any]) -> str:
-        """A module that is in none of the candidates goes under its caller, or else is a model."""
+        """Name all modules of the largest candidate that holds this one, and return its path.
+
+        A module that is in none of the candidates goes under its caller, or else is a model itself.
+        """
         self._known = {key: x for key, x in self._known.items() if x[0]() is not None}
         owners = [
             (len(inner), x)
@@ -56,7 +62,7 @@ def _children(module: object) -> dict[str, Any]:
 
 
 def _named_modules(top: object, prefix: str) -> Iterator[tuple[str, Any]]:
-    """As torch's method gives them, which a model may override."""
+    """What `named_modules()` gives, without calling it, since a model may override it."""
     seen, waiting = set(), [(prefix, top)]
     while waiting:
         path, module = waiting.pop()
@@ -67,7 +73,7 @@ def _named_modules(top: object, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def window_annotator(settings: WindowSettings) -> Callable[[], TraceAnnotations]:
-    """For one recording, in all of whose windows a module keeps its path."""
+    """The function that annotates each window of one recording. A module keeps its path in all."""
     return functools.partial(_annotate_window, settings.emit_nvtx, ModulePaths())
 
 
@@ -94,7 +100,7 @@ def _annotate_window(for_nvtx: bool, paths: ModulePaths) -> TraceAnnotations:
 
 
 def _likely_models() -> list[Any]:
-    """Where a script calls `model.encoder(x)`, the model is mostly a trainer's, or a global."""
+    """The models that may hold a module that is called directly: trainers', and global ones."""
     frame: Any = sys._getframe(1)
     while frame and str(frame.f_globals.get("__name__")).startswith(("torch.", "stepwatch.")):
         frame = frame.f_back

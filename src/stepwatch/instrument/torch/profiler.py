@@ -1,19 +1,17 @@
 """Has our windows make way when the script starts a torch profiler of its own."""
 
 import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from stepwatch.capture.kineto import Kineto
 from stepwatch.instrument import versions
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.record.native.uncompiled import uncompiled
-
-_Function = Callable[..., Any]
 
 
 def share_kineto(kineto: Kineto, patches: Patches, torch: ModuleType) -> None:
+    """Patch the calls that start and stop any torch profiler, so that `kineto` hears of them."""
     if not versions.may_hook("torch"):
         return
     module = torch.autograd.profiler
@@ -29,7 +27,7 @@ def share_kineto(kineto: Kineto, patches: Patches, torch: ModuleType) -> None:
         enable(*args[:2])
         return prepare(*args, **kwargs)
 
-    def wrap_start(original: _Function) -> _Function:
+    def wrap_start(original: AnyFunction) -> AnyFunction:
         @uncompiled
         def start(*args: Any, **kwargs: Any) -> Any:
             with kineto.lock:
@@ -44,7 +42,7 @@ def share_kineto(kineto: Kineto, patches: Patches, torch: ModuleType) -> None:
 
         return functools.update_wrapper(start, original)
 
-    def wrap_stop(original: _Function) -> _Function:
+    def wrap_stop(original: AnyFunction) -> AnyFunction:
         @uncompiled
         def stop(*args: Any, **kwargs: Any) -> Any:
             with kineto.lock:

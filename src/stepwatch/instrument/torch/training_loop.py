@@ -9,8 +9,8 @@ from typing import Any
 
 from stepwatch.instrument.patches import Patches
 from stepwatch.instrument.torch import checkpoints
-from stepwatch.instrument.torch.compile_events import compiling
-from stepwatch.instrument.torch.dynamo import before_compiling, optimizer_hooks
+from stepwatch.instrument.torch.compile_events import before_compiling, compiling
+from stepwatch.instrument.torch.dynamo import optimizer_hooks
 from stepwatch.record import faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import RAISED, Event

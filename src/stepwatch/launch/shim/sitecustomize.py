@@ -22,6 +22,8 @@ _TRIGGERS = ("torch", "safetensors.torch")
 
 
 class StepwatchShim:
+    """An import hook that has this process join the run once it imports torch."""
+
     def __init__(self) -> None:
         self.stepwatch_started_s = time.monotonic()
         # Registered before any handler of the script's, and so called after them.
@@ -45,7 +47,10 @@ class StepwatchShim:
 
 
 class _JoiningLoader:
-    """Joins afterwards: a module of the script's that shadows one we need may import torch."""
+    """Loads torch, and then stepwatch.
+
+    In that order, since a module of the script's that shadows one that we need may import torch.
+    """
 
     def __init__(self, loader: "Any", shim: StepwatchShim) -> None:
         self._loader, self._shim = loader, shim
@@ -71,7 +76,10 @@ class _JoiningLoader:
 
 
 def _tell_the_watcher_of_the_end() -> None:
-    """The command may never import torch, and so never get the hooks of exits.py."""
+    """In the command's own process, have the exit status sent to the watcher.
+
+    The command may never import torch, and so never get the hooks of exits.py.
+    """
     pid, _, rest = os.environ.get("STEPWATCH_WATCHER", "").partition(":")
     if pid != str(os.getpid()):
         return
@@ -110,6 +118,7 @@ def _tell_the_watcher_of_the_end() -> None:
 
 
 def _run_the_users_own() -> None:
+    """Import the `sitecustomize` that ours has hidden, if there is one."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     ours = sys.modules.pop("sitecustomize")

@@ -1,1 +1,1 @@
-"""A run's start, its child processes, its standstills and its upload."""
+"""A run's start, its child processes, its hangs and its upload."""

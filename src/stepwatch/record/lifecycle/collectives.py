@@ -18,14 +18,17 @@ from stepwatch.system.unpatched import getpid, thread
 _PART = "counting collectives"
 _COUNTING_BACKENDS = ("nccl", "gloo", "xccl")  # others may be the script's own code
 _PASSES_CALLS_ON = ("distributed_c10d.py", "c10d_logger.py")
-_MAX_CALLS, _MAX_FUNCTIONS = 64, 4096
+_MAX_CALLS = 64  # the latest, among which hung ranks' calls are compared
+_MAX_FUNCTIONS = 4096  # that are cached, since each keeps its code alive
 
 
 def _no_group() -> None:
-    return None
+    """Stands in for the weak reference while no group is watched."""
 
 
 class Collectives:
+    """This rank's count of collectives and its latest calls, by which a hang is judged."""
+
     def __init__(self) -> None:
         self._group: Callable[[], Any] = _no_group
         # Held while the collector has the group, so that it is never the last to let go of it.
@@ -37,7 +40,7 @@ class Collectives:
         self._functions: dict[int, tuple[CodeType, Function]] = {}
 
     def watch(self, group: Any) -> None:
-        """Call before the default group changes. Counts go on from those of the earlier ones."""
+        """Follow a new default group, before torch drops the old. The count goes on from that."""
         if self._process != getpid():
             self.forget()
         with self._reading:
@@ -57,14 +60,14 @@ class Collectives:
 
     @faults.guarded(_PART)
     def note_message(self, group: Any) -> None:
-        """gloo counts sends and receives too, in which ranks differ by design."""
+        """Stop counting at a send or receive, which gloo counts too and in which ranks differ."""
         if group is self._group():
             with self._reading:
                 self._group, self._count = _no_group, None
 
     @faults.guarded(_PART)
     def note_call(self, group: Any, name: str) -> None:
-        """Other threads' calls come in no fixed order, and so can't be compared."""
+        """Keep a collective call, unless it is another thread's, which have no fixed order."""
         if group is not self._group() or thread.get_ident() != self._thread:
             return
         frame: FrameType | None = sys._getframe(1)
@@ -81,7 +84,7 @@ class Collectives:
 
     @faults.guarded(_PART)
     def progress(self, passes: int, *, with_calls: bool) -> Progress | None:
-        """None in a process that has had no group of its own."""
+        """The record of how far this rank is, or None if it has had no group of its own."""
         if self._process != getpid():
             return None
         if self._reading.acquire(blocking=False):  # a signal may have stopped its holder

@@ -1,4 +1,4 @@
-"""The variables by which child processes join a run."""
+"""The environment variables that switch stepwatch off, or have child processes join a run."""
 
 import os
 from collections.abc import Mapping

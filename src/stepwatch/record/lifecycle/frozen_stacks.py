@@ -14,21 +14,23 @@ from stepwatch.record.threads import start_thread
 from stepwatch.system.errors import may_pass
 from stepwatch.system.unpatched import getpid
 
-_MOST_HEADER = 64  # bytes
+_MOST_HEADER = 64  # bytes. A file that is larger holds a dump
 _BINARY = getattr(os, "O_BINARY", 0)
 
 
 class FrozenStackDumper:
+    """Keeps a file open for `faulthandler` to dump stacks into, and removes it if none came."""
+
     def __init__(self) -> None:
         self._file: tuple[Path, int, int] | None = None  # with its descriptor and inode
         self._is_off = False
         self._process = getpid()
 
-    def put_off(self, seconds: float) -> None:
+    def postpone(self, seconds: float) -> None:
         signals.put_off_dump(int(seconds))
 
     def prepare(self, path: Path, header: bytes) -> None:
-        """Leaves only the header in the file."""
+        """Open the file if need be, and leave only the header in it."""
         try:
             if not self._is_off:
                 self._empty(self._file or self._open(path), header)

@@ -1,4 +1,4 @@
-"""Describes a run as it starts: command line, versions, host and git commit."""
+"""Starts a run: describes its command, versions and git commit, and claims its folder."""
 
 import functools
 import os
@@ -34,6 +34,10 @@ HARMLESS_VARIABLES = (
     "WORLD_SIZE",
     "SLURM_JOB_ID",
 )
+_GIT_TIMEOUT_S = 2  # so that a slow file system can't hold up the start
+_NODES = re.compile(r"--(?:nnodes|num[-_]machines)[= ](?!1(?::1)?(?: |$))")
+_NODE_COUNTS = ("PET_NNODES", "SLURM_JOB_NUM_NODES")
+_NODES_START_WITHIN_S = 1800  # another host's unended launch that is older is of an earlier job
 
 
 def describe_launch(
@@ -63,14 +67,14 @@ def describe_launch(
 
 
 def _git_commit(script: str | None) -> str | None:
-    """Of the repository that holds the script, or else the working directory."""
+    """The commit of the repository that holds the script, or else of the working directory's."""
     for folder in dict.fromkeys([os.path.dirname(script or "") or ".", "."]):
         try:
             answer = subprocess.run(
                 ["git", "-C", folder, "rev-parse", "HEAD"],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=2,
+                timeout=_GIT_TIMEOUT_S,
                 check=False,
             )
         except (OSError, subprocess.SubprocessError):
@@ -80,13 +84,8 @@ def _git_commit(script: str | None) -> str | None:
     return None
 
 
-_NODES = re.compile(r"--(?:nnodes|num[-_]machines)[= ](?!1(?::1)?(?: |$))")
-_NODE_COUNTS = ("PET_NNODES", "SLURM_JOB_NUM_NODES")
-_NODES_START_WITHIN_S = 1800
-
-
 def has_other_nodes(command: list[str]) -> bool:
-    """Or other tasks that each run the command, as under srun and mpirun."""
+    """Whether the command also runs on other nodes, or as other tasks of srun or mpirun."""
     by_variable = "NODE_RANK" in os.environ or any(
         os.environ.get(x, "1") != "1" for x in _NODE_COUNTS
     )
@@ -110,6 +109,7 @@ def claim_folder(
 
 
 def belongs_with(launch: Launch, others: list[Launch]) -> bool:
+    """Whether a launch is of the same job as those in a folder: a restart, or another node."""
     if identity.attempt():
         return True
     running = [x for x in others if not x.end and is_alive(x.owner) is not False]

@@ -11,8 +11,9 @@ from stepwatch.store.remote import download, open_url
 from stepwatch.system.locations import make_parent, shown, writable_folder
 from stepwatch.system.unpatched import time
 
+# Files go whole, so uploads get rarer as the run grows. A kill loses five minutes at most.
 _LEAST_INTERVAL_S, _MOST_INTERVAL_S, _SHARE_OF_AGE = 5.0, 300.0, 1 / 10
-_LAST_UPLOAD_S = 120.0
+_LAST_UPLOAD_S = 120.0  # the wait at the end, so that a dead store can't keep the job open
 
 
 class Upload:
@@ -32,7 +33,7 @@ class Upload:
         self._error: Exception | None = None
 
     def start(self) -> None:
-        """Once the folder has been claimed."""
+        """Start uploading, once the folder has been claimed."""
         for path in self._others:
             path.unlink()
         start_thread(self._run, "uploading", self._die)
@@ -51,7 +52,7 @@ class Upload:
         self._has_ended.set()
 
     def finish(self) -> bool:
-        """Return whether all has been uploaded."""
+        """Upload for the last time, and return whether everything is there."""
         self._is_over.set()
         if self._has_ended.wait(_LAST_UPLOAD_S) and not self._error:
             return True

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 _VERSION = sys.version_info[:2]
 _CACHE = 0
-_MAX_LENGTH = 200  # instructions in the arguments of one call
+_MAX_LENGTH = 200  # instructions in one call's arguments, which bounds the time under the GIL
 # How far each instruction's argument is shifted, to make room for a flag.
 _GLOBALS = {"LOAD_GLOBAL": int(_VERSION >= (3, 11)), "LOAD_NAME": 0}
 _ATTRIBUTES = {"LOAD_ATTR": int(_VERSION >= (3, 12)), "LOAD_METHOD": 0, "LOAD_SUPER_ATTR": 2}
@@ -46,14 +46,14 @@ _PADDING = ("PUSH_NULL", "PRECALL", "NOP")
 
 
 class Operation(NamedTuple):
-    """`np.linalg.norm(x)` has the name "norm" and the root "np"."""
+    """What an instruction does. `np.linalg.norm(x)` has the name "norm" and the root "np"."""
 
     name: str  # "norm" for a call, "iloc[]" for a subscript, ".grad" for an attribute, or "@"
     roots: tuple[str, ...]  # the global that each operand starts with, or ""
 
 
 def operation_at(code: CodeType, offset: int) -> Operation | None:
-    """None unless it is a call, a subscript, an attribute's load or an operator."""
+    """The call, subscript, attribute load or operator at an offset, or None for anything else."""
     reader = _ExpressionReader(code, offset)
     if (slots := reader.argument_slots()) is not None:
         name = reader.name() if reader.skip(slots) else ""
@@ -72,7 +72,7 @@ def operation_at(code: CodeType, offset: int) -> Operation | None:
 
 
 class _ExpressionReader:
-    """Stands at one instruction, and moves only towards the start of the code."""
+    """A cursor over bytecode, which starts at one instruction and only moves backwards."""
 
     def __init__(self, code: CodeType, offset: int) -> None:
         self._bytes, self._names = code.co_code, code.co_names

@@ -15,8 +15,8 @@ from stepwatch.store.samples import Trait
 
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _WRITTEN_BY_TORCH = re.compile(r"torchinductor|[/\\]torch[/\\].*\.py:")
-_GENERATOR_FLAGS = 0x20 | 0x200
-_MAX_REMEMBERED = 256
+_GENERATOR_FLAGS = 0x20 | 0x200  # CO_GENERATOR and CO_ASYNC_GENERATOR
+_MAX_REMEMBERED = 256  # files and line tables, so that generated code can't make memory grow
 # Even as editable installs, these are not the user's own code.
 _NEVER_OWN = frozenset(
     {"torch", "stepwatch", "lightning", "pytorch_lightning", "transformers", "accelerate"}
@@ -33,9 +33,12 @@ _name_of_class = vars(type)["__name__"].__get__  # past any property of a metacl
 _names_of_module = vars(ModuleType)["__dict__"].__get__
 _module_of_class = vars(type)["__module__"].__get__
 
+# By line table and not by code, which is slow to hash and must not be kept alive.
+_lines: dict[tuple[bytes, int], tuple[tuple[int, ...], ...]] = {}
+
 
 def describe_function(code: CodeType, names: dict[str, Any]) -> Function:
-    """`names` are its globals."""
+    """The stored description of a function, from its code and its globals, `names`."""
     package = package_of_file(code.co_filename, names)
     named = set() if package else {_package_of(names.get(name)) for name in code.co_names}
     is_generator = code.co_flags & _GENERATOR_FLAGS and code.co_name != "<genexpr>"
@@ -59,7 +62,7 @@ def describe_function(code: CodeType, names: dict[str, Any]) -> Function:
 
 
 def package_of_file(file: str, names: dict[str, Any]) -> str:
-    """Empty for the user's own code."""
+    """The library that a file belongs to, or "" for the user's own code."""
     module = names.get("__name__")
     package = module.partition(".")[0] if isinstance(module, str) else ""
     if package in _NEVER_OWN:
@@ -96,7 +99,10 @@ def _standard_folder() -> str:
 
 
 def _package_of(value: object) -> str:
-    """Runs none of the value's own code: a lazy module would load, and a proxy might connect."""
+    """The package that a global comes from, or "".
+
+    None of the value's own code is run, since a lazy module would load and a proxy might connect.
+    """
     if value is None:
         return ""
     kind = type(value)
@@ -107,10 +113,6 @@ def _package_of(value: object) -> str:
     else:  # of other objects, only an array says what its methods are
         name = _module_of_class(kind) if _name_of_class(kind) in _ARRAYS else None
     return name.partition(".")[0] if isinstance(name, str) else ""
-
-
-# By line table and not by code, which is slow to hash and must not be kept alive.
-_lines: dict[tuple[bytes, int], tuple[tuple[int, ...], ...]] = {}
 
 
 def line_at(code: CodeType, offset: int) -> int:

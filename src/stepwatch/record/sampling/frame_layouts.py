@@ -3,11 +3,11 @@
 import sys
 from typing import Final, NamedTuple
 
-_NO: Final = -1  # such field
+_NO: Final = -1  # for a field that this version lacks
 
 
 class FrameLayout(NamedTuple):
-    """Offsets in bytes, with the names that Python's own headers give them."""
+    """The offsets in bytes of the fields that the sampler reads, named as in Python's headers."""
 
     # Of PyThreadState
     thread_id: int
@@ -41,5 +41,5 @@ _LAYOUTS: Final = {
 
 
 def known_layout() -> FrameLayout | None:
-    """It is still to be checked against real frames, since a build may differ."""
+    """This Python's layout, which is still to be checked on real frames, as a build may differ."""
     return _LAYOUTS.get(sys.version_info[:2])

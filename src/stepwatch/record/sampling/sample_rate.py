@@ -15,15 +15,19 @@ _YOUNG_HZ, _YOUNG_S = 125.0, 20.0
 # After that the rate falls as the root of the age, and so samples grow as it.
 _HZ_AT_ONE_SECOND, _LAST_HZ = 141.0, 2.0
 _LEAST_NEED = 1 / 3  # of the young rate, since rare work and single steps need samples too
-_RECENT = 128  # samples by which the need is judged
+_RECENT = 128  # samples by which the need is judged, so that it follows a change in the loop
+_MIN_IN_LOOP = _RECENT / 2  # with fewer of them in the loop, its shares are too rough to go by
 _TRAINING = (BACKWARD, OPTIMIZER)
-_BUDGET = 0.005  # of the wall time
+_BUDGET = 0.005  # of the wall time, so that sampling is cheap enough to leave on
+_SPENDING_S = 2  # over which credit is spent, so that one second can't use it all
 _CREDIT_NS = 250_000_000  # so that a short run has enough samples, even dear ones
 _FORK_NS = 6_000_000  # after a fork, each page that we write to is copied
 _USUAL_NS = 100_000  # for a sample, until some have been measured
 
 
 class SampleRate:
+    """Works out the period between samples, from the run's age, its need and their cost."""
+
     def __init__(self, is_worker: bool, clock: Callable[[], float] = time.monotonic) -> None:
         self.period_ns = 1e9 / _YOUNG_HZ
         self._young_s = 0 if is_worker else _YOUNG_S  # the samples of several are added up
@@ -31,7 +35,7 @@ class SampleRate:
         self._clock = clock
         self._started_s = self._adjusted_s = clock()
         self._credit_ns: float = _CREDIT_NS
-        self._sampler_cpu_ns = self._taken = self._processing_ns = 0
+        self._sampler_cpu_ns = self._moments = self._processing_ns = 0
         # The lower of two counts, so that a one-off cost does not pass for that of each sample.
         self._costs_ns = deque[float]([_USUAL_NS], maxlen=2)
         self._recent = deque[Sample](maxlen=_RECENT)
@@ -42,11 +46,14 @@ class SampleRate:
         self.period_ns = 1e9 / hz if hz else self.period_ns
 
     def count_fork(self) -> None:
-        """A loop that keeps forking has spent its credit on that."""
+        """Charge a fork to the credit, so that a loop that keeps forking is sampled less."""
         self._credit_ns -= _FORK_NS
 
     def judge_need(self, samples: list[Sample], *, only_trains: bool) -> None:
-        """The greatest need so far holds, since a loop may go back to what it did earlier."""
+        """Work out what share of the full rate the loop needs.
+
+        The greatest need so far holds, since a loop may go back to what it did earlier.
+        """
         if not only_trains:
             self._need = 1.0
         elif samples and self._need != 1 and self._adjusted_s - self._started_s <= self._young_s:
@@ -55,27 +62,30 @@ class SampleRate:
             )
             # Set-up and the wait for a first batch say nothing about the loop.
             in_loop = list(itertools.dropwhile(lambda x: x.phase not in _TRAINING, self._recent))
-            if len(in_loop) >= _RECENT / 2:
+            if len(in_loop) >= _MIN_IN_LOOP:
                 self._need = min(max(_need_of(in_loop), self._need or _LEAST_NEED), 1.0)
             elif self._need:
                 self._need = 1.0
 
-    def adjust(self, taken: int, sampler_cpu_ns: int, processing_ns: int) -> None:
-        """The first two are totals, read at one moment. The last is since the previous call."""
-        now_s, samples = self._clock(), taken - self._taken
+    def adjust(self, moments: int, sampler_cpu_ns: int, processing_ns: int) -> None:
+        """Set the period, by what the latest samples have cost.
+
+        The first two arguments are totals, read at one moment. The last is since the previous call.
+        """
+        now_s, samples = self._clock(), moments - self._moments
         self._processing_ns += processing_ns
         self._credit_ns += (now_s - self._adjusted_s) * 1e9 * _BUDGET
         if samples > 0:
             cost_ns = max(0, sampler_cpu_ns - self._sampler_cpu_ns) + self._processing_ns
             self._costs_ns.append(cost_ns / samples)
             self._credit_ns -= cost_ns
-            self._sampler_cpu_ns, self._taken, self._processing_ns = sampler_cpu_ns, taken, 0
+            self._sampler_cpu_ns, self._moments, self._processing_ns = sampler_cpu_ns, moments, 0
         self._credit_ns, self._adjusted_s = min(max(self._credit_ns, 0), _CREDIT_NS), now_s
         if self._is_fixed:
             return
         age_s = max(now_s - self._started_s, 1)
         hz = _YOUNG_HZ if age_s <= self._young_s else _HZ_AT_ONE_SECOND / math.sqrt(age_s)
-        allowance_ns = _BUDGET * 1e9 + self._credit_ns / 2  # for the next second
+        allowance_ns = _BUDGET * 1e9 + self._credit_ns / _SPENDING_S  # for the next second
         hz = min(hz, _YOUNG_HZ * (self._need or 1), allowance_ns / min(self._costs_ns))
         self.period_ns = 1e9 / max(hz, _LAST_HZ)
 

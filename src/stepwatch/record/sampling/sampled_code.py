@@ -9,11 +9,11 @@ from stepwatch.record.native.stacks import stacks
 from stepwatch.record.sampling.stack_table import Code
 
 _MAX_SEARCHES = 48  # for one batch of samples. Each can take a millisecond
-_MAX_KNOWN = 16384
+_MAX_KNOWN = 16384  # code objects, so that generated code can't make memory grow
 
 
 class SampledCode(Mapping[int, Code]):
-    """That of one batch of samples at a time. Code that has been freed meanwhile is missing."""
+    """The code and globals at each address in one batch of samples, unless that was freed."""
 
     def __init__(self) -> None:
         self._hints: dict[int, tuple[int, int]] = {}
@@ -25,7 +25,7 @@ class SampledCode(Mapping[int, Code]):
         self._note_running()
 
     def begin(self, hints: dict[int, tuple[int, int]]) -> None:
-        """`hints` has the ids of each code's function and globals."""
+        """Begin a batch. `hints` has the ids of each code's function and globals."""
         self._hints, self._searches = hints, 0
         if len(self._known) > _MAX_KNOWN:
             self._known = {}
@@ -49,7 +49,7 @@ class SampledCode(Mapping[int, Code]):
         raise KeyError(address)
 
     def _note_running(self) -> None:
-        """A script's or a cell's own code is freed as it ends, before its last samples are read."""
+        """Keep the code that is running. A script's or cell's is freed before its last samples."""
         running: dict[int, Code] = {}
         stacks.read_stacks(running, core.own_threads)
         self._running = {key: x for key, x in running.items() if x[0].co_name == "<module>"}
@@ -70,7 +70,10 @@ class SampledCode(Mapping[int, Code]):
         return None if names is None else (code, names)
 
     def _search(self, names_at: int, address: int) -> CodeType | None:
-        """Python 3.10's frames have no function, a closure may be gone, and Dynamo swaps code."""
+        """Look for code that its function does not lead to.
+
+        Python 3.10's frames have no function, a closure may be gone, and Dynamo swaps code.
+        """
         self._searches += 1
         if self._searches == 1:
             earlier = self._running
@@ -85,7 +88,7 @@ class SampledCode(Mapping[int, Code]):
         return reference() if reference else None
 
     def _remember(self, code: CodeType) -> None:
-        """With the code inside it, since a comprehension's or lambda's function is short-lived."""
+        """Keep some code with that of its lambdas and comprehensions, which are short-lived."""
         self._known[id(code)] = weakref.ref(code)
         for constant in code.co_consts:
             if type(constant) is CodeType:

@@ -18,18 +18,20 @@ from stepwatch.system.unpatched import time
 _IN_BACKWARD: Final = "_engine_run_backward"
 _IN_THREADING: Final = "_bootstrap"  # which tells a thread that ended before we saw its name
 _ONE_MOMENT_NS: Final = 400_000  # threads are read in turn, and two moments are further apart
-_MIN_MOMENTS_TO_JUDGE: Final = 200
-_OFTEN_LATE: Final = 0.15
+_MIN_MOMENTS_TO_JUDGE: Final = 200  # so that a few late ones at the start bring no note
+_OFTEN_LATE: Final = 0.15  # of the moments, beyond which the shares of functions may be skewed
 
 
 class StackSampler:
+    """Runs the sampling thread, and turns its raw stacks into numbered samples."""
+
     def __init__(self, add_note: Callable[[str], None], is_worker: bool = False) -> None:
         self._add_note = add_note
         self.table = StackTable()
         self._source, self._rate = best_source(), SampleRate(is_worker)
         self._names: dict[int, str] = {}  # a thread may have ended when its samples are read
         self._not_autograd: set[int] = set()
-        self._taken: list[Sample] = []  # last time. The rules have given them phases since
+        self._previous: list[Sample] = []  # which have been given their phases since
         self._turn = 0  # a thread ends once this is no longer its own
         if isinstance(self._source, GilSource):
             add_note(
@@ -66,6 +68,7 @@ class StackSampler:
     # The rest runs on the collector's thread.
 
     def take(self, *, only_trains: bool = False) -> list[Sample]:
+        """The samples since the last call. The rate is adjusted by what they show and cost."""
         started_ns, table, current = time.thread_time_ns(), self.table, self._watch()
         names, self._names = self._names | current, current
         with self._source.take() as batch, table.reading(batch.codes):
@@ -88,8 +91,8 @@ class StackSampler:
                 "The sampler often had to wait for a core, which favours functions that block "
                 "over those that compute."
             )
-        self._rate.judge_need(self._taken, only_trains=only_trains)
-        self._taken = samples
+        self._rate.judge_need(self._previous, only_trains=only_trains)
+        self._previous = samples
         self._rate.adjust(batch.moments, batch.cpu_ns, time.thread_time_ns() - started_ns)
         self._source.set_period(self._rate.period_ns)
         return samples

@@ -1,4 +1,4 @@
-"""One thread's stack at one moment, on its way to the run folder."""
+"""Stack samples, and the log in which they wait to be written."""
 
 from bisect import bisect_right
 from collections import deque
@@ -14,9 +14,18 @@ from stepwatch.store.samples import NO_PHASE, NO_THREAD, SAMPLE, SAMPLE_COLUMNS
 # Its time and weight; its thread's ident, packed stack and number; its span's id; and its state.
 RawSample = tuple[int, float, int, bytes, int, int, int]
 
+_MAX_WAITING = 16384  # so that memory stays flat in a process that has written nothing yet
+
+_stored_fields = attrgetter(*(name for name, _ in SAMPLE_COLUMNS))
+_all_but_phase = attrgetter(
+    "time_ns", "weight_ns", "stack", "thread", "thread_name", "span", "state"
+)
+
 
 @dataclass(slots=True)
 class Sample:
+    """One thread's stack at one moment. Its stack and names are numbers in the `StackTable`."""
+
     time_ns: int
     weight_ns: float
     stack: int
@@ -27,18 +36,8 @@ class Sample:
     phase: int | None = None  # known once the rules have seen what follows
 
     def copy(self) -> "Sample":
-        return Sample(
-            self.time_ns,
-            self.weight_ns,
-            self.stack,
-            self.thread,
-            self.thread_name,
-            self.span,
-            self.state,
-        )
-
-
-_stored_fields = attrgetter(*(name for name, _ in SAMPLE_COLUMNS))
+        """The same sample, with no phase yet."""
+        return Sample(*_all_but_phase(self))
 
 
 def pack_samples(samples: Iterable[Sample]) -> Iterator[bytes]:
@@ -48,7 +47,7 @@ def pack_samples(samples: Iterable[Sample]) -> Iterator[bytes]:
 def samples_before(
     unplaced: deque[Sample], events: bytes | memoryview
 ) -> Iterator[tuple[int, Sample]]:
-    """Take those before the last event, each with the index of the event that follows it."""
+    """Remove the samples before the last event, and give each with the next event's index."""
     times, index = memoryview(events).cast("q")[::3], 0
     while unplaced and times and unplaced[0].time_ns < times[-1]:
         sample = unplaced.popleft()
@@ -56,11 +55,8 @@ def samples_before(
         yield index, sample
 
 
-_MAX_WAITING = 16384  # in a process that has written nothing yet
-
-
 class SampleLog:
-    """A loop's samples are kept one by one. Those of other threads are merged over an interval."""
+    """One recording's unwritten samples: a loop's one by one, and other threads' merged."""
 
     def __init__(self) -> None:
         self.table: StackTable | None = None

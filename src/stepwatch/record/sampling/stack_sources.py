@@ -16,11 +16,13 @@ from stepwatch.store.samples import NO_THREAD
 from stepwatch.system.unpatched import thread, time
 
 _OWN_THREAD = -1
-_MAX_BACKLOG = 16384
+_MAX_BACKLOG = 16384  # samples, so that memory stays flat if the collector is held up
 _PROGRAMS = ("__main__", "<module>"), ("runpy", "_run_module_as_main")  # outermost frames
 
 
 class SampleBatch(NamedTuple):
+    """The raw samples since the last batch, with the code and span names that they refer to."""
+
     samples: list[RawSample]
     codes: Mapping[int, Code]
     span_names: dict[int, str]
@@ -31,6 +33,8 @@ class SampleBatch(NamedTuple):
 
 
 class MemorySource:
+    """Samples by reading the threads' memory from C, while they run and without the GIL."""
+
     def __init__(self, sampler: "stacks.Sampler") -> None:
         self._sampler, self._codes = sampler, SampledCode()
         self.set_period, self.next_turn = sampler.set_period, sampler.next_turn
@@ -53,7 +57,10 @@ class MemorySource:
 
 
 class GilSource:
-    """It gets the GIL when a thread lets go or after 5 ms, and can't tell whether one runs."""
+    """The fallback, which samples with the GIL.
+
+    It gets that when a thread lets go or after 5 ms, and can't tell whether a thread is running.
+    """
 
     def __init__(self) -> None:
         self._jitter = random.Random().random  # our own, since the script's has been seeded
@@ -72,10 +79,10 @@ class GilSource:
         return self._turn
 
     def watch(self, native_ids: dict[int, int]) -> None:
-        """Python has no way to ask about them."""
+        """Do nothing, since Python has no way to ask whether those threads are running."""
 
     def run(self, turn: int) -> int:
-        """Takes one moment's samples."""
+        """Sleep until the next moment, and sample every thread once."""
         started_ns, period_ns = time.thread_time_ns(), self._period_ns
         self._due_ns += int(period_ns * (0.5 + self._jitter()))
         core.idle(time.sleep, (max(0, self._due_ns - time.monotonic_ns()) / 1e9,))
@@ -105,9 +112,9 @@ class GilSource:
     @contextlib.contextmanager
     def take(self) -> Iterator[SampleBatch]:
         with self._lock:
-            taken = self._samples, self._codes, self._span_names
+            batch = self._samples, self._codes, self._span_names
             self._samples, self._codes, self._span_names = [], {}, {}
-        yield SampleBatch(*taken, self._moments, 0, self._cpu_ns)
+        yield SampleBatch(*batch, self._moments, 0, self._cpu_ns)
 
 
 def best_source() -> MemorySource | GilSource:
@@ -122,7 +129,7 @@ def best_source() -> MemorySource | GilSource:
 
 
 def _is_under_the_program() -> bool:
-    """A greenlet's frames are not, and their memory is unmapped when it ends."""
+    """Whether our frames are the main program's. A greenlet's are unmapped when it ends."""
     frame = sys._getframe()
     while frame.f_back:
         frame = frame.f_back
@@ -131,7 +138,7 @@ def _is_under_the_program() -> bool:
 
 
 def _reads_rightly(sampler: "stacks.Sampler") -> bool:
-    """Also fails where a sandbox refuses the system call."""
+    """Whether the sampler finds our own frame, which it can't if a sandbox refuses its call."""
     read, caller = sampler.read_own(), sys._getframe(1)
     function = id(best_source) if sys.version_info >= (3, 11) else 0
     expected = id(caller.f_code), caller.f_lasti, function, id(globals())

@@ -21,14 +21,16 @@ _FRAME = struct.Struct("qq")  # in a packed stack: its code's id, and its instru
 # Compilers and imports have so many stacks that theirs would fill the table. They end here.
 _ENDLESS = re.compile(r"convert_frame\.py$|compile_fx\.py$|^<frozen importlib")
 _DEVICE_CALLS = COPYING_CALLS | READING_CALLS
-_LIBRARY_FRAMES_WHEN_SHORT = 3
-_MAX_NODES = 30_000
-_MAX_NAMES = 30_000
-_MAX_REMEMBERED_BYTES = 2 << 20
-_MAX_PLACES = 16384
+_MAX_NODES = _MAX_NAMES = 30_000  # all of which are written, so these keep a long run small
+_SHORTEN_FROM = 2 / 3  # of the nodes. The rest is kept for the user's frames
+_LIBRARY_FRAMES_WHEN_SHORT = 3  # enough to tell which library call the user's line is in
+# Of the caches, which are emptied at these sizes to keep memory flat.
+_MAX_REMEMBERED_BYTES, _MAX_PLACES = 2 << 20, 16384
 
 
 class _Described(NamedTuple):
+    """What is known of one code object, and whether stacks are cut at it."""
+
     code: "weakref.ref[CodeType]"  # weak, since Dynamo frees a compiled graph when its code goes
     function: Function
     is_last: bool  # no frame inside it is kept
@@ -43,6 +45,8 @@ def _may_use_a_device(code: CodeType) -> bool:
 
 
 class StackTable:
+    """The tables of functions, frames and names that samples refer to by number."""
+
     def __init__(self) -> None:
         self._functions: dict[Function, int] = {}
         self._nodes: dict[tuple[int, int, int, int], int] = {}
@@ -58,12 +62,10 @@ class StackTable:
 
     @contextlib.contextmanager
     def reading(self, codes: Mapping[int, Code]) -> Iterator[None]:
-        """Around the numbering of the stacks whose code this is."""
-        for key in self._described.keys() & codes:
-            if not self._described[key].code():  # other code has its address now
-                self._described, self._places, self._stacks = {}, {}, {}
-                break
-        if len(self._places) > _MAX_PLACES:
+        """Use this code for the stacks that are numbered within the block."""
+        # Other code may have the address of some that was freed.
+        is_stale = any(not self._described[key].code() for key in self._described.keys() & codes)
+        if is_stale or len(self._places) > _MAX_PLACES:
             self._described, self._places, self._stacks = {}, {}, {}
         if self._remembered_bytes > _MAX_REMEMBERED_BYTES:
             self._stacks, self._remembered_bytes = {}, 0
@@ -83,7 +85,7 @@ class StackTable:
         return self._names.setdefault(text, len(self._names) + 1)
 
     def function_name(self, packed: bytes, *, outermost: bool = False) -> str:
-        """Of the innermost frame, by default."""
+        """The name of a stack's innermost function, or of its outermost."""
         described = self._describe(_FRAME.unpack_from(packed, -_FRAME.size * outermost)[0])
         return described.function.name if described else ""
 
@@ -92,19 +94,16 @@ class StackTable:
         sizes = len(self._functions), len(self._nodes), len(self._names)
         if sizes == sent:
             return None, sizes
+        tables: tuple[dict[Any, int], ...] = self._functions, self._nodes, self._names
         functions, nodes, names = (
             list(itertools.islice(reversed(table), size - done))[::-1]
-            for table, size, done in zip(self._tables, sizes, sent, strict=True)
+            for table, size, done in zip(tables, sizes, sent, strict=True)
         )
         packed = b"".join(itertools.starmap(NODE.pack, nodes))
         return Stacks(functions, packed, list(map(storable, names))), sizes
 
-    @property
-    def _tables(self) -> tuple[dict[Any, int], ...]:
-        return self._functions, self._nodes, self._names
-
     def _add(self, packed: bytes) -> int:
-        if len(self._nodes) > _MAX_NODES * 2 // 3:  # the rest is kept for the user's frames
+        if len(self._nodes) > _MAX_NODES * _SHORTEN_FROM:
             packed = self._shortened(packed)
         start = 0
         while start < len(packed) and packed[start:] not in self._stacks:
@@ -131,7 +130,7 @@ class StackTable:
         return node
 
     def _child(self, parent: int, described: _Described, place: tuple[int, int]) -> int:
-        """0 if the table is full."""
+        """The node of a frame under its parent, or 0 if it is new and the table is full."""
         if len(self._nodes) < _MAX_NODES:
             function = self._functions.setdefault(described.function, len(self._functions))
             return self._nodes.setdefault((parent, function, *place), len(self._nodes) + 1)
@@ -161,7 +160,7 @@ class StackTable:
         return self._described[key]
 
     def _place(self, key: int, offset: int, described: _Described) -> tuple[int, int] | None:
-        """Its line, and the name of what it calls."""
+        """An instruction's line, and the number of the name of what it calls."""
         if (key, offset) not in self._places:
             if not (code := described.code()):
                 return None

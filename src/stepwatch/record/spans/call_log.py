@@ -9,12 +9,16 @@ from stepwatch.store.rows import SLICE, SPAN_CALL
 
 Call = tuple[int, int, int, str]  # start, end, thread and name
 
-_FIRST, _FIRST_IN_A_WORKER, _MAX_IN_AN_EXCERPT = 2048, 256, 512
-_MAX_WAITING = 8192  # beyond the latest batch of them
+# Enough calls for a timeline of the start, and few enough for a run to stay small.
+_FIRST, _FIRST_IN_A_WORKER = 2048, 256
+_MAX_IN_AN_EXCERPT = 512  # the longest, so that one step of tiny spans can't fill the file
+_MAX_WAITING = 8192  # beyond the latest batch of calls, which keeps memory flat
 _SHORTEST_NS = 50_000  # after the first. Shorter ones come too fast to keep
 
 
 class CallLog:
+    """Holds spans' single calls until it is known whether their step is kept as an excerpt."""
+
     def __init__(self) -> None:
         self._seen = 0
         self._chosen: list[Call] = []
@@ -32,6 +36,7 @@ class CallLog:
         self._waiting += () if in_worker else calls[room:]
 
     def choose(self, excerpt: Excerpt) -> None:
+        """Keep the longest calls that ended within an excerpt."""
         end_ns = excerpt.start_ns + sum(ns for _, ns in SLICE.iter_unpack(excerpt.packed))
         first, stop = (
             bisect_left(self._waiting, ns, key=itemgetter(1))

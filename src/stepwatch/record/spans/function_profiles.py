@@ -14,7 +14,7 @@ from stepwatch.record import faults
 from stepwatch.record.spans.profile_files import CallCounts
 from stepwatch.system import unpatched
 
-_MAX_UNFOLDED = 64
+_MAX_UNFOLDED = 64  # pairs of snapshots, beyond which the script's thread adds them up itself
 _MONITORED_EVENTS = (
     *("PY_START", "PY_RESUME", "PY_THROW", "PY_RETURN", "PY_YIELD", "PY_UNWIND"),
     *("CALL", "C_RETURN", "C_RAISE"),
@@ -24,12 +24,16 @@ _Snapshot = list[Any]
 
 
 class _ThreadProfile:
+    """One thread's cProfile, and the chosen spans that are open on it."""
+
     def __init__(self) -> None:
         self.profile = cProfile.Profile()
         self.open: list[tuple[str, _Snapshot | None, float]] = []  # None within the same name
 
 
 class FunctionProfiles:
+    """Runs cProfile on each thread that is in a chosen span, and adds up each span's calls."""
+
     def __init__(self, add_note: Callable[[str], None]) -> None:
         self._add_note = add_note
         self._threads: dict[int, _ThreadProfile] = {}
@@ -83,7 +87,7 @@ class FunctionProfiles:
                 self._fold()
 
     def stop(self) -> None:
-        """Spans that are open on this thread end now."""
+        """End the spans that are open on this thread."""
         thread = self._threads.get(unpatched.thread.get_ident())
         while thread and thread.open:
             self.exit(thread.open[-1][0])
@@ -91,8 +95,8 @@ class FunctionProfiles:
     def take(self) -> dict[str, CallCounts]:
         with self._lock:
             self._fold()
-            taken, self._counts = self._counts, {}
-        return taken
+            counts, self._counts = self._counts, {}
+        return counts
 
     def _fold(self) -> None:
         with self._lock:
@@ -102,7 +106,7 @@ class FunctionProfiles:
 
 
 def enable_on_this_thread(profile: cProfile.Profile, clear: bool = False) -> bool:
-    """Return False where the hook is taken. Whoever has it keeps it."""
+    """Start a profile, or return False if another has Python's profiling hook, and keeps it."""
     monitoring = getattr(sys, "monitoring", None)
     if monitoring.get_tool(monitoring.PROFILER_ID) if monitoring else sys.getprofile():
         return False
@@ -115,12 +119,9 @@ def enable_on_this_thread(profile: cProfile.Profile, clear: bool = False) -> boo
 
 
 def _confine_to_this_thread(monitoring: Any) -> None:
-    """From Python 3.12, cProfile takes every thread's calls as one thread's."""
-    tool, owner, current = (
-        monitoring.PROFILER_ID,
-        unpatched.thread.get_ident(),
-        unpatched.thread.get_ident,
-    )
+    """Filter out other threads' calls, which from Python 3.12 cProfile mixes with this one's."""
+    tool, current = monitoring.PROFILER_ID, unpatched.thread.get_ident
+    owner = current()
 
     def confined(callback: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: callback(*args) if current() == owner else None

@@ -1,4 +1,4 @@
-"""A span's calls and times by function, added up from cProfile's snapshots."""
+"""Adds up cProfile's snapshots by span, and saves each span's as a .prof file."""
 
 import marshal
 import os
@@ -15,6 +15,8 @@ _Key = tuple[str, int, str]  # file, line and name, as pstats has them
 
 
 class CallCounts:
+    """One span's calls and times by function and caller, without those of our own code."""
+
     def __init__(self, span: str) -> None:
         self._root: _Key = ("~", 0, f"<span {span}>")
         # By callee and caller, or None for all callers: calls, recursive calls, own and total time.
@@ -30,7 +32,7 @@ class CallCounts:
             self._count(key, figures)
 
     def as_prof(self) -> bytes:
-        """The format that `pstats` and snakeviz read."""
+        """The totals in the format that `pstats` and snakeviz read."""
         callers: dict[_Key, dict[_Key, tuple[float, ...]]] = {}
         for (callee, caller), (calls, recursive, own_s, total_s) in self._totals.items():
             if caller and calls > 0:
@@ -82,6 +84,8 @@ def _figures(entry: Any, sign: int) -> list[float]:
 
 
 class ProfileFiles:
+    """One recording's .prof files, which are replaced as their totals grow."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._counts: dict[str, CallCounts] = {}
@@ -98,7 +102,7 @@ class ProfileFiles:
         self._changed.add(span)
 
     def prepare(self, rank: int) -> list[FunctionProfile]:
-        """For `save`. Return a record for each file that will be new."""
+        """Encode the profiles that have changed, and return a record for each new file."""
         changed, self._changed = sorted(self._changed), set()
         new = [span for span in changed if span not in self._names]
         self._names |= {x: profile_file_name(x, rank, os.urandom(4).hex()) for x in new}
@@ -107,7 +111,7 @@ class ProfileFiles:
         return [FunctionProfile(span, self._names[span]) for span in new]
 
     def save(self, *, final: bool) -> None:
-        """From any thread."""
+        """Write what `prepare` has encoded. Any thread may call this."""
         for name in list(self._unsaved):
             draft = (self._folder / name).with_suffix(".draft")
             content = self._unsaved.pop(name)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # it loads msgspec, which `import stepwatch` must not
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-MAX_NAMES: Final = 16384
+MAX_NAMES: Final = 16384  # so that memory stays flat if a script puts a counter into its names
 OVERFLOW_NAME: Final = "(other spans)"
 
 span = core.span
@@ -39,7 +39,7 @@ class Span(core.SpanBase):
 
 
 class SyncSpan(Span):
-    """Waits for the device at both ends, and shares its name's totals."""
+    """A span with `sync=True`, which waits for the device at both ends and shares the totals."""
 
     __slots__ = ()
 
@@ -58,7 +58,7 @@ class SyncSpan(Span):
 
 
 class ProfiledSpan(Span):
-    """Has cProfile run while it is open. It may have become a plain Span again by its end."""
+    """A span that runs cProfile while it is open. It may be a plain Span again by its end."""
 
     __slots__ = ()
 
@@ -88,7 +88,7 @@ _profiled: list[Span] = []
 
 
 def profile_functions(names: list[str], profiles: "FunctionProfiles | None") -> None:
-    """Changes the spans in place, since the script may hold them already."""
+    """Choose the spans to profile. They change in place, since the script may hold them."""
     global _profiles, _profiled
     for each in _profiled:
         each.__class__ = Span
@@ -109,6 +109,7 @@ def _wait_for_device() -> None:
 
 @uncompiled
 def make_span(name: Any, *, sync: bool = False) -> Any:
+    """What `span()` calls for a name that it has not cached, and for its other forms."""
     if callable(name):  # a bare `@span`
         return make_span(getattr(name, "__qualname__", type(name).__name__), sync=sync)(name)
     if not isinstance(name, str):
