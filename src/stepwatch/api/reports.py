@@ -5,7 +5,7 @@ import html
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -14,10 +14,6 @@ from stepwatch.analysis.reports.run import analyse
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.schema.run import RunReport
 from stepwatch.analysis.schema.trace import TraceReport
-from stepwatch.analysis.trace import tables
-from stepwatch.analysis.trace.totals import total_of
-from stepwatch.analysis.views.run import views_of
-from stepwatch.analysis.views.view import View
 from stepwatch.loading.runs import open_run
 from stepwatch.record.lifecycle.launch import describe_launch
 from stepwatch.render.terminal.run import run_text
@@ -26,6 +22,10 @@ from stepwatch.store.reader import StoredRun
 from stepwatch.store.records import LaunchEnd, Settings
 from stepwatch.system.errors import InputError
 from stepwatch.system.stderr import write_stderr
+
+if TYPE_CHECKING:
+    from stepwatch.analysis.schema.trace import TraceSummary
+    from stepwatch.analysis.views.view import View
 
 _Shown = TypeVar("_Shown", bound="ReportMethods")
 
@@ -97,6 +97,8 @@ def _as_report(folders: list[Path], figures: RunReport) -> Report:
 
 
 def _views(folders: list[Path], report: RunReport) -> "dict[str, View]":
+    from stepwatch.analysis.views.run import views_of  # which only a page needs
+
     return views_of(open_run(folders).stages, report)
 
 
@@ -115,14 +117,21 @@ class TracesReport(ReportMethods, TraceReport, frozen=True, kw_only=True, dict=T
 
     def table(self, name: str) -> dict[str, Any]:
         """One of the report's lists as columns, with the file and rank of each row."""
+        from stepwatch.analysis.trace import tables  # which a report on a run does without
+
         if name not in tables.NAMES:
             raise InputError(f"there is no table {name!r}. Give one of {', '.join(tables.NAMES)}")
         return tables.of_report(self, name)
 
     def __str__(self) -> str:
-        return trace_text(self, total_of(self.traces))
+        return trace_text(self, self._total())
+
+    def _total(self) -> "TraceSummary":
+        from stepwatch.analysis.trace.totals import total_of  # as in `table`
+
+        return total_of(self.traces)
 
     def _page(self, view: "View | None") -> str:
         from stepwatch.render.page import trace_page  # which loads Jinja
 
-        return trace_page(self, total_of(self.traces), view)
+        return trace_page(self, self._total(), view)

@@ -6,10 +6,7 @@ import os
 from pathlib import Path
 
 from stepwatch.api.reports import Report, report_on
-from stepwatch.store.reader import check_run
-from stepwatch.store.remote import download, holds_run_at
-from stepwatch.system.errors import InputError
-from stepwatch.system.locations import is_url, shown
+from stepwatch.loading.folders import local_run_folder
 
 _Location = str | os.PathLike[str]
 
@@ -18,7 +15,7 @@ class Run:
     """A run folder, finished or not. Made by `load()`."""
 
     def __init__(self, path: _Location, *others: _Location) -> None:
-        self._folders = [_local(each) for each in (path, *others)]
+        self._folders = [local_run_folder(each) for each in (path, *others)]
         self.path: Path = self._folders[0]
 
     def report(self, stage: str | None = None) -> Report:
@@ -35,11 +32,3 @@ def load(path: _Location, *others: _Location) -> Run:
     A URL is downloaded now.
     """
     return Run(path, *others)
-
-
-def _local(location: _Location) -> Path:
-    if isinstance(location, str) and is_url(location):
-        if not holds_run_at(location):
-            raise InputError(f"{shown(location)} is not a stepwatch run, or can't be reached")
-        return download(location)
-    return check_run(location).absolute()

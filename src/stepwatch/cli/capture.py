@@ -12,7 +12,7 @@ import click
 from stepwatch.analysis.run.rank_loops import find_ranks
 from stepwatch.analysis.run.status import run_status
 from stepwatch.analysis.trace.totals import total_of
-from stepwatch.api.run import load
+from stepwatch.loading.folders import local_run_folder
 from stepwatch.loading.windows import report_on_windows
 from stepwatch.render.json import as_json
 from stepwatch.render.terminal.traces import trace_text
@@ -50,7 +50,7 @@ def capture(run: str, steps: int, timeout: float, use_json: bool) -> None:
     """Have a live run take a window of operators, at the same steps on all ranks."""
     if is_url(run):
         raise InputError("a run can't be reached through a URL. Give its local folder")
-    folder, name = load(run).path, os.urandom(4).hex()
+    folder, name = local_run_folder(run), os.urandom(4).hex()
     try:
         replies = _CaptureRequest(run, folder, name, timeout).carry_out(steps)
     finally:

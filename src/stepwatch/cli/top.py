@@ -14,7 +14,7 @@ from rich.live import Live as Screen
 from rich.text import Text
 
 from stepwatch.analysis.reports.live import LiveReport
-from stepwatch.api.run import load
+from stepwatch.loading.folders import local_run_folder
 from stepwatch.loading.live import LiveReader
 from stepwatch.render.terminal.layout import Layout, page
 from stepwatch.render.terminal.top import top_lines
@@ -45,14 +45,16 @@ def top(runs: tuple[str, ...], interval: float, last: float, once: bool) -> None
     """
     if any(map(is_url, runs)):
         raise InputError("a run can't be followed through a URL. Use `stepwatch report` for that")
-    watch, console = LiveReader(load(*runs)._folders, last), Console(highlight=False)
-    live = watch.look()
+    reader, console = LiveReader(list(map(local_run_folder, runs)), last), Console(highlight=False)
+    live = reader.look()
     if not once and sys.stdout.isatty() and not console.is_dumb_terminal:
-        live = _follow(watch, live, console, interval)
+        live = _follow(reader, live, console, interval)
     click.echo(page(lambda layout: [top_lines(live, layout, None)], sys.stdout))
 
 
-def _follow(watch: LiveReader, live: LiveReport, console: Console, interval_s: float) -> LiveReport:
+def _follow(
+    reader: LiveReader, live: LiveReport, console: Console, interval_s: float
+) -> LiveReport:
     layout, stepped_at, took_s = Layout(console, console.encoding), time.monotonic(), 0.0
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the terminal stays as we set it
     with (
@@ -68,7 +70,7 @@ def _follow(watch: LiveReader, live: LiveReport, console: Console, interval_s: f
             if quits_within(max(interval_s, _REST * took_s)):
                 break
             began_at, steps = time.monotonic(), live.steps
-            live = watch.look()
+            live = reader.look()
             took_s = time.monotonic() - began_at
             stepped_at = stepped_at if live.steps == steps else began_at
     return live

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from stepwatch.record.identity import is_rank_0
-from stepwatch.record.lifecycle.upload import Upload
 from stepwatch.render.files import write_text
 from stepwatch.store.folder import PAGE_NAME, end_launch, wait_for_launches
 from stepwatch.store.records import Launch, Outcome
@@ -18,6 +17,7 @@ from stepwatch.system.stderr import say, write_stderr
 
 if TYPE_CHECKING:
     from stepwatch.analysis.schema.run import RunReport
+    from stepwatch.record.lifecycle.upload import Upload
 
 INTERRUPTING = (signal.SIGINT, signal.SIGTERM)
 
@@ -42,7 +42,7 @@ class LaunchedRun:
 
     launch: Launch
     launch_file: Path
-    upload: Upload | None
+    upload: "Upload | None"
     quiet: bool
 
     def close(self, status: ExitStatus | None) -> None:
