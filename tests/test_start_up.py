@@ -1,6 +1,7 @@
 """What each way of starting stepwatch may not load. Start-up time is mostly imports."""
 
 import json
+from pathlib import Path
 
 import click
 import pytest
@@ -52,6 +53,14 @@ def test_a_process_that_joins_a_run_loads_only_the_recorder(workspace):
     names = loaded(workspace.run(workspace.write(listing("import stepwatch"))))
     assert "stepwatch.record.collector" in names
     assert not names & {*NOT_FOR_RECORDING, "stepwatch.api"}
+
+
+def test_a_report_on_a_run_without_windows_loads_no_trace_reader_and_no_page(workspace):
+    stored = Path(__file__).parent / "stored" / "format-1-early"
+    names = loaded(workspace.python(workspace.write(listing(command("report", str(stored))))))
+    assert "stepwatch.render.terminal.run" in names
+    unneeded = ["stepwatch.traces.reader", "stepwatch.analysis.reports.one_trace", "jinja2"]
+    assert not names & {*unneeded, "stepwatch.system.helper_processes", *RECORDER[:2], "torch"}
 
 
 def test_the_list_of_commands_says_what_each_commands_own_help_does():

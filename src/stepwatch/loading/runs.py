@@ -1,7 +1,7 @@
 """Reads a run's folders, and analyses each stage of it."""
 
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,12 +13,13 @@ from stepwatch.analysis.run.stages import split_by_stage
 from stepwatch.analysis.run.status import latest_call_status, run_status, training_processes
 from stepwatch.analysis.schema.parts import Status
 from stepwatch.analysis.schema.run import RunReport
-from stepwatch.loading.many_ranks import JobOverview, read_many
-from stepwatch.loading.windows import read_windows
 from stepwatch.store.folder import by_rank, rank_files
 from stepwatch.store.reader import StoredRun, read_launches, with_processes
 from stepwatch.store.records import SANITY_CHECK
 from stepwatch.system.errors import InputError
+
+if TYPE_CHECKING:
+    from stepwatch.loading.many_ranks import JobOverview
 
 MANY_RANKS: Final = 16  # above which only a few are read in full
 
@@ -45,6 +46,8 @@ class LoadedRun(NamedTuple):
     def _on_one(self, name: str, by: str | None) -> RunReport:
         study, windows = self.stages[name], []
         if by and any(process.windows for process in study.run.processes):
+            from stepwatch.loading.windows import read_windows  # and with it the trace reader
+
             windows = read_windows(study.run, by)
         status = latest_call_status(self.run, study.run) or self.status
         return replace(analyse(study, windows, status), stage=name or None)
@@ -54,6 +57,8 @@ def open_run(folders: list[Path]) -> LoadedRun:
     run, files = read_job(folders)
     if len(by_rank(files)) <= MANY_RANKS:
         return of_few(with_processes(run, files))
+    from stepwatch.loading.many_ranks import read_many  # and with it helper processes
+
     return of_many(read_many(run, files))
 
 

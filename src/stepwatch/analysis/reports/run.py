@@ -1,13 +1,13 @@
 """A stored run, analysed."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from stepwatch.analysis.reports.diagnosis import diagnose
 from stepwatch.analysis.reports.ranks import with_ranks
 from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis
-from stepwatch.analysis.reports.windows import ReadWindow, with_windows
 from stepwatch.analysis.run.bound import bound_of, critical_s
 from stepwatch.analysis.run.device.times import DeviceTimes
 from stepwatch.analysis.run.functions import hottest, hottest_in_workers
@@ -22,6 +22,9 @@ from stepwatch.analysis.schema.parts import ProfileFile, RunInfo, Status
 from stepwatch.analysis.schema.run import RunReport
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import storable
+
+if TYPE_CHECKING:
+    from stepwatch.analysis.reports.windows import ReadWindow
 
 
 def analyse(
@@ -72,6 +75,8 @@ def analyse(
         report = with_ranks(report, study.comparison, subjects, diagnosis)
     if not any(process.windows for process in run.processes):
         return report
+    from stepwatch.analysis.reports.windows import with_windows  # and with it trace analysis
+
     step_s = mean_step_s([each.loop for each in steady.loops])
     return with_windows(report, run, list(windows), ranks.loops, step_s, diagnosis.is_judged)
 
