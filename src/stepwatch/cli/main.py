@@ -1,5 +1,7 @@
 """The `stepwatch` command."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -57,6 +59,7 @@ def stepwatch(context: click.Context) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python searches all that was imported for garbage as it exits
     try:
         stepwatch.main(prog_name="stepwatch", standalone_mode=False)
     except click.UsageError as error:
