@@ -1,4 +1,4 @@
-"""Hands a run's figures to the script's logger, from a thread of their own."""
+"""`on_metrics`: hands a run's live figures to the script's logger, from a thread of its own."""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Opening a run folder from Python."""
+"""`stepwatch.load()`, which opens a run folder from Python."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Opening torch.profiler traces from Python."""
+"""`stepwatch.load_trace()` and `report_traces()`, which open torch.profiler traces from Python."""
 
 from __future__ import annotations
 

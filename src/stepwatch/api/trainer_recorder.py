@@ -1,4 +1,4 @@
-"""Records each call of a trainer, on every rank, into one run folder."""
+"""Records each call of a Lightning or transformers Trainer, on every rank, into one run folder."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""The process's one use of Kineto, which crashes if two profilers share it.
+"""Starts and stops Kineto, the tracer in torch.profiler, which crashes if two profilers share it.
 
 Kineto's state belongs to the thread that started it, so only that thread can stop it.
 """

@@ -1,4 +1,4 @@
-"""Takes what the core has logged, in the background, and hands it to each recording."""
+"""The collector, which takes what the C core has logged and hands it to each recording."""
 
 import builtins
 import functools

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import NamedTuple
 
 _VERSION = sys.version_info[:2]
-_CACHE = 0
+_CACHE = 0  # the opcode of the filler after an instruction
 _MAX_LENGTH = 200  # instructions in one call's arguments, which bounds the time under the GIL
 # How far each instruction's argument is shifted, to make room for a flag.
 _GLOBALS = {"LOAD_GLOBAL": int(_VERSION >= (3, 11)), "LOAD_NAME": 0}

@@ -15,7 +15,7 @@ from stepwatch.record.sampling.stack_table import Code
 from stepwatch.store.samples import NO_THREAD
 from stepwatch.system.unpatched import thread, time
 
-_OWN_THREAD = -1
+_OWN_THREAD = -1  # in place of a native id, for a thread that the sampler is to skip
 _MAX_BACKLOG = 16384  # samples, so that memory stays flat if the collector is held up
 _PROGRAMS = ("__main__", "<module>"), ("runpy", "_run_module_as_main")  # outermost frames
 
