@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def analyse(
-    study: RunAnalysis, windows: Sequence[ReadWindow] = (), status: Status | None = None
+    study: RunAnalysis, windows: "Sequence[ReadWindow]" = (), status: Status | None = None
 ) -> RunReport:
     """`status` is given for a part of a run, as that of the whole."""
     run, everyone, ranks, steady = study.run, study.everyone, study.ranks, study.paced
