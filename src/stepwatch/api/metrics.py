@@ -1,29 +1,22 @@
-"""Hands a run's figures to the script's logger, from a thread of their own."""
+"""`on_metrics`: hands a run's live figures to the script's logger, from a thread of its own."""
 
-import math
 import sys
 from collections.abc import Callable
 
 from stepwatch.record import faults
 from stepwatch.record.steps.live_totals import Meter
 from stepwatch.record.threads import ThreadEvent, start_thread
-from stepwatch.system.errors import InputError
 
 OnMetrics = Callable[[dict[str, float]], object]
 
-_LAST_CALL_S = 10.0  # to wait for
-
-
-def check_metrics(on_metrics: object, interval_s: object) -> None:
-    if on_metrics is not None and not callable(on_metrics):
-        raise InputError(f"on_metrics can't be {on_metrics!r}. Give a function of a dict")
-    is_number = isinstance(interval_s, int | float) and not isinstance(interval_s, bool)
-    if not (is_number and 0 < interval_s < math.inf):  # type: ignore[operator]
-        raise InputError(f"metrics_interval_s can't be {interval_s!r}. Give a number of seconds")
+_LAST_CALL_S = 10.0  # the wait for the last call, so that a stuck logger can't hold up the exit
 
 
 class MetricsFeed:
-    """A slow logger gets fewer calls, each over a longer stretch, and training never waits."""
+    """The thread that calls `on_metrics` at each interval.
+
+    A slow logger gets fewer calls, each over a longer stretch, and training never waits.
+    """
 
     def __init__(self, meter: Meter, on_metrics: OnMetrics, interval_s: float) -> None:
         self._meter, self._on_metrics = meter, on_metrics
@@ -35,7 +28,7 @@ class MetricsFeed:
             self._has_ended.set()
 
     def finish(self) -> None:
-        """Once recording has ended."""
+        """Make the last call, once recording has ended."""
         self._is_over.set()
         if not self._has_ended.wait(_LAST_CALL_S):
             faults.warn(f"on_metrics has not returned in {_LAST_CALL_S:g} s, and is left running.")
@@ -59,7 +52,7 @@ class MetricsFeed:
             self._has_failed = True
 
     def _for_mlflow(self, metrics: dict[str, float]) -> dict[str, object]:
-        """It has an active run for each thread, and would start a second one on ours."""
+        """The options that name MLflow's run. Its active run is per thread, and ours has none."""
         fluent = sys.modules.get("mlflow.tracking.fluent")
         if self._on_metrics is not getattr(fluent, "log_metrics", None):
             return {}

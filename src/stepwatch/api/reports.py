@@ -2,9 +2,10 @@
 
 import functools
 import html
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -13,10 +14,6 @@ from stepwatch.analysis.reports.run import analyse
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.schema.run import RunReport
 from stepwatch.analysis.schema.trace import TraceReport
-from stepwatch.analysis.trace import tables
-from stepwatch.analysis.trace.totals import total_of
-from stepwatch.analysis.views.run import views_of
-from stepwatch.analysis.views.view import View
 from stepwatch.loading.runs import open_run
 from stepwatch.record.lifecycle.launch import describe_launch
 from stepwatch.render.terminal.run import run_text
@@ -25,12 +22,20 @@ from stepwatch.store.reader import StoredRun
 from stepwatch.store.records import LaunchEnd, Settings
 from stepwatch.system.errors import InputError
 from stepwatch.system.package import stable_name
+from stepwatch.system.stderr import write_stderr
+
+if TYPE_CHECKING:
+    from stepwatch.analysis.schema.trace import TraceSummary
+    from stepwatch.analysis.views.view import View
 
 _Shown = TypeVar("_Shown", bound="ReportMethods")
 
 
 class ReportMethods:
-    """A mixin. A report holds no steps or stacks, so its page reads those when it is drawn."""
+    """The methods that both kinds of report have: as a dict, as a page, and in a notebook.
+
+    A report holds no steps or stacks, so its page reads those when it is drawn.
+    """
 
     __slots__ = ()
 
@@ -69,20 +74,22 @@ class ReportMethods:
 
 @stable_name
 class Report(ReportMethods, RunReport, frozen=True, kw_only=True, dict=True):
-    """Its attributes are the keys of `stepwatch report --json`."""
+    """The report on a run. Its attributes are the keys of `stepwatch report --json`."""
 
     def __str__(self) -> str:
         return run_text(self)
 
+    def _print(self) -> None:
+        write_stderr(run_text(self, sys.stderr) + "\n")
+
     def _page(self, view: "dict[str, View] | None") -> str:
-        from stepwatch.render.page import run_page
+        from stepwatch.render.page import run_page  # which loads Jinja
 
         return run_page(self, view or {})
 
 
 def report_on(folders: list[Path], stage: str | None = None) -> Report:
-    figures = open_run(folders).only(stage).report()
-    return _as_report(folders, figures)
+    return _as_report(folders, open_run(folders).only(stage).report())
 
 
 def _as_report(folders: list[Path], figures: RunReport) -> Report:
@@ -92,11 +99,13 @@ def _as_report(folders: list[Path], figures: RunReport) -> Report:
 
 
 def _views(folders: list[Path], report: RunReport) -> "dict[str, View]":
+    from stepwatch.analysis.views.run import views_of  # which only a page needs
+
     return views_of(open_run(folders).stages, report)
 
 
 def empty_report(cause: str) -> Report:
-    """Neither the off switch nor a fault of ours may break a script that reads its report."""
+    """The report of a profiler that was switched off or has failed, so that the script goes on."""
     launch = describe_launch([], None, Settings(), in_process=True)
     ended = replace(launch, end=LaunchEnd(launch.started_at, "complete"))
     notes = [f"Nothing was recorded, since {cause}."]
@@ -107,18 +116,25 @@ def empty_report(cause: str) -> Report:
 
 @stable_name
 class TracesReport(ReportMethods, TraceReport, frozen=True, kw_only=True, dict=True):
-    """Its attributes are the keys of `stepwatch report --json`."""
+    """The report on traces. Its attributes are the keys of `stepwatch report --json`."""
 
     def table(self, name: str) -> dict[str, Any]:
         """One of the report's lists as columns, with the file and rank of each row."""
+        from stepwatch.analysis.trace import tables  # which a report on a run does without
+
         if name not in tables.NAMES:
             raise InputError(f"there is no table {name!r}. Give one of {', '.join(tables.NAMES)}")
         return tables.of_report(self, name)
 
     def __str__(self) -> str:
-        return trace_text(self, total_of(self.traces))
+        return trace_text(self, self._total())
+
+    def _total(self) -> "TraceSummary":
+        from stepwatch.analysis.trace.totals import total_of  # as in `table`
+
+        return total_of(self.traces)
 
     def _page(self, view: "View | None") -> str:
-        from stepwatch.render.page import trace_page
+        from stepwatch.render.page import trace_page  # which loads Jinja
 
-        return trace_page(self, total_of(self.traces), view)
+        return trace_page(self, self._total(), view)

@@ -1,4 +1,4 @@
-"""Records each call of a trainer, on every rank, into one run folder."""
+"""Records each call of a Lightning or transformers Trainer, on every rank, into one run folder."""
 
 import contextlib
 import itertools
@@ -10,27 +10,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepwatch.api.options import parse_schedule
-from stepwatch.api.profiler import Profiler, script_label
-from stepwatch.instrument import session
+from stepwatch.api.profiler import Profiler, print_report, script_label
 from stepwatch.record import faults
-from stepwatch.record.identity import attempt, rank_and_world_size
+from stepwatch.record.identity import attempt, is_rank_0
 from stepwatch.record.lifecycle.environment import is_disabled
 from stepwatch.store import folder
-from stepwatch.system.errors import InputError
 from stepwatch.system.package import stable_name
-from stepwatch.system.stderr import write_stderr
 
 if TYPE_CHECKING:
     from stepwatch.api.reports import Report
     from stepwatch.record.steps.live_totals import Meter
 
-_RANK_0_S = 20  # to wait for
+_RANK_0_S = 20  # the wait for rank 0's choice of folder, since that rank may not be recording
 _agreements = itertools.count()
 
 
 @stable_name
 class TrainerRecorder:
-    """The folder is chosen here, so that it is known to a parent whose ranks are spawned."""
+    """The profiler behind the Lightning and transformers adapters, started for each call.
+
+    The folder is chosen here, so that it is known to a parent whose ranks are spawned.
+    """
 
     def __init__(
         self, out: str | os.PathLike[str] | None, quiet: bool, options: dict[str, Any]
@@ -45,7 +45,7 @@ class TrainerRecorder:
             Path(folder.DEFAULT_PARENT, name) if out is None else out
         ).absolute()
         self._wanted = self.out
-        self._move_if_taken()
+        self._move_if_in_use()
 
     @property
     def is_running(self) -> bool:
@@ -55,10 +55,10 @@ class TrainerRecorder:
         if self.is_running:
             self.profiler.stop()
         if not is_disabled():
-            self._move_if_taken()
+            self._move_if_in_use()
             with faults.contained("sharing one folder among ranks"):
                 self._agree_with_rank_0()
-            if self.out != self._wanted and _is_rank_0():
+            if self.out != self._wanted and is_rank_0():
                 faults.warn(
                     f"{self._wanted} already holds a run, so this one goes into {self.out}."
                 )
@@ -69,12 +69,9 @@ class TrainerRecorder:
         if not self.is_running:
             return
         self.profiler._stop(error)
-        if not self._quiet and not is_disabled() and _is_rank_0():
-            with faults.contained("the report"), contextlib.suppress(InputError):
-                from stepwatch.render.terminal.run import run_text
-
-                folder.wait_for_launches(self.out)
-                write_stderr(run_text(self.report(stage), sys.stderr) + "\n")
+        if not self._quiet and not is_disabled() and is_rank_0():
+            with faults.contained("the report"):
+                print_report(self.out, lambda: self.report(stage))
 
     @contextlib.contextmanager
     def recording(self, stage: str) -> Iterator[None]:
@@ -87,7 +84,7 @@ class TrainerRecorder:
         self.end(stage, None)
 
     def report(self, stage: str | None) -> "Report":
-        from stepwatch.api.run import load
+        from stepwatch.api.run import load  # the reading side, which training does without
 
         if self.is_running or is_disabled():
             return self.profiler.report(stage)
@@ -96,30 +93,28 @@ class TrainerRecorder:
         return load(self.out).report(stage)
 
     def meter(self) -> "Meter | None":
+        from stepwatch.instrument import session  # the recorder, which only a start loads
+
         launch_file = self.profiler._launch_file
         return session.meter_for(launch_file) if launch_file else None
 
-    def _move_if_taken(self) -> None:
-        """A job that is run again with the same settings must not fail for our sake."""
+    def _move_if_in_use(self) -> None:
+        """Go on to `NAME-2` if the folder holds a run, so that a second job does not fail."""
         others = (Path(f"{self._wanted}-{number}") for number in itertools.count(2))
         with contextlib.suppress(OSError):  # which claiming it will explain
             while not attempt() and not folder.is_free_for(self.out, self._job):
                 self.out = next(others)
 
     def _agree_with_rank_0(self) -> None:
-        """Through the store in which ranks met, which is no collective."""
+        """Take rank 0's folder, through the process group's store, which needs no collective."""
         distributed = sys.modules.get("torch.distributed")
         if not (distributed and distributed.is_available() and distributed.is_initialized()):
             return
         store = distributed.distributed_c10d._get_default_store()
         key = f"stepwatch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_agreements)}"
-        if _is_rank_0():
+        if is_rank_0():
             store.set(key, self._job.encode() + b":" + os.fsencode(self.out))
             return
         store.wait([key], timedelta(seconds=_RANK_0_S))
         job, _, out = store.get(key).partition(b":")
         self._job, self.out = job.decode(), Path(os.fsdecode(out))
-
-
-def _is_rank_0() -> bool:
-    return not (rank_and_world_size() or (0, 1))[0]

@@ -6,14 +6,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from stepwatch.capture.controller import WindowController
-from stepwatch.capture.delivery import Handler, WindowDelivery
-from stepwatch.capture.inbox import RequestInbox
 from stepwatch.capture.journal import WindowJournal
 from stepwatch.capture.kineto import Kineto
-from stepwatch.capture.plans import ScheduleFollower, WindowRequest
-from stepwatch.capture.recorder import Annotator, WindowRecorder
+from stepwatch.capture.request_inbox import RequestInbox
+from stepwatch.capture.triggers import ScheduleFollower, WindowRequest
 from stepwatch.record import faults, identity
 from stepwatch.record.native.core import core
 from stepwatch.record.recording import Recording
@@ -21,12 +19,17 @@ from stepwatch.record.steps.counting import counts, install_rules
 from stepwatch.store.records import WindowSettings
 from stepwatch.system.unpatched import thread
 
+if TYPE_CHECKING:
+    from stepwatch.capture.controller import WindowController
+    from stepwatch.capture.delivery import Handler, WindowDelivery
+    from stepwatch.capture.recorder import Annotator
+
 # From a recording's settings to the function that begins to annotate each of its windows.
-Annotate = Callable[[WindowSettings], Callable[[], Annotator]]
+Annotate = Callable[[WindowSettings], Callable[[], "Annotator"]]
 
 
 class RunWindows:
-    """One recording's windows."""
+    """One recording's windows: its requests, and a controller once any window is wanted."""
 
     def __init__(
         self,
@@ -55,29 +58,40 @@ class RunWindows:
     def step(self) -> int:
         return self._final_step if self.is_over else counts().steps_since(self._origin)
 
-    def request(self, chosen: WindowRequest) -> None:
+    def capture(self, steps: int) -> None:
+        """Ask for a window whose warm-up is the next step."""
+        self.request(WindowRequest("request", self.step + 1, steps))
+
+    def request(self, request: WindowRequest) -> None:
         if self.has_failed or self.is_over:
-            for answer in chosen.answers:
+            for answer in request.answers:
                 answer(False, "windows are switched off in that process")
             return
-        self.started().waiting.append(chosen)
+        self.started().waiting.append(request)
         self._dispatcher.set_alarm()
 
     def started(self) -> WindowController:
+        """The controller, which is built at the first call."""
         with self._lock:
             if not self.controller:
+                # Every process of a run has a dispatcher, and most never open a window.
+                from stepwatch.capture import controller, delivery, recorder
+
                 settings, folder = self._settings, self._recording.launch_file.parent
-                self.delivery = WindowDelivery(
+                self.delivery = delivery.WindowDelivery(
                     folder, self._token, settings.keep_windows, self._handler, self._journal
                 )
                 annotate = self._dispatcher.annotate(settings)
-                recorder = WindowRecorder(
+                windows = recorder.WindowRecorder(
                     settings, self._dispatcher.kineto, self._journal, self.delivery, annotate
                 )
-                self.controller = WindowController(recorder, self._scheduled, counts, self._origin)
+                self.controller = controller.WindowController(
+                    windows, self._scheduled, counts, self._origin
+                )
             return self.controller
 
     def attempt(self, work: Callable[[WindowController], None]) -> None:
+        """Have the controller do some work, if there is need of one. A fault ends its windows."""
         if self.has_failed or not (self.is_wanted or self.controller):
             return
         try:
@@ -112,6 +126,11 @@ class RunWindows:
 
 
 class WindowDispatcher:
+    """Passes the edges of steps from the core to the windows of every recording.
+
+    It sets the core's alarm, so that Python is called only at an edge where one of them has work.
+    """
+
     def __init__(self, annotate: Annotate) -> None:
         self.kineto, self.annotate = Kineto(), annotate
         self._runs: dict[Recording, RunWindows] = {}

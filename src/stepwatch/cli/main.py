@@ -1,5 +1,7 @@
 """The `stepwatch` command."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -10,13 +12,25 @@ from stepwatch.system.errors import InputError
 from stepwatch.system.package import __version__
 from stepwatch.system.stderr import say
 
-_BAD_USAGE = 2
-# Each is a function in the module of its name.
-_COMMANDS = ("run", "report", "top", "capture", "compare", "export")
+_BAD_USAGE, _INTERRUPTED = 2, 130  # the exit statuses that shells use for those
+# Each is a function in the module of its name, whose docstring begins with this sentence.
+_COMMANDS = {
+    "run": "Run a training script, unchanged, and report where its time went.",
+    "report": "Report on a run folder, even while the run is going, or on torch.profiler traces.",
+    "top": "Watch a run's latest steps from its folder, until it ends or q is pressed.",
+    "capture": "Have a live run take a window of operators, at the same steps on all ranks.",
+    "compare": "Say how the time per step changed, and what explains it.",
+    "export": "Write a run or traces in a format that other tools open.",
+}
 
 
 class _Commands(click.Group):
-    """Imports only the command that is asked for."""
+    """The group of commands. It imports only the one that is asked for, and none for `--help`."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        listed = click.Group(commands=[click.Command(x, help=y) for x, y in _COMMANDS.items()])
+        vars(listed)["list_commands"] = self.list_commands  # in our order
+        listed.format_commands(ctx, formatter)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -45,6 +59,7 @@ def stepwatch(context: click.Context) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python searches all that was imported for garbage as it exits
     try:
         stepwatch.main(prog_name="stepwatch", standalone_mode=False)
     except click.UsageError as error:
@@ -58,4 +73,4 @@ def main() -> None:
         say(f"error: {error}.")
         os._exit(_BAD_USAGE)  # flushing stdout would only fail again
     except click.Abort:
-        sys.exit(130)
+        sys.exit(_INTERRUPTED)

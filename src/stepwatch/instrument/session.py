@@ -1,20 +1,24 @@
-"""All that is switched on while this process records: the hooks and the collector."""
+"""Starts and stops recording in this process: the hooks, the collector and the windows."""
 
+from __future__ import annotations
+
+import functools
 import gc
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from stepwatch.capture.delivery import Handler
 from stepwatch.capture.dispatcher import RunWindows, WindowDispatcher
-from stepwatch.capture.plans import ScheduleFollower
+from stepwatch.capture.schedule import Action
+from stepwatch.capture.triggers import ScheduleFollower, ScheduleFunction
 from stepwatch.instrument import exits, trainer_stages, transformers
 from stepwatch.instrument.lightning import trainer as lightning_trainer
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.instrument.torch import distributed, loader_settings, training_loop
-from stepwatch.instrument.torch.module_paths import window_annotator
 from stepwatch.instrument.torch.profiler import share_kineto
 from stepwatch.instrument.versions import is_too_old
 from stepwatch.record import facts, faults, identity
@@ -25,19 +29,41 @@ from stepwatch.record.native.core import core
 from stepwatch.record.native.events import NO_SIGN_OF_A_LOOP, bits
 from stepwatch.record.recording import Recording
 from stepwatch.record.steps.live_totals import Meter
-from stepwatch.record.threads import with_usual_thresholds
 from stepwatch.store.folder import read_launch
-from stepwatch.store.records import Launch, Outcome, Settings
+from stepwatch.store.records import Launch, Outcome, Settings, WindowSettings
 from stepwatch.system.unpatched import thread
+
+if TYPE_CHECKING:
+    from stepwatch.capture.delivery import Handler
+    from stepwatch.capture.recorder import Annotator
 
 _NOTHING_TO_RECORD = bits(*NO_SIGN_OF_A_LOOP)
 
 
+def _annotator(settings: WindowSettings) -> Callable[[], Annotator]:
+    from stepwatch.instrument.torch.module_paths import window_annotator  # most runs have no window
+
+    return window_annotator(settings)
+
+
+def _with_usual_thresholds(function: AnyFunction) -> AnyFunction:
+    """Wrap `gc.get_threshold` or `gc.set_threshold`, to hide our threads' changes of those."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return core.with_usual_thresholds(function, args)
+
+    return call
+
+
 class _Session:
-    """Runs can overlap, as when a script with its own `profile()` is under `stepwatch run`."""
+    """All that is switched on while this process records, which its runs share.
+
+    Runs can overlap, as when a script with its own `profile()` is under `stepwatch run`.
+    """
 
     def __init__(self) -> None:
-        self._collector, self._windows = Collector(), WindowDispatcher(window_annotator)
+        self._collector, self._windows = Collector(), WindowDispatcher(_annotator)
         self._forked_ns: int | None = None  # while those two are still the parent's
         self._worker: WorkerMeter | None = None
         self._leaving = thread.RLock()
@@ -65,7 +91,7 @@ class _Session:
         lightning_trainer.install(self._patches)
         transformers.install(self._patches)
         for name in ("get_threshold", "set_threshold"):
-            self._patches.wrap_everywhere(gc, name, with_usual_thresholds)
+            self._patches.wrap_everywhere(gc, name, _with_usual_thresholds)
         self._patches.after_import("torch", self._device_timing)
         self._patches.after_import("torch", self._sharing_the_profiler)
 
@@ -156,19 +182,18 @@ class _Session:
                 self._start_anew(forked_ns)
 
     def _start_anew(self, forked_ns: int) -> None:
-        """Threads and their locks did not come along."""
+        """Give a fork a collector and windows of its own. Threads and locks did not come along."""
         inherited = [each for each in self._collector.recordings if each.is_open]
-        own_facts, age_s = facts.take(), (core.now_ns() - forked_ns) / 1e9
+        own_records, age_s = facts.take(), (core.now_ns() - forked_ns) / 1e9
         self._collector.close()
         self._windows.restart_after_fork()
         self._collector = Collector()
         for each in inherited:
-            self._collector.add(
-                recording := Recording(each.launch_file, each.settings, age_s=age_s)
-            )
+            recording = Recording(each.launch_file, each.settings, age_s=age_s)
+            self._collector.add(recording)
             self._windows.add(recording)
-        for fact in own_facts:
-            facts.add(fact)
+        for record in own_records:
+            facts.add(record)
         if not inherited:
             self._collector.close()
         elif "torch" in sys.modules and not is_too_old("torch"):
@@ -181,7 +206,8 @@ _session: _Session | None = None
 def begin(
     launch_file: Path,
     launch: Launch,
-    scheduled: ScheduleFollower | None,
+    schedule: ScheduleFunction | None,
+    first_action: Action | None,
     handler: Handler | None,
 ) -> RunWindows:
     """Record into a run that this process has started."""
@@ -189,19 +215,21 @@ def begin(
     for other in session.collector.recordings:
         if not other.inherited:
             faults.warn(f"an earlier profiler is still recording into {other.launch_file.parent}.")
+    scheduled = ScheduleFollower(schedule, first_action) if schedule else None
     return session.add(
         Recording(launch_file, launch.settings, own_launch=launch), scheduled, handler
     )
 
 
-def end(launch_file: Path, outcome: Outcome) -> None:
+def end(launch_file: Path, error: BaseException | None) -> None:
+    """Stop recording into a run. `error` is the exception that ended it, if one did."""
     global _session
     session = _session
     if not session:
         return
     try:
         ending = [each for each in session.collector.recordings if each.launch_file == launch_file]
-        session.finish(ending, outcome, even_if_empty=False)
+        session.finish(ending, exits.outcome_of(error), even_if_empty=False)
     finally:
         session.update_environment()
         if not session.collector.recordings:
@@ -217,13 +245,13 @@ def write_now() -> None:
 
 @faults.guarded("recording")
 def abandon_stuck_threads() -> None:
-    """With no recording left, nothing would start the collections that they hold off."""
+    """Stop holding off garbage collection for threads of ours that outlast the last recording."""
     if not _session and core.is_any_at_work():
         core.forget_own_threads()
 
 
 def meter_for(launch_file: Path) -> Meter:
-    """Of a run that this process records into."""
+    """The live figures of a run that this process records into."""
     collector = _ensure_session().collector
     own = next(each for each in collector.recordings if each.launch_file == launch_file)
     return Meter(own.totals, collector.catch_up)

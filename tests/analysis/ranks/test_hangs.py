@@ -109,7 +109,7 @@ import os, sys, time
 from pathlib import Path
 from stepwatch.record.lifecycle.frozen_stacks import FrozenStackDumper
 dumper, file = FrozenStackDumper(), Path("stacks")
-dumper.put_off(1), dumper.prepare(file, b"header")
+dumper.postpone(1), dumper.prepare(file, b"header")
 while "<lambda>" not in [frame.f_code.co_name for frame in sys._current_frames().values()]:
     time.sleep(0.01)  # the watching thread needs the GIL to start
 {}

@@ -1,6 +1,7 @@
 """A stored run, analysed."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -8,7 +9,6 @@ from stepwatch.analysis.findings.input import KIND as INPUT
 from stepwatch.analysis.reports.diagnosis import diagnose
 from stepwatch.analysis.reports.ranks import with_ranks
 from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis
-from stepwatch.analysis.reports.windows import ReadWindow, with_windows
 from stepwatch.analysis.run.bound import bound_of, critical_s
 from stepwatch.analysis.run.device.times import DeviceTimes
 from stepwatch.analysis.run.functions import hottest, hottest_in_workers
@@ -24,9 +24,12 @@ from stepwatch.analysis.schema.run import RunReport
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import storable
 
+if TYPE_CHECKING:
+    from stepwatch.analysis.reports.windows import ReadWindow
+
 
 def analyse(
-    study: RunAnalysis, windows: Sequence[ReadWindow] = (), status: Status | None = None
+    study: RunAnalysis, windows: "Sequence[ReadWindow]" = (), status: Status | None = None
 ) -> RunReport:
     """`status` is given for a part of a run, as that of the whole."""
     run, everyone, ranks, steady = study.run, study.everyone, study.ranks, study.paced
@@ -74,6 +77,8 @@ def analyse(
         report = with_ranks(report, study.comparison, subjects, diagnosis)
     if not any(process.windows for process in run.processes):
         return report
+    from stepwatch.analysis.reports.windows import with_windows  # and with it trace analysis
+
     step_s = mean_step_s([each.loop for each in steady.loops])
     return with_windows(report, run, list(windows), ranks.loops, step_s, diagnosis.is_judged)
 

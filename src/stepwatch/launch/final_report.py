@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepwatch.record.identity import rank_and_world_size
-from stepwatch.record.lifecycle.upload import Upload
+from msgspec.structs import replace
+
+from stepwatch.record.identity import is_rank_0
 from stepwatch.render.files import write_text
 from stepwatch.store.folder import PAGE_NAME, end_launch, wait_for_launches
 from stepwatch.store.records import Launch, Outcome
@@ -16,12 +17,15 @@ from stepwatch.system.stderr import say, write_stderr
 
 if TYPE_CHECKING:
     from stepwatch.analysis.schema.run import RunReport
+    from stepwatch.record.lifecycle.upload import Upload
 
 INTERRUPTING = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
 class ExitStatus:
+    """How the command ended."""
+
     exit_code: int  # negative for a signal
     was_signalled: bool = False  # to stop, whether or not the command did
 
@@ -34,18 +38,22 @@ class ExitStatus:
 
 @dataclass(frozen=True)
 class LaunchedRun:
+    """A run that `stepwatch run` has started, and that it has to close."""
+
     launch: Launch
     launch_file: Path
-    upload: Upload | None
+    upload: "Upload | None"
     quiet: bool
 
-    def close(self, ending: ExitStatus | None) -> None:
-        """With no ending, the report goes by what the processes wrote."""
-        if ending:
-            end_launch(self.launch_file, self.launch, ending.outcome, ending.exit_code)
+    def close(self, status: ExitStatus | None) -> None:
+        """Record the end, write the page, finish the upload and print the report.
+
+        With no exit status, the report goes by what the processes wrote.
+        """
+        if status:
+            end_launch(self.launch_file, self.launch, status.outcome, status.exit_code)
         folder, upload = self.launch_file.parent, self.upload
-        is_first = not (rank_and_world_size() or (0, 1))[0]
-        report, has_page = self._write_page(folder) if is_first else (None, False)
+        report, has_page = self._write_page(folder) if is_rank_0() else (None, False)
         is_uploaded = upload and upload.finish()
         if report and not self.quiet:
             _print_report(report, has_page, upload.shown if upload and is_uploaded else None)
@@ -53,9 +61,10 @@ class LaunchedRun:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _write_page(self, folder: Path) -> "tuple[RunReport | None, bool]":
-        """The report, and whether its page was written."""
+        """Write the page. Return the report, and whether the page was written."""
         report = None
         try:
+            # At the top, the reading side would hold up the command's start.
             from stepwatch.analysis.views.run import views_of
             from stepwatch.loading.runs import open_run
             from stepwatch.render.page import run_page
@@ -74,9 +83,7 @@ class LaunchedRun:
 
 def _print_report(report: "RunReport", has_page: bool, url: str | None) -> None:
     try:
-        from msgspec.structs import replace
-
-        from stepwatch.render.terminal.run import run_text
+        from stepwatch.render.terminal.run import run_text  # as in `_write_page`
 
         report = replace(report, run=replace(report.run, path=url or report.run.path))
         write_stderr(f"\n{run_text(report, sys.stderr, has_page=has_page)}\n")
