@@ -15,6 +15,8 @@ _WORTH_RECORDING_NS = 200_000_000  # of fetching, beside which the start of reco
 
 
 class WorkerMeter:
+    """Adds up a worker's time in its fetches and between them."""
+
     def __init__(
         self, worker_id: int, worker_count: int, is_first_pass: bool, keep: Callable[[], object]
     ) -> None:
@@ -23,6 +25,7 @@ class WorkerMeter:
         self._first_fetch_ns: int | None = None
         self._batches = self._busy_ns = self._cpu_ns = self._depth = 0
         self._fetch_began = 0, 0  # on the clock, and in CPU time
+        self._between_cpu_ns = self._fetch_ended_cpu_ns = 0
         self.is_start_sampled = False
         # Workers that are started anew for each epoch would fill the folder. Later ones are kept
         # at random, and ever more rarely, unless they live long.
@@ -57,6 +60,8 @@ class WorkerMeter:
             if not self.is_kept and self._has_proved_worth_keeping():
                 self._begin_keeping()
             self._fetch_began = core.now_ns(), time.process_time_ns()
+            if self._batches:
+                self._between_cpu_ns += self._fetch_began[1] - self._fetch_ended_cpu_ns
             self._first_fetch_ns = self._first_fetch_ns or self._fetch_began[0]
         self._depth += 1
 
@@ -65,11 +70,12 @@ class WorkerMeter:
         if not self._depth:
             self._batches += kind is None
             self._busy_ns += core.now_ns() - self._fetch_began[0]
-            self._cpu_ns += time.process_time_ns() - self._fetch_began[1]
+            self._fetch_ended_cpu_ns = time.process_time_ns()
+            self._cpu_ns += self._fetch_ended_cpu_ns - self._fetch_began[1]
 
     def totals(self) -> WorkerTotals:
         figures = self._first_fetch_ns, self._batches, self._busy_ns, self._cpu_ns
-        return WorkerTotals(self._started_ns, *figures, self.is_start_sampled)
+        return WorkerTotals(self._started_ns, *figures, self.is_start_sampled, self._between_cpu_ns)
 
     def _has_proved_worth_keeping(self) -> bool:
         if self._is_chosen and not self._is_watched and self._busy_ns >= _WORTH_RECORDING_NS:

@@ -39,6 +39,7 @@ _LISTS = {
     records.Excerpt: "excerpts",
     records.SpanCalls: "span_calls",
     records.Suspension: "suspensions",
+    records.BatchContents: "first_batches",
 }
 
 
@@ -88,6 +89,7 @@ class StoredProcess:
     stacks: list[records.Stacks] = field(default_factory=list)
     packed_samples: bytearray = field(default_factory=bytearray)
     loader_passes: list[records.LoaderPass] = field(default_factory=list)
+    first_batches: list[records.BatchContents] = field(default_factory=list)
     worker: records.WorkerTotals | None = None
     optimizers: list[records.OptimizerSettings] = field(default_factory=list)
     compiles: list[records.Compile] = field(default_factory=list)

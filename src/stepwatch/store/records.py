@@ -144,6 +144,7 @@ class ResourceReading(Struct, frozen=True, array_like=True):
     thread_cpu_s: Real | None = None  # of the training thread
     thread_queued_s: Real | None = None  # its time waiting for a core
     device_is_shared: bool = False  # another process was working on it
+    reference_ns: Whole | None = None  # what a fixed piece of work took at `time_ns`
 
 
 class Note(Struct, frozen=True, array_like=True):
@@ -207,6 +208,7 @@ class WorkerTotals(Struct, frozen=True, array_like=True):
     busy_ns: Whole
     cpu_ns: Whole
     is_start_sampled: bool = True
+    between_cpu_ns: Whole | None = None  # from each fetch to the next, which goes into sending
 
 
 class OptimizerSettings(Struct, frozen=True, array_like=True):
@@ -343,6 +345,14 @@ class Progress(Struct, frozen=True, array_like=True):
     calls: list[CollectiveCall] = []
 
 
+class BatchContents(Struct, frozen=True, array_like=True):
+    """What the first batch of a pass held, where the loader has no workers."""
+
+    pass_ns: Whole  # the `time_ns` of its `LoaderPass`
+    tensors: Whole
+    size_bytes: Whole  # of tensors and numpy arrays
+
+
 Record = (
     Process
     | Rows
@@ -370,6 +380,7 @@ Record = (
     | Suspension
     | DeviceSlices
     | Progress
+    | BatchContents
 )
 
 # A frame's kind is its type's index here.

@@ -72,13 +72,17 @@ class LoopData:
         return threads[-1] if threads else None
 
     def growth_in_loop(self, total: str) -> float | None:
-        """Of one of the running totals in the resource records."""
-        known = [x for x in self.process.resources if getattr(x, total) is not None]
-        if len(known) < 2:
-            return None
-        times, values = [x.time_ns for x in known], [getattr(x, total) for x in known]
-        first, last = np.interp([self.loop.start_ns, self.loop.end_ns], times, values)
-        return float(last - first)
+        return growth_in_loop(self.process, self.loop, total)
+
+
+def growth_in_loop(process: StoredProcess, loop: Loop, total: str) -> float | None:
+    """How much one of the running totals in the resource records grew during the loop."""
+    known = [x for x in process.resources if getattr(x, total) is not None]
+    if len(known) < 2:
+        return None
+    times, values = [x.time_ns for x in known], [getattr(x, total) for x in known]
+    first, last = np.interp([loop.start_ns, loop.end_ns], times, values)
+    return float(last - first)
 
 
 def gather_loop_data(

@@ -12,12 +12,12 @@ from stepwatch.store.reader import StoredProcess
 from stepwatch.store.records import LoaderPass, LoaderSettings, WorkerTotals
 from stepwatch.store.samples import SAMPLE_COLUMNS
 
-_MAX_WORKERS_READ = 64
+_MAX_WORKERS_READ = 64  # whose samples are read. A long run starts thousands, all alike
 
 
 @dataclass(frozen=True)
 class Workers:
-    """Those of the loader that the loop trains on, as far as they were recorded."""
+    """The workers of the loader that the loop trains on, as far as they were recorded."""
 
     processes: list[StoredProcess]
 
@@ -34,6 +34,13 @@ class Workers:
     def batch_cpu_s(self) -> float | None:
         batches = sum(each.batches for each in self.totals)
         return sum(each.cpu_ns for each in self.totals) / batches / 1e9 if batches else None
+
+    @property
+    def sending_s(self) -> float | None:
+        """A worker's CPU time between two batches. Runs from early releases lack it."""
+        known = [x for x in self.totals if x.between_cpu_ns is not None and x.batches > 1]
+        gaps = sum(each.batches - 1 for each in known)
+        return sum(each.between_cpu_ns or 0 for each in known) / gaps / 1e9 if gaps else None
 
     @cached_property
     def samples(self) -> Samples:

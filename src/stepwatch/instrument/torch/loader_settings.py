@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.torch.batch_contents import note_first_batch
 from stepwatch.record import facts, faults
 from stepwatch.record.loader_worker import WorkerMeter
 from stepwatch.record.native.core import core
@@ -25,6 +26,8 @@ _MAX_KINDS = 256
 
 
 class _Repeats:
+    """Lets the first few of each kind of settings through, so that a run stays small."""
+
     def __init__(self) -> None:
         self._counts: Counter[object] = Counter()
 
@@ -84,6 +87,7 @@ def _loader_settings(patches: Patches, torch: ModuleType, passes: _Passes) -> No
         if repeats.is_new(settings) or workers:
             pids = [worker.pid for worker in workers]
             facts.add(LoaderPass(time_ns, settings, pids, torch.get_num_threads()))
+            note_first_batch(iterator, time_ns)
 
     def wrap_iter(original: _Function) -> _Function:
         @functools.wraps(original)

@@ -9,6 +9,7 @@ import psutil
 
 from stepwatch.record.accelerator import Accelerator
 from stepwatch.record.device.nvml import NvmlReader
+from stepwatch.record.machine_speed import time_reference_work
 from stepwatch.record.native.core import core
 from stepwatch.store.records import ResourceReading
 from stepwatch.system.attributes import stored
@@ -27,6 +28,8 @@ _PEAKS = (
 
 
 class ResourceSampler:
+    """Takes the readings of a process that trains, which cover its loaders' workers too."""
+
     def __init__(self, training_thread_id: int | None) -> None:
         self._thread_id = training_thread_id
         self._limits = Limits()
@@ -73,6 +76,7 @@ class ResourceSampler:
             free_memory_bytes=max(0, self._room_bytes - own_bytes - worker_memory_bytes),
             thread_cpu_s=thread_s[0] if thread_s else None,
             thread_queued_s=thread_s[1] if thread_s else None,
+            reference_ns=time_reference_work(),
         )
         return self._with_device(sample, accelerator) if accelerator else sample
 
