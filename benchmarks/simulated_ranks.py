@@ -20,10 +20,19 @@ _FLAGS = rows.RowFlag.STEP | rows.RowFlag.TRAINED | rows.RowFlag.UPDATED | rows.
 
 # Changes a rank's work in place: milliseconds by step and phase.
 Fault = Callable[[int, np.ndarray], None]
+# What a rank reads at a step: the time of the reference work in microseconds, and the share of its
+# time so far that it has waited for a core. Without it, the files are those of an early release.
+Readings = Callable[[int, int], tuple[float, float | None]]
 
 
 def write_job(
-    folder: Path, ranks: int, steps: int, fault: Fault, transfer_ms: float = 4, noise: float = 0.02
+    folder: Path,
+    ranks: int,
+    steps: int,
+    fault: Fault,
+    transfer_ms: float = 4,
+    noise: float = 0.02,
+    readings: Readings | None = None,
 ) -> None:
     def work_ms(rank: int) -> np.ndarray:
         draw, ms = np.random.default_rng(rank), np.zeros((steps, len(rows.PHASES)))
@@ -43,11 +52,15 @@ def write_job(
     for rank in range(ranks):
         ms = work_ms(rank)
         ms[:, rows.SYNC] = last_ms - arrival_ms(ms) + transfer_ms
-        content = frames.FILE_HEADER + b"".join(map(frames.encode, _records(rank, ranks, ms)))
+        content = frames.FILE_HEADER + b"".join(
+            map(frames.encode, _records(rank, ranks, ms, readings))
+        )
         (folder / rank_file_name(rank, f"{rank:08x}")).write_bytes(content)
 
 
-def _records(rank: int, ranks: int, ms: np.ndarray) -> list[records.Record]:
+def _records(
+    rank: int, ranks: int, ms: np.ndarray, readings: Readings | None
+) -> list[records.Record]:
     host = np.random.default_rng([1, rank // RANKS_A_HOST])
     start_ns, skew_s, speed = (
         int(host.uniform(1e12, 1e15)),
@@ -85,8 +98,15 @@ def _records(rank: int, ranks: int, ms: np.ndarray) -> list[records.Record]:
             records.Rows(0, first, table[part].tobytes()),
             records.SampleRows(samples[part].tobytes()),
         ]
-        if number % _WRITES_A_SUMMARY == 0:
+        now_ns = int(table["start_ns"][first])
+        usage = now_ns, first / 10, 0, 10**9, 0, 0
+        if readings:
+            reference_us, queued = readings(rank, first)
+            queued_s = None if queued is None else queued * (now_ns - start_ns) / 1e9
+            reference_ns = round(reference_us * 1e3)
             written.append(
-                records.ResourceReading(int(table["start_ns"][first]), first / 10, 0, 10**9, 0, 0)
+                records.ResourceReading(*usage, thread_queued_s=queued_s, reference_ns=reference_ns)
             )
+        elif number % _WRITES_A_SUMMARY == 0:
+            written.append(records.ResourceReading(*usage))
     return [*written, records.End(int(table["start_ns"][-1] + step_ns[-1]), "complete")]

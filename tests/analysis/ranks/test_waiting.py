@@ -1,5 +1,7 @@
 """Waiting, told from work, between real ranks."""
 
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,7 +10,10 @@ from loop_parts import Parts
 from rank_parts import LEAVE, LOOPBACK, RANK, kinds, torchrun
 from simulated_device import SimulatedDevice
 
+from stepwatch.analysis.ranks.summary import summarise_rank
+from stepwatch.analysis.run.rank_loops import find_ranks
 from stepwatch.instrument.versions import version_of
+from stepwatch.store.reader import read_run
 
 HAS_FSDP2 = version_of("torch") >= (2, 6)
 with_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="torch has no public fully_shard before 2.6")
@@ -46,7 +51,11 @@ def test_the_rank_phase_and_function_are_named(workspace, model, place, rank, wo
 
 
 @pytest.mark.parametrize("function", ["on_one", "on_all"])
-def test_a_little_lateness_in_a_short_run_takes_a_function_of_its_own(workspace, function):
+def test_a_little_lateness_in_a_short_run_takes_a_function_of_its_own(
+    workspace, monkeypatch, function
+):
+    # Whether this machine's cores happen to be even must not decide it.
+    monkeypatch.setattr("stepwatch.analysis.ranks.drift._is_measured", lambda *_: False)
     script = f"""
     def on_all(seconds):
         time.sleep(seconds)
@@ -62,6 +71,15 @@ def test_a_little_lateness_in_a_short_run_takes_a_function_of_its_own(workspace,
     named = [(x.rank, x.where.function) for x in report.findings if x.kind == "straggler"]
     assert named == [(1, "on_one")] * (function == "on_one")
     assert ("The model ran slower on rank 1" in notes_of(report)) == (function == "on_all")
+
+
+def test_real_ranks_record_what_their_cores_are_judged_by(workspace):
+    script = "train(DDP(net), 40, lambda place, step: time.sleep(0.025))"
+    workspace.run(*torchrun(), workspace.write(RANK, script, LEAVE), **LOOPBACK)
+    for rank in find_ranks(read_run(workspace.out).processes).ranks:
+        summary = summarise_rank(rank, rank, [None])
+        assert len(summary.reference_s) >= 3 and summary.reference_s.min() > 0
+        assert sys.platform != "linux" or 0 <= summary.queued_share < 1
 
 
 def test_a_collective_of_the_scripts_own_is_named(workspace):

@@ -10,6 +10,8 @@ from stepwatch.analysis.ranks.summary import RankSummary
 
 @dataclass(frozen=True)
 class RankComparison:
+    """The summaries of a job's ranks, their grid of steps, and which of them are late."""
+
     digests: list[RankSummary]
 
     @cached_property
@@ -30,7 +32,7 @@ class RankComparison:
         return sorted(set(range(size)) - {each.rank for each in self.digests}) if size > 1 else []
 
     def telling_ranks(self, count: int) -> set[int]:
-        """Those to look at closely: a late one, a typical one, and others from all over."""
+        """The ranks to look at closely: a late one, a typical one, and others from all over."""
         ranks = sorted(each.rank for each in self.digests)
         chosen = set(ranks[:: -(-len(ranks) // count) or 1])
         if self.grid and (late := self.lateness):

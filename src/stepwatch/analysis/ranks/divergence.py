@@ -11,7 +11,8 @@ from stepwatch.analysis.stacks import Frame
 from stepwatch.store.records import CollectiveCall
 from stepwatch.system.units import counted
 
-_MAX_GROUPS = 3
+_MAX_GROUPS = 3  # of ranks that did different things, which one sentence can hold
+_MAX_NAMED = 3  # ranks. More are only counted
 _SAME_BATCHES = (
     "Give every rank the same number of batches, with DistributedSampler and drop_last=True, or "
     "run the loop under DDP's join(). If a rank breaks out early, have all decide that together."
@@ -23,6 +24,8 @@ _SAME_CALLS = (
 
 
 class DivergenceCause(NamedTuple):
+    """Why the ranks' collectives no longer pair up, and which ranks are at fault, if known."""
+
     suspects: list[RankPosition]
     evidence: str
     where: Where | None
@@ -37,25 +40,25 @@ class Divergence(NamedTuple):
     gone: list[RankPosition]  # before they made it
 
 
-def find_divergence(standings: list[RankPosition]) -> DivergenceCause | None:
+def find_divergence(positions: list[RankPosition]) -> DivergenceCause | None:
     """None where a rank is only behind the others, and may yet catch up."""
-    parting = _parting(standings)
-    if not parting:
+    divergence = _first_difference(positions)
+    if not divergence:
         # Without counts, a rank that has finished must be seen to keep another waiting.
-        is_counted = all(each.progress.collectives is not None for each in standings)
-        is_awaited = any(each.is_in_collective for each in standings)
-        return _left_early(standings) if is_awaited and not is_counted else None
+        is_counted = all(each.progress.collectives is not None for each in positions)
+        is_awaited = any(each.is_in_collective for each in positions)
+        return _left_early(positions) if is_awaited and not is_counted else None
     return (
-        _skipped_backward(standings)
-        or _left_early(standings)
-        or _ran_the_model_alone(standings, parting)
-        or _other_calls(standings, parting)
+        _skipped_backward(positions)
+        or _left_early(positions)
+        or _ran_the_model_alone(positions, divergence)
+        or _other_calls(positions, divergence)
     )
 
 
 def who(group: list[RankPosition]) -> str:
     ranks = sorted(each.info.rank for each in group)
-    return counted(len(ranks), "rank") if len(ranks) > 3 else named_ranks(ranks)
+    return counted(len(ranks), "rank") if len(ranks) > _MAX_NAMED else named_ranks(ranks)
 
 
 def after_steps(group: list[RankPosition]) -> str:
@@ -66,8 +69,8 @@ def called_from(call: CollectiveCall) -> str:
     return f", in {named(call.function, call.line)}" if call.function else ""
 
 
-def _parting(standings: list[RankPosition]) -> Divergence | None:
-    counts = {x: x.progress.collectives for x in standings if x.progress.collectives is not None}
+def _first_difference(positions: list[RankPosition]) -> Divergence | None:
+    counts = {x: x.progress.collectives for x in positions if x.progress.collectives is not None}
     last = {each: count for each, count in counts.items() if each.is_gone}
     for number in sorted({*last.values(), *(at for each in counts for at in each.calls)}):
         past = [each for each, count in counts.items() if count > number]
@@ -81,17 +84,17 @@ def _parting(standings: list[RankPosition]) -> Divergence | None:
 
 
 def _split(
-    standings: list[RankPosition], test: Callable[[RankPosition], object]
+    positions: list[RankPosition], test: Callable[[RankPosition], object]
 ) -> tuple[list[RankPosition], list[RankPosition]]:
-    return [x for x in standings if test(x)], [x for x in standings if not test(x)]
+    return [x for x in positions if test(x)], [x for x in positions if not test(x)]
 
 
-def _skipped_backward(standings: list[RankPosition]) -> DivergenceCause | None:
-    least = min(each.skipped for each in standings)
+def _skipped_backward(positions: list[RankPosition]) -> DivergenceCause | None:
+    least = min(each.skipped for each in positions)
     # One that only got further than the others has had more of all kinds of batches.
-    trained = {each: each.steps_begun - each.without_backward for each in standings}
-    most = max(trained[each] for each in standings if each.skipped == least)
-    skipping, others = _split(standings, lambda x: x.skipped > least and trained[x] <= most)
+    trained = {each: each.steps_begun - each.without_backward for each in positions}
+    most = max(trained[each] for each in positions if each.skipped == least)
+    skipping, others = _split(positions, lambda x: x.skipped > least and trained[x] <= most)
     if not skipping:
         return None
     batches = counted(max(each.skipped for each in skipping) - least, "more batch", "es")
@@ -104,8 +107,8 @@ def _skipped_backward(standings: list[RankPosition]) -> DivergenceCause | None:
     )
 
 
-def _left_early(standings: list[RankPosition]) -> DivergenceCause | None:
-    furthest = max(standings, key=lambda each: each.steps_begun)
+def _left_early(positions: list[RankPosition]) -> DivergenceCause | None:
+    furthest = max(positions, key=lambda each: each.steps_begun)
 
     def has_left(each: RankPosition) -> bool:
         is_at_barrier = collective_in(each.stack.frames) == "barrier" and not each.has_loader
@@ -113,7 +116,7 @@ def _left_early(standings: list[RankPosition]) -> DivergenceCause | None:
         is_out = each.is_gone or has_run_out or is_at_barrier
         return is_out and each.steps_begun < furthest.steps_begun
 
-    left, others = _split(standings, has_left)
+    left, others = _split(positions, has_left)
     if not left:
         return None
     return DivergenceCause(
@@ -126,19 +129,19 @@ def _left_early(standings: list[RankPosition]) -> DivergenceCause | None:
 
 
 def _ran_the_model_alone(
-    standings: list[RankPosition], parting: Divergence
+    positions: list[RankPosition], divergence: Divergence
 ) -> DivergenceCause | None:
     calls = [
         (each, call)
-        for each, call in parting.calls.items()
+        for each, call in divergence.calls.items()
         if call
         and collective_called(call.name) == BUFFERS
-        and (each.is_evaluating or _is_new(call, parting))
+        and (each.is_evaluating or _is_new(call, divergence))
     ]
     if not calls:
         return None
     (first, call), alone = calls[0], [each for each, _ in calls]
-    others = [each for each in standings if each not in alone]
+    others = [each for each in positions if each not in alone]
     return DivergenceCause(
         alone,
         f"{who(alone)} {'validated' if first.is_evaluating else 'ran the model'} through the DDP "
@@ -149,36 +152,36 @@ def _ran_the_model_alone(
     )
 
 
-def _other_calls(standings: list[RankPosition], parting: Divergence) -> DivergenceCause:
+def _other_calls(positions: list[RankPosition], divergence: Divergence) -> DivergenceCause:
     sides: dict[str, list[RankPosition]] = {}
-    for each, call in parting.calls.items():
+    for each, call in divergence.calls.items():
         own = "made one of torch's own, such as the gradients' all-reduce"
         did = f"called {collective_called(call.name)}{called_from(call)}" if call else own
         sides.setdefault(did, []).append(each)
-    if parting.gone:
-        sides["had finished"] = parting.gone
+    if divergence.gone:
+        sides["had finished"] = divergence.gone
     ordered = sorted(sides.items(), key=lambda item: len(item[1]))
     fewest = [group for _, group in ordered if len(group) == len(ordered[0][1])]
     if len(fewest) > 1:
-        fewest = [x for x in fewest if _is_new(parting.calls.get(x[0]), parting)]
+        fewest = [x for x in fewest if _is_new(divergence.calls.get(x[0]), divergence)]
     suspects = fewest[0] if len(fewest) == 1 else []
     ordered.sort(key=lambda item: item[1] is not suspects)
     deeds = "; ".join(f"{who(group)} {did}" for did, group in ordered[:_MAX_GROUPS])
-    may_be_uneven = any(each.steps_begun > x.steps_begun for x in suspects for each in standings)
+    may_be_uneven = any(each.steps_begun > x.steps_begun for x in suspects for each in positions)
     return DivergenceCause(
         suspects,
-        f"ranks made different collectives after {parting.number:,} that matched: {deeds}",
-        _where(parting.calls.get(suspects[0])) if suspects else None,
+        f"ranks made different collectives after {divergence.number:,} that matched: {deeds}",
+        _where(divergence.calls.get(suspects[0])) if suspects else None,
         _SAME_CALLS + " Check too that all have the same number of batches." * may_be_uneven,
     )
 
 
-def _is_new(call: CollectiveCall | None, parting: Divergence) -> bool:
+def _is_new(call: CollectiveCall | None, divergence: Divergence) -> bool:
     """Whether no rank that parted otherwise has lately called from that line."""
     if not call:
         return False
-    alike = [x for x, own in parting.calls.items() if own and own.name == call.name]
-    others = [x for x in (*parting.calls, *parting.gone) if x not in alike]
+    alike = [x for x, own in divergence.calls.items() if own and own.name == call.name]
+    others = [x for x in (*divergence.calls, *divergence.gone) if x not in alike]
     return all(_where(seen) != _where(call) for each in others for seen in each.progress.calls)
 
 

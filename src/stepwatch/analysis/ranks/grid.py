@@ -12,16 +12,25 @@ from stepwatch.analysis.run.loop import Floats
 from stepwatch.analysis.schema.run import Outlier, Quantiles, RankSpread
 from stepwatch.store.rows import SYNC
 
-_MIN_STEPS = 8
+DEVIATIONS_A_MAD = 1.48  # a normal distribution's standard deviation, in median absolute ones
+_MIN_STEPS = 8  # that all ranks share. In fewer, one pause decides who is late
+_NEARLY_AS_FAR = 0.75  # of the usual count of steps. A shorter file would cut all others short
+_RANKS_FOR_A_STEP = 8  # whose mean is a step's time, which is nearly the same on all
+# A rank is listed as an outlier if its work is beyond the others' spread, and by enough to matter.
+_FAR_OUT = 4.0  # standard deviations
+_NOTICEABLE = 0.03  # of the usual work
+_MAX_OUTLIERS = 32
 
 
 @dataclass(frozen=True)
 class RankStepGrid:
+    """Each rank's waiting and work in the steps that all share: a row a rank, a column a step."""
+
     digests: list[RankSummary]  # a row each
     numbers: NDArray[np.intp]  # of the columns' steps
     wait_s: NDArray[np.float32]
     work_s: NDArray[np.float32]
-    blamed: NDArray[np.uint8]
+    blamed: NDArray[np.uint8]  # the phase that was most above its usual time
     step_s: Floats  # of a typical rank
     block_s: Floats  # by rank, part of the run and phase
     block: NDArray[np.intp]  # of each column
@@ -38,16 +47,18 @@ class RankStepGrid:
 
     @property
     def spanned_s(self) -> float:
-        """With the steps between its columns, which were not timed on a device or not kept."""
+        """The time from its first step to its last, with those that were not timed or not kept."""
         return float(self.step_s.mean() * (self.numbers[-1] - self.numbers[0] + 1))
 
 
 def grid_of(digests: list[RankSummary]) -> RankStepGrid | None:
-    """Of the ranks whose files go about as far as the others'. None if too little is left."""
+    """The grid of the ranks whose files go about as far as the rest. None if too little is left."""
     if len({each.rank for each in digests}) < max(2, len(digests)):
         return None
     typical = median(each.steps.count for each in digests)
-    digests = [each for each in digests if each.loops and each.steps.count >= 0.75 * typical]
+    digests = [
+        each for each in digests if each.loops and each.steps.count >= _NEARLY_AS_FAR * typical
+    ]
     if len(digests) < 2:
         return None
     # From the last, since an attempt can fail before some ranks have taken a step.
@@ -81,17 +92,14 @@ def _aligned(loops: list[LoopSummary], done: int, index: int) -> tuple[Any, ...]
     is_known = ~np.isnan(wait_s).any(axis=0)
     blamed = np.array([loop.blamed[places[loop.stride]][is_known] for loop in loops])
     work_s = np.array([loop.total_s[places[loop.stride]][is_known] for loop in loops])
-    step_s = work_s[:: len(loops) // 8 + 1].mean(axis=0, dtype=np.float64)
+    step_s = work_s[:: len(loops) // _RANKS_FOR_A_STEP + 1].mean(axis=0, dtype=np.float64)
     work_s -= (wait_s := wait_s[:, is_known])
     block = index * BLOCKS + numbers[is_known] * BLOCKS // (count + 1)
     return numbers[is_known] + done, wait_s, work_s, blamed, step_s, block
 
 
-_FAR_OUT, _NOTICEABLE, _MAX_OUTLIERS = 4.0, 0.03, 32
-
-
 def each_rank(grid: RankStepGrid) -> list[Outlier]:
-    """The one with the most work first."""
+    """Every rank's work and waiting in a step, the one with the most work first."""
     sync_s = grid.wait_s.mean(axis=1, dtype=np.float64)
     weights = np.bincount(grid.block, minlength=grid.block_s.shape[1]) / len(grid.block)
     work_s = np.maximum(0, np.nan_to_num(grid.block_s.sum(axis=2)) @ weights - sync_s)
@@ -105,7 +113,7 @@ def spread_of(grid: RankStepGrid) -> RankSpread:
     ranks = each_rank(grid)
     work_s, sync_s = np.array([(each.work_s, each.sync_s) for each in ranks]).T
     usual_s = float(np.quantile(work_s, 0.5, method="lower"))
-    spread_s = 1.48 * float(np.quantile(np.abs(work_s - usual_s), 0.5, method="lower"))
+    spread_s = DEVIATIONS_A_MAD * float(np.quantile(np.abs(work_s - usual_s), 0.5, method="lower"))
     least_s = max(_FAR_OUT * spread_s, _NOTICEABLE * usual_s)
     return RankSpread(
         hosts=len({each.host for each in ranks}),

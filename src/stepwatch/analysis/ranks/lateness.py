@@ -5,22 +5,41 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.analysis.ranks.grid import RankStepGrid
+from stepwatch.analysis.ranks.drift import (
+    UNMEASURED_DRIFT_S,
+    Suspect,
+    could_be_drift,
+    longest_spell_s,
+    needed_s,
+)
+from stepwatch.analysis.ranks.grid import DEVIATIONS_A_MAD, RankStepGrid
 from stepwatch.analysis.ranks.summary import BOTH_PASSES
 from stepwatch.analysis.run.loop import Floats
 from stepwatch.analysis.savings import WORTH_A_FINDING, saving
 from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, SYNC
+from stepwatch.system.units import duration
 
-_MOST_OF_THE_LOSS = 0.6
+_MOST_OF_THE_LOSS = 0.6  # to late ranks, that the same ones must cause to be named
+_AS_LATE = 0.5  # of the latest rank's lateness, from which another is named with it
+_HARDLY_LATE = 0.25  # of some lateness, under which a step or a rank counts as on time
+_MIN_LATE_STEPS = 3  # in a short run, chance puts most of the pauses of any rank on one of them
 # Among many ranks, one that is always a little late stands out before it costs much.
-_MANY, _FAR_OUT, _NOTICEABLE = 8, 8.0, 0.04
-# A core that is shared with another job takes up to twice as long, for seconds at a time.
-DRIFT_S = 25.0  # less than the steps of the 30 s that `top` looks at
+_MANY = 8  # ranks, from which their spread is known
+_FAR_OUT = 8.0  # standard deviations, which no healthy rank reaches even among thousands
+_NOTICEABLE = 0.04  # of a step
+# Both passes are slower if each has a good part of the lateness, and together they have most.
+_IN_EACH_PASS, _IN_BOTH_PASSES = 0.2, 0.6
+_EARLIEST_ONSET = 0.1  # of the steps. Lateness that begins sooner is there from the start
+_A_PAUSE = 0.5  # of the mean lateness, from which a step is one of those that hold it
+_QUIET_GAPS = 2  # times the longest gap between pauses, that must come before an onset
+_ONE_RANKS = 0.9  # of the loss, from which the lateness does not move between ranks
 _SELDOM = 0.35  # of steps have another last rank. By chance it would be a half or more
 _MODEL = [FORWARD, BACKWARD, OPTIMIZER]
 
 
 class Lateness(NamedTuple):
+    """The ranks that keep the others waiting: by how much, since when, and in which phases."""
+
     rows: list[int]  # of the grid, the latest first. None of them, if it moves between ranks
     example: int  # a row that shows the cause
     typical: int  # and one that does not
@@ -34,7 +53,9 @@ class Lateness(NamedTuple):
     def main_phase(self) -> int | None:
         """None where both passes are slower, as on a slow device or with larger batches."""
         passes_s, total_s = self.phase_s[[FORWARD, BACKWARD]], self.phase_s.sum()
-        is_both = passes_s.min() > 0.2 * total_s and passes_s.sum() > 0.6 * total_s
+        is_both = (
+            passes_s.min() > _IN_EACH_PASS * total_s and passes_s.sum() > _IN_BOTH_PASSES * total_s
+        )
         return None if is_both else int(self.phase_s.argmax())
 
 
@@ -51,12 +72,14 @@ def find_lateness(grid: RankStepGrid) -> Lateness | None:
 
 
 def _steady(grid: RankStepGrid, late_s: NDArray[np.float32]) -> Lateness | None:
+    """The lateness of ranks that come last again and again."""
     wait_s, mean_s = grid.wait_s, late_s.mean(axis=1, dtype=np.float64)
     order = np.argsort(-mean_s).tolist()
     if mean_s[order[0]] <= 0:
         return None
-    rows = [row for row in order[: len(order) // 2] if mean_s[row] >= mean_s[order[0]] / 2]
-    if mean_s[order[len(rows)]] >= mean_s[order[0]] / 2:  # most ranks take their turn
+    is_late = mean_s >= _AS_LATE * mean_s[order[0]]
+    rows = [row for row in order[: len(order) // 2] if is_late[row]]
+    if is_late[order[len(rows)]]:  # most ranks take their turn
         return None
     series = late_s[order[0]].astype(np.float64)
     since = _onset(series)
@@ -64,12 +87,11 @@ def _steady(grid: RankStepGrid, late_s: NDArray[np.float32]) -> Lateness | None:
     # Running like the other of a pair, it would still be the later one half of the time.
     saving_s = float((lead_s if len(order) == 2 else np.maximum(0, lead_s))[since:].sum())
     is_clear = saving_s >= _MOST_OF_THE_LOSS * float(late_s.max(axis=0)[since:].sum())
-    spread_s = 1.48 * float(np.median(np.abs(mean_s - np.median(mean_s))))
+    spread_s = DEVIATIONS_A_MAD * float(np.median(np.abs(mean_s - np.median(mean_s))))
     is_far_out = len(order) >= _MANY and mean_s[rows[-1]] > _FAR_OUT * spread_s
     is_noticeable = series[since:].mean() >= _NOTICEABLE * grid.step_s[since:].mean()
     is_costly = saving_s >= WORTH_A_FINDING * grid.total_s
-    # In a short run, chance puts most of the pauses that any rank might have on one of them.
-    is_regular = (series[since:] > series[since:].mean() / 4).sum() >= 3
+    is_regular = (series[since:] > _HARDLY_LATE * series[since:].mean()).sum() >= _MIN_LATE_STEPS
     if not (is_regular and ((is_clear and is_costly) or (is_far_out and is_noticeable))):
         return None
 
@@ -87,35 +109,43 @@ def _steady(grid: RankStepGrid, late_s: NDArray[np.float32]) -> Lateness | None:
 
 
 def _is_within_drift(grid: RankStepGrid, late: Lateness) -> bool:
-    if grid.digests[late.example].runs_behind:
-        return False
-    if grid.spanned_s >= DRIFT_S or late.main_phase not in (None, FORWARD, BACKWARD):
-        return False
-    passes_s = grid.block_s[late.typical][grid.block][:, [FORWARD, BACKWARD]].sum(axis=1)
-    return bool(late.late_s.mean() <= passes_s.mean())
+    return late.main_phase in (None, FORWARD, BACKWARD) and could_be_drift(grid, _suspect(late))
+
+
+def _suspect(late: Lateness) -> Suspect:
+    return Suspect(late.example, late.typical, late.rows, late.since, float(late.late_s.mean()))
 
 
 def drift_note(grid: RankStepGrid, late: Lateness) -> str:
+    """What is said in place of a finding, where uneven cores could be the cause."""
     who = f"rank {grid.digests[late.example].rank}" if len(late.rows) == 1 else "some ranks"
+    length_s, reason = (
+        needed_s(grid, _suspect(late)),
+        "Over so short a time, uneven cores do that too",
+    )
+    if length_s > UNMEASURED_DRIFT_S:
+        spell = duration(longest_spell_s(grid, _suspect(late)))
+        reason = f"Uneven cores do that too, and here some were slow for {spell} at a time"
     return (
-        f"The model ran slower on {who}, which cost {late.saving_share:.0%} of the loop. Over so "
-        f"short a time, uneven cores do that too. Record {DRIFT_S:.0f} s of steps to tell."
+        f"The model ran slower on {who}, which cost {late.saving_share:.0%} of the loop. {reason}. "
+        f"Record {length_s:,.0f} s of steps to tell."
     )
 
 
 def _onset(late_s: Floats) -> int:
     """The step from which on it is late, or 0 if it was from the start."""
     since = int(np.cumsum(late_s - late_s.mean() / 2).argmin()) + 1
-    is_later = len(late_s) / 10 <= since < len(late_s) - 2
-    if not is_later or late_s[:since].mean() > late_s[since:].mean() / 4:
+    is_later = since / len(late_s) >= _EARLIEST_ONSET and len(late_s) - since >= _MIN_LATE_STEPS
+    if not is_later or late_s[:since].mean() > _HARDLY_LATE * late_s[since:].mean():
         return 0
     # Before the first of several pauses lies no more than the usual gap between them.
-    pauses = np.flatnonzero(late_s > late_s[since:].mean() / 2)
+    pauses = np.flatnonzero(late_s > _A_PAUSE * late_s[since:].mean())
     gaps = np.diff(pauses[pauses >= since])
-    return since if len(gaps) and since > 2 * gaps.max() else 0
+    return since if len(gaps) and since > _QUIET_GAPS * gaps.max() else 0
 
 
 def _moving(grid: RankStepGrid, late_s: NDArray[np.float32]) -> Lateness | None:
+    """The lateness of whichever rank comes last, where that changes from step to step."""
     last, columns = late_s.argmax(axis=0), np.arange(len(grid.numbers))
     loss_s = late_s[last, columns].astype(np.float64)
     blamed_s = np.bincount(grid.blamed[last, columns], loss_s, BOTH_PASSES + 1)
@@ -125,10 +155,10 @@ def _moving(grid: RankStepGrid, late_s: NDArray[np.float32]) -> Lateness | None:
     if len(late_s) == 2:  # evening out a pair's work puts half of the difference on each
         saving_s -= phase_s[_MODEL].sum() / 2
     by_rank_s = np.bincount(last, loss_s, len(late_s))
-    if saving_s < WORTH_A_FINDING * grid.total_s or by_rank_s.max() > 0.9 * by_rank_s.sum():
+    if saving_s < WORTH_A_FINDING * grid.total_s or by_rank_s.max() > _ONE_RANKS * by_rank_s.sum():
         return None
     example, least = int(by_rank_s.argmax()), int(by_rank_s.argmin())
-    typical = least if by_rank_s[least] < by_rank_s[example] / 4 else example
+    typical = least if by_rank_s[least] < _HARDLY_LATE * by_rank_s[example] else example
     share = saving(saving_s / grid.total_s)
     found = Lateness([], example, typical, 0, loss_s, phase_s / len(columns), share)
     lasts = (np.diff(last) != 0).mean() < _SELDOM

@@ -14,12 +14,14 @@ from stepwatch.store.records import CollectiveCall, Outcome, Process, Progress, 
 from stepwatch.store.rows import BACKWARD, CHECKPOINT, COMPILE, DATA, OTHER, SYNC, RowFlag
 
 _TAKES_LONG = re.compile(r"(?i)(?!.*(train|fit|main))(.*_)?(save|checkpoint|ckpt|eval|valid)")
-_EXCUSED_S = 3600
+_EXCUSED_S = 3600  # after which even a validation, a checkpoint or a compilation counts as a hang
 _UNKNOWN = Progress(None, 0)
 
 
 @dataclass(frozen=True, eq=False)
 class RankPosition:
+    """How far one rank had got when it last wrote: its steps, its collectives and its stack."""
+
     info: Process
     steps: int
     without_backward: int  # of those
@@ -131,11 +133,11 @@ class RankPosition:
         return is_expected and stall.phase != DATA
 
 
-def side_by_side(standings: list[RankPosition]) -> list[RankPosition]:
-    """With what only the others' counts can say."""
-    if len({each.info.attempt for each in standings}) > 1:  # a restart counts from 0 again
-        standings = [replace(each, progress=_UNKNOWN) for each in standings]
-    counts = [x.progress.collectives for x in standings if x.progress.collectives is not None]
+def side_by_side(positions: list[RankPosition]) -> list[RankPosition]:
+    """The same positions, with what only the other ranks' counts of collectives can say."""
+    if len({each.info.attempt for each in positions}) > 1:  # a restart counts from 0 again
+        positions = [replace(each, progress=_UNKNOWN) for each in positions]
+    counts = [x.progress.collectives for x in positions if x.progress.collectives is not None]
     least = min(counts, default=0)
 
     def compared(each: RankPosition) -> RankPosition:
@@ -146,4 +148,4 @@ def side_by_side(standings: list[RankPosition]) -> list[RankPosition]:
             return replace(each, stall=None)  # it got to its end by itself
         return each
 
-    return list(map(compared, standings))
+    return list(map(compared, positions))

@@ -8,21 +8,28 @@ from numpy.typing import NDArray
 from stepwatch.analysis.run.bound import critical_s
 from stepwatch.analysis.run.device.times import DeviceTimes
 from stepwatch.analysis.run.loop import Floats, Loop, has
+from stepwatch.analysis.run.loop_data import growth_in_loop
+from stepwatch.analysis.run.machine_speed import reference_times_s
 from stepwatch.analysis.run.phases import summarise_phases
 from stepwatch.analysis.run.rank_loops import ProcessLoop, Rank
 from stepwatch.analysis.run.steps import summarise_steps, warmup_count
 from stepwatch.analysis.schema.parts import Phase, Steps
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, PHASES, SYNC, VALIDATION, RowFlag
 
-BLOCKS = 32
+BLOCKS = 32  # parts of a loop, in each of which a rank's phases are averaged
 BOTH_PASSES = len(PHASES)  # as the phase to blame
-_MAX_STEPS, _CHUNK = 16384, 64
-_MOSTLY_BEHIND = 0.5
+_MAX_STEPS = 16384  # of a loop, which bounds the memory for a thousand ranks
+_CHUNK = 64  # consecutive steps that are kept or left out together
+_MOSTLY_BEHIND = 0.5  # of the time with work queued, from which the device sets the pace
+_ENOUGH_FOR_A_MEDIAN = 500  # steps
+_BOTH_SLOWER = 0.25  # of one pass's excess, from which the other's is blamed with it
 _BEFORE_THE_WAIT = [DATA, FORWARD, BACKWARD]
 
 
 @dataclass(frozen=True)
 class LoopSummary:
+    """One loop of one rank: its waiting step by step, and its phases part by part."""
+
     first: int  # the number of its first step
     count: int
     stride: int
@@ -32,11 +39,13 @@ class LoopSummary:
     blamed: NDArray[np.uint8]  # the phase that was most above its usual time
     block_s: Floats  # a step's phases, in each of BLOCKS parts of the loop
     stepless_wait_s: float  # in steps with no update
-    is_sampled: bool
+    is_sampled: bool  # only some of its steps were timed on the device
 
 
 @dataclass(frozen=True)
 class RankSummary:
+    """All that is compared among ranks, for one of them."""
+
     rank: int
     host: str
     world_size: int
@@ -46,6 +55,8 @@ class RankSummary:
     loops: list[LoopSummary]
     critical_s: Floats
     runs_behind: bool  # its passes take as long as its device needs, whatever the host does
+    reference_s: Floats  # each reading of the fixed piece of work during its loops
+    queued_share: float | None  # of its loops, for which the training thread waited for a core
 
 
 def kept_steps(count: int, stride: int) -> NDArray[np.intp]:
@@ -71,7 +82,15 @@ def summarise_rank(rank: Rank, undisturbed: Rank, devices: list[DeviceTimes | No
             [critical_s(x.loop, y) for x, y in zip(rank, devices, strict=True)], axis=0
         ),
         runs_behind=all(each and each.queued_share > _MOSTLY_BEHIND for each in devices),
+        reference_s=np.concatenate([reference_times_s(x.process, x.loop) for x in rank]),
+        queued_share=_queued_share(rank),
     )
+
+
+def _queued_share(rank: Rank) -> float | None:
+    queued_s = [growth_in_loop(each.process, each.loop, "thread_queued_s") for each in rank]
+    wall_s = sum(each.loop.wall_s for each in rank)
+    return sum(filter(None, queued_s)) / wall_s if wall_s and None not in queued_s else None
 
 
 def _of_loop(each: ProcessLoop, undisturbed: Loop, device: DeviceTimes | None) -> LoopSummary:
@@ -110,7 +129,9 @@ def _blamed(phase_s: NDArray[np.float32], updated: NDArray[np.bool_]) -> NDArray
     for kind in (updated, ~updated):
         if kind.any():
             alike_s = phase_s[kind]
-            excess_s[kind] -= np.median(alike_s[:: len(alike_s) // 500 + 1], axis=0)
+            excess_s[kind] -= np.median(
+                alike_s[:: len(alike_s) // _ENOUGH_FOR_A_MEDIAN + 1], axis=0
+            )
     # What follows the backward pass is waited for in the next step.
     after = [phase for phase in range(len(PHASES)) if phase not in _BEFORE_THE_WAIT]
     excess_s[1:, after] = np.maximum(excess_s[1:, after], excess_s[:-1, after])
@@ -118,7 +139,7 @@ def _blamed(phase_s: NDArray[np.float32], updated: NDArray[np.bool_]) -> NDArray
     blamed: NDArray[np.uint8] = excess_s.argmax(axis=1).astype(np.uint8)
     passes_s = excess_s[:, [FORWARD, BACKWARD]]
     is_both = np.isin(blamed, [FORWARD, BACKWARD]) & (
-        passes_s.min(axis=1) > passes_s.max(axis=1) / 4
+        passes_s.min(axis=1) > _BOTH_SLOWER * passes_s.max(axis=1)
     )
     blamed[is_both] = BOTH_PASSES
     return blamed
