@@ -31,6 +31,8 @@ TORCHS = {
     "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index": ALL,
     "torch.utils.data.dataloader:_BaseDataLoaderIter._persistent_workers": ALL,
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown": ALL,
+    "torch.utils.data.dataloader:_dataset_fetcher": ALL,
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._try_get_data": ALL,
     "torch.utils.data.sampler:RandomSampler._num_samples": ALL,
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers": ALL,
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._workers": ALL,
