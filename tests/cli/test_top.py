@@ -15,9 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulated_ranks import write_job
 
-from stepwatch.loading.live import LiveReader
+from stepwatch.loading.live import GrowingFiles, LiveReader
 from stepwatch.store.folder import rank_files
-from stepwatch.store.follower import Follower
 from stepwatch.store.reader import read_run
 from stepwatch.store.rows import BACKWARD, DATA
 
@@ -107,7 +106,7 @@ def grow(job, folder, share):
 @given(st.lists(st.floats(0, 1), max_size=5))
 def test_however_the_files_grew_the_end_is_the_same(job, tmp_path_factory, shares):
     folder = tmp_path_factory.mktemp("growing")
-    follower, watch = Follower(), LiveReader([folder], 30)
+    follower, watch = GrowingFiles(), LiveReader([folder], 30)
     for share in [*sorted(shares), 1]:
         grow(job, folder, share)
         list(follower.read_new(rank_files(folder)))

@@ -12,16 +12,17 @@ def place_of(file: str, line: int) -> str:
 
 
 def located(each: Where | HotLine | WorkerLine) -> str:
+    """A function with its file and line, as in "augment (train.py:33)"."""
     return f"{each.function} ({place_of(each.file, each.line)})"
 
 
 def in_its_file(each: Where | HotFunction | WorkerFunction) -> str:
-    """For beside a figure that is the whole function's, and not one line's."""
+    """A function with its file and no line, to stand beside a figure for the whole function."""
     return f"{each.function} ({os.path.basename(each.file)})"
 
 
 def local_name(function: Function) -> str:
-    """With its class, but not the functions that it is written in."""
+    """A function's name with its class, but without the functions that it is written in."""
     return function.qualified_name.rpartition("<locals>.")[2]
 
 

@@ -1,4 +1,4 @@
-"""A process's stacks, and what can be read from a single one."""
+"""Sampled Python call stacks: their frames, and which of those are the user's own."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from stepwatch.analysis.schema.parts import Where
 from stepwatch.store.records import Function, Stacks
+from stepwatch.store.rows import unpack_rows
 from stepwatch.store.samples import NODE
 
 COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
 _MODULE_CALLS = frozenset({"_wrapped_call_impl", "_call_impl", "compile_wrapper"})
+# The functions under which each trainer runs its loop.
 _TRAINER_LOOPS = {
     "lightning": ("_run_stage",),
     "pytorch_lightning": ("_run_stage",),
@@ -18,6 +20,8 @@ _TRAINER_LOOPS = {
 
 
 class Frame(NamedTuple):
+    """One function on a stack, at the line that it had reached."""
+
     function: Function
     line: int
     callee: str  # what it is in, if that is known. Older runs have it for the innermost frame only
@@ -36,6 +40,10 @@ class Frame(NamedTuple):
         return self.function.package == "torch" and self.function.name in _MODULE_CALLS
 
     @property
+    def is_dataloader(self) -> bool:
+        return self.is_torch("data/dataloader.py")
+
+    @property
     def where(self) -> Where:
         return Where(self.function.name, self.function.file, self.line)
 
@@ -46,7 +54,14 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Stack:
+    """A sampled call stack, and the parts of it that the analysis looks at."""
+
     frames: tuple[Frame, ...]  # the outermost first
+
+    @property
+    def callee(self) -> str:
+        """The native call that the innermost frame is in, such as `torch.mm`. Empty if unknown."""
+        return self.frames[-1].callee if self.frames else ""
 
     @cached_property
     def own(self) -> tuple[Frame, ...]:
@@ -73,7 +88,7 @@ class Stack:
 
     @cached_property
     def outside_model(self) -> "Stack":
-        """Down to where a module is first called."""
+        """The stack down to where a module is first called."""
         for at, frame in enumerate(self.frames):
             if frame.calls_a_module:
                 return Stack(self.frames[:at])
@@ -81,7 +96,7 @@ class Stack:
 
     @cached_property
     def in_fetch(self) -> "Stack | None":
-        """From where a loader starts to make a batch."""
+        """The stack from where a DataLoader starts to make a batch, if it is making one."""
         for at, frame in enumerate(self.frames):
             if frame.is_torch("_utils/fetch.py"):
                 return Stack(self.frames[at:])
@@ -89,7 +104,7 @@ class Stack:
 
     @cached_property
     def under_trainer(self) -> "Stack":
-        """From a trainer's loop on, which leaves out the line that calls `fit()` or `train()`."""
+        """The stack from a trainer's loop on, without the line that calls `fit()` or `train()`."""
         for at, frame in enumerate(self.frames):
             if frame.function.name in _TRAINER_LOOPS.get(frame.function.package, ()):
                 return Stack(self.frames[at:])
@@ -108,7 +123,7 @@ class Stack:
 
     @property
     def innermost(self) -> Frame | None:
-        """Of the user's own if there is one."""
+        """The innermost of the user's own frames, or of all frames if none is theirs."""
         if self.own or not self.frames:
             return self.own[-1] if self.own else None
         leaf = self.frames[-1]
@@ -124,11 +139,12 @@ def _is_written_in(function: Function, caller: Function) -> bool:
 
 
 class StackTree:
+    """A process's stored stacks, as a tree in which each sample points at a node."""
+
     def __init__(self, additions: list[Stacks]) -> None:
         self._functions = [each for added in additions for each in added.functions]
         self.names = ["", *(name for added in additions for name in added.names)]
-        packed = b"".join(added.nodes for added in additions)
-        self._nodes = list(NODE.iter_unpack(packed[: len(packed) // NODE.size * NODE.size]))
+        self._nodes = list(unpack_rows(NODE, b"".join(added.nodes for added in additions)))
 
     def stack(self, node: int) -> Stack:
         frames = []

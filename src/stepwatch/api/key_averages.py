@@ -110,7 +110,7 @@ class KeyAverages(list[Average]):
         if torchs:
             return torchs_table(self, {}, sort_by=sort_by, row_limit=row_limit or -1, **torchs)
         from stepwatch.render.terminal.layout import page
-        from stepwatch.render.terminal.trace_tables import operator_table
+        from stepwatch.render.terminal.tables import operator_table
 
         key, limit = check_table_options(sort_by, row_limit)
         averages = list(self)

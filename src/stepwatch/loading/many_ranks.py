@@ -1,4 +1,4 @@
-"""Reads a run of many ranks one rank at a time, in parallel, and keeps a digest of each."""
+"""Reads a run of many ranks one rank at a time, in parallel, and keeps a summary of each."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -12,45 +12,50 @@ from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis
 from stepwatch.analysis.run.stages import split_by_stage
 from stepwatch.analysis.run.status import training_processes
 from stepwatch.store.folder import by_rank
-from stepwatch.store.reader import StoredProcess, StoredRun, read_processes
+from stepwatch.store.reader import StoredProcess, StoredRun, read_processes, with_processes
 from stepwatch.store.records import SpanTotals, add_spans
 from stepwatch.system.helper_processes import HelperDied, OnProgress, map_in_processes
 from stepwatch.system.limits import Limits
 
-_READ_WHOLE, _MAX_PROCESSES, _FILES_FOR_A_PROCESS = 8, 16, 64
+_READ_WHOLE = 8  # ranks, which bounds the memory whatever the job's size
+_FILES_FOR_A_PROCESS = 64  # with fewer, starting a helper process costs more than it saves
 
 
 class JobOverview(NamedTuple):
+    """A job of many ranks: a summary of each, and a few of them in full."""
+
     run: StoredRun  # with a few ranks read whole
     outline: StoredRun  # with all of them
-    standings: list[RankPosition]
-    everyone: dict[str, AllRanks]  # by stage
+    positions: list[RankPosition]
+    all_ranks: dict[str, AllRanks]  # by stage
 
 
 @dataclass
-class _Stage:
-    digests: list[RankSummary] = field(default_factory=list)
+class _StageSurvey:
+    """What is kept of one stage of the ranks."""
+
+    summaries: list[RankSummary] = field(default_factory=list)
     spans: dict[str, SpanTotals] = field(default_factory=dict)
     trainers: list[StoredProcess] = field(default_factory=list)
 
 
 @dataclass
 class RankSurvey:
-    """Its processes have lost their rows, samples and spans."""
+    """What is kept of some ranks. Its processes have lost their rows, samples and spans."""
 
-    stages: dict[str, _Stage] = field(default_factory=dict)
+    stages: dict[str, _StageSurvey] = field(default_factory=dict)
     processes: list[StoredProcess] = field(default_factory=list)
-    standings: list[RankPosition] = field(default_factory=list)
+    positions: list[RankPosition] = field(default_factory=list)
     unreadable_files: list[str] = field(default_factory=list)
 
     def add(self, other: "RankSurvey") -> None:
         for name, stage in other.stages.items():
-            own = self.stages.setdefault(name, _Stage())
-            own.digests += stage.digests
+            own = self.stages.setdefault(name, _StageSurvey())
+            own.summaries += stage.summaries
             own.trainers += stage.trainers
             add_spans(own.spans, list(stage.spans.values()))
         self.processes += other.processes
-        self.standings += other.standings
+        self.positions += other.positions
         self.unreadable_files += other.unreadable_files
 
 
@@ -69,28 +74,19 @@ def overview_of(
     survey = RankSurvey()
     for each in surveys:
         survey.add(each)
-    outline = replace(
-        run,
-        processes=survey.processes,
-        unreadable_files=run.unreadable_files + survey.unreadable_files,
-    )
-    everyone = {
-        name: AllRanks(RankComparison(stage.digests), stage.spans, stage.trainers, outline)
+    outline = with_processes(run, survey.processes, survey.unreadable_files)
+    all_ranks = {
+        name: AllRanks(RankComparison(stage.summaries), stage.spans, stage.trainers, outline)
         for name, stage in survey.stages.items()
     }
-    chosen = {x for each in everyone.values() for x in each.comparison.telling_ranks(_READ_WHOLE)}
+    chosen = {x for each in all_ranks.values() for x in each.comparison.telling_ranks(_READ_WHOLE)}
     processes = read(sorted(chosen) or [each.info.rank for each in survey.processes[:1]])
-    return JobOverview(replace(run, processes=processes), outline, survey.standings, everyone)
+    return JobOverview(replace(run, processes=processes), outline, survey.positions, all_ranks)
 
 
 def _surveys(groups: list[list[Path]]) -> Iterator[RankSurvey]:
-    count = min(
-        int(Limits().cores() or 1), _MAX_PROCESSES, sum(map(len, groups)) // _FILES_FOR_A_PROCESS
-    )
-    if count < 2:
-        yield from (survey_rank(files, lambda amount: None) for files in groups)
-        return
-    results = map_in_processes(survey_rank, groups, count, lambda amount: None)
+    worthwhile = sum(map(len, groups)) // _FILES_FOR_A_PROCESS
+    results = map_in_processes(survey_rank, groups, min(int(Limits().cores()), worthwhile))
     for files, result in zip(groups, results, strict=True):
         lost = RankSurvey(unreadable_files=[each.name for each in files])
         yield lost if isinstance(result, HelperDied) else result
@@ -102,14 +98,14 @@ def survey_rank(files: list[Path], on_progress: OnProgress) -> RankSurvey:
 
 
 def survey_of(processes: list[StoredProcess]) -> RankSurvey:
-    """Those of one rank."""
+    """The survey of one rank's processes."""
     survey = RankSurvey(processes=list(map(_in_outline, processes)))
-    survey.standings = list(map(RankPosition.of, training_processes(processes)))
+    survey.positions = list(map(RankPosition.of, training_processes(processes)))
     if processes:
         for name, part in split_by_stage(StoredRun(processes[0].folder, [], processes, [])).items():
-            study = RunAnalysis(part)
-            trainers = list(map(_in_outline, study.ranks.trainers))
-            stage = survey.stages[name] = _Stage(study.digests, {}, trainers)
+            analysis = RunAnalysis(part)
+            trainers = list(map(_in_outline, analysis.ranks.trainers))
+            stage = survey.stages[name] = _StageSurvey(analysis.digests, {}, trainers)
             for each in part.processes:
                 add_spans(stage.spans, list(each.spans.values()))
     return survey

@@ -1,7 +1,5 @@
 """Turns the file that Kineto wrote into a window in the run folder. It runs in a helper process."""
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path
@@ -12,12 +10,10 @@ import msgspec
 from stepwatch.analysis.reports.one_trace import reduce_trace
 from stepwatch.analysis.schema.trace import Operator
 from stepwatch.analysis.trace.table_rows import total_operators
-from stepwatch.loading.sources import TraceFile
-from stepwatch.loading.traces import open_trace
-from stepwatch.loading.windows import write_summary
+from stepwatch.loading.windows import open_window, write_summary
 from stepwatch.store.requests import RawWindow
 from stepwatch.store.trace_names import restored
-from stepwatch.system.helper_processes import OnProgress
+from stepwatch.system.helper_processes import OnProgress, ignore_progress
 from stepwatch.traces.document import Document
 from stepwatch.traces.errors import Damage
 from stepwatch.traces.stream import CHUNK_BYTES, text_chunks
@@ -38,7 +34,7 @@ def save_window(
     try:
         with open(window.raw, "rb") as source, draft.open("wb") as target:
             _rewrite(source, target, window)
-        reduced = reduce_trace(open_trace(TraceFile(str(draft), None)))
+        reduced = reduce_trace(open_window(draft))
         summary = reduced.summary
         if not (
             window.has_steps
@@ -54,13 +50,10 @@ def save_window(
 
 
 def _rewrite(source: BinaryIO, target: BinaryIO, window: RawWindow) -> None:
-    """As strict JSON, with names as they were given."""
+    """Copy Kineto's trace as strict JSON, with names as they were given."""
     split = msgspec.json.Decoder(list[msgspec.Raw]).decode
-    unwanted = (
-        b'"ProfilerStep#%d"' % window.unfinished_step
-        if window.unfinished_step is not None
-        else None
-    )
+    step = window.unfinished_step
+    unwanted = None if step is None else b'"ProfilerStep#%d"' % step
 
     def events_in(text: bytes) -> bytes:
         events = split(text)
@@ -69,7 +62,7 @@ def _rewrite(source: BinaryIO, target: BinaryIO, window: RawWindow) -> None:
         return restored(text[1:-1])
 
     damage = Damage()
-    chunks = text_chunks(source, damage, lambda size: None)
+    chunks = text_chunks(source, damage, ignore_progress)
     document = Document(chunks, events_in, damage, CHUNK_BYTES, keeps_all_metadata=True)
     written = {"traceName"}  # which is the scratch file's
 

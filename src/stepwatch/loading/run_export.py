@@ -1,6 +1,5 @@
-"""What a run gives to the exports. It is read one rank at a time, however many it has."""
+"""Reads a run for `stepwatch export`, one rank at a time, however many it has."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,20 +10,24 @@ from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.run.rank_loops import ProcessLoop
 from stepwatch.analysis.run.samples import loop_samples
 from stepwatch.analysis.run.stages import split_by_stage
-from stepwatch.analysis.stacks import StackTree
-from stepwatch.analysis.trace.intervals import Intervals
+from stepwatch.analysis.trace.intervals import NEVER, Intervals
 from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.analysis.views import rows, stacks
 from stepwatch.analysis.views.clocks import Clocks
-from stepwatch.analysis.views.lanes import ALWAYS, Group, loop_lanes, process_tracks, step_intervals
+from stepwatch.analysis.views.lanes import (
+    ALWAYS,
+    Group,
+    loop_lanes,
+    process_tracks,
+    step_intervals,
+    trace_groups,
+)
 from stepwatch.analysis.views.selection import Selection
 from stepwatch.analysis.views.stacks import Profile
-from stepwatch.analysis.views.trace_lanes import trace_groups
 from stepwatch.analysis.views.trace_stacks import operators_by_phase
 from stepwatch.loading.runs import check_stage, open_run, read_job
-from stepwatch.loading.sources import TraceFile
-from stepwatch.loading.traces import open_trace
-from stepwatch.store.folder import WINDOWS_FOLDER, by_rank
+from stepwatch.loading.windows import open_window
+from stepwatch.store.folder import by_rank
 from stepwatch.store.reader import StoredProcess, StoredRun, read_processes
 from stepwatch.store.records import WindowRecord
 from stepwatch.system.errors import InputError
@@ -33,13 +36,17 @@ from stepwatch.traces.columns import Ints
 from stepwatch.traces.errors import Unreadable
 
 
-class _Chosen(NamedTuple):
-    each: ProcessLoop
+class _ChosenSteps(NamedTuple):
+    """The steps of one loop that `--steps` selects."""
+
+    source: ProcessLoop
     steps: Ints  # indices in its loop
     first: int  # the number of the loop's first step
 
 
 class RunExport:
+    """A run as a timeline, as stacks or as a table. Its `notes` grow as it is read."""
+
     default_stacks = "python"
 
     def __init__(
@@ -59,15 +66,18 @@ class RunExport:
 
     def groups(self) -> Iterator[Group]:
         clocks = Clocks(self._run.launches)
-        for rank, studies, processes in self._each_rank():
+        for rank, analyses, processes in self._each_rank():
             is_whole = self._stage is None and not self._steps.text
             chosen = [
-                x for study in studies[: None if is_whole else 1] for x in self._chosen(study)
+                x
+                for analysis in analyses[: None if is_whole else 1]
+                for x in self._chosen(analysis)
             ]
-            clocks.add(processes, studies[0].ranks.loops)
+            clocks.add(processes, analyses[0].ranks.loops)
             for process in processes:
-                own = [x for x in chosen if x.each.process.file_name == process.file_name]
-                beside = own or [x for x in chosen if x.each.process.info.id.host == _host(process)]
+                own = [x for x in chosen if x.source.process.file_name == process.file_name]
+                host = process.info.id.host
+                beside = own or [x for x in chosen if x.source.process.info.id.host == host]
                 during = ALWAYS if is_whole else _extent(beside, whole=not self._steps.text)
                 title, shift_ns = _title(rank, process, bool(own)), clocks.shift_ns(process)
                 for each in own:
@@ -75,16 +85,16 @@ class RunExport:
                 yield Group(title, shift_ns, process_tracks(process, during))
                 for record, trace in self._windows(process, during):
                     late_ns = clocks.window_shift_ns(process, record, trace)
-                    within = during if is_whole else _shifted(during, shift_ns - late_ns)
+                    within = during if is_whole else during.shifted(shift_ns - late_ns)
                     yield from trace_groups(trace, f"{title}, operators", late_ns, within)
         self.notes += clocks.notes
 
     def profiles(self, kind: str) -> Iterator[Profile]:
-        for rank, (study, *_), _ in self._each_rank():
+        for rank, (analysis, *_), _ in self._each_rank():
             if kind == "python":
-                yield from self._python_profiles(rank, study)
+                yield from self._python_profiles(rank, analysis)
                 continue
-            for process in study.run.processes:
+            for process in analysis.run.processes:
                 for record, trace in self._windows(process, ALWAYS):
                     found = operators_by_phase(trace, on_device=kind == "kernels")
                     yield f"rank {rank}, window at step {record.first_step}", list(found.items())
@@ -93,37 +103,36 @@ class RunExport:
         if table != "steps":
             if self._ranks.text:
                 raise InputError(f"a run's {table} are of all its ranks. Leave out --ranks")
-            yield from rows.run_rows(open_run(self._folders).only(self._stage).report(), table)
+            yield from rows.report_rows(open_run(self._folders).only(self._stage).report(), table)
             return
         titles = [rows.STEP_TITLES]
-        for _, (study, *_), _ in self._each_rank():
-            for each in self._chosen(study):
+        for _, (analysis, *_), _ in self._each_rank():
+            for each in self._chosen(analysis):
                 yield from titles
                 titles = []
-                yield from rows.step_rows(*each, each.each.process.info.started_ns)
+                yield from rows.step_rows(*each, each.source.process.info.started_ns)
 
-    def _python_profiles(self, rank: int, study: RunAnalysis) -> Iterator[Profile]:
+    def _python_profiles(self, rank: int, analysis: RunAnalysis) -> Iterator[Profile]:
         found = []
-        for each, steps, _ in self._chosen(study):
-            process, loop = each.process, each.loop
-            samples = loop_samples(process, each.thread_number, loop, StackTree(process.stacks))
+        for each, steps, _ in self._chosen(analysis):
+            loop, samples = each.loop, loop_samples(each, each.loop)
             mask, phase_s = np.ones(len(samples), bool), loop.phase_s
             if self._steps.text:
                 mask = np.isin(samples.step, steps)
                 phase_s = loop.step_phase_ns[steps].sum(axis=0, dtype=np.float64) / 1e9
             found += list(stacks.in_order(samples, mask, phase_s)) if mask.any() else []
         yield f"rank {rank}", found
+        loops = [] if self._steps.text else analysis.subjects  # these samples span many steps
         for name, stacks_of in (
-            ("loader workers", lambda x: stacks.of_workers(x.workers, stacks.whole)),
-            ("other threads", lambda x: stacks.of_threads(x.other_threads, stacks.whole)),
+            ("loader workers", stacks.of_workers),
+            ("other threads", stacks.of_threads),
         ):
-            # Their samples are merged over many steps.
-            merged = {} if self._steps.text else stacks.added(list(map(stacks_of, study.subjects)))
+            merged = stacks.added([stacks_of(each, stacks.whole) for each in loops])
             root = stacks.Name(name, "group")
             yield f"rank {rank}, {name}", [((root, *path), x) for path, x in merged.items()]
 
     def _each_rank(self) -> Iterator[tuple[int, list[RunAnalysis], list[StoredProcess]]]:
-        """With its stages, the chosen or the main one first."""
+        """Each rank with its stages, the chosen or the main one first, and its processes."""
         names, count = dict[str, None](), 0
         for rank, files in self._files.items():
             processes, unreadable = read_processes(files)
@@ -131,61 +140,49 @@ class RunExport:
             stages = split_by_stage(StoredRun(self._run.folder, self._run.launches, processes, []))
             names |= dict.fromkeys(stages)
             if processes and (self._stage is None or self._stage in stages):
-                studies = [
+                analyses = [
                     RunAnalysis(x) for name, x in stages.items() if self._stage in (None, name)
                 ]
-                count = max(count, sum(len(x.loop.step_s) for x in studies[0].ranks.loops))
-                yield rank, studies, processes
+                count = max(count, sum(len(x.loop.step_s) for x in analyses[0].ranks.loops))
+                yield rank, analyses, processes
         if self._stage is not None:
             check_stage(self._stage, list(names), self._run.folder)
         if self._steps.text and not self._steps.holds(range(count)).any():
             known = f"It has 0 to {count - 1}" if count else "It has no steps"
             raise InputError(f"{self.title} has none of the steps {self._steps.text}. {known}")
 
-    def _chosen(self, study: RunAnalysis) -> Iterator[_Chosen]:
-        for loops in study.ranks.ranks:
+    def _chosen(self, analysis: RunAnalysis) -> Iterator[_ChosenSteps]:
+        for loops in analysis.ranks.ranks:
             first = 0
             for each in loops:
                 numbers = first + np.arange(len(each.loop.step_s))
-                yield _Chosen(each, np.flatnonzero(self._steps.holds(numbers)), first)
+                yield _ChosenSteps(each, np.flatnonzero(self._steps.holds(numbers)), first)
                 first += len(numbers)
 
     def _windows(
         self, process: StoredProcess, during: Intervals
     ) -> Iterator[tuple[WindowRecord, TraceData]]:
         for record in process.windows:
-            path = process.folder / WINDOWS_FOLDER / os.path.basename(record.file_name)
+            path, recorded = process.window_path(record), record.recorded_ns
             # One that a newer one has replaced is gone.
-            if (
-                path.is_file()
-                and record.recorded_ns
-                and during & Intervals.between(*record.recorded_ns)
-            ):
+            if path.is_file() and recorded and during & Intervals.between(*recorded):
                 try:
-                    yield record, open_trace(TraceFile(str(path), None))
+                    yield record, open_window(path)
                 except Unreadable as error:
                     self.notes.append(f"{path.name} {error}. It is left out.")
 
 
-def _host(process: StoredProcess) -> str:
-    return process.info.id.host
-
-
 def _title(rank: int, process: StoredProcess, has_loop: bool) -> str:
-    title = f"rank {rank} on {_host(process)}"
+    title = f"rank {rank} on {process.info.id.host}"
     if process.worker or not has_loop:
         return f"{title}, {'loader worker' if process.worker else 'process'} {process.info.id.pid}"
     return title
 
 
-def _extent(chosen: list[_Chosen], whole: bool) -> Intervals:
-    """Of the steps, or of their whole loops."""
-    during = Intervals.between(0, 0)
+def _extent(chosen: list[_ChosenSteps], whole: bool) -> Intervals:
+    """The time of the chosen steps, or of their whole loops."""
+    during = NEVER
     for each, steps, _ in chosen:
         loop = Intervals.between(each.loop.start_ns, each.loop.end_ns)
         during |= loop if whole else Intervals.of(*step_intervals(each, steps))
     return during
-
-
-def _shifted(during: Intervals, shift_ns: int) -> Intervals:
-    return Intervals(during.start + shift_ns, during.end + shift_ns)

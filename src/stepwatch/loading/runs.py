@@ -16,7 +16,7 @@ from stepwatch.analysis.schema.run import RunReport
 from stepwatch.loading.many_ranks import JobOverview, read_many
 from stepwatch.loading.windows import read_windows
 from stepwatch.store.folder import by_rank, rank_files
-from stepwatch.store.reader import StoredRun, read_launches, with_processes
+from stepwatch.store.reader import StoredRun, read_launches, read_processes, with_processes
 from stepwatch.store.records import SANITY_CHECK
 from stepwatch.system.errors import InputError
 
@@ -24,13 +24,15 @@ MANY_RANKS: Final = 16  # above which only a few are read in full
 
 
 class LoadedRun(NamedTuple):
+    """A run that has been read, with the analysis of each of its stages."""
+
     run: StoredRun
     stages: dict[str, RunAnalysis]  # the main one first
     status: Status | None
-    standings: list[RankPosition]
+    positions: list[RankPosition]
 
     def only(self, stage: str | None) -> "LoadedRun":
-        """None is all of them."""
+        """The run with just this stage, or with all of them for None."""
         if stage is None:
             return self
         check_stage(stage, list(self.stages), self.run.folder)
@@ -38,44 +40,43 @@ class LoadedRun(NamedTuple):
         return self._replace(stages={x: self.stages[x] for x in names if x in self.stages})
 
     def report(self, by: str | None = "name") -> RunReport:
-        """With no `by`, windows are not read."""
-        main, *others = (self._on_one(name, by) for name in self.stages)
-        return with_hang(replace(main, other_stages=others), self.standings)
+        """The report, with the windows' operators grouped `by`. With None, they are not read."""
+        main, *others = (self._report_on(name, by) for name in self.stages)
+        return with_hang(replace(main, other_stages=others), self.positions)
 
-    def _on_one(self, name: str, by: str | None) -> RunReport:
-        study, windows = self.stages[name], []
-        if by and any(process.windows for process in study.run.processes):
-            windows = read_windows(study.run, by)
-        status = latest_call_status(self.run, study.run) or self.status
-        return replace(analyse(study, windows, status), stage=name or None)
+    def _report_on(self, name: str, by: str | None) -> RunReport:
+        analysis, windows = self.stages[name], []
+        if by and any(process.windows for process in analysis.run.processes):
+            windows = read_windows(analysis.run, by)
+        status = latest_call_status(self.run, analysis.run) or self.status
+        return replace(analyse(analysis, windows, status), stage=name or None)
 
 
 def open_run(folders: list[Path]) -> LoadedRun:
     run, files = read_job(folders)
     if len(by_rank(files)) <= MANY_RANKS:
-        return of_few(with_processes(run, files))
-    return of_many(read_many(run, files))
+        return load_few_ranks(with_processes(run, *read_processes(files)))
+    return load_many_ranks(read_many(run, files))
 
 
-def of_few(run: StoredRun) -> LoadedRun:
+def load_few_ranks(run: StoredRun) -> LoadedRun:
     in_stages = [each for each in run.processes if each.stages]
     status = run_status(run, in_stages) if in_stages else None
-    standings = list(map(RankPosition.of, training_processes(run.processes)))
-    return LoadedRun(run, _studies(run, {}), status, standings)
+    positions = list(map(RankPosition.of, training_processes(run.processes)))
+    return LoadedRun(run, _analyse_stages(run, {}), status, positions)
 
 
-def of_many(overview: "JobOverview") -> LoadedRun:
-    run, outline, standings, everyone = overview
-    if not outline.launches and not outline.processes:
-        raise InputError(f"{run.folder} holds a run, but none of its files can be read")
-    trainers = {each.info.id for each in standings}
+def load_many_ranks(overview: JobOverview) -> LoadedRun:
+    run, outline, positions, all_ranks = overview
+
+    trainers = {each.info.id for each in positions}
     status = run_status(outline, [x for x in outline.processes if x.info.id in trainers])
-    return LoadedRun(run, _studies(run, everyone), status, standings)
+    return LoadedRun(run, _analyse_stages(run, all_ranks), status, positions)
 
 
-def _studies(run: StoredRun, everyone: dict[str, AllRanks]) -> dict[str, RunAnalysis]:
+def _analyse_stages(run: StoredRun, all_ranks: dict[str, AllRanks]) -> dict[str, RunAnalysis]:
     return {
-        name: RunAnalysis(part, everyone.get(name)) for name, part in split_by_stage(run).items()
+        name: RunAnalysis(part, all_ranks.get(name)) for name, part in split_by_stage(run).items()
     }
 
 

@@ -1,4 +1,4 @@
-"""From paths, folders, patterns and URLs to the files that they name."""
+"""Finds the trace files that paths, folders, patterns and URLs name."""
 
 import contextlib
 import glob
@@ -17,6 +17,8 @@ _OWN_PROCESS_ONLY = ("memory://", "/dev/", "/proc/self/")
 
 
 class TraceFile(NamedTuple):
+    """A local or remote file that may hold a trace."""
+
     location: str
     size_bytes: int | None  # None for a pipe, or where a server does not say
     is_named: bool = True  # as opposed to found in a folder or by a pattern
@@ -33,32 +35,34 @@ class TraceFile(NamedTuple):
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """Raises Unreadable."""
-        with _failures(self.location):
+        """The file, open for reading. Raises Unreadable."""
+        with _as_unreadable(self.location):
             if is_url(self.location):
                 system, path = file_system(self.location)
                 file = system.open(path, "rb")
             else:
                 file = open(self.location, "rb", buffering=0)  # noqa: SIM115
         with file:
-            yield _Guarded(file, self.location)  # type: ignore[misc]
+            yield _ExplainingFile(file, self.location)  # type: ignore[misc]
 
 
-class _Guarded:
+class _ExplainingFile:
+    """A file whose failures to read are raised as Unreadable, with their cause."""
+
     def __init__(self, file: BinaryIO, location: str) -> None:
         self._file, self._location = file, location
 
     def read(self, size: int) -> bytes:
-        with _failures(self._location):
+        with _as_unreadable(self._location):
             return self._file.read(size)
 
 
 def find_sources(locations: Iterable[str]) -> list[TraceFile]:
-    """Each file once, however often it is named."""
+    """The files at these locations, each once, however often it is named."""
     found: dict[str, TraceFile] = {}
     for location in locations:
         try:
-            with _failures(location):
+            with _as_unreadable(location):
                 sources = _remote(location) if is_url(location) else _local(location)
         except Unreadable as error:
             raise InputError(f"{shown(location)} {error}") from None
@@ -71,13 +75,15 @@ def find_sources(locations: Iterable[str]) -> list[TraceFile]:
 def _local(location: str) -> list[TraceFile]:
     path = location if os.path.exists(location) else os.path.expanduser(location)
     if os.path.isdir(path):
-        return _some(location, [_found(each) for each in _files_under(path)], is_folder=True)
+        return _sorted_or_refused(
+            location, [_found(each) for each in _files_under(path)], is_folder=True
+        )
     if os.path.exists(path) or not _PATTERN.search(path):
         status = os.stat(path)
         return [TraceFile(path, status.st_size if stat.S_ISREG(status.st_mode) else None)]
     matches = glob.glob(path, recursive=True)
     files = [x for each in matches for x in (_files_under(each) if os.path.isdir(each) else [each])]
-    return _some(location, [_found(each) for each in files if os.path.isfile(each)])
+    return _sorted_or_refused(location, [_found(each) for each in files if os.path.isfile(each)])
 
 
 def _files_under(folder: str) -> Iterator[str]:
@@ -115,16 +121,18 @@ def _remote(url: str) -> list[TraceFile]:
         for name, entry in entries.items()
         if entry["type"] != "directory" and not name.rpartition("/")[2].startswith(".")
     ]
-    return _some(url, sources, is_folder)
+    return _sorted_or_refused(url, sources, is_folder)
 
 
 def _url_of(system: Any, name: str, url: str, path: str) -> str:
-    """Keeps the URL's host, which the file system's own names leave out."""
+    """A found file's URL, with the host that the file system's own names leave out."""
     url, path = url.rstrip("/"), path.rstrip("/")
     return url.removesuffix(path) + name if url.endswith(path) else system.unstrip_protocol(name)
 
 
-def _some(location: str, sources: list[TraceFile], is_folder: bool = False) -> list[TraceFile]:
+def _sorted_or_refused(
+    location: str, sources: list[TraceFile], is_folder: bool = False
+) -> list[TraceFile]:
     if not sources:
         what = "holds no files" if is_folder else "matches no files"
         raise InputError(f"{shown(location)} {what}. Give a run folder, or torch.profiler traces")
@@ -136,7 +144,7 @@ def _in_natural_order(text: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _failures(location: str) -> Iterator[None]:
+def _as_unreadable(location: str) -> Iterator[None]:
     try:
         yield
     except InputError:

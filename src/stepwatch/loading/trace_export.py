@@ -1,4 +1,4 @@
-"""What traces give to the exports. They are read one at a time."""
+"""Reads traces for `stepwatch export`, one at a time."""
 
 import os
 from collections.abc import Iterator
@@ -7,12 +7,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from stepwatch.analysis.trace.intervals import Intervals
+from stepwatch.analysis.trace.notes import LEFT_OUT
 from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.analysis.views import rows
-from stepwatch.analysis.views.lanes import ALWAYS, Group
+from stepwatch.analysis.views.lanes import ALWAYS, Group, trace_groups
 from stepwatch.analysis.views.selection import Selection
 from stepwatch.analysis.views.stacks import Profile
-from stepwatch.analysis.views.trace_lanes import trace_groups
 from stepwatch.analysis.views.trace_stacks import operators_by_phase
 from stepwatch.loading.sources import TraceFile
 from stepwatch.loading.traces import each_trace, report_on_files
@@ -23,6 +23,8 @@ _HEADROOM_NS = 3600 * 10**9  # for traces that begin sooner, since viewers drop 
 
 
 class TraceExport:
+    """Traces as a timeline, as stacks or as a table. Its `notes` grow as they are read."""
+
     default_stacks = "operators"
 
     def __init__(self, sources: list[TraceFile], steps: Selection, ranks: Selection) -> None:
@@ -58,7 +60,7 @@ class TraceExport:
 
     def rows(self, table: str) -> Iterator[rows.Row]:
         report = report_on_files(self._sources, "name")
-        self.notes += [note for note in report.notes if note.startswith("Left out:")]
+        self.notes += [note for note in report.notes if note.startswith(LEFT_OUT)]
         self._check("ranks", self._ranks, {each.rank or 0 for each in report.traces})
         self._check("steps", self._steps, {x.number for y in report.traces for x in y.step_phases})
         traces = [
@@ -66,7 +68,7 @@ class TraceExport:
             for each in report.traces
             if self._ranks.holds(each.rank or 0)
         ]
-        return iter(rows.trace_rows(replace(report, traces=traces), table))
+        return iter(rows.report_rows(replace(report, traces=traces), table))
 
     def _traces(self) -> Iterator[TraceData]:
         ranks = set()
@@ -77,14 +79,14 @@ class TraceExport:
         self._check("ranks", self._ranks, ranks)
 
     def _placed(self, trace: TraceData, shift_ns: int, known: dict[int, tuple[int, int]]) -> int:
-        """A rank whose steps do not even overlap the same steps of the others has a wrong clock."""
+        """A trace's shift to the common clock, corrected if its own is wrong.
+
+        It is, if its steps do not even overlap the same steps of the other ranks.
+        """
         timeline = trace.timeline
         starts, ends = timeline.step_start + shift_ns, timeline.step_end + shift_ns
-        own = dict(
-            zip(
-                timeline.step_numbers, zip(starts.tolist(), ends.tolist(), strict=True), strict=True
-            )
-        )
+        edges = zip(starts.tolist(), ends.tolist(), strict=True)
+        own = dict(zip(timeline.step_numbers, edges, strict=True))
         pairs = [(own[step], known[step]) for step in own.keys() & known.keys()]
         if pairs and not any(ours[0] < theirs[1] and theirs[0] < ours[1] for ours, theirs in pairs):
             self.notes.append(f"{trace.columns.file} is placed by its steps, not its clock.")

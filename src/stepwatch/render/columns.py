@@ -1,7 +1,9 @@
-"""The title of each column of figures, and how its cells are written."""
+"""Cells of tables: each column's title and format, and text cut or padded to a width."""
 
 from collections.abc import Callable
 from typing import Any, Final
+
+from rich.cells import cell_len
 
 from stepwatch.system.units import count, duration, flop_count, percent, size
 
@@ -44,3 +46,25 @@ COLUMNS: Final[dict[str, tuple[str, Callable[[Any], str]]]] = {
 def cell(row: Any, key: str) -> str:
     value = getattr(row, key)
     return "-" if value is None else COLUMNS[key][1](value)
+
+
+def fitted(text: str, width: int) -> str:
+    """Text that fits a width in a terminal.
+
+    It is cut in the middle, as names differ at the ends.
+    """
+    if cell_len(text) <= width:
+        return text
+    head, tail = text[: width // 2], text[-(width // 2) :]
+    while cell_len(head) + 3 + cell_len(tail) > width:
+        head, tail = (head[:-1], tail) if len(head) > len(tail) else (head, tail[1:])
+    return f"{head}...{tail}"
+
+
+def padded(text: str, width: int) -> str:
+    text = fitted(text, width)
+    return text + " " * (width - cell_len(text))
+
+
+def time_cell(seconds: float | None) -> str:
+    return "-" if seconds is None else duration(seconds)

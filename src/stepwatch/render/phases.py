@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 from stepwatch.analysis.schema.parts import Phase
+from stepwatch.render.columns import time_cell
 from stepwatch.system.units import duration
 
 
 class PhaseRow(NamedTuple):
+    """One phase's time and share, and its further cells as text."""
+
     name: str
     seconds: float
     share: float
@@ -14,6 +17,8 @@ class PhaseRow(NamedTuple):
 
 
 class PhaseTable(NamedTuple):
+    """The phases as a table. `clock` says whose time it shows: the host's or the GPU's."""
+
     clock: str
     titles: list[str]  # of the cells
     rows: list[PhaseRow]  # the largest first
@@ -30,7 +35,7 @@ def table_of(all_phases: dict[str, Phase]) -> PhaseTable:
             name,
             x.total_s,
             x.share,
-            [_time(x.device_s), _time(x.device_idle_s or None)] * on_device,
+            [time_cell(x.device_s), time_cell(x.device_idle_s or None)] * on_device,
         )
         for name, x in phases.items()
     ]
@@ -44,7 +49,7 @@ def _on_the_device(phases: dict[str, Phase]) -> PhaseTable:
 
     def row(name: str, phase: Phase) -> PhaseRow:
         seconds = phase.device_s or 0.0
-        use = _time(phase.device_idle_s or None)
+        use = time_cell(phase.device_idle_s or None)
         if is_measured:
             use = f"{(phase.device_busy_s or 0) / seconds:.0%}" if seconds else "-"
         own_s = max(0.0, phase.total_s - (phase.device_wait_s or 0))
@@ -53,7 +58,3 @@ def _on_the_device(phases: dict[str, Phase]) -> PhaseTable:
     rows = sorted((row(*each) for each in phases.items()), key=lambda each: -each.seconds)
     waited_s = sum(each.device_wait_s or 0 for each in phases.values())
     return PhaseTable("GPU", ["Busy" if is_measured else "Min. idle", "Host"], rows, waited_s)
-
-
-def _time(seconds: float | None) -> str:
-    return "-" if seconds is None else duration(seconds)

@@ -1,4 +1,4 @@
-"""The run folder: its file names, claiming it, and its launch files."""
+"""The run folder: the names of its files, claiming it for a run, and its launch files."""
 
 import contextlib
 import itertools
@@ -19,14 +19,16 @@ WINDOWS_FOLDER: Final = "windows"
 PAGE_NAME: Final = "report.html"
 STOPPED_SUFFIX: Final = ".stopped.frames"  # its process went on, but could write no more
 
-_OTHER_LAUNCHES_S = 3.0
+_OTHER_LAUNCHES_S = 3.0  # a report waits no longer for other ranks, of which one may be dead
 _MAX_LAUNCH_BYTES = 1 << 24  # far more than a command line can be
 _LAUNCH_NAME = re.compile(r"stepwatch(-rank\d+of\d+)?(\.[0-9a-f]+)?\.json")
 _RANK_NAME = re.compile(r"rank-\d+-\w+(\.stopped)?\.frames")
+_POLL_S = 0.05  # between looks at their launch files, which is too brief for a person to notice
+_MAX_LABEL = 40  # characters, so that a name with it stays within any file system's limit
 
 
 class NoDefaultFolder(Exception):
-    """No bad input, and so no reason to keep the job from running."""
+    """The default folder can't be made. That is no bad input, so the job still runs."""
 
 
 def window_file(run: Path, rank: int, token: str, number: int) -> Path:
@@ -34,7 +36,7 @@ def window_file(run: Path, rank: int, token: str, number: int) -> Path:
 
 
 def summary_of(window: Path) -> Path:
-    """Hidden, so that the folder can be read as one of traces."""
+    """The file with a window's summary. It is hidden, so that the folder reads as one of traces."""
     return window.with_name(f".{window.name.removesuffix('.pt.trace.json')}.summary")
 
 
@@ -47,7 +49,7 @@ def profile_file_name(span: str, rank: int, token: str) -> str:
 
 
 def safe_name(label: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[:40]
+    return re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[:_MAX_LABEL]
 
 
 def is_launch_name(name: str) -> bool:
@@ -138,6 +140,7 @@ def local_folder(out: str | os.PathLike[str]) -> Path:
 def is_free_for(
     folder: Path, job: str, joins: Callable[[list[Launch]], bool] | None = None
 ) -> bool:
+    """Whether a job may record into a folder: it is empty, or holds only that job's launches."""
     if not folder.is_dir():
         return True
     # Another rank's file is empty for a moment.
@@ -181,7 +184,7 @@ def _as_json(launch: Launch) -> bytes:
 
 
 def end_launch(path: Path, launch: Launch, outcome: Outcome, exit_code: int | None = None) -> None:
-    """Fails silently: whoever recorded into the folder has warned already."""
+    """Write how a launch ended. It fails silently, as whoever recorded has warned already."""
     end = LaunchEnd(time.time(), outcome, exit_code)
     content = _as_json(msgspec.structs.replace(launch, end=end))
     draft = path.with_suffix(".draft")
@@ -197,31 +200,33 @@ def end_launch(path: Path, launch: Launch, outcome: Outcome, exit_code: int | No
         except FileNotFoundError:
             pass
         except OSError:
-            keep_elsewhere(launch, end)
+            _keep_end_elsewhere(launch, end)
 
 
 def wait_for_launches(folder: Path, but: Path | None = None) -> None:
-    """Other ranks and nodes end at about the same time, and should be in the report."""
+    """Wait briefly for the other ranks and nodes to end, so that they are in the report."""
     deadline = time.monotonic() + _OTHER_LAUNCHES_S
     waiting = [path for path in launch_files(folder) if path != but]
     while waiting and time.monotonic() < deadline:
         if (launch := read_launch(waiting[-1])) and not launch.end:
-            time.sleep(0.05)
+            time.sleep(_POLL_S)
         else:
             waiting.pop()
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that a launch file of any format has."""
+
     format: int
 
 
 def read_launch(path: Path) -> Launch | None:
-    """Return None for a damaged file."""
+    """The launch in a file, or None if that is damaged."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_LAUNCH_BYTES)
         check_version(path, msgspec.json.decode(content, type=_Versioned).format)
-        return with_end_from_elsewhere(msgspec.json.decode(content, type=Launch))
+        return _with_end_from_elsewhere(msgspec.json.decode(content, type=Launch))
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         return None
 
@@ -234,20 +239,21 @@ def check_version(path: Path, version: int) -> None:
         )
 
 
-def _file_of(launch: Launch) -> Path:
-    import tempfile
+def _spare_end_file(launch: Launch) -> Path:
+    """Where a launch's end is kept if the run folder takes no more writes."""
+    import tempfile  # it loads shutil and random, which would slow every script's start
 
     return Path(tempfile.gettempdir(), f"stepwatch-end-{launch.owner.pid}-{launch.started_at}.json")
 
 
-def keep_elsewhere(launch: Launch, end: LaunchEnd) -> None:
-    with contextlib.suppress(OSError), _file_of(launch).open("xb") as file:
+def _keep_end_elsewhere(launch: Launch, end: LaunchEnd) -> None:
+    with contextlib.suppress(OSError), _spare_end_file(launch).open("xb") as file:
         file.write(msgspec.json.encode(msgspec.structs.replace(end, is_kept_elsewhere=True)))
 
 
-def with_end_from_elsewhere(launch: Launch) -> Launch:
+def _with_end_from_elsewhere(launch: Launch) -> Launch:
     with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        if not launch.end and os.path.isfile(path := _file_of(launch)):
+        if not launch.end and os.path.isfile(path := _spare_end_file(launch)):
             end = msgspec.json.decode(path.read_bytes(), type=LaunchEnd)
             return msgspec.structs.replace(launch, end=end)
     return launch

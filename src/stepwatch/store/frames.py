@@ -17,6 +17,8 @@ _DECODERS = [msgspec.msgpack.Decoder(kind) for kind in RECORD_TYPES]
 
 
 class TornFrameError(Exception):
+    """A file ends in bytes that are no whole frame."""
+
     def __init__(self, unread_bytes: int) -> None:
         super().__init__(unread_bytes)
         self.unread_bytes = unread_bytes

@@ -18,7 +18,7 @@ def frozen_file(run: Path, rank: int, pid: int) -> Path:
 
 
 def header(training_thread: int) -> bytes:
-    """All that the file holds while the process runs."""
+    """The start of the file, which is all that it holds while the process runs."""
     return b"Training thread: %x\n" % training_thread
 
 

@@ -20,7 +20,10 @@ def _place() -> tuple[str, int]:
 
 
 def this_process(started_at: float | None = None) -> ProcessId:
-    """`started_at` stands in where the system cannot be asked, as when no descriptor is free."""
+    """This process's identity.
+
+    `started_at` stands in where the system cannot be asked, as when no descriptor is free.
+    """
     try:
         started_at = psutil.Process().create_time()
     except OSError:
@@ -30,7 +33,7 @@ def this_process(started_at: float | None = None) -> ProcessId:
 
 
 def is_alive(process: ProcessId) -> bool | None:
-    """None for a process on another machine."""
+    """Whether a process is running, or None if it is on another machine."""
     if (process.host, process.namespace) != _place():
         return None
     try:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from stepwatch.store import frames, records
 from stepwatch.store.folder import (
     STOPPED_SUFFIX,
+    WINDOWS_FOLDER,
     check_version,
     holds_run,
     launch_files,
@@ -26,8 +27,12 @@ from stepwatch.system.errors import InputError
 
 Table = NDArray[np.void]
 
-_MAX_NS, _MAX_ROW_NS, _SLACK_NS = 2**61, 1e16, 1e9
+_MAX_NS = 2**61  # no clock gives a later time, and sums of earlier ones fit in 64 bits
+_MAX_ROW_NS = 1e16  # over a hundred days in one phase of one row
+_SLACK_NS = 1e9  # by which rounding may make a duration negative
+# The field of a `StoredProcess` that collects the records of each of these kinds.
 _LISTS = {
+    records.ResourceReading: "resources",
     records.Stacks: "stacks",
     records.LoaderPass: "loader_passes",
     records.OptimizerSettings: "optimizers",
@@ -40,6 +45,13 @@ _LISTS = {
     records.SpanCalls: "span_calls",
     records.Suspension: "suspensions",
 }
+# The field that keeps only the latest record of each of these kinds.
+_LATEST = {
+    records.Process: "info",
+    records.WorkerTotals: "worker",
+    records.Progress: "progress",
+    records.End: "end",
+}
 
 
 def _as_table(packed: bytearray, columns: list[Any]) -> Table:
@@ -49,6 +61,8 @@ def _as_table(packed: bytearray, columns: list[Any]) -> Table:
 
 @dataclass
 class ThreadRows:
+    """One thread's packed rows: its steps, and its slices on a device."""
+
     packed: bytearray = field(default_factory=bytearray)
     device_packed: bytearray = field(default_factory=bytearray)
     slices_packed: bytearray = field(default_factory=bytearray)
@@ -75,6 +89,8 @@ class ThreadRows:
 
 @dataclass
 class StoredProcess:
+    """All that one process wrote to its rank file."""
+
     info: records.Process
     file_name: str
     modified_at: float
@@ -114,9 +130,15 @@ class StoredProcess:
     def stopped_writing(self) -> bool:
         return self.file_name.endswith(STOPPED_SUFFIX)
 
+    def window_path(self, record: records.WindowRecord) -> Path:
+        """Where a window's trace is, whatever folder a damaged record may name."""
+        return self.folder / WINDOWS_FOLDER / os.path.basename(record.file_name)
+
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run folder's launches and processes."""
+
     folder: Path
     launches: list[records.Launch]
     processes: list[StoredProcess]
@@ -124,7 +146,7 @@ class StoredRun:
 
     @property
     def turned_read_only(self) -> bool:
-        """Then no process could write its end, or say that it had stopped writing."""
+        """Whether the folder stopped taking writes, so that no process could write its end."""
         return any(each.end and each.end.is_kept_elsewhere for each in self.launches)
 
     @property
@@ -133,6 +155,7 @@ class StoredRun:
 
 
 def check_run(path: str | os.PathLike[str]) -> Path:
+    """The folder of a run. Raises InputError, with the fix, if the path is anything else."""
     folder = Path(os.path.expanduser(path))
     try:
         if holds_run(folder):
@@ -152,9 +175,9 @@ def check_run(path: str | os.PathLike[str]) -> Path:
 
 
 def read_run(*paths: str | os.PathLike[str]) -> StoredRun:
-    """Several folders are those of one job's nodes."""
+    """All of a run. Several folders are those of one job's nodes."""
     run, files = read_launches(paths)
-    return with_processes(run, files)
+    return with_processes(run, *read_processes(files))
 
 
 def read_launches(paths: Iterable[str | os.PathLike[str]]) -> tuple[StoredRun, list[Path]]:
@@ -167,15 +190,16 @@ def read_launches(paths: Iterable[str | os.PathLike[str]]) -> tuple[StoredRun, l
     return StoredRun(folders[0], list(distinct.values()), [], unreadable), list(files.values())
 
 
-def with_processes(run: StoredRun, files: list[Path]) -> StoredRun:
-    processes, unreadable = read_processes(files)
+def with_processes(
+    run: StoredRun, processes: list[StoredProcess], unreadable: list[str]
+) -> StoredRun:
     if not run.launches and not processes:
         raise InputError(f"{run.folder} holds a run, but none of its files can be read")
     return replace(run, processes=processes, unreadable_files=run.unreadable_files + unreadable)
 
 
 def read_processes(files: list[Path]) -> tuple[list[StoredProcess], list[str]]:
-    """With the names of the files that can't be read."""
+    """The processes in these rank files, and the names of the files that can't be read."""
     read = {file.name: read_on(file, None, 0)[0] for file in files}
     processes = sorted(filter(None, read.values()), key=lambda each: each.info.started_at)
     for each in processes:
@@ -224,7 +248,7 @@ def read_on(
 
 
 def _drop_impossible(process: StoredProcess) -> int:
-    """Rows from the first one on whose times no clock gives. Return their bytes."""
+    """Drop the rows from the first whose times no clock gives. Return their size in bytes."""
     tables = [(process.packed_samples, process.samples)]
     for thread in process.threads.values():
         tables += [(thread.packed, thread.rows), (thread.device_packed, thread.device_rows)]
@@ -256,8 +280,7 @@ def _add(process: StoredProcess, record: records.Record) -> None:
     if isinstance(record, records.Rows):
         _thread(process, record.thread).put(record.first, record.packed)
         process.end = None  # it has gone on, after an exec that failed
-    elif isinstance(record, records.ResourceReading):
-        process.resources.append(record)
+
     elif isinstance(record, records.DeviceRows):
         _thread(process, record.thread).device_packed += record.packed
     elif isinstance(record, records.DeviceSlices):
@@ -268,20 +291,16 @@ def _add(process: StoredProcess, record: records.Record) -> None:
         process.stages.append((record, {}))
     elif isinstance(record, records.Stall):
         process.stall = record if record.idle_ns else None
-    elif isinstance(record, records.Progress):
-        process.progress = record
+
     elif isinstance(record, records.Note):
         process.notes.append(record.text)
     elif isinstance(record, records.Signal):
         process.signal = record.number
-    elif isinstance(record, records.End):
-        process.end = record
+
     elif isinstance(record, records.SampleRows):
         process.packed_samples += record.packed
-    elif isinstance(record, records.WorkerTotals):
-        process.worker = record
-    elif isinstance(record, records.Process):
-        process.info = record
+    elif type(record) in _LATEST:
+        setattr(process, _LATEST[type(record)], record)
     elif isinstance(record, records.FunctionProfile):
         if os.path.exists(process.folder / record.file_name):  # the disk may have been full
             process.function_profiles.append(record)

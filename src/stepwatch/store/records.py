@@ -1,4 +1,7 @@
-"""What a run folder holds. New fields go last and have defaults, so that old files still open."""
+"""The records that a run folder holds.
+
+New fields go last and have defaults, so that old files still open.
+"""
 
 from typing import Annotated, Final, Literal, get_args
 
@@ -17,6 +20,8 @@ Trigger = Literal["schedule", "block", "operators", "request", "slowdown"]
 
 
 class ProcessId(Struct, frozen=True):
+    """What tells one process from every other, across hosts, containers and reuse of pids."""
+
     host: str
     namespace: int  # containers on one host reuse pids
     pid: Whole
@@ -24,6 +29,8 @@ class ProcessId(Struct, frozen=True):
 
 
 class LaunchEnd(Struct, frozen=True):
+    """When and how a launch ended."""
+
     at: Real
     outcome: Outcome
     exit_code: Whole | None = None  # negative for a signal
@@ -31,6 +38,8 @@ class LaunchEnd(Struct, frozen=True):
 
 
 class WindowSettings(Struct, frozen=True):
+    """When operator windows are captured, what they record, and their limits."""
+
     schedule: dict[str, int] | None = None
     operators: str | None = None  # "window" for one that we choose, or "block"
     activities: list[str] | None = None
@@ -47,6 +56,8 @@ class WindowSettings(Struct, frozen=True):
 
 
 class Settings(Struct, frozen=True):
+    """What the user asked to have recorded."""
+
     sample_rate: float | None = None  # None adapts to the run, and 0 is off
     functions: list[str] = []  # the spans to profile exactly
     windows: WindowSettings = WindowSettings()
@@ -71,7 +82,7 @@ class Launch(Struct, frozen=True):
 
 
 class Process(Struct, frozen=True):
-    """Opens a rank file. It is repeated if the rank becomes known later."""
+    """The first record of a rank file. It is repeated if the rank becomes known later."""
 
     id: ProcessId
     parent_pid: Whole
@@ -93,6 +104,8 @@ class Rows(Struct, frozen=True, array_like=True):
 
 
 class SpanTotals(Struct, array_like=True):
+    """The calls of one span, added up, with a histogram of their durations."""
+
     name: str
     calls: Whole
     total_ns: Whole
@@ -125,7 +138,10 @@ class DeviceRows(Struct, frozen=True, array_like=True):
 
 
 class ResourceReading(Struct, frozen=True, array_like=True):
-    """Memory and workers are peaks since the previous record. The rest are totals so far."""
+    """A process's use of CPU, memory, disk and device.
+
+    Memory and workers are peaks since the previous record. The rest are totals so far.
+    """
 
     time_ns: Whole
     cpu_s: Real
@@ -147,19 +163,27 @@ class ResourceReading(Struct, frozen=True, array_like=True):
 
 
 class Note(Struct, frozen=True, array_like=True):
+    """A sentence for the notes of the report."""
+
     text: str
 
 
 class Signal(Struct, frozen=True, array_like=True):
+    """A signal that asked the process to end."""
+
     number: Whole
 
 
 class End(Struct, frozen=True, array_like=True):
+    """The last record of a process, with how it ended."""
+
     time_ns: Whole
     outcome: Outcome
 
 
 class Function(Struct, frozen=True, array_like=True):
+    """A Python function that a stack passes through."""
+
     name: str
     qualified_name: str
     file: str
@@ -177,10 +201,14 @@ class Stacks(Struct, frozen=True, array_like=True):
 
 
 class SampleRows(Struct, frozen=True, array_like=True):
+    """More stack samples, packed as `store.samples` describes."""
+
     packed: bytes
 
 
 class LoaderSettings(Struct, frozen=True, array_like=True):
+    """How a DataLoader is set up."""
+
     dataset: str  # its class
     is_iterable: bool
     workers: Whole
@@ -190,7 +218,11 @@ class LoaderSettings(Struct, frozen=True, array_like=True):
 
 
 class LoaderPass(Struct, frozen=True, array_like=True):
-    """Each pass that starts workers, and the first few others with the same settings."""
+    """The start of a pass over a DataLoader.
+
+    Each one that starts workers is recorded, and so are the first few others with the same
+    settings.
+    """
 
     time_ns: Whole
     settings: LoaderSettings
@@ -210,6 +242,8 @@ class WorkerTotals(Struct, frozen=True, array_like=True):
 
 
 class OptimizerSettings(Struct, frozen=True, array_like=True):
+    """An optimizer's class, its options, and the size of what it updates."""
+
     name: str
     tensors: Whole
     elements: Whole
@@ -221,6 +255,8 @@ class OptimizerSettings(Struct, frozen=True, array_like=True):
 
 
 class Compile(Struct, array_like=True):
+    """One stage of one compilation by `torch.compile`."""
+
     start_ns: Whole
     end_ns: Whole
     compile_id: str  # Dynamo's: the frame's number, and how often it was compiled before
@@ -239,12 +275,17 @@ class Saver(Struct, frozen=True, array_like=True):
 
 
 class FunctionProfile(Struct, frozen=True, array_like=True):
+    """The file that holds a span's exact profile of function calls."""
+
     span: str
     file_name: str
 
 
 class WindowRecord(Struct, frozen=True, array_like=True):
-    """One is opened, closed and then saved, or else missed. The times bound the steps it slowed."""
+    """A change in an operator window's state: it is opened, closed and saved, or else missed.
+
+    The times bound the steps that it slowed.
+    """
 
     state: Literal["open", "closed", "saved", "missed"]
     trigger: Trigger
@@ -255,9 +296,7 @@ class WindowRecord(Struct, frozen=True, array_like=True):
     steps: Whole = 0
     stall_ns: Whole = 0
     file_name: str = ""
-    recorded_ns: tuple[Whole, Whole] | None = (
-        None  # from its first step's start to its last one's end
-    )
+    recorded_ns: tuple[Whole, Whole] | None = None  # from its first step's start to its last's end
 
 
 class Stage(Struct, frozen=True, array_like=True):
@@ -269,7 +308,7 @@ class Stage(Struct, frozen=True, array_like=True):
 
 
 class Tokens(Struct, frozen=True, array_like=True):
-    """In the training batches that were counted since the previous such record."""
+    """The tokens in the training batches that were counted since the previous such record."""
 
     time_ns: Whole
     batches: Whole
@@ -283,6 +322,8 @@ class Parallelism(Struct, frozen=True, array_like=True):
 
 
 class ThreadStack(Struct, frozen=True, array_like=True):
+    """One thread's stack in a process that has stalled."""
+
     name: str
     frames: list[tuple[Function, int]]  # with their lines, the outermost first
 
@@ -328,6 +369,8 @@ class DeviceSlices(Struct, frozen=True, array_like=True):
 
 
 class CollectiveCall(Struct, frozen=True, array_like=True):
+    """One collective that the script called from Python."""
+
     number: Whole  # how many collectives came before it
     name: str  # of the process group's method
     function: Function | None  # the innermost of the user's own

@@ -9,13 +9,12 @@ from typing import Any
 
 from stepwatch.store.folder import is_launch_name, is_rank_name
 from stepwatch.system.errors import InputError
-from stepwatch.system.locations import shown
+from stepwatch.system.locations import file_system, shown
 
 
 def open_url(url: str) -> tuple[Any, str]:
-    from fsspec.core import url_to_fs
-
-    system, path = url_to_fs(url)
+    """A URL's file system, with no listing cached, and its path there."""
+    system, path = file_system(url)
     system.invalidate_cache()
     return system, path.rstrip("/")
 
@@ -32,7 +31,7 @@ def holds_run_at(url: str) -> bool:
 
 
 def download(url: str, is_wanted: Callable[[str], bool] = lambda name: True) -> Path:
-    """Into a folder that is removed when this process ends."""
+    """Copy a run into a local folder, which is removed when this process ends."""
     folder = Path(tempfile.mkdtemp(prefix="stepwatch-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     try:

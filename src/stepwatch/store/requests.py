@@ -1,4 +1,7 @@
-"""How `stepwatch capture` and a live run's processes talk, through files in the run folder."""
+"""Messages about windows: to and from `stepwatch capture`, and to the process that saves one.
+
+The command and a live run's processes talk through files in the run folder.
+"""
 
 import contextlib
 import os
@@ -14,18 +17,34 @@ _FOLDER = "requests"
 
 
 class Request(Struct, frozen=True):
+    """A request for a window of some steps, on every rank."""
+
     steps: int
     expires_at: float
     at_step: int | None = None  # set once the ranks have said where they are
 
 
 class Reply(Struct, frozen=True):
+    """One rank's answer to a request: where it is, and later what became of the window."""
+
     rank: int
     world_size: int
     step: int
     steps_per_s: float
     state: Literal["ready", "saved", "failed"] = "ready"
     detail: str = ""  # the window's file, or why there is none
+
+
+class RawWindow(NamedTuple):
+    """What a training process hands to the helper process that saves a window."""
+
+    raw: str  # the file that Kineto wrote
+    path: str  # in the run folder
+    unfinished_step: int | None
+    has_steps: bool
+    rank: int
+    world_size: int
+    earlier_operators: list[Any]  # the sum that the helper returned last
 
 
 def request_file(run: Path, name: str) -> Path:
@@ -68,15 +87,3 @@ def _read(run: Path, pattern: str, kind: type[_Message]) -> dict[str, _Message]:
             with contextlib.suppress(OSError, msgspec.DecodeError):
                 found[path.stem] = msgspec.json.decode(path.read_bytes(), type=kind)
     return found
-
-
-class RawWindow(NamedTuple):
-    """What a training process hands to the helper process that saves a window."""
-
-    raw: str  # the file that Kineto wrote
-    path: str  # in the run folder
-    unfinished_step: int | None
-    has_steps: bool
-    rank: int
-    world_size: int
-    earlier_operators: list[Any]  # the sum that the helper returned last

@@ -1,7 +1,8 @@
 """The fixed-size rows that hold every step. Recording packs them; analysis reads columns."""
 
 import struct
-from typing import Final
+from collections.abc import Iterator
+from typing import Any, Final
 
 PHASES: Final = (
     "data",
@@ -19,6 +20,7 @@ PHASES: Final = (
 DATA, FORWARD, BACKWARD, OPTIMIZER, SYNC, VALIDATION, CHECKPOINT, COMPILE, GC, HOOKS, OTHER = range(
     len(PHASES)
 )
+END_OF_TIME_NS: Final = 2**62  # later than any time in a run, with room left to add to it
 
 
 class RowFlag:
@@ -86,3 +88,8 @@ HOST_ONLY_PHASES: Final = (DATA, GC)
 
 SLICE: Final = struct.Struct("<Bf")  # of an excerpt: a phase, and its nanoseconds
 SPAN_CALL: Final = struct.Struct("<qqiH")  # start, end, thread, and the index of its name
+
+
+def unpack_rows(layout: struct.Struct, packed: bytes) -> Iterator[tuple[Any, ...]]:
+    """The rows in some bytes. A last one that is cut short is left out."""
+    return layout.iter_unpack(packed[: len(packed) // layout.size * layout.size])

@@ -23,7 +23,7 @@ class State:
 
 
 class Trait:
-    """Of a function."""
+    """What a function's code shows about it, as bits of `Function.traits`."""
 
     GENERATOR: Final = 1 << 0
     SEES_TORCH: Final = 1 << 1  # its module has imported torch, or something from it

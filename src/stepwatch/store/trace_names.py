@@ -27,5 +27,5 @@ def decoded(name: str) -> str:
 
 
 def restored(text: bytes) -> bytes:
-    """JSON, with each encoded name as it was."""
+    """A trace's JSON, with each encoded name as it was given."""
     return _ENCODED.sub(lambda match: json.dumps(decoded(match[1].decode())).encode(), text)

@@ -12,10 +12,10 @@ _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
 class RankFile:
-    """Opened anew for each append.
+    """One process's file in the run folder, which is opened anew for each append.
 
-    That notices a deleted folder, shows the data to other nodes on NFS, and leaves no
-    descriptor that the script could close and reuse, or that a fork could inherit.
+    That notices a deleted folder, shows the data to other nodes on NFS, and leaves no descriptor
+    that the script could close and reuse, or that a fork could inherit.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -25,7 +25,7 @@ class RankFile:
         self._unwritten = bytearray(FILE_HEADER)
 
     def append(self, frames: bytes, rank: int) -> None:
-        """After an error, the next call goes on from where this one got to."""
+        """Write frames. After an error, the next call goes on from where this one got to."""
         self._unwritten += frames
         path = self._folder / rank_file_name(rank, self._token)
         if self._path and path != self._path:
@@ -41,6 +41,6 @@ class RankFile:
             _system.close(descriptor)
 
     def mark_stopped(self) -> None:
-        """By renaming, which needs no free space."""
+        """Say that no more will be written, by renaming the file, which needs no free space."""
         if self._path:
             self._path.rename(self._path.with_suffix(STOPPED_SUFFIX))

@@ -7,7 +7,7 @@ _mro_of, _names_of = vars(type)["__mro__"].__get__, vars(type)["__dict__"].__get
 
 
 def stored(value: object) -> dict[str, Any]:
-    """The attributes that it holds itself."""
+    """The attributes that an object holds itself, as `vars()` would give them."""
     getter = defined(type(value), "__dict__")
     is_pythons = type(getter) in (GetSetDescriptorType, MemberDescriptorType)
     attributes = getter.__get__(value) if is_pythons else None
@@ -15,7 +15,7 @@ def stored(value: object) -> dict[str, Any]:
 
 
 def defined(kind: type, name: str) -> Any:
-    """As the class or a base of it has it, or None."""
+    """An attribute as a class or one of its bases defines it, or None."""
     for base in _mro_of(kind):
         if name in (names := _names_of(base)):
             return names[name]

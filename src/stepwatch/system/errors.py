@@ -1,4 +1,4 @@
-"""The error that users' bad input raises, and which errors of the system are worth a retry."""
+"""The error that users' bad input raises, and what to make of the system's own errors."""
 
 import errno
 
@@ -13,3 +13,8 @@ class InputError(ValueError):
 def may_pass(error: OSError) -> bool:
     """Whether the same call may well work a little later."""
     return error.errno in _PASSING
+
+
+def reason_for(error: Exception) -> str:
+    """The cause of a failure of a local or remote file system, to go inside a sentence."""
+    return getattr(error, "strerror", None) or str(error).rstrip(".")

@@ -21,25 +21,30 @@ _Work = Callable[[_Item, OnProgress], _Result] | str
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _PROGRESS, _RESULT, _ERROR = range(3)
+_MAX_PROCESSES = 16  # so that a report does not take over a large, shared machine
 
 
 class HelperDied(Exception):
+    """A helper process ended without an answer, as when the system kills it for its memory."""
+
+
+def ignore_progress(amount: int) -> None:
     pass
 
 
 def _environment() -> dict[str, str]:
-    """A plain copy raises KeyError if the script removes a variable meanwhile."""
+    """A copy of `os.environ`. A plain one raises KeyError if the script removes a variable."""
     return {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
 
 
 class HelperProcess(Generic[_Item, _Result]):
-    """A process that is started at the first call, and again if it died."""
+    """A function that runs in a process of its own, started at the first call and if it died."""
 
     def __init__(self, function: _Work[_Item, _Result]) -> None:
         self._function = function
         self._process: subprocess.Popen[bytes] | None = None
 
-    def call(self, item: _Item, on_progress: OnProgress = lambda amount: None) -> _Result:
+    def call(self, item: _Item, on_progress: OnProgress = ignore_progress) -> _Result:
         process = self._process = self._process or subprocess.Popen(
             [sys.executable, "-c", _START, *map(str, sys.path)],
             stdin=subprocess.PIPE,
@@ -70,44 +75,51 @@ class HelperProcess(Generic[_Item, _Result]):
 
 
 def call_in_a_process(function: _Work[_Item, _Result], item: _Item) -> _Result:
-    with contextlib.closing(HelperProcess(function)) as worker:
-        return worker.call(item)
+    with contextlib.closing(HelperProcess(function)) as helper:
+        return helper.call(item)
 
 
 def map_in_processes(
     function: Callable[[_Item, OnProgress], _Result],
     items: list[_Item],
     processes: int,
-    on_progress: OnProgress,
+    on_progress: OnProgress = ignore_progress,
 ) -> Iterator[_Result | HelperDied]:
-    """In the items' order. `function` must be importable by its name."""
-    # Not at the top: it can't be imported at exit, when a window may still need a Worker.
+    """The function's result for each item, in order, or HelperDied where its process died.
+
+    With fewer than two processes it runs in this one. `function` must be importable by its name.
+    """
+    if (processes := min(processes, _MAX_PROCESSES)) < 2:
+        yield from (function(item, on_progress) for item in items)
+        return
+    # Not at the top: it can't be imported at exit, when a window may still need a helper process.
     from concurrent.futures import ThreadPoolExecutor
 
-    workers = [HelperProcess(function) for _ in range(processes)]
+    helpers = [HelperProcess(function) for _ in range(processes)]
     free = queue.SimpleQueue[HelperProcess[_Item, _Result]]()
-    for worker in workers:
-        free.put(worker)
+    for helper in helpers:
+        free.put(helper)
 
     def run(item: _Item) -> _Result | HelperDied:
-        worker = free.get()
+        helper = free.get()
         try:
-            return worker.call(item, on_progress)
+            return helper.call(item, on_progress)
         except HelperDied as death:
             return death
         finally:
-            free.put(worker)
+            free.put(helper)
 
     threads = ThreadPoolExecutor(processes)
     try:
         yield from threads.map(run, items)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
-        for worker in workers:
-            worker.close()
+        for helper in helpers:
+            helper.close()
 
 
 def serve() -> None:
+    """A helper process's main loop: answer the pickled calls on stdin until that closes."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not break the answers
 

@@ -10,10 +10,12 @@ import psutil
 from stepwatch.system.errors import may_pass
 from stepwatch.system.unpatched import getpid
 
-_NO_LIMIT = 1 << 60
+_NO_LIMIT = 1 << 60  # version 1 of cgroups writes a number beyond this for "unlimited"
 
 
 class Limits:
+    """The cores and the free memory that this process may use."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         self._memory_groups = [
@@ -70,7 +72,7 @@ def _text(path: Path | str) -> str:
 
 
 def _numbers(path: Path | str) -> list[int]:
-    """Empty for a missing file, and for "max"."""
+    """The numbers in a file. Empty for a missing file, and for "max"."""
     try:
         return [int(word) for word in _text(path).split()]
     except ValueError:

@@ -1,10 +1,10 @@
-"""A path or a URL: which it is, how it is shown, and how to write there."""
+"""Local paths and fsspec URLs: which is which, how they are shown, and how to write there."""
 
 import os
 import re
 from typing import Any, BinaryIO
 
-from stepwatch.system.errors import InputError
+from stepwatch.system.errors import InputError, reason_for
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
 _SECRET = re.compile(r"(?<=://)[^/]*@|\?[^/]*=.*")
@@ -15,8 +15,16 @@ def is_url(location: str) -> bool:
 
 
 def shown(location: str) -> str:
-    """Without a URL's password or signature, since reports get passed around."""
+    """A location without a URL's password or signature, since reports get passed around."""
     return _SECRET.sub("", location) if is_url(location) else location
+
+
+def file_system(url: str) -> tuple[Any, str]:
+    """A URL's fsspec file system, and its path there."""
+    from fsspec.core import url_to_fs  # slow to import, and only URLs need it
+
+    system, path = url_to_fs(url)
+    return system, path
 
 
 def create(location: str) -> BinaryIO:
@@ -31,7 +39,7 @@ def create(location: str) -> BinaryIO:
 
 
 def make_parent(system: Any, path: str) -> None:
-    """An object store's paths begin with a bucket, which it would try to create."""
+    """Make a remote file's folder, except in an object store, which would create the bucket."""
     if path.startswith("/") or os.path.isabs(path):
         system.makedirs(path.rpartition("/")[0], exist_ok=True)
 
@@ -58,7 +66,7 @@ def remove(location: str) -> None:
 
 
 def writable_folder(location: str) -> str:
-    """Made, tried out, and in a form that a later chdir() does not change."""
+    """Make a folder and try it out. Return it in a form that a later chdir() does not change."""
     folder = (
         location.rstrip("/") if is_url(location) else os.path.abspath(os.path.expanduser(location))
     )
@@ -67,15 +75,6 @@ def writable_folder(location: str) -> str:
         create(trial).close()
         remove(trial)
     except Exception as error:  # each remote file system has errors of its own
-        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
-        raise InputError(
-            f"can't write to {shown(location)}: {cause}. Choose another folder"
-        ) from None
+        failure = f"can't write to {shown(location)}: {reason_for(error)}"
+        raise InputError(f"{failure}. Choose another folder") from None
     return folder
-
-
-def file_system(url: str) -> tuple[Any, str]:
-    from fsspec.core import url_to_fs
-
-    system, path = url_to_fs(url)
-    return system, path

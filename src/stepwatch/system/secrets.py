@@ -51,7 +51,7 @@ def mask_arguments(arguments: list[str]) -> list[str]:
 
 
 def mask_code(line: str) -> str:
-    """Only strings can be secrets there."""
+    """A line of Python with its secrets masked. Only strings can be secrets there."""
     for named in reversed(list(_NAMED_STRING.finditer(line))):
         if _names_secret(named[1]):
             line = line[: named.start(3)] + MASK + line[named.end(3) :]
@@ -75,14 +75,14 @@ def _names_secret(name: str) -> bool:
 
 
 def _takes_secret(word: str) -> bool:
-    """As `--token` does, and `wandb.api_key` in a list of names and values."""
+    """Whether the next argument is a secret, as after `--token` or `wandb.api_key`."""
     if not (_NAME.fullmatch(word) and _names_secret(word)) or _words(word)[0] in _FLAG_PREFIXES:
         return False
     return word.startswith("-") or len(_words(word)) > 1 or word.lower() == "bearer"
 
 
 def _mask_in(text: str) -> str:
-    """For an argument that holds more: a shell command, a URL or JSON."""
+    """Mask the secrets inside one argument, such as a shell command, a URL or JSON."""
     text = _URL_SECRET.sub(MASK, text)
     for named in reversed(list(_NAMED.finditer(text))):
         name, separator = named.groups()

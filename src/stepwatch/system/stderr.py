@@ -13,7 +13,10 @@ is_own_thread: Callable[[], bool] = bool  # replaced once stepwatch can have thr
 
 
 def write_stderr(text: str) -> None:
-    """Never raise, and leave nothing buffered: failing again at exit would change the status."""
+    """Write text without raising, and leave nothing buffered.
+
+    A write that failed again at exit would change the exit status.
+    """
     stream: Any = sys.stderr
     is_native = type(getattr(type(stream), "write", None)) is MethodDescriptorType
     # One that the script has written may be a window, or otherwise bound to its thread.

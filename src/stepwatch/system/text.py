@@ -1,4 +1,4 @@
-"""Users' text, in forms fit for a terminal."""
+"""Escapes the characters in users' text that a terminal would act on."""
 
 import unicodedata
 
@@ -7,7 +7,7 @@ _UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 
 
 def plain(text: str) -> str:
-    """Spell out what a terminal would act on."""
+    """The text with control characters and invisible marks spelled out, as in `\\x1b`."""
     if text.isprintable():
         return text
     return "".join(

@@ -1,10 +1,14 @@
-"""Figures as people read them."""
+"""Durations, sizes, counts and lists as people read them."""
 
 from collections.abc import Sequence
 
+_ROUNDS_UP = 0.9995  # from here, three digits would print as 1,000 of the smaller unit
+_PREFIXES = (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
+_MAX_LISTED = 6  # items, which one sentence can hold
+
 
 def figure(value: float) -> str:
-    """Three significant digits, and never an exponent."""
+    """A number with three significant digits, and never an exponent."""
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
 
 
@@ -31,25 +35,27 @@ def duration(seconds: float) -> str:
 
 
 def size(byte_count: float) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if byte_count >= scale * 0.9995:
-            return f"{figure(byte_count / scale)} {unit}"
-    return f"{byte_count:.0f} B"
+    return _with_prefix(byte_count, _PREFIXES[1:], "B")
+
+
+def flop_count(flops: float) -> str:
+    return _with_prefix(flops, _PREFIXES, "")
 
 
 def counted(number: float, noun: str, plural: str = "s") -> str:
     return f"{count(number)} {noun}{'' if number == 1 else plural}"
 
 
-def flop_count(flops: float) -> str:
-    for unit, scale in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if flops >= scale * 0.9995:
-            return f"{figure(flops / scale)} {unit}"
-    return f"{flops:.0f}"
-
-
-def listed(items: Sequence[object], most: int = 6) -> str:
-    names = [str(each) for each in items[:most]] + [f"{len(items) - most:,} more"] * (
-        len(items) > most
-    )
+def listed(items: Sequence[object]) -> str:
+    """Items as in "0, 1 and 2", with a count in place of those beyond the first few."""
+    names = [str(each) for each in items[:_MAX_LISTED]]
+    if len(items) > _MAX_LISTED:
+        names.append(f"{len(items) - _MAX_LISTED:,} more")
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def _with_prefix(value: float, prefixes: Sequence[tuple[str, float]], unit: str) -> str:
+    for prefix, scale in prefixes:
+        if value >= scale * _ROUNDS_UP:
+            return f"{figure(value / scale)} {prefix}{unit}"
+    return f"{value:.0f} {unit}".rstrip()

@@ -15,6 +15,8 @@ Ids = NDArray[np.int32]
 
 
 class EventKind(enum.IntEnum):
+    """What an event in a trace is."""
+
     # On the host. Of two events with the same times, the earlier kind holds the later.
     ANNOTATION = 0
     OPERATOR = 1
@@ -30,6 +32,8 @@ class EventKind(enum.IntEnum):
 
 
 class Label(NamedTuple):
+    """The kind, name and category that many events share."""
+
     kind: EventKind
     name: str
     category: str
@@ -50,10 +54,15 @@ class EventDetail(NamedTuple):
 
 @dataclass
 class Ranges:
+    """Events that last, as columns. `label` and `thread` are places in the trace's lists."""
+
     start_ns: Ints
     end_ns: Ints
     label: Ids
     thread: Ids
+
+    def where(self, mask: NDArray[np.bool_]) -> "Ranges":
+        return Ranges(self.start_ns[mask], self.end_ns[mask], self.label[mask], self.thread[mask])
 
 
 @dataclass
@@ -79,6 +88,8 @@ class DeviceEvents(Ranges):
 
 @dataclass
 class Allocations:
+    """The allocations and frees of memory that `profile_memory=True` records."""
+
     time_ns: Ints
     thread: Ids
     device: Ints  # -1 is the host
@@ -90,6 +101,8 @@ class Allocations:
 
 @dataclass
 class TraceColumns:
+    """All that is read from one trace file."""
+
     file: str
     events: int
     rank: int | None

@@ -19,16 +19,24 @@ from stepwatch.traces.repair import Incomplete, mend
 
 _NOT_SPACE = re.compile(rb"\S")
 _CLOSED = re.compile(rb"\}\s*\]\s*\}?\s*$")
-_FIRST_WINDOW = 4096
-_LONGEST_TOKEN = 32
-_KEPT_WHILE_SEEKING = 1024
+_FIRST_WINDOW = 4096  # bytes in which a value is first looked for, which hold an ordinary event
+_LONGEST_TOKEN = 32  # bytes. A fault nearer than this to the end may be a number or word cut in two
+_KEPT_WHILE_SEEKING = 1024  # bytes, so that a match across two chunks is still found
 
 _check = msgspec.json.Decoder(msgspec.Raw).decode
 # Only the end of a value is wanted from it, so it builds as little as it can.
 _measure = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len).raw_decode
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"', re.DOTALL)
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_BLOCK = 512  # bytes. Real traces open far fewer than MAX_DEPTH brackets in one
+_WORTH_A_BOUND = 16 * _BLOCK  # bytes. Under this, the exact depth is cheap enough to count at once
+_WINDOW_GROWTH = 8  # times, so that even the largest value is parsed only a few times
 
 
 class Cursor:
+    """A position in a stream of JSON text, which keeps only what is still ahead of it."""
+
     def __init__(self, chunks: Iterator[bytes], damage: Damage) -> None:
         self._chunks, self._damage = chunks, damage
         self._text, self._at = b"", 0
@@ -82,7 +90,7 @@ class Cursor:
         return True
 
     def take_value(self) -> bytes:
-        """The value here, as strict JSON. Raises Incomplete at a cut, and Hopeless at junk."""
+        """The value here, as strict JSON. Raises Incomplete at a cut, and Unrepairable at junk."""
         size = _FIRST_WINDOW
         while True:
             window = self.ahead(size)
@@ -93,7 +101,7 @@ class Cursor:
                     raise
                 if size > MAX_VALUE_BYTES:
                     raise too_large() from None
-                size = min(8 * size, MAX_VALUE_BYTES + _FIRST_WINDOW)
+                size = min(_WINDOW_GROWTH * size, MAX_VALUE_BYTES + _FIRST_WINDOW)
                 continue
             if length > MAX_VALUE_BYTES:
                 raise too_large()
@@ -101,7 +109,7 @@ class Cursor:
             return value
 
     def _value_in(self, window: bytes, is_all: bool) -> tuple[bytes, int]:
-        """What is valid is never put through the repairs, which have to guess."""
+        """The first value and its length. A valid one skips the repairs, which have to guess."""
         try:
             length = _measure(window.decode("latin-1"))[1]
         except RecursionError:
@@ -141,15 +149,12 @@ def is_utf8(text: bytes) -> bool:
     return text.isascii() or text.decode(errors="replace").encode() == text
 
 
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"', re.DOTALL)
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
-_BLOCK = 512  # bytes. Real traces open far fewer than MAX_DEPTH brackets in one
-
-
 def is_too_deep(text: bytes) -> bool:
-    """Brackets in strings are taken out only if counting them too gives a depth past the limit."""
-    if len(text) <= MAX_DEPTH or (len(text) > 16 * _BLOCK and _upper_bound(text) <= MAX_DEPTH):
+    """Whether JSON nests deeper than the limit.
+
+    Brackets in strings are taken out only if counting them too gives a depth past the limit.
+    """
+    if len(text) <= MAX_DEPTH or (len(text) > _WORTH_A_BOUND and _upper_bound(text) <= MAX_DEPTH):
         return False
     return _depth(text) > MAX_DEPTH and _depth(_STRING.sub(b"", text)) > MAX_DEPTH
 
@@ -162,7 +167,7 @@ def _depth(text: bytes) -> int:
 
 
 def _upper_bound(text: bytes) -> int:
-    """As if each block opened all its brackets before it closed any. A third of _depth's cost."""
+    """A cheap bound on the depth, as if each block opened all its brackets before closing any."""
     whole = len(text) // _BLOCK * _BLOCK
     folded = np.frombuffer(text, np.uint8, whole) | 0x20  # [ and ] become { and }
     opened, closed = (

@@ -8,7 +8,7 @@ import msgspec
 
 from stepwatch.traces.cursor import Cursor, is_strict, is_too_deep, is_utf8
 from stepwatch.traces.errors import BeyondLimit, Damage, NoTrace, Unreadable
-from stepwatch.traces.repair import Hopeless, Incomplete
+from stepwatch.traces.repair import Incomplete, Unrepairable
 
 Batch = TypeVar("Batch")
 
@@ -17,14 +17,19 @@ _NEXT_EVENT_OR_END = re.compile(rb'\}\s*(?:,\s*\{(?=\s*")|\](?=\s*(?:\}|,\s*"\w+
 _KEY = re.compile(rb'"((?:[^"\\]|\\.)*)"\s*:')
 _HAS_PHASE = re.compile(rb'"ph"\s*:')
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a]")
-_NEAR_BYTES = 2048
-_MAX_KEYS = 10_000
+_NEAR_BYTES = 2048  # which hold a key, or the edge between two ordinary events
+_MAX_KEYS = 10_000  # of metadata, so that a large JSON object of another kind is given up on
 _METADATA = frozenset({"baseTimeNanoseconds", "deviceProperties", "distributedInfo"})
 _NEXT_WANTED_KEY = re.compile(rf'"(?=(?:traceEvents|{"|".join(_METADATA)})"\s*:)'.encode())
+_SNIFFED_BYTES = 512  # at the start, in which a control character shows a binary file
+_FIRST_EVENT_BYTES = 1 << 16  # in which a bare list must show an event, to be taken for a trace
 
 
 class Document(Generic[Batch]):
-    """`decode` gets a JSON list of events, and must raise msgspec.DecodeError if it is none."""
+    """A trace's JSON, read as batches of events and the metadata around them.
+
+    `decode` gets a JSON list of events, and must raise msgspec.DecodeError if it is none.
+    """
 
     def __init__(
         self,
@@ -45,19 +50,18 @@ class Document(Generic[Batch]):
             self._damage.is_cut_short = self._damage.lacks_events = True
             return
         try:
-            # A second list of events is not read.
-            self._damage.has_unread_end = (is_object and self._members()) or bool(
-                self._cursor.peek()
-            )
+            has_second_list = is_object and self._members()
+            self._damage.has_unread_end = has_second_list or bool(self._cursor.peek())
         except Incomplete:
             self._damage.is_cut_short = True
-        except (Hopeless, Unreadable):
+        except (Unrepairable, Unreadable):
             self._damage.has_unread_end = True
 
     def _find_events(self) -> bool:
         """Move into the list of events. Return whether an object holds it."""
         cursor = self._cursor
-        other = "a binary file" if _CONTROL.search(cursor.ahead(512)) else "text that is no JSON"
+        is_binary = _CONTROL.search(cursor.ahead(_SNIFFED_BYTES))
+        other = "a binary file" if is_binary else "text that is no JSON"
         try:
             if not cursor.peek():
                 if self._damage.is_cut_short or self._damage.is_gzip_damaged:
@@ -69,12 +73,12 @@ class Document(Generic[Batch]):
                 raise NoTrace("JSON with no list of traceEvents")
             if not cursor.accept(b"["):
                 raise NoTrace(other)
-            if cursor.peek() == b"{" and _HAS_PHASE.search(cursor.ahead(1 << 16)):
+            if cursor.peek() == b"{" and _HAS_PHASE.search(cursor.ahead(_FIRST_EVENT_BYTES)):
                 return False
-            if cursor.peek() == b"[" and is_too_deep(cursor.ahead(1 << 16)):
+            if cursor.peek() == b"[" and is_too_deep(cursor.ahead(_FIRST_EVENT_BYTES)):
                 cursor.take_value()  # says so, if it is
-            raise NoTrace(other if "binary" in other else "a list of something other than events")
-        except Hopeless:
+            raise NoTrace(other if is_binary else "a list of something other than events")
+        except Unrepairable:
             raise NoTrace(other) from None
         except Incomplete:
             state = "damaged" if self._damage.is_gzip_damaged else "cut short"
@@ -93,7 +97,7 @@ class Document(Generic[Batch]):
             try:
                 if self._member():
                     return True
-            except Hopeless:  # add_metadata() writes whatever it is given
+            except Unrepairable:  # add_metadata() writes whatever it is given
                 if not cursor.seek(_NEXT_WANTED_KEY):
                     raise
                 self._damage.repaired += 1
@@ -104,7 +108,7 @@ class Document(Generic[Batch]):
         cursor = self._cursor
         near = cursor.ahead(_NEAR_BYTES)
         if not (key := _KEY.match(near)):
-            raise Incomplete if len(near) < _NEAR_BYTES and b":" not in near else Hopeless
+            raise Incomplete if len(near) < _NEAR_BYTES and b":" not in near else Unrepairable
         cursor.advance(key.end())
         name = key[1].decode(errors="replace")
         if name == "traceEvents" and cursor.accept(b"["):
@@ -112,13 +116,13 @@ class Document(Generic[Batch]):
         cursor.peek()
         value = cursor.take_value()
         if cursor.peek() not in b",}":
-            raise Hopeless
+            raise Unrepairable
         if name in _METADATA or self._keeps_all:
             self.metadata[name] = value
         return False
 
     def _events(self) -> Generator[Batch, None, bool]:
-        """Return whether the list was closed."""
+        """Yield the batches of the list of events. Return whether the list was closed."""
         while True:
             if (batch := self._at_once()) is not None:
                 yield batch
@@ -131,7 +135,7 @@ class Document(Generic[Batch]):
                 return is_closed
 
     def _at_once(self) -> Batch | None:
-        """Cut where two events seem to meet. A decode that succeeds proves that they do."""
+        """A whole batch, cut where two events seem to meet. A decode that succeeds proves it."""
         self._cursor.accept(b",")
         text = self._cursor.ahead(self._batch_bytes)
         for near in (_NEAR_BYTES, len(text)):
@@ -165,11 +169,11 @@ class Document(Generic[Batch]):
                 continue
             try:
                 if near[:1] in (b"}", b":"):
-                    raise Hopeless
+                    raise Unrepairable
                 events.append(cursor.take_value())
             except Incomplete:
                 return False
-            except Hopeless:
+            except Unrepairable:
                 if not cursor.seek(_NEXT_EVENT_OR_END):
                     return False
                 self._damage.skipped += 1

@@ -8,7 +8,10 @@ MAX_VALUE_BYTES: Final = 16_000_000  # of one event, or one entry of metadata
 
 
 class Unreadable(Exception):
-    """The message follows the file's name, and gives the cause and the fix."""
+    """A file that can't be read as a trace.
+
+    The message follows the file's name, and gives the cause and the fix.
+    """
 
 
 class NoTrace(Unreadable):
@@ -22,20 +25,10 @@ class NoTrace(Unreadable):
 
 
 class BeyondLimit(Unreadable):
+    """JSON that is so large or deep that reading on could exhaust the memory or the stack."""
+
     def __init__(self, what: str) -> None:
         super().__init__(f"holds {what}, which no real trace does. Check that it is a trace")
-
-
-def too_deep() -> BeyondLimit:
-    return BeyondLimit(f"JSON nested deeper than {MAX_DEPTH} levels")
-
-
-def too_blank() -> BeyondLimit:
-    return BeyondLimit(f"more than {MAX_VALUE_BYTES // 10**6} MB of white space in one place")
-
-
-def too_large() -> BeyondLimit:
-    return BeyondLimit(f"an event or other value larger than {MAX_VALUE_BYTES // 10**6} MB")
 
 
 @dataclass
@@ -50,3 +43,15 @@ class Damage:
     lacks_events: bool = False  # the cut is in their list
     is_gzip_damaged: bool = False
     has_unread_end: bool = False
+
+
+def too_deep() -> BeyondLimit:
+    return BeyondLimit(f"JSON nested deeper than {MAX_DEPTH} levels")
+
+
+def too_blank() -> BeyondLimit:
+    return BeyondLimit(f"more than {MAX_VALUE_BYTES // 10**6} MB of white space in one place")
+
+
+def too_large() -> BeyondLimit:
+    return BeyondLimit(f"an event or other value larger than {MAX_VALUE_BYTES // 10**6} MB")

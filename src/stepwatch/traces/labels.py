@@ -1,4 +1,4 @@
-"""What an event is, by its category and name."""
+"""Tells an event's kind from its category and name, in every spelling since 2021."""
 
 import re
 

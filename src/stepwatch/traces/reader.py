@@ -37,6 +37,8 @@ _Table = TypeVar("_Table", Ranges, HostEvents, DeviceEvents, Allocations)
 _HOST_MEMORY_TYPES = (0, 2, 5)  # torch's CPU, MKLDNN and IDEEP
 # Other operators' values are left out, since they may differ in every call.
 _NEEDS_ALL_ARGUMENTS = ("convolution", "record_param_comms", "nccl:", "gloo:")
+_ID_MASK = 2**31 - 1  # ids count up, so within one trace their low bits tell them apart
+_MAX_PID_DIGITS = 9  # a longer pid is no device's index
 
 
 def read_trace(
@@ -45,7 +47,7 @@ def read_trace(
     on_read: Callable[[int], None] = lambda size: None,
     chunk_bytes: int = CHUNK_BYTES,
 ) -> TraceColumns:
-    """Raises Unreadable."""
+    """The columns of the trace in a file, plain or gzipped. Raises Unreadable."""
     damage = Damage()
     reader = _TraceReader(damage)
     with read_ahead(text_chunks(file, damage, on_read, chunk_bytes)) as chunks:
@@ -56,7 +58,10 @@ def read_trace(
 
 
 class _Numbering(dict[_Key, int], Generic[_Key, _Value]):
-    """Keys that mean the same get one number, which is that meaning's place in `meanings`."""
+    """Numbers keys by their meaning, so that those which mean the same get one number.
+
+    The number is that meaning's place in `meanings`.
+    """
 
     def __init__(self, meaning_of: Callable[[_Key], _Value]) -> None:
         self._meaning_of = meaning_of
@@ -74,7 +79,7 @@ class _Numbering(dict[_Key, int], Generic[_Key, _Value]):
         return np.fromiter(map(self.__getitem__, keys), np.int32)
 
 
-class _Growing(Generic[_Table]):
+class _GrowingTable(Generic[_Table]):
     """Columns that grow in place, so that no second copy is needed at the end."""
 
     def __init__(self, kind: type[_Table]) -> None:
@@ -105,6 +110,8 @@ class _Growing(Generic[_Table]):
 
 
 class _TraceReader:
+    """Collects batches of decoded events into columns."""
+
     def __init__(self, damage: Damage) -> None:
         self._damage = damage
         self._labels = _Numbering[tuple[str, str], Label](lambda key: label_of(*key))
@@ -116,8 +123,8 @@ class _TraceReader:
             lambda key: EventDetail(key) if isinstance(key, bytes) else key
         )
         self._details.of([b""])
-        self._host, self._frames = _Growing(HostEvents), _Growing(Ranges)
-        self._work, self._allocations = _Growing(DeviceEvents), _Growing(Allocations)
+        self._host, self._frames = _GrowingTable(HostEvents), _GrowingTable(Ranges)
+        self._work, self._allocations = _GrowingTable(DeviceEvents), _GrowingTable(Allocations)
         self._requested_bytes: dict[int, int] = {}  # by correlation
         self._unread = Counter[str]()
         self._events = self._failed_allocations = 0
@@ -153,7 +160,7 @@ class _TraceReader:
         }
         for add, mask in (
             (self._add_host, kind <= EventKind.RUNTIME),
-            (self._add_frames, kind == EventKind.FRAME),
+            (lambda _, own: self._frames.add(**own), kind == EventKind.FRAME),
             (self._add_work, (kind >= EventKind.KERNEL) & (kind <= EventKind.MEMSET)),
         ):
             if (mask := mask & is_usable).any():
@@ -183,13 +190,12 @@ class _TraceReader:
             sequence=_ids([each.sequence for each in args], plus=1),
         )
 
-    def _add_frames(self, events: list[KinetoEvent], ranges: dict[str, Any]) -> None:
-        self._frames.add(**ranges)
-
     def _add_work(self, events: list[KinetoEvent], ranges: dict[str, Any]) -> None:
         args = [event.args for event in events]
         sizes = [(x.change or x.size or -1) if x.copied is None else x.copied for x in args]
-        devices = [_number(x.pid) if x.args.device is None else x.args.device for x in events]
+        devices = [
+            _device_of_pid(x.pid) if x.args.device is None else x.args.device for x in events
+        ]
         self._work.add(
             **ranges,
             detail=self._details.of([_detail_of(x) if x.collective else b"" for x in args]),
@@ -230,14 +236,14 @@ class _TraceReader:
         if self._requested_bytes:  # AMD gives a copy's size on the call that asked for it
             for at in np.flatnonzero(work.size_bytes < 0).tolist():
                 work.size_bytes[at] = self._requested_bytes.get(int(work.correlation[at]), -1)
-        job = _entry(metadata, "distributedInfo", _DistributedInfo) or _DistributedInfo()
-        devices = _entry(metadata, "deviceProperties", list[_Device]) or []
+        job = _metadata_entry(metadata, "distributedInfo", _DistributedInfo) or _DistributedInfo()
+        devices = _metadata_entry(metadata, "deviceProperties", list[_Device]) or []
         return TraceColumns(
             file=name,
             events=self._events,
             rank=job.rank if job.rank is None or job.rank >= 0 else None,
             world_size=job.world_size,
-            base_ns=_entry(metadata, "baseTimeNanoseconds", schema.Int) or 0,
+            base_ns=_metadata_entry(metadata, "baseTimeNanoseconds", schema.Int) or 0,
             device_names={each.id: each.name for each in devices if each.name},
             labels=self._labels.meanings,
             threads=self._threads.meanings,
@@ -253,16 +259,20 @@ class _TraceReader:
 
 
 class _DistributedInfo(msgspec.Struct):
+    """The `distributedInfo` entry of a trace's metadata."""
+
     rank: schema.Int | None = None
     world_size: schema.Int | None = None
 
 
 class _Device(msgspec.Struct):
+    """One of the `deviceProperties` in a trace's metadata."""
+
     id: int = 0
     name: str = ""
 
 
-def _entry(metadata: dict[str, bytes], key: str, kind: Any) -> Any:
+def _metadata_entry(metadata: dict[str, bytes], key: str, kind: Any) -> Any:
     try:
         return msgspec.json.decode(metadata.get(key, b""), type=kind, strict=False)
     except msgspec.DecodeError:
@@ -285,14 +295,11 @@ def _ints(values: list[int]) -> Ints:
     return np.fromiter(values, np.int64, len(values))
 
 
-_ID_MASK = 2**31 - 1
-
-
 def _ids(values: list[int], plus: int = 0) -> Ids:
-    """Ids count up, so within one trace their low bits tell them apart."""
+
     return ((_ints(values) + plus) & _ID_MASK).astype(np.int32)
 
 
-def _number(pid: int | str) -> int:
+def _device_of_pid(pid: int | str) -> int:
     text = str(pid)
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else 0
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= _MAX_PID_DIGITS else 0

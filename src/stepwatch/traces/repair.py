@@ -21,15 +21,15 @@ _END_OF_MEMBER = re.compile(rb'"(?=\s*(?:,\s*(?:"[^"\n]{0,200}"\s*:|\}|$)|\}\s*(
 _END_OF_ITEM = re.compile(rb'"(?=\s*(?:,\s*(?:["\[{\]\d-]|true|false|null)|\]\s*[,\]}]))')
 # As torch lays it out, and as its older versions do.
 _NAME_ON_ITS_LINE = re.compile(rb'[^\n]*"(?=,(?:\r?\n\s*"pid"\s*:| "pid": \d+, "tid": \d+,\r?\n))')
-_LOOKAHEAD = 256
+_LOOKAHEAD = 256  # bytes after a quote that tell whether it ends a string
 
 
 class Incomplete(Exception):
     """The text ends before the value does."""
 
 
-class Hopeless(Exception):
-    """No fault that is known explains the text."""
+class Unrepairable(Exception):
+    """Text that is no JSON, and that no known fault of torch's explains."""
 
 
 def mend(text: bytes, is_all: bool) -> tuple[bytes, int, set[str]]:
@@ -40,7 +40,7 @@ def mend(text: bytes, is_all: bool) -> tuple[bytes, int, set[str]]:
     mender = _Mender(text)
     try:
         value = mender.value(_END_OF_MEMBER, 1)
-    except Hopeless:
+    except Unrepairable:
         if len(text) - mender.at < _LOOKAHEAD and not (is_all and b"}" in text[mender.at :]):
             raise Incomplete from None
         raise
@@ -54,6 +54,8 @@ def _is_escaped(before_a_quote: bytes) -> bool:
 
 
 class _Mender:
+    """A parser that rewrites one faulty JSON value as a strict one, and notes each fault."""
+
     def __init__(self, text: bytes) -> None:
         self._text = text
         self.at = 0
@@ -76,7 +78,7 @@ class _Mender:
             commas = self._take(_FILLER).count(b",")
             is_done = self._next() == closer
             if commas < (wanted := bool(parts) and not is_done):
-                raise Hopeless
+                raise Unrepairable
             if commas > wanted:
                 self.faults.add("a stray comma")
             if is_done:
@@ -87,12 +89,12 @@ class _Mender:
                 self._member(depth) if first == b"{" else self.value(_END_OF_ITEM, depth + 1)
             )
             if self.at == before:
-                raise Hopeless
+                raise Unrepairable
 
     def _member(self, depth: int) -> bytes:
         key = _KEY.match(self._text, self.at)
         if not key:
-            raise Hopeless
+            raise Unrepairable
         self.at = key.end()
         end = _END_OF_NAME if depth == 1 and key[1] == b"name" else _END_OF_MEMBER
         return self._quoted(key[1]) + b":" + self.value(end, depth + 1)
@@ -118,7 +120,7 @@ class _Mender:
         if not _ANOTHER_EVENT.search(text, searched):
             raise Incomplete
         if not seeming_escaped:
-            raise Hopeless
+            raise Unrepairable
         return seeming_escaped  # the string ends in a bare backslash
 
     def _quoted(self, inside: bytes) -> bytes:
@@ -144,7 +146,7 @@ class _Mender:
             return word
         self._take(_SPACE)
         if self._next() not in b",]}":
-            raise Hopeless
+            raise Unrepairable
         self.faults.add("a value such as NaN or N/A")
         return b"null"
 

@@ -8,15 +8,22 @@ import numpy as np
 from msgspec import Raw, Struct, field
 from numpy.typing import NDArray
 
+from stepwatch.traces.columns import Ints
+
 Int = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _Kind = TypeVar("_Kind", bound=Struct)
 
 NOTHING = Raw()
 _EXACT_FLOAT_US = 2**43  # below this, a double tells nanoseconds apart
-_MAX_TIME_US, _MAX_DURATION_US = 4e15, 1e12
+_MAX_TIME_US = 4e15  # a later time would not fit in 62 bits as nanoseconds
+_MAX_DURATION_US = 1e12  # over eleven days, which no real event lasts
+_values = msgspec.json.Decoder(list[Raw]).decode
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class Args(Struct, gc=False, frozen=True):
+    """The arguments of an event that are read. All others are skipped while decoding."""
+
     external: Int = field(name="External id", default=0)
     sequence: Int = field(name="Sequence number", default=-1)
     values: Raw = field(name="Concrete Inputs", default=NOTHING)
@@ -42,6 +49,8 @@ class Args(Struct, gc=False, frozen=True):
 
 
 class KinetoEvent(Struct, gc=False):
+    """One event in the Trace Event format, with times in microseconds."""
+
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -53,17 +62,19 @@ class KinetoEvent(Struct, gc=False):
 
 
 class _ExactTime(Struct, gc=False):
+    """An event's start as a decimal, for when a double would lose its nanoseconds."""
+
     ts: Decimal = Decimal(0)
 
 
 class EventBatch(NamedTuple):
+    """Decoded events, with the JSON that they came from."""
+
     events: list[KinetoEvent]
     text: bytes
 
 
 _events = msgspec.json.Decoder(list[KinetoEvent], strict=False).decode
-_values = msgspec.json.Decoder(list[Raw]).decode
-_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def decode(text: bytes) -> EventBatch:
@@ -74,7 +85,10 @@ def decode(text: bytes) -> EventBatch:
 
 
 def _as_far_as_it_fits(value: Raw, kind: type[_Kind]) -> _Kind:
-    """Annotations carry arguments of any type under any name, which must not cost the event."""
+    """Decode a value, and leave out the fields that have the wrong type.
+
+    Annotations carry arguments of any type under any name, which must not cost the event.
+    """
     try:
         return msgspec.json.decode(value, type=kind, strict=False)
     except msgspec.ValidationError:
@@ -92,14 +106,11 @@ def _as_far_as_it_fits(value: Raw, kind: type[_Kind]) -> _Kind:
     return kind(**fitting)
 
 
-class Times(NamedTuple):
-    start_ns: NDArray[np.int64]
-    duration_ns: NDArray[np.int64]
-    is_usable: NDArray[np.bool_]
+def times_of(events: list[KinetoEvent], batch: EventBatch) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+    """The start and duration of some of a batch's events, and whether those are usable.
 
-
-def times_of(events: list[KinetoEvent], batch: EventBatch) -> Times:
-    """Exact to the nanosecond. `events` are some of the batch's."""
+    Both are exact to the nanosecond.
+    """
     stamps = [event.ts for event in events]
     start_us = np.array(stamps, np.float64)
     duration_us = np.array([event.dur for event in events], np.float64)
@@ -111,10 +122,10 @@ def times_of(events: list[KinetoEvent], batch: EventBatch) -> Times:
     if coarse and float in set(map(type, stamps)):
         exact = dict(zip(map(id, batch.events), _exact_times(batch.text), strict=True))
         start_ns[coarse] = [round(exact[id(events[at])].ts.scaleb(3)) for at in coarse]
-    return Times(start_ns, _nanoseconds(duration_us), is_usable)
+    return start_ns, _nanoseconds(duration_us), is_usable
 
 
-def _nanoseconds(microseconds: NDArray[np.float64]) -> NDArray[np.int64]:
+def _nanoseconds(microseconds: NDArray[np.float64]) -> Ints:
     whole = np.floor(microseconds)
     return whole.astype(np.int64) * 1000 + np.rint((microseconds - whole) * 1000).astype(np.int64)
 

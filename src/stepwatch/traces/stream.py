@@ -22,8 +22,9 @@ _ARCHIVES = {
     b"\xfd7zXZ": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",
 }
-_HEAD_BYTES = 8
-_PIECES_AHEAD = 4
+_HEAD_BYTES = 8  # enough for any archive's mark, and to tell the encoding
+_PIECES_AHEAD = 4  # which keeps the decoder fed and bounds the memory
+_GZIP_FORMAT = zlib.MAX_WBITS | 16  # how zlib is told to expect a gzip header
 
 
 def text_chunks(
@@ -46,7 +47,10 @@ def text_chunks(
 
 @contextlib.contextmanager
 def read_ahead(chunks: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
-    """Reading and unpacking release the GIL, so they can go on while the last piece is decoded."""
+    """The same chunks, read on another thread while the last one is decoded.
+
+    Reading and unpacking release the GIL.
+    """
     ready = queue.Queue[bytes | BaseException | None](_PIECES_AHEAD)
     is_abandoned = threading.Event()
 
@@ -91,8 +95,8 @@ def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
 
 
 def _gunzip(chunks: Iterator[bytes], damage: Damage, size: int) -> Iterator[bytes]:
-    """The gzip module drops what it has unpacked when it meets a cut."""
-    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+    """Unpack as much as there is. The gzip module drops what it has unpacked at a cut."""
+    unpacker = zlib.decompressobj(_GZIP_FORMAT)
     try:
         for packed in chunks:
             while True:
@@ -100,7 +104,7 @@ def _gunzip(chunks: Iterator[bytes], damage: Damage, size: int) -> Iterator[byte
                     packed = packed.lstrip(b"\0\r\n ")  # padding
                     if not packed:
                         break
-                    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+                    unpacker = zlib.decompressobj(_GZIP_FORMAT)
                 before = unpacker.copy()
                 text = unpacker.decompress(packed, size)
                 yield text
@@ -115,7 +119,7 @@ def _gunzip(chunks: Iterator[bytes], damage: Damage, size: int) -> Iterator[byte
 
 
 def _up_to_the_fault(unpacker: "zlib._Decompress", packed: bytes) -> Iterator[bytes]:
-    """A call that fails returns nothing, so go over its input again byte by byte."""
+    """What can be unpacked before a fault. A failing call returns nothing, so go byte by byte."""
     text = bytearray()
     try:
         for at in range(len(packed)):

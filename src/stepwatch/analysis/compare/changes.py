@@ -1,10 +1,10 @@
-"""What changed between two sides, what explains it, and whether it fails a gate."""
+"""Compares two sides: what changed, what explains it, and whether it fails `--fail-above`."""
 
 from collections.abc import Iterator
 from typing import Any, cast
 
 from stepwatch.analysis.compare.estimates import Estimate, interval, mean_step, quiet_step
-from stepwatch.analysis.compare.machine import FEW_STEPS, Machine
+from stepwatch.analysis.compare.machine import FEW_STEPS, MachineEffect
 from stepwatch.analysis.compare.sides import MeasuredSide
 from stepwatch.analysis.schema.comparison import (
     Change,
@@ -25,8 +25,9 @@ _UNMEASURED = {
     "operators": "operators",
 }
 _CHANGES_A_STEP = ("samples a step", "steps an update", "ranks")
-_EXPLAINS, _MERELY_MOVED = 0.4, 2  # as shares of the change
-_NOTICEABLE = 0.1
+_EXPLAINS = 0.4  # of the change, from which one part is named as its cause
+_MERELY_MOVED = 2  # times the change. A part that grew more took its time over from another
+_NOTICEABLE = 0.1  # a change of this share is mentioned even where noise could explain it
 _CHANCE = 0.05  # what the mix of parts can add to a step between two runs of one script
 
 
@@ -39,7 +40,7 @@ def compare(before: MeasuredSide, after: MeasuredSide, threshold: float | None) 
                 f"{each.path} has one step to compare, so its noise is unknown. Record more, or "
                 "leave out --fail-above"
             )
-    machine = Machine(before, after)
+    machine = MachineEffect(before, after)
     step = _step_change(mean_step(before.step_s), mean_step(after.step_s), machine)
     first, second = quiet_step(before.step_s), quiet_step(after.step_s)
     quiet = _step_change(first, second, machine) if first and second else None
@@ -67,7 +68,7 @@ def compare(before: MeasuredSide, after: MeasuredSide, threshold: float | None) 
     )
 
 
-def _step_change(before: Estimate, after: Estimate, machine: Machine) -> StepChange:
+def _step_change(before: Estimate, after: Estimate, machine: MachineEffect) -> StepChange:
     ratio = after.seconds / before.seconds
     if not (ends := interval(before, after)):
         return StepChange(before.seconds, after.seconds, ratio - 1, None, None)
@@ -77,7 +78,7 @@ def _step_change(before: Estimate, after: Estimate, machine: Machine) -> StepCha
 
 
 def _changes(table: str, before: MeasuredSide, after: MeasuredSide) -> list[Change]:
-    """The largest first, either way."""
+    """The change in each row of a table, the largest first, either way."""
     old, new = before.tables.get(table, {}), after.tables.get(table, {})
     if not (old and new):
         return []
@@ -89,7 +90,7 @@ def _changes(table: str, before: MeasuredSide, after: MeasuredSide) -> list[Chan
 
 
 def _direction(change: StepChange | None) -> int:
-    """0 within the noise."""
+    """1 for slower, -1 for faster, and 0 within the noise."""
     if not change or change.low_share is None or change.high_share is None:
         return 0
     return (change.low_share > 0) - (change.high_share < 0)
@@ -108,7 +109,7 @@ def _verdict(
     step: StepChange,
     quiet: StepChange | None,
     is_own: bool,
-    machine: Machine,
+    machine: MachineEffect,
     tables: dict[str, list[Change]],
 ) -> str:
     def said(change: StepChange) -> str:
@@ -140,18 +141,21 @@ def _verdict(
         text += f"{said(step)}{noise[0]}."
     else:
         text = f"A step is {said(step)}."
-    telling = quiet if quiet and at_best else step
-    is_uneven = machine.pace != 1 and telling.change_share > 0 and level.change_share > _NOTICEABLE
-    return text + _cause(step, level if is_uneven else telling, tables)
+    deciding = quiet if quiet and at_best else step
+    is_uneven = machine.pace != 1 and deciding.change_share > 0 and level.change_share > _NOTICEABLE
+    return text + _cause(step, level if is_uneven else deciding, tables)
 
 
-def _cause(step: StepChange, telling: StepChange, tables: dict[str, list[Change]]) -> str:
-    """With each side brought to the pace that tells, or a busy machine would blame the largest."""
+def _cause(step: StepChange, deciding: StepChange, tables: dict[str, list[Change]]) -> str:
+    """A sentence on the largest part of the change, or nothing.
+
+    Each side is first brought to the deciding pace, or a busy machine would blame the largest part.
+    """
 
     def part(change: Change) -> float:
-        after_s = change.after_s * telling.after_s / step.after_s
-        change_s = after_s - change.before_s * telling.before_s / step.before_s
-        return change_s / (telling.after_s - telling.before_s)
+        after_s = change.after_s * deciding.after_s / step.after_s
+        change_s = after_s - change.before_s * deciding.before_s / step.before_s
+        return change_s / (deciding.after_s - deciding.before_s)
 
     def largest(*names: str) -> Iterator[Change]:
         causes = ([each for each in tables[name] if each.name != WAITING] for name in names)
@@ -171,7 +175,7 @@ def _cause(step: StepChange, telling: StepChange, tables: dict[str, list[Change]
     return f" The largest part is {with_times(phase)}." if phase else ""
 
 
-def _on_the_machine(machine: Machine, step: StepChange) -> Iterator[str]:
+def _on_the_machine(machine: MachineEffect, step: StepChange) -> Iterator[str]:
     if min(machine.swing - 1, abs(step.change_share)) <= _CHANCE:
         return
     swung = f"The pace swung by {machine.swing - 1:.0%} within a run"

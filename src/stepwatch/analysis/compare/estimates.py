@@ -11,15 +11,23 @@ import numpy as np
 
 from stepwatch.analysis.run.loop import Floats
 
-_BATCHES, _MAX_CORRELATION = 10, 0.6
-_IN_A_BLOCK, _LEAST_BLOCKS, _MAX_STRETCHES = 10, 5, 100
-_MAX_DOUBT = 0.05
+_BATCHES = 10  # that a run is cut into, each long enough to be nearly independent of the next
+_MAX_CORRELATION = 0.6  # of neighbouring batches, which are too few to prove a higher one
+_IN_A_BLOCK = 10  # steps. A block's pace leaves out its slowest, and so a single pause
+_LEAST_BLOCKS = 5  # with fewer, the fastest is no evidence of a quiet pace
+_MAX_STRETCHES = 100  # in a longer run, neighbouring blocks share a pace, which is then less noisy
+_MAX_DOUBT = 0.05  # the most that a seldom reached quiet pace adds to its standard error
 # Normal noise spreads by 3.45 times its median difference. The rest allows for a short sample.
 _CHANCE_SPREAD = 5
+# Student's t for a 95% interval, by degrees of freedom.
 _T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 6: 2.45, 9: 2.26, 14: 2.14, 20: 2.09}
+_QUIET_PERCENTILES = [10, 25]  # the quiet pace, and one that shows how seldom it was reached
+_SPREAD_PERCENTILES = [5, 95]  # of the paces: the fast and slow ends, short of single outliers
 
 
 class Estimate(NamedTuple):
+    """A time per step, with its standard error and that error's degrees of freedom."""
+
     seconds: float
     error: float | None  # the standard error, as a share of it
     freedom: int = 0
@@ -40,7 +48,7 @@ def quiet_step(step_s: Floats) -> Estimate | None:
     if not (blocks := _blocks(step_s)):
         return None
     mean_s, pace_s = blocks
-    quiet_s, next_s = np.percentile(pace_s, [10, 25]).tolist()
+    quiet_s, next_s = np.percentile(pace_s, _QUIET_PERCENTILES).tolist()
     paced = mean_step(mean_s * np.minimum(1, quiet_s / pace_s))
     # A quiet pace that the run seldom reached says little about another run's.
     return paced._replace(error=math.hypot(paced.error or 0, min(next_s / quiet_s - 1, _MAX_DOUBT)))
@@ -60,7 +68,7 @@ def swing(before_s: Floats, after_s: Floats) -> float:
 
 
 def _swing(step_s: Floats) -> float:
-    """A steady rise or fall is the script's too."""
+    """One run's swing, leaving out a steady rise or fall, which is the script's."""
     if not (blocks := _blocks(step_s)):
         return 1.0
     pace_s, at = blocks[1], np.arange(len(blocks[1]))
@@ -69,16 +77,16 @@ def _swing(step_s: Floats) -> float:
 
 
 def _spread(paces: Floats) -> float:
-    """Less what single steps' chance gives, which shows between neighbouring stretches."""
+    """The ratio of slow paces to fast ones, less the chance that shows between neighbours."""
     logs = np.log(paces)
-    fast, slow = np.percentile(logs, [5, 95]).tolist()
+    fast, slow = np.percentile(logs, _SPREAD_PERCENTILES).tolist()
     stretches = logs[np.linspace(0, len(logs) - 1, min(len(logs), _MAX_STRETCHES)).astype(int)]
     by_chance = _CHANCE_SPREAD * float(np.median(np.abs(np.diff(stretches))))
     return math.exp(math.sqrt(max(0, (slow - fast) ** 2 - by_chance**2)))
 
 
 def _blocks(step_s: Floats) -> tuple[Floats, Floats] | None:
-    """Each one's mean, and the pace of its stretch, which leaves out pauses."""
+    """Each block of steps' mean, and the pace of its stretch, which leaves out pauses."""
     if len(step_s) < _LEAST_BLOCKS * _IN_A_BLOCK:
         return None
     blocks = step_s[len(step_s) % _IN_A_BLOCK :].reshape(-1, _IN_A_BLOCK)
@@ -99,7 +107,7 @@ def _error_of(means: list[float]) -> float:
 
 
 def interval(before: Estimate, after: Estimate) -> tuple[float, float] | None:
-    """Of the ratio of after to before, at 95%."""
+    """The 95% interval of the ratio of after to before."""
     if before.error is None or after.error is None:
         return None
     variance = before.error**2 + after.error**2

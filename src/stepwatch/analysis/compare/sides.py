@@ -1,4 +1,4 @@
-"""A run or some traces, reduced to what is compared. Times are seconds a step."""
+"""Reduces a run or some traces to one side of a comparison. Times are seconds a step."""
 
 import os
 from collections import Counter
@@ -11,27 +11,31 @@ import numpy as np
 from stepwatch.analysis.naming import local_name
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.reports.settings import settings_of
-from stepwatch.analysis.run.functions import holder
+from stepwatch.analysis.run.functions import MIN_RANKED_SAMPLES, holder
 from stepwatch.analysis.run.loop import Floats, Loop, Mask
 from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.run.steps import warmup_count
-from stepwatch.analysis.schema.parts import WAITING, Phase
+from stepwatch.analysis.schema.parts import WAITING
 from stepwatch.analysis.schema.run import RunReport, is_on_device
 from stepwatch.analysis.schema.trace import TraceReport, TraceSummary, name_of_self_time
+from stepwatch.analysis.trace.notes import LEFT_OUT
 from stepwatch.analysis.trace.phases import whole_steps
+from stepwatch.analysis.trace.table_rows import main_operator_key
 from stepwatch.analysis.trace.totals import total_of
 from stepwatch.store.rows import DATA, OTHER, PHASES, SYNC, VALIDATION
 from stepwatch.system.units import count
 
 Key = tuple[str, str | None]  # a name, and its file's. Folders and lines differ between checkouts
 Costs = dict[Key, float]
-
-_MIN_SAMPLES, _SAMPLES_TO_JUDGE_BY = 20, 100
+_SAMPLES_TO_JUDGE_BY = 100  # with fewer, functions' times are too rough to decide a verdict
+_NEARLY_AS_LONG = 0.75  # of the longest rank's steps. A rank with fewer would cut the others short
 
 
 @dataclass
 class MeasuredSide:
+    """The step times, tables and settings of one side of a comparison."""
+
     kind: Literal["runs", "traces"]
     path: str
     ranks: int
@@ -45,24 +49,24 @@ class MeasuredSide:
     notes: list[str] = field(default_factory=list)
 
 
-def of_run(study: RunAnalysis, report: RunReport, path: str) -> MeasuredSide:
-    """Without warm-up, validation and the steps that windows slowed."""
-    subjects = [each for each in study.subjects if each.has_steps]
+def of_run(analysis: RunAnalysis, report: RunReport, path: str) -> MeasuredSide:
+    """A run as a side, without warm-up, validation and the steps that windows slowed."""
+    loops = [each for each in analysis.subjects if each.has_steps]
 
     def by_step(seconds: Callable[[Loop], Floats]) -> list[Floats]:
         return [
             np.concatenate([seconds(x.loop)[warmup_count(x.loop) :] for x in rank])
-            for rank in study.paced.ranks
+            for rank in analysis.paced.ranks
         ]
 
     by_rank = by_step(lambda loop: loop.step_s)
-    phase_s = [_host_s(each) for each in subjects]
-    devices = [each.device for each in subjects if each.device] * is_on_device(report)
+    phase_s = [_host_s(each) for each in loops]
+    devices = [each.device for each in loops if each.device] * is_on_device(report)
     steps = sum(map(len, by_rank)) or 1
     cells = [
         (phase, key, seconds / steps)
-        for subject, own in zip(subjects, phase_s, strict=True)
-        for phase, key, seconds in _functions(subject, own)
+        for data, own in zip(loops, phase_s, strict=True)
+        for phase, key, seconds in _functions(data, own)
     ]
     window_steps = sum(each.steps for each in report.windows.kept)
     tables = {
@@ -71,12 +75,12 @@ def of_run(study: RunAnalysis, report: RunReport, path: str) -> MeasuredSide:
         "device_phases": _by_phase([_phase_s(each.paced_loop()) for each in devices], steps),
         "functions": _summed((key, seconds) for _, key, seconds in cells),
         "worker_functions": _summed(
-            (key, seconds / len(subjects)) for x in subjects for key, seconds in _in_workers(x)
+            (key, seconds / len(loops)) for x in loops for key, seconds in _in_workers(x)
         ),
         **_of_operators(report, window_steps),
     }
     parts = _summed(((PHASES[phase], " ".join(map(str, key))), x) for phase, key, x in cells)
-    if devices or sum(len(each.samples) for each in subjects) < _SAMPLES_TO_JUDGE_BY:
+    if devices or sum(len(each.samples) for each in loops) < _SAMPLES_TO_JUDGE_BY:
         parts = {}
     batches, validation = report.steps.validation_batches, report.phases["validation"]
     return MeasuredSide(
@@ -86,7 +90,7 @@ def of_run(study: RunAnalysis, report: RunReport, path: str) -> MeasuredSide:
         step_s=_mean_over_ranks(by_rank),
         work_s=_mean_over_ranks(by_step(_work_s)),
         tables=tables,
-        settings=settings_of(study, report),
+        settings=settings_of(analysis, report),
         parts=parts,
         paced_by="device_phases" if devices else "phases",
         validation_s=(validation.device_s or validation.total_s) / batches if batches else None,
@@ -95,7 +99,7 @@ def of_run(study: RunAnalysis, report: RunReport, path: str) -> MeasuredSide:
 
 
 def of_traces(report: TraceReport, path: str) -> MeasuredSide:
-    """A trace with no marked steps counts as one."""
+    """Some traces as a side. One with no marked steps counts as a single step."""
     total = total_of(report.traces)
     is_stepless = not total.steps
     whole = [whole_steps(each.step_phases) for each in report.traces]
@@ -115,19 +119,23 @@ def of_traces(report: TraceReport, path: str) -> MeasuredSide:
             "phases": _summed(
                 ((name, None), x.total_s / steps) for name, x in total.phases.items()
             ),
-            "device_phases": _on_device(total.phases, steps),
+            "device_phases": _summed(
+                ((name, None), x.device_s / steps)
+                for name, x in total.phases.items()
+                if x.device_s and name != "validation"
+            ),
             **_of_operators(total, steps),
         },
         settings={"ranks": count(len(by_rank)), "device": ", ".join(devices) or "none"},
         notes=[f"{path} marks no steps, so each trace counts as one."] * is_stepless
-        + [note for note in report.notes if note.startswith("Left out:")],
+        + [note for note in report.notes if note.startswith(LEFT_OUT)],
     )
 
 
 def _mean_over_ranks(series: list[Floats]) -> Floats:
-    """Of those that go about as far as the longest."""
+    """Each step's mean over the ranks that go about as far as the longest."""
     longest = max(map(len, series), default=0)
-    whole = [each for each in series if len(each) >= 0.75 * longest > 0]
+    whole = [each for each in series if len(each) >= _NEARLY_AS_LONG * longest > 0]
     shared = min(map(len, whole), default=0)
     return np.mean([each[:shared] for each in whole], axis=0) if whole else np.zeros(0)
 
@@ -149,10 +157,10 @@ def _by_phase(loops_s: list[Floats], steps: int) -> Costs:
     return _summed(((name, None), seconds / steps) for name, seconds in pairs)
 
 
-def _host_s(subject: LoopData) -> Floats:
-    waited_s = subject.loop.phase_s - subject.host_s
-    waited_s[OTHER] -= subject.device.timeline.tail_s if subject.device else 0  # in no step
-    return np.maximum(0, _phase_s(subject.loop) - waited_s)
+def _host_s(data: LoopData) -> Floats:
+    waited_s = data.loop.phase_s - data.host_s
+    waited_s[OTHER] -= data.device.timeline.tail_s if data.device else 0  # in no step
+    return np.maximum(0, _phase_s(data.loop) - waited_s)
 
 
 def _phase_s(loop: Loop) -> Floats:
@@ -161,23 +169,21 @@ def _phase_s(loop: Loop) -> Floats:
     return phase_s
 
 
-def _on_device(phases: dict[str, Phase], steps: float) -> Costs:
-    kept = {name: x.device_s for name, x in phases.items() if x.device_s and name != "validation"}
-    return _summed(((name, None), seconds / steps) for name, seconds in kept.items() if steps)
+def _functions(data: LoopData, phase_s: Floats) -> Iterator[tuple[int, Key, float]]:
+    """Each phase's time, divided among its functions.
 
-
-def _functions(subject: LoopData, phase_s: Floats) -> Iterator[tuple[int, Key, float]]:
-    """Waiting for other ranks is left out, or a straggler's cause would hide behind it."""
-    samples = subject.samples
-    is_steady = samples.step >= warmup_count(subject.loop)
-    for phase in np.flatnonzero(phase_s).tolist() if is_steady.sum() >= _MIN_SAMPLES else ():
+    Waiting for other ranks is left out, or a straggler's cause would hide behind it.
+    """
+    samples = data.samples
+    is_steady = samples.step >= warmup_count(data.loop)
+    for phase in np.flatnonzero(phase_s).tolist() if is_steady.sum() >= MIN_RANKED_SAMPLES else ():
         if phase != SYNC:
             mask = is_steady & (samples.phase == phase)
             yield from ((phase, *each) for each in _divided(samples, mask, phase_s[phase]))
 
 
-def _in_workers(subject: LoopData) -> Iterator[tuple[Key, float]]:
-    workers = subject.workers
+def _in_workers(data: LoopData) -> Iterator[tuple[Key, float]]:
+    workers = data.workers
     if workers.batch_s and workers.fetching.any():
         yield from _divided(workers.samples, workers.fetching, workers.batch_s)
 
@@ -189,16 +195,13 @@ def _divided(samples: Samples, mask: Mask, total_s: float) -> Iterator[tuple[Key
 
 
 def _of_operators(source: RunReport | TraceSummary, steps: int) -> dict[str, Costs]:
-    """The host's waits for the device would only repeat the kernels."""
+    """The tables of operators and kernels. The host's waits would only repeat the kernels."""
     if not steps:
         return {}
-    on_device = any(each.self_device_s for each in source.operators)
+    key = main_operator_key(source.operators)
     return {
         "operators": _summed(
-            (
-                (name_of_self_time(x), None),
-                ((x.self_device_s or 0) if on_device else x.self_s) / steps,
-            )
+            ((name_of_self_time(x), None), (getattr(x, key) or 0) / steps)
             for x in source.operators
             if x.category != "runtime"
         ),

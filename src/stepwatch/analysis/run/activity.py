@@ -1,7 +1,7 @@
 """Tells the model's own computation from the other code in a loop, and groups that by its site.
 
-The *spine* is the user's functions that lead to the model, the backward pass or the optimizer.
-A *site* is a function that the spine calls, or else one of the spine's own.
+The *spine* is the user's functions that lead to the model, the backward pass or the optimizer. A
+*site* is a function that the spine calls, or else one of the spine's own.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -27,15 +27,27 @@ _STEP_METHODS = (
     *("compute_loss", "prediction_step"),
 )
 
-_MOST = 0.6
+_MOSTLY_HOST = 0.6  # of a helper's time, from which its tensor operations count as host code too
 # A stack is read while it changes, so that now and then its outer lines are later than the rest.
-_TORN = 0.02  # more than the share of stacks that are
+# This is more than the share of stacks that are torn so.
+_TORN = 0.02
 _STRAY = 0.25  # of a line's samples, under which they may all be torn ones from the line before
 
 _Key = TypeVar("_Key", bound=Hashable)
+_MOST_TORN = 0.25  # of the commonest line's samples, so that a few count if there are no more
+# A backward pass takes at least about this share of the model's forward time.
+_BACKWARD_OF_MODEL = 0.9
+_BACKWARD_OF_LOSS = 0.5  # and at least this share of a loss function's time on top of that
+_READS_VALUES = 0.1  # of a helper's time in `.item()` and the like, which a loss has no need of
 
 
 class Activity:
+    """Masks over a loop's samples, by what the code was doing.
+
+    `model` is the model's own computation, `feeding` makes batches without a DataLoader, and `host`
+    is the rest of the Python code, such as metrics and logging.
+    """
+
     def __init__(self, samples: Samples, loop: Loop) -> None:
         self._samples = samples
         self._training = samples.in_phases(BACKWARD, OPTIMIZER)
@@ -77,7 +89,10 @@ class Activity:
 
     @cached_property
     def model(self) -> Mask:
-        """What was seen to be the model's own computation. Not all the rest is host code."""
+        """The samples that were seen to be the model's own computation.
+
+        Not all the rest are host code.
+        """
         samples = self._samples
         in_a_module = samples.where(_is_in_a_model)
         expected = in_a_module | samples.where(self._is_part_of_step)
@@ -119,15 +134,18 @@ class Activity:
         shown: Callable[[Stack], Iterable[_Key]],
         present: Callable[[Stack], Iterable[_Key]],
     ) -> set[_Key]:
-        """What these samples show, less what torn stacks explain and most samples contradict."""
+        """The keys that these samples show, less those that only torn stacks would explain."""
         counts = self._samples.count_by(shown, mask)
         in_all = self._samples.count_by(present, np.ones(len(mask), bool))
         most = max(counts.values(), default=0)
-        torn = min(1 + _TORN * most, most / 4)  # where a few samples are all there is, they count
+        torn = min(1 + _TORN * most, _MOST_TORN * most)
         return {x for x, count in counts.items() if count > torn or count >= _STRAY * in_all[x]}
 
     def _is_part_of_step(self, stack: Stack) -> bool:
-        """As when tensors are freed on the line that calls `backward()`."""
+        """Whether a stack is in the update, or on a line that calls the model or `backward()`.
+
+        Tensors are freed on those lines, outside any call.
+        """
         if any(frame.is_torch(file) for frame in stack.below_own for file in _UPDATE_WORK):
             return True
         last = stack.own[-1] if stack.own else None
@@ -135,7 +153,10 @@ class Activity:
         return bool(last and only_torch and (last.function, last.line) in self._step_calls)
 
     def _is_in_generator(self, stack: Stack) -> bool:
-        """One that the spine loops over. A context manager's is called through contextlib."""
+        """Whether a stack is in a generator that the spine loops over.
+
+        A context manager's generator is called through contextlib, and does not count.
+        """
         frames = stack.outside_model.frames
         return any(
             called.function.traits & Trait.GENERATOR
@@ -146,41 +167,43 @@ class Activity:
         )
 
     def _may_be_spine(self, frame: Frame) -> bool:
-        """Where training is a sliver of the loop, no sample need have shown the spine."""
+        """Whether a frame is the spine's, or could be where no sample has shown the spine."""
         return frame.function in self.spine or (frame.is_own and not self._training_calls)
 
     def _rest_of_host_sites(self, in_gaps: Mask) -> Mask:
-        """A helper that is mostly host code is all so, tensor operations included."""
+        """All samples of the helpers that are mostly host code, tensor operations included."""
         samples = self._samples
         helping = in_gaps & samples.where(lambda x: self.is_in_helper(x) and not x.in_model)
         totals = samples.seconds_by(self.site, helping)
         host_s = samples.seconds_by(self.site, helping & self.host)
-        sites = {site for site, seconds in host_s.items() if seconds >= _MOST * totals[site]}
+        sites = {site for site, seconds in host_s.items() if seconds >= _MOSTLY_HOST * totals[site]}
         return helping & samples.where(lambda stack: self.site(stack) in sites)
 
     def _helpers_with_no_gradient(self, modelling: Mask) -> Mask:
-        """Tensor code beside the model, such as a metric. A loss would show in backward."""
+        """The samples of tensor code beside the model, such as a metric.
+
+        A loss function is told from those by the time that it adds to the backward pass.
+        """
         samples = self._samples
         helping = samples.in_phases(FORWARD) & samples.where(self.is_in_helper) & ~modelling
-        model_s, backward_s = (
-            samples.seconds(modelling),
-            samples.seconds(samples.in_phases(BACKWARD)),
-        )
+        model_s = samples.seconds(modelling)
+        backward_s = samples.seconds(samples.in_phases(BACKWARD))
         reading_s = samples.seconds_by(self.site, helping & samples.where(_reads_a_value))
         sites = {
             site
             for site, seconds in samples.seconds_by(self.site, helping).items()
-            if model_s
-            and site not in self.model_callers
-            and (
-                backward_s < 0.9 * model_s + 0.5 * seconds or reading_s.get(site, 0) > seconds / 10
-            )
-            and seconds > model_s / 2
+            if model_s and seconds > model_s / 2 and site not in self.model_callers
+            if backward_s < _BACKWARD_OF_MODEL * model_s + _BACKWARD_OF_LOSS * seconds
+            or reading_s.get(site, 0) > _READS_VALUES * seconds
         }
         return helping & samples.where(lambda stack: self.site(stack) in sites)
 
     def _around_the_model(self, loop: Loop) -> tuple[Mask, Mask]:
-        """With no fetch, all between two steps is `forward`. The order of lines says what it is."""
+        """The samples on lines before the model's call, and those on lines after the update.
+
+        With no fetch, all between two steps is `forward`, and only the order of lines says what it
+        is.
+        """
         samples = self._samples
         forward = samples.in_phases(FORWARD)
         if has(loop.step_flags, RowFlag.FETCHED).mean() > 0.5:
@@ -216,7 +239,7 @@ def _extreme_lines(
 
 
 def _trainers_spine(stack: Stack) -> list[Function]:
-    """What leads to a trainer, and the steps that it calls."""
+    """The user's functions that lead to a trainer, and the step methods that it calls."""
     if stack.under_trainer is stack:
         return []
     above = Stack(stack.frames[: -len(stack.under_trainer.frames)]).own
@@ -225,7 +248,7 @@ def _trainers_spine(stack: Stack) -> list[Function]:
 
 
 def _above_torch(stack: Stack) -> Stack:
-    """Down to the backward pass or the optimizer, without the user's hooks inside them."""
+    """The stack down to the backward pass or the optimizer, without the user's hooks in them."""
     for at, frame in enumerate(stack.frames):
         if any(frame.is_torch(file) for file in (*_AUTOGRAD, "optim/optimizer.py")):
             return Stack(stack.frames[:at])
@@ -233,11 +256,9 @@ def _above_torch(stack: Stack) -> Stack:
 
 
 def _above_loader(stack: Stack) -> Stack:
-    """Empty unless the loop itself asks a loader, since a generator between them is no spine."""
+    """The stack down to a DataLoader, or to a generator of the user's, which is no spine."""
     for at, frame in enumerate(stack.frames):
-        if frame.function.traits & Trait.GENERATOR and frame.counts_as_own:
-            return Stack(stack.frames[:at])
-        if frame.is_torch("data/dataloader.py"):
+        if frame.is_dataloader or (frame.function.traits & Trait.GENERATOR and frame.counts_as_own):
             return Stack(stack.frames[:at])
     return Stack(())
 
@@ -247,9 +268,9 @@ def _is_in_a_model(stack: Stack) -> bool:
 
 
 def _is_in_a_functional(stack: Stack) -> bool:
-    """As most losses are."""
+    """Whether a stack is in `torch.nn.functional`, as most losses are."""
     return any(frame.is_torch("nn/functional.py") for frame in stack.below_own)
 
 
 def _reads_a_value(stack: Stack) -> bool:
-    return bool(stack.frames) and stack.frames[-1].callee.endswith((".item", ".tolist", ".numpy"))
+    return stack.callee.endswith((".item", ".tolist", ".numpy"))

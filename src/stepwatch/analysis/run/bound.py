@@ -10,8 +10,10 @@ from stepwatch.analysis.schema.parts import Bound, Finding
 from stepwatch.store.rows import COMPILE, DATA, SYNC
 
 _BOUNDS: tuple[Bound, ...] = get_args(Bound)
-_OUTLASTS = 0.2  # of the time for which the backlog hid it
-_NOTICEABLE = 0.05  # of the loop
+# A line sets the pace if the device idles in it for this share of the time for which the backlog
+# hid it.
+_OUTLASTS = 0.2
+_NOTICEABLE = 0.05  # of the loop. Less idling or waiting than this does not change the verdict
 
 
 def critical_s(loop: Loop, device: DeviceTimes | None) -> Floats:
@@ -49,7 +51,7 @@ def critical_s(loop: Loop, device: DeviceTimes | None) -> Floats:
 
 
 def bound_of(parts_s: list[Floats], findings: list[Finding]) -> Bound | None:
-    """From each loop's `critical_s`."""
+    """What the loops wait for most, from each one's `critical_s`."""
     total_s = np.sum([np.zeros(len(_BOUNDS)), *parts_s], axis=0)
     if not total_s.sum() > 0:
         return None

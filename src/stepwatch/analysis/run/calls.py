@@ -11,17 +11,20 @@ from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.records import Function
 from stepwatch.system.units import listed
 
-Timed = list[tuple[Stack, float]]  # with seconds
+TimedStacks = list[tuple[Stack, float]]  # with seconds
 
 ALL: Final = 0.97  # of some samples, for a line or a call to be named without its share
 
 _NO_PACKAGE = ("", "__main__", "__mp_main__", "builtins")
 _INSIDES = ("core", "lib")  # folders whose functions the package itself gives out
 _TELLING = 0.25  # of a call's samples. The rest may have stopped short of a public function
-_WORTH_NAMING, _MAX_NAMED = 0.12, 3  # of the time that a finding is on
+_WORTH_NAMING = 0.12  # of a finding's time, under which a call would only lengthen the sentence
+_MAX_NAMED = 3  # calls, which one sentence can hold
 
 
 class Call(NamedTuple):
+    """A library call that the user's code makes, with the time in it."""
+
     name: str
     total_s: float
     package: str
@@ -32,13 +35,13 @@ class Call(NamedTuple):
 
 
 def calls_in(stacks: Iterable[tuple[Stack, float]]) -> list[Call]:
-    """Those that the user's innermost frames make, the largest first."""
-    sites: defaultdict[tuple[str, Function | None], Timed] = defaultdict(list)
+    """The calls that the user's innermost frames make, the largest first."""
+    sites: defaultdict[tuple[str, Function | None], TimedStacks] = defaultdict(list)
     for stack, seconds in stacks:
         if stack.own:
             entry = stack.below_own[0].function if stack.below_own else None
             sites[stack.own[-1].callee, entry].append((stack, seconds))
-    named: defaultdict[str, Timed] = defaultdict(list)
+    named: defaultdict[str, TimedStacks] = defaultdict(list)
     # The way in and out of a call has no frame below it, and belongs to the same call.
     by_callee: dict[str, str] = {}
     for (callee, entry), timed in sorted(sites.items(), key=lambda x: -seconds_of(x[1])):
@@ -54,7 +57,10 @@ def calls_in(stacks: Iterable[tuple[Stack, float]]) -> list[Call]:
 
 
 def in_words(calls: Sequence[Call], total_s: float) -> str:
-    """As in "Image.resize (60%) and torch.tensor (25%)". Empty if no call is a good part."""
+    """The largest calls, as in "Image.resize (60%) and torch.tensor (25%)".
+
+    Empty if none is large.
+    """
     if calls and calls[0].total_s >= ALL * total_s:
         return str(calls[0])
     large = [each for each in calls[:_MAX_NAMED] if each.total_s >= _WORTH_NAMING * total_s]
@@ -62,7 +68,7 @@ def in_words(calls: Sequence[Call], total_s: float) -> str:
 
 
 def native_name(callee: str) -> str:
-    """From the script's own text, since native code has no frames."""
+    """The name of a call into native code, which has no frames, from the script's own text."""
     package, _, name = callee.partition(".")
     if name.endswith("[]"):
         return f"{name[:-2]}[...]" if name[:-2] else "indexing"
@@ -72,6 +78,7 @@ def native_name(callee: str) -> str:
 
 
 def public_name(function: Function) -> str:
+    """A library's function by the name that its users import, as in `scipy.ndimage.rotate`."""
     name = local_name(function)
     if "." in name:
         return name
@@ -85,11 +92,18 @@ def public_name(function: Function) -> str:
     return ".".join([function.package, *public, name])
 
 
-def seconds_of(timed: Timed) -> float:
+def is_public(function: Function) -> bool:
+    if "<" in function.qualified_name:  # a decorator's wrapper, or a comprehension
+        return False
+    parts = function.qualified_name.split(".")
+    return not any(each.startswith("_") and not each.endswith("__") for each in parts)
+
+
+def seconds_of(timed: TimedStacks) -> float:
     return sum(seconds for _, seconds in timed)
 
 
-def _name_in_library(callee: str, entry: Function, timed: Timed) -> str:
+def _name_in_library(callee: str, entry: Function, timed: TimedStacks) -> str:
     votes = totals_of(
         (name, seconds) for stack, seconds in timed if (name := _seen_as(callee, stack.below_own))
     )
@@ -111,7 +125,7 @@ def _seen_as(callee: str, frames: tuple[Frame, ...]) -> str | None:
         return public_name(called)
     if written.isidentifier() and package not in _NO_PACKAGE:
         return None  # an alias, or native code that calls back, as `np.array(image)` does
-    if frames[0].is_torch("data/dataloader.py"):
+    if frames[0].is_dataloader:
         return f"DataLoader.{entry.name}"
     public = next((x for x in functions if x.package == entry.package and is_public(x)), None)
     if written.endswith("[]") and written[:-2] and entry.qualified_name == "__getitem__":
@@ -124,14 +138,7 @@ def _seen_as(callee: str, frames: tuple[Frame, ...]) -> str | None:
     return public_name(public) if public else None
 
 
-def is_public(function: Function) -> bool:
-    if "<" in function.qualified_name:  # a decorator's wrapper, or a comprehension
-        return False
-    parts = function.qualified_name.split(".")
-    return not any(each.startswith("_") and not each.endswith("__") for each in parts)
-
-
-def _call(name: str, timed: Timed) -> Call:
+def _call(name: str, timed: TimedStacks) -> Call:
     total_s, (largest, _) = seconds_of(timed), max(timed, key=lambda each: each[1])
     if not largest.below_own:
         return Call(name, total_s, largest.own[-1].callee.partition(".")[0], None)

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from stepwatch.analysis.run.calls import Timed, calls_in, seconds_of
+from stepwatch.analysis.run.calls import TimedStacks, calls_in, seconds_of
 from stepwatch.analysis.run.loop import Mask
 from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.samples import Samples
@@ -18,25 +18,27 @@ from stepwatch.store.records import Function
 from stepwatch.store.rows import PHASES
 from stepwatch.store.samples import State
 
-_MIN_SAMPLES = 20
+MIN_RANKED_SAMPLES = 20  # with fewer, the order of functions is mostly chance
 
 
 class _MainCall(TypedDict, total=False):
+    """The fields of a hot function or line that name the call in which it spends most."""
+
     call: str
     call_share: float
     inner_call: str | None
 
 
 @dataclass
-class _Tally:
-    """Of one function."""
+class _FunctionTimes:
+    """One function's samples by line, and how much of its time it was blocked."""
 
-    lines: defaultdict[int, Timed] = field(default_factory=lambda: defaultdict(list))
+    lines: defaultdict[int, TimedStacks] = field(default_factory=lambda: defaultdict(list))
     blocked_s: float = 0.0
     known_s: float = 0.0
 
     @property
-    def stacks(self) -> Timed:
+    def stacks(self) -> TimedStacks:
         return [each for timed in self.lines.values() for each in timed]
 
     @property
@@ -52,14 +54,17 @@ class _Tally:
         return min(1.0, self.blocked_s / self.known_s) if self.known_s else None
 
 
-def hottest(subjects: list[LoopData], rank_count: int) -> tuple[list[HotFunction], list[HotLine]]:
-    if sum(len(each.samples) for each in subjects) < _MIN_SAMPLES:
+_ByFunction = defaultdict[Function, _FunctionTimes]
+
+
+def hottest(loops: list[LoopData], rank_count: int) -> tuple[list[HotFunction], list[HotLine]]:
+    if sum(len(each.samples) for each in loops) < MIN_RANKED_SAMPLES:
         return [], []
-    tallies: defaultdict[int, defaultdict[Function, _Tally]] = defaultdict(_tallies)
-    for each in subjects:
+    tallies = defaultdict[int, _ByFunction](lambda: defaultdict(_FunctionTimes))
+    for each in loops:
         for phase in np.unique(each.samples.phase).tolist():
             _add(tallies[phase], each.samples, each.samples.phase == phase)
-    wall_s = sum(each.loop.wall_s for each in subjects)
+    wall_s = sum(each.loop.wall_s for each in loops)
 
     functions, lines = [], []
     for phase, by_function in tallies.items():
@@ -92,7 +97,7 @@ def hottest(subjects: list[LoopData], rank_count: int) -> tuple[list[HotFunction
 
 
 def hottest_in_workers(groups: list[Workers]) -> tuple[list[WorkerFunction], list[WorkerLine]]:
-    tallies = _tallies()
+    tallies: _ByFunction = defaultdict(_FunctionTimes)
     for workers in groups:
         _add(tallies, workers.samples, workers.fetching | workers.starting)
     total_s = sum(tally.total_s for tally in tallies.values())
@@ -111,21 +116,18 @@ def hottest_in_workers(groups: list[Workers]) -> tuple[list[WorkerFunction], lis
 
 
 def holder(stack: Stack) -> Frame | None:
-    return _telling_part(stack).innermost
+    """The frame that a sample's time is booked to."""
+    return _below_entry(stack).innermost
 
 
-def _telling_part(stack: Stack) -> Stack:
-    """Within a fetch or a trainer, the line that called it would say nothing."""
+def _below_entry(stack: Stack) -> Stack:
+    """The stack from a fetch or a trainer on, since the line that called it would say nothing."""
     return stack.in_fetch or stack.under_trainer
 
 
-def _tallies() -> defaultdict[Function, _Tally]:
-    return defaultdict(_Tally)
-
-
-def _add(tallies: defaultdict[Function, _Tally], samples: Samples, mask: Mask) -> None:
-    def totals(within: Mask) -> Iterator[tuple[_Tally, int, Stack, float]]:
-        for stack, seconds in samples.seconds_by(_telling_part, mask & within).items():
+def _add(tallies: _ByFunction, samples: Samples, mask: Mask) -> None:
+    def totals(within: Mask) -> Iterator[tuple[_FunctionTimes, int, Stack, float]]:
+        for stack, seconds in samples.seconds_by(_below_entry, mask & within).items():
             if frame := stack.innermost:
                 yield tallies[frame.function], frame.line, stack, seconds
 
@@ -137,7 +139,7 @@ def _add(tallies: defaultdict[Function, _Tally], samples: Samples, mask: Mask) -
         tally.known_s += seconds
 
 
-def _main_call(timed: Timed) -> _MainCall:
+def _main_call(timed: TimedStacks) -> _MainCall:
     for call in calls_in(timed)[:1]:
         share = min(1.0, call.total_s / seconds_of(timed))
         return {"call": call.name, "call_share": share, "inner_call": call.inner}

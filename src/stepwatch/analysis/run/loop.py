@@ -1,4 +1,4 @@
-"""One thread's rows as a loop: where it starts and ends, its steps, and its phases."""
+"""Finds the training loop in one thread's rows: its start and end, its steps and its phases."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,17 +24,35 @@ Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 # In a run that trains, these phases of an evaluation batch are validation.
-EVALUATION_WORK = [DATA, FORWARD, BACKWARD]
+_EVALUATION_WORK = [DATA, FORWARD, BACKWARD]
 
 CLOCK_SLACK_NS = 1000  # a row's times are exact to seven digits
 
 _EVALUATED = RowFlag.NO_GRAD | RowFlag.EVAL_MODE
-_TYPICAL_OF_FIRST = 20
+_TYPICAL_OF_FIRST = 20  # steps, which are near enough to the first to say how long it took
 _NONE = np.zeros(0, np.int64)
+_HOLDS_A_PAUSE = 0.99  # of a suspension's length, since a row's times are rounded
+_UNUSED_BATCH = 0.25  # of a typical batch's forward time, under which the loop did no work on it
+_LONGEST_TYPICAL = 2  # times the typical time, beyond which a batch or step holds something else
+
+
+def has(flags: NDArray[np.uint32], any_of: int) -> Mask:
+    """Which rows have any of these flags."""
+    found: Mask = flags & np.uint32(any_of) != 0
+    return found
+
+
+def ratio(part: Floats, whole: Floats) -> Floats:
+    """The quotient, or 0 where there is no whole."""
+    shape = np.broadcast_shapes(np.shape(part), np.shape(whole))
+    found: Floats = np.divide(part, whole, out=np.zeros(shape), where=np.asarray(whole) > 0)
+    return found
 
 
 @dataclass(frozen=True)
 class Loop:
+    """One thread's training or inference loop: its time by phase, and columns for its steps."""
+
     start_ns: int
     end_ns: int
     phase_s: Floats
@@ -64,21 +82,34 @@ class Loop:
     def wall_s(self) -> float:
         return float(self.phase_s.sum())
 
-    def is_validating(self, times_ns: NDArray[np.int64], slack_ns: int = 0) -> Mask:
-        """Which moments lie in a validation, and more than `slack_ns` before its end."""
-        return _lie_in(times_ns, *self.validation_ns, slack_ns)
+    def is_validating(self, times_ns: NDArray[np.int64]) -> Mask:
+        return _lie_in(times_ns, *self.validation_ns, slack_ns=0)
 
     def holds(self, times_ns: NDArray[np.int64], slack_ns: int = 0) -> Mask:
+        """Which moments lie in the loop, and in no step that was left out."""
         is_inside: Mask = (times_ns >= self.start_ns) & (times_ns <= self.end_ns + slack_ns)
         return is_inside & ~_lie_in(times_ns, *self.left_out_ns, slack_ns)
 
     def number_of(self, step: int) -> int:
-        """Its place among all steps, those left out included."""
+        """A step's number among all steps, those left out included."""
         left_out = np.searchsorted(self.left_out_ns[0], self.step_start_ns[step])
         return int(self.earlier_steps + step + left_out)
 
-    def as_one_step(self) -> "Loop":
-        """For a loop that trains with no step to be seen, whose phases still hold."""
+    def step_at(self, times_ns: NDArray[np.int64]) -> NDArray[np.intp]:
+        """The latest step that had begun at each moment, or -1."""
+        return np.searchsorted(self.step_start_ns, times_ns, side="right") - 1
+
+    def as_reported(self, phase: NDArray[Any], is_validating: Mask) -> NDArray[Any]:
+        """Recorded phases, changed in place to those under which the loop books their time."""
+        if self.eval_is_forward:
+            phase[phase == VALIDATION] = FORWARD
+        phase[is_validating & np.isin(phase, _EVALUATION_WORK)] = VALIDATION
+        return phase
+
+    def with_a_step(self) -> "Loop":
+        """The loop, taken as a single step if none was seen. Its phases hold either way."""
+        if len(self.step_s):
+            return self
         return replace(
             self,
             step_s=np.array([self.wall_s]),
@@ -102,16 +133,14 @@ def find_loop(
     rows: Table, *, ended_normally: bool, suspensions: Sequence[Suspension] = ()
 ) -> Loop | None:
     flags = np.array(rows["flags"])
-    trains, is_marked = (
-        bool(has(flags, RowFlag.TRAINED).any()),
-        bool(has(flags, RowFlag.MARKED).any()),
-    )
+    trains = bool(has(flags, RowFlag.TRAINED).any())
+    is_marked = bool(has(flags, RowFlag.MARKED).any())
     bounds = _bounds(flags, trains, is_marked)
     if not bounds:
         return None
     before, rows, flags = rows[: bounds.start], rows[bounds], flags[bounds]
     phase_ns = np.array(rows["phase_ns"])
-    suspended_ns = sum(_take_out(each, rows["start_ns"], phase_ns) for each in suspensions)
+    suspended_ns = sum(_remove_suspension(each, rows["start_ns"], phase_ns) for each in suspensions)
     batches = rows["batches"].astype(np.int64)
     evaluation = has(flags, RowFlag.EVALUATION)
     is_unexplained = evaluation[-1] and not flags[-1] & (_EVALUATED | RowFlag.MARKED)
@@ -124,10 +153,10 @@ def find_loop(
     mid_step = has(flags, RowFlag.EVALUATED_MID_STEP) & ~(evaluation & trains)
     eval_is_forward = bool(mid_step.sum() > has(flags, RowFlag.STEP).sum() / 2)
     if eval_is_forward:
-        rebook(phase_ns, mid_step, [VALIDATION], FORWARD)
+        _rebook(phase_ns, mid_step, [VALIDATION], FORWARD)
     validating = evaluation & trains
     if validating.any():
-        rebook(phase_ns, validating, EVALUATION_WORK, VALIDATION)
+        _rebook(phase_ns, validating, _EVALUATION_WORK, VALIDATION)
     row_ns = _row_totals(phase_ns)
     own_ns = np.where(validating, 0, row_ns - phase_ns[:, VALIDATION])
     samples = np.where(validating, 0, rows["samples"]).astype(np.int64)
@@ -189,25 +218,22 @@ def find_loop(
     )
 
 
-def _take_out(pause: Suspension, starts_ns: NDArray[np.int64], phase_ns: NDArray[Any]) -> int:
-    """From the one phase that is long enough to hold it. Return its length, if there is one."""
+def _remove_suspension(
+    pause: Suspension, starts_ns: NDArray[np.int64], phase_ns: NDArray[Any]
+) -> int:
+    """Take a pause out of the phase that is long enough to hold it. Return what was taken."""
     into_ns = pause.time_ns - pause.length_ns / 2 - starts_ns
     holds = (into_ns > 0) & (into_ns < _row_totals(phase_ns))
     for row in np.flatnonzero(holds)[:1]:
         times = phase_ns[row]
-        if times.max() > 0.99 * pause.length_ns:
+        if times.max() > _HOLDS_A_PAUSE * pause.length_ns:
             times[times.argmax()] = max(0, times.max() - pause.length_ns)
             return pause.length_ns
     return 0
 
 
-def has(flags: NDArray[np.uint32], any_of: int) -> Mask:
-    found: Mask = flags & np.uint32(any_of) != 0
-    return found
-
-
-def rebook(times: NDArray[Any], rows: Mask | slice, phases: list[int], to: int) -> None:
-    """In place, in a table with a column for each phase."""
+def _rebook(times: NDArray[Any], rows: Mask, phases: list[int], to: int) -> None:
+    """Move some rows' time from these phases to another, in place."""
     for phase in phases:
         times[rows, to] += times[rows, phase]
         times[rows, phase] = 0
@@ -248,20 +274,24 @@ def _bound_last_batches(
     flags: NDArray[np.uint32],
     evaluation: Mask,
 ) -> None:
-    """No fetch shows where the last batch before a `break` ended, or whether it was used."""
+    """Correct, in place, the last evaluation batch before a `break`.
+
+    No fetch shows where it ended, or whether it was used.
+    """
     abandoned = evaluation & has(flags, RowFlag.ABANDONED)
     if not abandoned.any():
         return
     whole = evaluation & ~abandoned & (batches > 0)
     typical_ns = np.median(phase_ns[whole, FORWARD] / batches[whole]) if whole.any() else 0
-    batches[abandoned & (phase_ns[:, FORWARD] <= typical_ns / 4)] = 0
+    batches[abandoned & (phase_ns[:, FORWARD] <= _UNUSED_BATCH * typical_ns)] = 0
     is_comparable = typical_ns or not flags[-1] & _EVALUATED
-    if flags[-1] & RowFlag.UNBOUNDED and is_comparable and phase_ns[-1, FORWARD] > 2 * typical_ns:
+    is_too_long = phase_ns[-1, FORWARD] > _LONGEST_TYPICAL * typical_ns
+    if flags[-1] & RowFlag.UNBOUNDED and is_comparable and is_too_long:
         phase_ns[-1, FORWARD] = typical_ns
 
 
 def _drop_unfinished_step(is_step: Mask, flags: NDArray[np.uint32]) -> None:
-    """If every step updates, one that was stopped before its optimizer had not finished."""
+    """Unmark a last step that was stopped before its optimizer, if all the others updated."""
     updated = has(flags[is_step], RowFlag.UPDATED)
     if len(updated) > 1 and is_step[-1] and not updated[-1] and updated[:-1].all():
         is_step[-1] = False
@@ -270,7 +300,10 @@ def _drop_unfinished_step(is_step: Mask, flags: NDArray[np.uint32]) -> None:
 def _unseen_start_ns(
     before: Table, phase_ns: NDArray[np.float32], flags: NDArray[np.uint32], step_ns: Floats
 ) -> float:
-    """With no fetch, nothing marks the start of the first step. Assume that it was typical."""
+    """How long the first step ran before its first event.
+
+    With no fetch, nothing marks its start, so it is taken to have been typical.
+    """
     if flags[0] & RowFlag.FETCHED or not (len(step_ns) and len(before)):
         return 0
     if not before["flags"][-1] & RowFlag.LEAD:
@@ -285,15 +318,6 @@ def _unseen_start_ns(
     if len(times_ns) < 2:
         return 0 if flags[0] & RowFlag.TRAINED else lead_ns
     seen_ns, typical_ns = float(times_ns[0]), float(np.median(times_ns[1:]))
-    return (
-        lead_ns
-        if seen_ns + lead_ns <= 2 * typical_ns
-        else min(lead_ns, max(0, typical_ns - seen_ns))
-    )
-
-
-def ratio(part: Floats, whole: Floats) -> Floats:
-    """0 where there is no whole."""
-    shape = np.broadcast_shapes(np.shape(part), np.shape(whole))
-    found: Floats = np.divide(part, whole, out=np.zeros(shape), where=np.asarray(whole) > 0)
-    return found
+    if seen_ns + lead_ns <= _LONGEST_TYPICAL * typical_ns:
+        return lead_ns
+    return min(lead_ns, max(0, typical_ns - seen_ns))

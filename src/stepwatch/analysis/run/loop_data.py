@@ -9,7 +9,7 @@ import numpy as np
 from stepwatch.analysis.run.device.times import DeviceTimes
 from stepwatch.analysis.run.loop import Floats, Loop
 from stepwatch.analysis.run.rank_loops import ProcessLoop, RankLoops
-from stepwatch.analysis.run.samples import Samples, loop_samples, samples_of_other_threads
+from stepwatch.analysis.run.samples import Samples, loop_samples
 from stepwatch.analysis.run.trainer_options import OPTIONS, TrainerOptions
 from stepwatch.analysis.run.workers import Workers, main_loader, training_passes
 from stepwatch.analysis.stacks import StackTree
@@ -19,12 +19,13 @@ from stepwatch.store.records import LoaderPass, LoaderSettings
 
 @dataclass(frozen=True)
 class LoopData:
+    """One training loop with its process, samples, loader, workers and device."""
+
     process: StoredProcess
     thread: int
     loop: Loop
     has_steps: bool
     device: DeviceTimes | None
-    tree: StackTree
     samples: Samples  # without the waiting for a device
     passes: list[LoaderPass]
     workers: Workers
@@ -32,12 +33,12 @@ class LoopData:
 
     @property
     def host_s(self) -> Floats:
-        """By phase, without the waiting for a device."""
+        """The host's time by phase, without its waiting for a device."""
         return self.device.host_s if self.device else self.loop.phase_s
 
     @property
     def paced_s(self) -> Floats:
-        """By phase, on the device's timeline if there is one."""
+        """The loop's time by phase, on the device's timeline if there is one."""
         return self.device.total_s if self.device else self.loop.phase_s
 
     @property
@@ -46,7 +47,11 @@ class LoopData:
 
     @property
     def options(self) -> TrainerOptions:
-        """Without those that would not help, as a callback does the saving or evaluating."""
+        """The trainer's options that advice may name.
+
+        Those for saving or evaluating are left out where a callback does that, as they would not
+        help.
+        """
         options, spans = OPTIONS.get(self.process.trainer, TrainerOptions()), self.process.spans
         saves = spans.get("save_checkpoint") or spans.get("[Trainer]save_checkpoint")
         validates = spans.get("run_validation") or spans.get("[Trainer]evaluation")
@@ -57,11 +62,15 @@ class LoopData:
 
     @cached_property
     def other_threads(self) -> Samples:
-        return samples_of_other_threads(self.process, self.thread, self.tree)
+        rows = self.process.samples
+        return Samples.of(rows[rows["thread"] != self.thread], StackTree(self.process.stacks))
 
     @property
     def cores(self) -> float | None:
-        """This rank's share. Ranks that are each bound to a few cores get too small a one."""
+        """This rank's share of the cores.
+
+        Ranks that are each bound to a few get too small a one.
+        """
         known = [each.cores for each in self.process.resources if each.cores]
         return known[-1] / self.ranks_on_host if known else None
 
@@ -72,7 +81,7 @@ class LoopData:
         return threads[-1] if threads else None
 
     def growth_in_loop(self, total: str) -> float | None:
-        """Of one of the running totals in the resource records."""
+        """How much one of the resource readings' running totals grew during the loop."""
         known = [x for x in self.process.resources if getattr(x, total) is not None]
         if len(known) < 2:
             return None
@@ -88,21 +97,17 @@ def gather_loop_data(
     workers = {(x.info.id.host, x.info.id.pid): x for x in run.processes if x.worker}
 
     def describe(each: ProcessLoop, device: DeviceTimes | None) -> LoopData:
-        has_steps = len(each.loop.step_s) > 0
-        process, loop = each.process, each.loop if has_steps else each.loop.as_one_step()
-        loop = device.loop if device else loop
-        host, tree = process.info.id.host, StackTree(process.stacks)
-        thread = each.thread_number
+        process, host = each.process, each.process.info.id.host
+        loop = device.loop if device else each.loop.with_a_step()
         passes = training_passes(process, loop)
         keys = [(host, pid) for one in passes for pid in one.new_worker_pids]
         return LoopData(
             process=process,
-            thread=thread,
+            thread=each.thread_number,
             loop=loop,
-            has_steps=has_steps,
+            has_steps=len(each.loop.step_s) > 0,
             device=device,
-            tree=tree,
-            samples=device.host_samples() if device else loop_samples(process, thread, loop, tree),
+            samples=device.host_samples() if device else loop_samples(each, loop),
             passes=passes,
             workers=Workers([workers[key] for key in dict.fromkeys(keys) if key in workers]),
             ranks_on_host=max(1, on_host[host]),

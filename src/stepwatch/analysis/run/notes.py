@@ -1,4 +1,4 @@
-"""What a report does not cover, and where its figures rest on a guess."""
+"""The notes under a run's report: what it does not cover, and where it rests on a guess."""
 
 from collections.abc import Iterator
 
@@ -10,9 +10,13 @@ from stepwatch.store.reader import StoredRun
 from stepwatch.store.rows import DATA, RowFlag
 from stepwatch.system.units import counted, duration, listed
 
-_MOST_STEPS = 0.9
+_MOST_STEPS = 0.9  # where fewer were timed on the device, a note says that its times are scaled up
 _MARK_STEPS = "call stepwatch.step() at the end of each step"
 _TIME_SOURCE = "wrap the source of batches in stepwatch.iterate()"
+_NOTICEABLE = 0.01  # of the loop, under which a doubtful stretch changes no figure that is read
+_MUCH_STEPLESS = 0.1  # of the loop in backward passes outside any step, which puts steps in doubt
+_FEW_VALIDATIONS = 3  # so many are plausible even in a run of very few steps
+_STRAY_BATCHES = 0.001  # of the steps, up to which a second loader's batch is a one-off
 
 
 def collect_notes(
@@ -22,7 +26,7 @@ def collect_notes(
     status: Status,
     whole: StoredRun,
 ) -> list[str]:
-    """`whole` has every process, where `run` has only those that were read in full."""
+    """A run's notes. `whole` has every process, and `run` only those that were read in full."""
     loops = [each.loop for each in ranks.loops]
     notes = [
         *(_on_missing_steps(run, loops, status) if not any(len(x.step_s) for x in loops) else ()),
@@ -79,7 +83,7 @@ def _on_steps(loop: Loop) -> Iterator[str]:
     flags = loop.step_flags
     unfetched = ~has(flags, RowFlag.FETCHED)
     # One step can lose its fetch to set-up that comes after it.
-    fetches_in_closure = unfetched.all() and loop.phase_s[DATA] > 0.01 * loop.wall_s
+    fetches_in_closure = unfetched.all() and loop.phase_s[DATA] > _NOTICEABLE * loop.wall_s
     if (unfetched.all() or unfetched.sum() > 1) and not fetches_in_closure:
         which = "No fetch was seen" if unfetched.all() else "Some steps had no fetch to see"
         booked = "forward" if loop.trains else "other"
@@ -87,17 +91,17 @@ def _on_steps(loop: Loop) -> Iterator[str]:
             f"{which}, so data time is not measured there: getting a batch, and whatever else runs "
             f"between steps, counts as {booked}. To split it out, {_TIME_SOURCE}."
         )
-    if loop.steps_with_validation > max(3, len(flags) / 2):
+    if loop.steps_with_validation > max(_FEW_VALIDATIONS, len(flags) / 2):
         yield (
             "Most steps call eval() and then train(). The time between counts as validation, even "
             "if it is part of the training step."
         )
-    if loop.unbounded_s > 0.01 * loop.wall_s:
+    if loop.unbounded_s > _NOTICEABLE * loop.wall_s:
         yield (
             "Nothing marked the end of the last validation, so it counts until recording ended. "
             "A call of train() would mark it."
         )
-    if has(flags, RowFlag.OTHER_BATCH_USED).sum() > max(1, len(flags) / 1000):
+    if has(flags, RowFlag.OTHER_BATCH_USED).sum() > max(1, _STRAY_BATCHES * len(flags)):
         yield (
             "Work on single batches from a second loader counts as forward. If it is validation, "
             "call eval() before it, or fetch under no_grad()."
@@ -109,9 +113,8 @@ def _on_steps(loop: Loop) -> Iterator[str]:
             "Some batches had no backward pass of their own. Those that were worked on, as for a "
             f"summed loss, count as steps, and skipped ones don't. To be exact, {_MARK_STEPS}."
         )
-    if (
-        unfetched & has(flags, RowFlag.SEVERAL_ROUNDS)
-    ).any() or loop.stepless_training_s > 0.1 * loop.wall_s:
+    has_several_rounds = (unfetched & has(flags, RowFlag.SEVERAL_ROUNDS)).any()
+    if has_several_rounds or loop.stepless_training_s > _MUCH_STEPLESS * loop.wall_s:
         yield (
             "Step edges are ambiguous: several backward passes ran with no fetch between them, so "
             f"a step is taken to end with its optimizers. To count batches instead, {_MARK_STEPS}."

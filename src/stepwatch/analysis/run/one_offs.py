@@ -12,18 +12,18 @@ from stepwatch.store.records import Compile
 _SETTLING_RECOMPILES = 2
 
 
-def worker_starts(subject: LoopData, data_s: Floats) -> list[dict[int, float]]:
+def worker_starts(data: LoopData, data_s: Floats) -> list[dict[int, float]]:
     """For each start of workers, the time that it added to each step's fetch.
 
     That is in the step before, which stops the previous workers, and in each worker's first batch.
     """
-    usual_s = max(float(np.median(data_s)), subject.workers.batch_s or 0.0)
+    usual_s = max(float(np.median(data_s)), data.workers.batch_s or 0.0)
     starts: list[dict[int, float]] = []
     done = 0
-    for each in subject.passes:
+    for each in data.passes:
         if each.new_worker_pids:
             time_ns = each.time_ns + CLOCK_SLACK_NS
-            first = int(np.searchsorted(subject.loop.step_start_ns, time_ns, side="right")) - 1
+            first = int(np.searchsorted(data.loop.step_start_ns, time_ns, side="right")) - 1
             end = min(len(data_s), max(0, first) + len(each.new_worker_pids))
             steps = range(max(done, first - 1), end)
             starts.append({step: max(0.0, float(data_s[step]) - usual_s) for step in steps})
@@ -31,12 +31,12 @@ def worker_starts(subject: LoopData, data_s: Floats) -> list[dict[int, float]]:
     return starts
 
 
-def recompiles(subject: LoopData) -> list[Compile]:
-    """Those of functions that compile again and again, with their later stages."""
-    loop, seen = subject.loop, set()
+def recompiles(data: LoopData) -> list[Compile]:
+    """The compilations of functions that compile again and again, with their later stages."""
+    loop, seen = data.loop, set()
     again: list[Compile] = []
     is_repeat: dict[str, bool] = {}
-    for each in subject.process.compiles:
+    for each in data.process.compiles:
         if each.is_tracing:  # ids start again after `torch.compiler.reset()`
             is_first = each.compile_id.endswith("/0") and each.compile_id not in seen
             is_repeat[each.compile_id] = bool(each.compile_id) and not is_first
@@ -47,11 +47,11 @@ def recompiles(subject: LoopData) -> list[Compile]:
     return [each for each in again if counts[_frame_of(each)] > _SETTLING_RECOMPILES]
 
 
-def first_compiles_s(subject: LoopData, again: list[Compile]) -> float:
-    loop, repeated = subject.loop, {id(each) for each in again}
+def first_compiles_s(data: LoopData, again: list[Compile]) -> float:
+    loop, repeated = data.loop, {id(each) for each in again}
     return sum(
         (each.end_ns - each.start_ns) / 1e9
-        for each in subject.process.compiles
+        for each in data.process.compiles
         if id(each) not in repeated and each.end_ns >= loop.start_ns
     )
 

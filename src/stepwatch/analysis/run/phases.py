@@ -1,4 +1,4 @@
-"""The loop's wall time, split into phases."""
+"""A run's table of phases: the loop's wall time and device time in each, averaged over ranks."""
 
 import math
 

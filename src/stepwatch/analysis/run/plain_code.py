@@ -20,14 +20,16 @@ _NOT_TENSOR_CODE = (
 LOGGING: Final = ("torchmetrics", "tensorboard", "tensorboardX", "wandb", "mlflow", "tqdm")
 _CONVERSIONS = ("torch.tensor", "torch.as_tensor", "torch.Tensor", "torch.tolist")
 
-_NEARLY_ALL = 0.85
-# The share of its samples in which a line of tensor operations may have each sign of plain code.
-# The smallest ones keep the GIL while they parse their arguments and wrap their results.
-_TENSORS_HOLD_THE_GIL, _TENSORS_BLOCK = 0.75, 0.4
+_NEARLY_ALL = 0.85  # of a place's samples, from which a sign is the rule there
+# The share of its samples in which a line of tensor operations may hold the GIL. The smallest ones
+# keep it while they parse their arguments and wrap their results.
+_TENSORS_HOLD_THE_GIL = 0.75
+_TENSORS_BLOCK = 0.4  # the share in which such a line may be blocked
+_CALLED_BY_TORCH = 3  # a library's frame with torch among this many innermost ones works for torch
 
 
 def plain_code(samples: Samples) -> Mask:
-    """Where no tensor operation was running."""
+    """The samples in which no tensor operation was running."""
     known = [_is_plain(stack) for stack in samples.stacks]
     plain: Mask = np.array([bool(each) for each in known], bool)[samples.stack]
     unknown: Mask = np.array([each is None for each in known], bool)[samples.stack]
@@ -44,7 +46,7 @@ def plain_code(samples: Samples) -> Mask:
 
 
 def tensor_work(samples: Samples, plain: Mask) -> Mask:
-    """Where tensor operations were seen to run. Some samples are neither this nor plain."""
+    """The samples in which tensor operations were seen to run. Some are neither this nor plain."""
     known = samples.where(lambda stack: stack.frames and _is_plain(stack) is False)
     totals = samples.seconds_by(_leaf_function, ~plain)
     released = ~plain & (known | ~samples.in_state(State.GIL_HELD))
@@ -56,10 +58,20 @@ def tensor_work(samples: Samples, plain: Mask) -> Mask:
     return ~plain & (known | samples.where(lambda stack: _leaf_function(stack) in functions))
 
 
+def is_logging(stack: Stack) -> bool:
+    return any(
+        frame.function.package in LOGGING or "tensorboard" in frame.function.file
+        for frame in stack.below_own
+    )
+
+
 def _indexing_in_the_model(samples: Samples, within: Mask) -> Mask:
-    """Slicing a tensor keeps the GIL. Indexing a list is too quick to be most of a line."""
+    """The samples on the model's lines that mostly slice tensors, which keeps the GIL.
+
+    Indexing a list is too quick to be most of a line.
+    """
     within = within & samples.where(lambda stack: stack.in_model)
-    indexing = within & samples.where(lambda x: x.frames and x.frames[-1].callee.endswith("[]"))
+    indexing = within & samples.where(lambda x: x.callee.endswith("[]"))
     totals = samples.seconds_by(_leaf_line, within)
     lines = {x for x, s in samples.seconds_by(_leaf_line, indexing).items() if s > totals[x] / 2}
     return within & samples.where(lambda stack: _leaf_line(stack) in lines)
@@ -80,15 +92,8 @@ def _nearly_always(
     return samples.where(lambda stack: place(stack) in chosen)
 
 
-def is_logging(stack: Stack) -> bool:
-    return any(
-        frame.function.package in LOGGING or "tensorboard" in frame.function.file
-        for frame in stack.below_own
-    )
-
-
 def _is_plain(stack: Stack) -> bool | None:
-    """None where the code alone doesn't say."""
+    """Whether a stack is in no tensor operation, or None where the code alone doesn't say."""
     if not stack.frames:
         return False
     if is_logging(stack):
@@ -97,7 +102,9 @@ def _is_plain(stack: Stack) -> bool | None:
     if any(frame.function.package in TENSOR_LIBRARIES for frame in stack.below_own[-1:]):
         return False
     if not leaf.is_own:
-        in_torch = any(x.function.package in TENSOR_LIBRARIES for x in stack.below_own[-3:])
+        in_torch = any(
+            x.function.package in TENSOR_LIBRARIES for x in stack.below_own[-_CALLED_BY_TORCH:]
+        )
         return None if leaf.function.traits & Trait.SEES_TORCH else not in_torch
     package = leaf.callee.partition(".")[0]
     if package == "torch":

@@ -1,4 +1,4 @@
-"""Decides which loops the report is about, and which of them are one rank's."""
+"""Chooses the loops that a report is about, and groups them by rank."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,10 +8,12 @@ import numpy as np
 from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Loop, find_loop, has
 from stepwatch.store.reader import StoredProcess, ThreadRows
 from stepwatch.store.records import WindowRecord
-from stepwatch.store.rows import RowFlag
+from stepwatch.store.rows import END_OF_TIME_NS, RowFlag
 
 
 class ProcessLoop(NamedTuple):
+    """A loop, with the process and the thread that ran it."""
+
     process: StoredProcess
     thread: ThreadRows
     loop: Loop
@@ -34,6 +36,8 @@ Rank = list[ProcessLoop]  # loops that ran one after another
 
 @dataclass(frozen=True)
 class RankLoops:
+    """Each rank's training loops, and the other loops that the report leaves out."""
+
     ranks: list[Rank]
     left_out: list[ProcessLoop]
 
@@ -43,12 +47,13 @@ class RankLoops:
 
     @property
     def trainers(self) -> list[StoredProcess]:
+        """The processes that ran the loops, each once."""
         return list({id(each.process): each.process for each in self.loops}.values())
 
     def undisturbed(self) -> "RankLoops":
-        """Without the steps that windows slowed."""
+        """Each rank's training loops, without the steps that a window slowed."""
         ranks = [
-            [each._replace(loop=without_windows(each.loop, each.process.windows)) for each in rank]
+            [each._replace(loop=_without_windows(each.loop, each.process.windows)) for each in rank]
             for rank in self.ranks
         ]
         return RankLoops(ranks, self.left_out)
@@ -61,9 +66,9 @@ def find_ranks(processes: list[StoredProcess]) -> RankLoops:
         for thread in process.threads.values()
         if (loop := _loop_of(process, thread))
     ]
-    best = max(map(_standing, found), default=None)
-    chosen = [each for each in found if _standing(each) == best]
-    left_out = [each for each in found if _standing(each) != best]
+    best = max(map(_precedence, found), default=None)
+    chosen = [each for each in found if _precedence(each) == best]
+    left_out = [each for each in found if _precedence(each) != best]
 
     by_number: dict[int, list[Rank]] = {}
     for each in sorted(chosen, key=lambda each: each.started_at):
@@ -77,16 +82,12 @@ def find_ranks(processes: list[StoredProcess]) -> RankLoops:
 
 
 def _loop_of(process: StoredProcess, thread: ThreadRows) -> Loop | None:
-    ended = _ended_normally(process)
+    ended = process.end is not None and process.end.outcome == "complete"
     return find_loop(thread.rows, ended_normally=ended, suspensions=process.suspensions)
 
 
-def _ended_normally(process: StoredProcess) -> bool:
-    return process.end is not None and process.end.outcome == "complete"
-
-
-def _standing(each: ProcessLoop) -> tuple[bool, bool, bool]:
-    """A thread that only prefetches, or a process that only evaluates, is not the training loop."""
+def _precedence(each: ProcessLoop) -> tuple[bool, bool, bool]:
+    """Sorts the training loop above a thread that only prefetches or a process that evaluates."""
     loop = each.loop
     has_steps = len(loop.step_s) > 0
     return loop.trains and has_steps, loop.is_marked, has_steps
@@ -99,17 +100,11 @@ def _has_ended(earlier: ProcessLoop, later: ProcessLoop) -> bool:
     return is_restart or earlier.started_at + earlier.loop.wall_s <= later.started_at
 
 
-_STILL_OPEN = 2**62
-
-
-def without_windows(loop: Loop, windows: list[WindowRecord]) -> Loop:
-    spans: dict[int, int] = {}
-    for each in windows:
-        if each.since_ns is not None:
-            spans[each.since_ns] = each.until_ns or _STILL_OPEN
-    if not spans or not len(loop.step_s):
+def _without_windows(loop: Loop, windows: list[WindowRecord]) -> Loop:
+    slowed = {x.since_ns: x.until_ns or END_OF_TIME_NS for x in windows if x.since_ns is not None}
+    if not slowed or not len(loop.step_s):
         return loop
-    since, until = np.array(sorted(spans.items()), np.int64).T
+    since, until = np.array(sorted(slowed.items()), np.int64).T
     start = loop.step_start_ns
     end = start + loop.step_phase_ns.sum(axis=1, dtype=np.float64).astype(np.int64)
     kept = np.searchsorted(since, end - CLOCK_SLACK_NS) <= np.searchsorted(

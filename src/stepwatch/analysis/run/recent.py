@@ -9,13 +9,17 @@ from numpy.typing import NDArray
 from stepwatch.analysis.run.loop import has
 from stepwatch.store.reader import StoredProcess, Table, ThreadRows, latest_stall
 from stepwatch.store.records import ProcessId
-from stepwatch.store.rows import RowFlag
+from stepwatch.store.rows import END_OF_TIME_NS, RowFlag
 
-_LEAST_STEPS, _MOST_STEPS, _LEFT_OF_A_LAGGARD = 30, 20_000, 2
+_LEAST_STEPS = 30  # are kept however old they are, so that a slow loop has enough to judge
+_MOST_STEPS = 20_000  # bounds the work of one refresh in a fast loop
+_LEFT_OF_A_LAGGARD = 2  # steps that a rank behind the cut keeps, so that it still has a loop
 _OF_WORKERS_NS = 600 * 10**9  # whose samples come only every five minutes, in a long run
 
 
 class RecentSteps:
+    """Drops all but the last `seconds` of steps from a live run's processes, to bound memory."""
+
     def __init__(self, seconds: float) -> None:
         self._length_ns = seconds * 1e9
         self._dropped: dict[tuple[ProcessId, int], int] = {}  # steps, by process and its start
@@ -23,14 +27,14 @@ class RecentSteps:
         self._first_step = 0
 
     def trim(self, process: StoredProcess) -> None:
-        """In place. Give the ranks in order, since the lowest says where to cut."""
+        """Cut a process down, in place. Give the ranks in order, since the lowest says where."""
         process.excerpts, process.span_calls = [], []
         if process.worker or not process.threads:
             samples = process.samples
             kept = samples["time_ns"] >= samples["time_ns"].max(initial=0) - _OF_WORKERS_NS
             process.packed_samples = bytearray(samples[kept].tobytes())
             return
-        thread = max(process.threads.values(), key=_standing)
+        thread = max(process.threads.values(), key=_precedence)
         steps, key = _step_rows(thread.rows), (process.info.id, process.info.started_ns)
         dropped = self._dropped.get(key, 0)
         if self._leads(process) and len(steps):
@@ -47,7 +51,8 @@ class RecentSteps:
         return not lead or process is lead or process.info.rank <= lead.info.rank
 
 
-def _standing(thread: ThreadRows) -> tuple[bool, int]:
+def _precedence(thread: ThreadRows) -> tuple[bool, int]:
+    """Sorts the training thread above the others."""
     return bool(has(thread.rows["flags"], RowFlag.TRAINED | RowFlag.MARKED).any()), len(thread.rows)
 
 
@@ -59,11 +64,11 @@ def _step_rows(rows: Table) -> NDArray[np.intp]:
 
 
 def _drop(process: StoredProcess, thread: ThreadRows, steps: NDArray[np.intp]) -> None:
-    """All up to the end of these."""
+    """Drop all that a process recorded up to the end of these steps."""
     rows, stop = thread.rows, int(steps[-1]) + 1
     since_ns = int(rows["start_ns"][stop])
     stages = [stage.time_ns for stage, _ in process.stages]
-    stage_ns = stages[at - 1] if (at := bisect_right(stages, since_ns)) else -(2**62)
+    stage_ns = stages[at - 1] if (at := bisect_right(stages, since_ns)) else -END_OF_TIME_NS
     thread.earlier_steps *= bool(rows["start_ns"][0] >= stage_ns)
     thread.earlier_steps += int((rows["start_ns"][steps] >= stage_ns).sum())
     thread.earlier_rows += stop
@@ -80,7 +85,10 @@ def _drop(process: StoredProcess, thread: ThreadRows, steps: NDArray[np.intp]) -
 
 
 def snapshot(process: StoredProcess) -> StoredProcess:
-    """Columns lock the bytes that they show, and the process's own must go on growing."""
+    """A copy of a process to analyse.
+
+    Columns lock the bytes that they show, and the process's own must go on growing.
+    """
     threads = {
         number: replace(
             each,

@@ -1,13 +1,13 @@
-"""What the training processes used, from their first step on."""
+"""The CPU, memory and disk that the training processes used, from their first step on."""
 
 from collections.abc import Iterable
 
 from stepwatch.analysis.run.steps import mean_or_none
 from stepwatch.analysis.schema.parts import Resources
-from stepwatch.store import records
 from stepwatch.store.reader import StoredProcess
+from stepwatch.store.records import ResourceReading
 
-# The system counts CPU time in hundredths of a second.
+# The system counts CPU time in hundredths of a second, so a briefer interval gives no rate.
 MIN_RATE_INTERVAL_NS = 250_000_000
 
 
@@ -19,8 +19,8 @@ def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
     ends = [(samples[0], samples[-1]) for samples in series]
     read_bytes = mean_or_none(_growth(first.read_bytes, last.read_bytes) for first, last in ends)
     return Resources(
-        cpu_cores=mean_or_none(_rate(*pair, "cpu_s") for pair in ends),
-        worker_cpu_cores=mean_or_none(_rate(*pair, "worker_cpu_s") for pair in ends),
+        cpu_cores=mean_or_none(cores_used(*pair, "cpu_s") for pair in ends),
+        worker_cpu_cores=mean_or_none(cores_used(*pair, "worker_cpu_s") for pair in ends),
         memory_bytes=max(sample.memory_bytes for sample in samples),
         worker_memory_bytes=max(sample.worker_memory_bytes for sample in samples),
         workers=max(sample.workers for sample in samples),
@@ -36,9 +36,8 @@ def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
     )
 
 
-def _rate(
-    first: records.ResourceReading, last: records.ResourceReading, total: str
-) -> float | None:
+def cores_used(first: ResourceReading, last: ResourceReading, total: str) -> float | None:
+    """How fast one of the totals of CPU time grew, unless the readings are too close to say."""
     interval_ns = last.time_ns - first.time_ns
     if interval_ns < MIN_RATE_INTERVAL_NS:
         return None

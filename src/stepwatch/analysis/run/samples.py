@@ -10,21 +10,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwatch.analysis.run.library_loops import with_library_loops
-from stepwatch.analysis.run.loop import EVALUATION_WORK, Floats, Loop, Mask
+from stepwatch.analysis.run.loop import Floats, Loop, Mask
+from stepwatch.analysis.run.rank_loops import ProcessLoop
 from stepwatch.analysis.stacks import Stack, StackTree
-from stepwatch.store.reader import StoredProcess, Table
-from stepwatch.store.rows import FORWARD, PHASES, VALIDATION
+from stepwatch.store.reader import Table
+from stepwatch.store.rows import PHASES
 from stepwatch.store.samples import State
 
 Indices = NDArray[np.intp]
 
 _Key = TypeVar("_Key", bound=Hashable)
 
-_MAX_SPANS = 64
+MAX_SPANS = 64  # the largest are looked at, since a script may make a name for each step
+_DEVIATIONS = 2.0  # which chance exceeds, in one direction, once in 44 times
 
 
 @dataclass
 class Samples:
+    """Stack samples as columns. Each one's weight is the time that it stands for."""
+
     stacks: list[Stack]  # the distinct ones
     stack: Indices
     weight_s: Floats
@@ -75,7 +79,7 @@ class Samples:
         return self.seconds(mask & self.in_state(State.BLOCKED)) / known_s if known_s else None
 
     def seconds_by(self, key: Callable[[Stack], _Key | None], mask: Mask) -> dict[_Key, float]:
-        """The largest first. Stacks whose key is None are left out."""
+        """The masked samples' time for each key, the largest first. A key of None is left out."""
         by_stack = np.bincount(self.stack[mask], self.weight_s[mask], len(self.stacks))
         return totals_of(
             (found, float(by_stack[index]))
@@ -93,48 +97,38 @@ class Samples:
         return counts
 
     def by_span(self, mask: Mask) -> dict[str, Mask]:
-        """The largest first."""
+        """A mask for each span that these samples are in, the largest first."""
         span_s = np.bincount(self.span[mask], self.weight_s[mask])
         largest = np.argsort(-span_s)[: np.count_nonzero(span_s)].tolist()
-        return {self.span_names[each]: mask & (self.span == each) for each in largest[:_MAX_SPANS]}
+        return {self.span_names[each]: mask & (self.span == each) for each in largest[:MAX_SPANS]}
 
     def scale_to(self, phase_s: Floats) -> None:
-        """Phase totals are exact, so samples need only say how each is divided."""
+        """Scale the weights to each phase's exact total, which the samples then only divide."""
         sampled_s = np.bincount(self.phase, self.weight_s, len(PHASES))
         self.weight_s = self.weight_s * (phase_s / np.maximum(sampled_s, 1e-12))[self.phase]
 
 
 def totals_of(items: Iterable[tuple[_Key, float]]) -> dict[_Key, float]:
-    """The largest first."""
+    """The sum of the seconds for each key, the largest first."""
     totals: dict[_Key, float] = {}
     for key, seconds in items:
         totals[key] = totals.get(key, 0.0) + seconds
     return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
 
-def loop_samples(process: StoredProcess, thread: int, loop: Loop, tree: StackTree) -> Samples:
-    rows = process.samples
-    in_loop = loop.holds(rows["time_ns"])
+def loop_samples(source: ProcessLoop, loop: Loop) -> Samples:
+    """The training thread's samples in a loop, scaled to its phases."""
+    rows = source.process.samples
+    is_own = (rows["thread"] == source.thread_number) & (rows["phase"] < len(PHASES))
     samples = Samples.of(
-        rows[in_loop & (rows["thread"] == thread) & (rows["phase"] < len(PHASES))], tree
+        rows[loop.holds(rows["time_ns"]) & is_own], StackTree(source.process.stacks)
     )
     samples.stacks = with_library_loops(samples.stacks)
-    if loop.eval_is_forward:
-        samples.phase[samples.phase == VALIDATION] = FORWARD
-    samples.step = np.searchsorted(loop.step_start_ns, samples.time_ns, side="right") - 1
     validating = loop.is_validating(samples.time_ns)
-    samples.phase[validating & samples.in_phases(*EVALUATION_WORK)] = VALIDATION
-    samples.step[validating] = -1
+    samples.phase = loop.as_reported(samples.phase, validating)
+    samples.step = np.where(validating, -1, loop.step_at(samples.time_ns))
     samples.scale_to(loop.phase_s)
     return samples
-
-
-def samples_of_other_threads(process: StoredProcess, thread: int, tree: StackTree) -> Samples:
-    rows = process.samples
-    return Samples.of(rows[rows["thread"] != thread], tree)
-
-
-_DEVIATIONS = 2.0  # which chance exceeds, in one direction, once in 44 times
 
 
 def share_bounds(share: float, count: int) -> tuple[float, float]:

@@ -10,24 +10,26 @@ from msgspec import structs
 from stepwatch.analysis.run.loop import has
 from stepwatch.store import records
 from stepwatch.store.reader import StoredProcess, StoredRun, ThreadRows
-from stepwatch.store.rows import RowFlag
+from stepwatch.store.rows import END_OF_TIME_NS, RowFlag
 from stepwatch.store.samples import NO_THREAD
 
 _Timed = TypeVar("_Timed", records.ResourceReading, records.Tokens)
 
-_NEVER = 2**62
-_ASIDE = (records.SANITY_CHECK, "tune")  # which are the main stage only for want of another
+_MINOR_STAGES = (records.SANITY_CHECK, "tune")  # which are the main stage only for want of another
 
 
 def split_by_stage(run: StoredRun) -> dict[str, StoredRun]:
-    """The main one first. It has all that ran outside any stage, and with no trainer, no name."""
+    """A run for each stage, the main one first.
+
+    That has all that ran outside any stage, and its name is empty if no trainer ran.
+    """
     if not any(process.stages for process in run.processes):
         return {"": run}
     parts: dict[str, list[StoredProcess]] = {}
     for process in run.processes:
         for name, part in _parts(process, run.processes):
             parts.setdefault(name, []).append(part)
-    main = max(parts, key=lambda x: (x not in _ASIDE, _trains(parts[x]), bool(x)))
+    main = max(parts, key=lambda x: (x not in _MINOR_STAGES, _trains(parts[x]), bool(x)))
     outside = parts.pop("", []) if main else []
     own = sorted([*outside, *parts.pop(main)], key=lambda each: each.info.started_at)
     by_file = {each.file_name: each.info for each in run.processes}
@@ -45,7 +47,7 @@ def _trains(parts: list[StoredProcess]) -> bool:
 def _from_its_start(
     part: StoredProcess, among: list[StoredProcess], info: records.Process
 ) -> StoredProcess:
-    """The first loop's start-up is all that came before it."""
+    """A stage's part of a process, starting with the process if nothing trained before it."""
     earlier = [
         x
         for x in among
@@ -66,11 +68,11 @@ def _parts(
     if not process.stages:
         yield _stage_of_helper(process, others), process
         return
-    stages = [(records.Stage(-_NEVER), process.spans), *process.stages]
+    stages = [(records.Stage(-END_OF_TIME_NS), process.spans), *process.stages]
     names = {stage.name for stage, _ in stages} - {"", records.SANITY_CHECK} or {""}
     for index, (stage, spans) in enumerate(stages):
         is_last = index + 1 == len(stages)
-        until_ns = _NEVER if is_last else stages[index + 1][0].time_ns
+        until_ns = END_OF_TIME_NS if is_last else stages[index + 1][0].time_ns
         part = replace(_between(process, stage.time_ns, until_ns), spans=spans, stages=[])
         part.trainer = stage.trainer
         if not stage.name and not _trains([part]):  # or its loop would be taken for a stage's
@@ -84,7 +86,10 @@ def _parts(
 
 
 def _stage_of_helper(helper: StoredProcess, others: list[StoredProcess]) -> str:
-    """That in which it was started. A sanity check's workers may go on to serve the fit."""
+    """The stage in which a process with no trainer, such as a loader worker, was started.
+
+    A sanity check's workers may go on to serve the fit.
+    """
     info, name = helper.info, ""
     on_host = (x for x in others if x.info.id.host == info.id.host) if helper.worker else ()
     begun = [stage for x in on_host for stage, _ in x.stages if stage.time_ns <= info.started_ns]
@@ -124,7 +129,7 @@ def _between(process: StoredProcess, since_ns: int, until_ns: int) -> StoredProc
 def _windows_between(
     windows: list[records.WindowRecord], since_ns: int, until_ns: int
 ) -> Iterator[records.WindowRecord]:
-    """Each counts in the stage in which it began, and may have slowed the steps of any."""
+    """The windows that began in a stage, and the closed ones, which may have slowed any stage."""
     for each in windows:
-        if each.state == "closed" or since_ns <= (each.since_ns or _NEVER - 1) < until_ns:
+        if each.state == "closed" or since_ns <= (each.since_ns or END_OF_TIME_NS - 1) < until_ns:
             yield each

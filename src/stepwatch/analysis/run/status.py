@@ -12,10 +12,12 @@ from stepwatch.store.records import Launch, ProcessId
 # A live process writes at least every five minutes. On another machine, that is all we can see.
 _SILENT_FOR_TOO_LONG_S = 660
 _INTERRUPTING = (signal.SIGINT, signal.SIGTERM)
+# A shell exits with this plus the number of the signal that ended its command.
+_SIGNAL_EXIT_BASE = 128
 
 
 def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
-    """`trainers` are the processes that count. Their helpers come and go as they please."""
+    """How a run stands, going by `trainers`. Their helpers come and go as they please."""
     run, trainers = _last_attempt(run, trainers)
     last_sign_at = max(
         [process.modified_at for process in run.processes]
@@ -56,7 +58,7 @@ def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
         open_launches and not outcomes
     ):
         return "killed"
-    plain_failure = any(code - 128 not in _INTERRUPTING for code in exit_codes)
+    plain_failure = any(code - _SIGNAL_EXIT_BASE not in _INTERRUPTING for code in exit_codes)
     if (
         plain_failure
         or "failed" in outcomes
@@ -67,7 +69,10 @@ def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
 
 
 def latest_call_status(run: StoredRun, stage: StoredRun) -> Status | None:
-    """Where a trainer's profiler has recorded each call as a launch, and a stage has several."""
+    """The status of a stage's latest call, such as a second `fit()`.
+
+    None unless a trainer's profiler has recorded each call as a launch of its own.
+    """
     names = {each.file_name for each in stage.processes if each.trainer}
     trainers = _latest([each for each in run.processes if each.file_name in names])
     launches = [
@@ -86,7 +91,7 @@ def latest_call_status(run: StoredRun, stage: StoredRun) -> Status | None:
 
 
 def training_processes(processes: list[StoredProcess]) -> list[StoredProcess]:
-    """Each rank's latest one that ran a loop."""
+    """Each rank's latest process that ran a loop."""
     ran = [
         x
         for x in processes
@@ -114,13 +119,13 @@ def _last_attempt(
 
 
 def _is_held_by_its_report(launch: Launch) -> bool:
-    """A command that was cut short waits for its report, and its children may wait for its end."""
+    """Whether a command was cut short and waits for its report. Its children may wait for it."""
     was_cut_short = launch.end is not None and launch.end.outcome != "complete"
     return launch.is_in_place and was_cut_short and bool(is_alive(launch.owner))
 
 
 def _has_ended(process: StoredProcess, launches: list[Launch]) -> bool:
-    """In good order, as far as we know, if its own record of that was lost."""
+    """Whether a process has ended. If its record of that was lost, it ended in good order."""
     ended = [launch for launch in launches if launch.end]
     return bool(
         process.end

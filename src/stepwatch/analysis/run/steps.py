@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from statistics import fmean
+from typing import Final
 
 import numpy as np
 
@@ -9,17 +10,19 @@ from stepwatch.analysis.run.loop import Loop
 from stepwatch.analysis.run.rank_loops import Rank
 from stepwatch.analysis.schema.parts import Steps
 
-_MAX_WARMUP_STEPS = 10
-_SLOW_WHEN_WARMING_UP = 1.5
+_MAX_WARMUP_STEPS = 10  # steps that stay slow for longer are the run's own pace
+_SLOW_WHEN_WARMING_UP = 1.5  # times the typical step, which ordinary noise stays under
+TYPICAL_OF_STEPS: Final = 100  # that follow the warm-up and give the typical time, before any drift
+_MOSTLY_SIZED = 0.9  # of the steps must have a known batch size, for samples a second to be given
 
 
 def warmup_count(loop: Loop) -> int:
-    """The first step, and those straight after it that compile or are still slow."""
+    """How many steps are warm-up: the first, and those after it that compile or are still slow."""
     step_s = loop.step_s
     if len(step_s) < 2 or loop.number_of(0):  # the first step may be in a window
         return 0
     limit = min(_MAX_WARMUP_STEPS, len(step_s) // 2)
-    slow_s = _SLOW_WHEN_WARMING_UP * np.median(step_s[limit : limit + 100])
+    slow_s = _SLOW_WHEN_WARMING_UP * np.median(step_s[limit : limit + TYPICAL_OF_STEPS])
     count = 1
     while count < limit and (loop.step_compiled[count] or step_s[count] > slow_s):
         count += 1
@@ -32,7 +35,7 @@ def mean_or_none(values: Iterable[float | None]) -> float | None:
 
 
 def mean_step_s(loops: list[Loop]) -> float | None:
-    """After the warm-up. Unlike the median, it shares an update among the steps of its cycle."""
+    """The mean step after the warm-up. Unlike the median, it shares an update among its steps."""
     typical_s = [loop.step_s[warmup_count(loop) :] for loop in loops]
     return mean_or_none(float(each.mean()) for each in typical_s if len(each))
 
@@ -81,7 +84,7 @@ def _steps_of(loops: list[Loop], undisturbed: list[Loop], tokens: float | None) 
     if len(typical_s):
         median_s, p95_s = map(float, np.percentile(typical_s, [50, 95]))
         counted = (samples > 0) & ~compiled
-        if (samples > 0).mean() >= 0.9 and typical_s[counted].sum() > 0:
+        if (samples > 0).mean() >= _MOSTLY_SIZED and typical_s[counted].sum() > 0:
             samples_per_s = float(samples[counted].sum() / typical_s[counted].sum())
         if tokens and typical_s[~compiled].sum() > 0:
             tokens_per_s = tokens / float(typical_s[~compiled].mean())

@@ -1,4 +1,4 @@
-"""An operator's recorded arguments, from their JSON."""
+"""An operator's recorded arguments, parsed from their JSON: shapes, values and message sizes."""
 
 import math
 from typing import Any
@@ -13,9 +13,11 @@ _BYTES_PER_ELEMENT = {
     **dict.fromkeys(("float", "int"), 4),
     **dict.fromkeys(("double", "long", "long int"), 8),
 }
+_MAX_MESSAGE_BYTES = 2**50  # a larger size comes from a damaged file, and could overflow a sum
 
 
-def listed(text: bytes | str) -> list[Any]:
+def json_list(text: bytes | str) -> list[Any]:
+    """The list that some JSON holds, or an empty one if it holds anything else."""
     try:
         value = msgspec.json.decode(text)
     except msgspec.DecodeError:
@@ -24,18 +26,18 @@ def listed(text: bytes | str) -> list[Any]:
 
 
 def shapes_text(detail: EventDetail) -> str:
-    return str(listed(detail.dims)) if detail.dims else ""
+    return str(json_list(detail.dims)) if detail.dims else ""
 
 
 def message_bytes(detail: EventDetail) -> int | None:
-    """What a collective was given."""
+    """The size of the tensor that a collective was given, if that was recorded."""
     elements, dtype = detail.elements, detail.dtype
     try:
         if elements is None:
-            shape, dtype = listed(detail.dims)[0], listed(detail.types)[0]
+            shape, dtype = json_list(detail.dims)[0], json_list(detail.types)[0]
             elements = math.prod(map(int, shape))
         name = dtype.lower().removeprefix("c10::")
         size_bytes = elements * (1 if name.startswith("float8") else _BYTES_PER_ELEMENT[name])
     except (LookupError, TypeError, AttributeError, ValueError):
         return None
-    return size_bytes if 0 <= size_bytes < 2**50 else None
+    return size_bytes if 0 <= size_bytes < _MAX_MESSAGE_BYTES else None

@@ -1,4 +1,4 @@
-"""The calls of modules in a trace, and the tree that the modules form."""
+"""What called each operator in a trace: its module, and its Python stack."""
 
 import array
 import re
@@ -18,10 +18,57 @@ from stepwatch.store.trace_names import MODULE_PATH
 from stepwatch.traces.columns import EventKind, Ids, Ints, Ranges
 
 _MODULE_FRAME = "nn.Module: "  # torch's, with a class and a number
+_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
+# torch cuts a file's name down to what follows the folder on sys.path, so go by its first part.
+_LIBRARIES = frozenset(sys.stdlib_module_names) | {
+    *("torch", "torchvision", "torchaudio", "torchmetrics", "torchrec", "triton", "stepwatch"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "deepspeed"),
+    *("transformers", "accelerate", "datasets", "diffusers", "peft", "timm", "vllm", "einops"),
+    *("numpy", "scipy", "pandas", "PIL", "sklearn", "tqdm", "wandb", "typing_extensions"),
+    *("IPython", "ipykernel", "tornado", "_pytest", "pluggy", "hydra", "click"),
+}
+_INSTALLED = re.compile(
+    r"(site|dist)-packages/|torchinductor|lib/python\d|^<(frozen|eval|string)"
+    r"|(^|/)c[a-z2-7]{51}\.py$"  # inductor's code, in a cache folder of any name
+)
+
+
+class Groups(NamedTuple):
+    """A grouping of the host's rows, by shape, stack or module: each row's group, and its text."""
+
+    of_row: Ids
+    text: Callable[[int], str]
+
+
+class Paths:
+    """Numbers each distinct chain of labels from a tree's roots. 0 is the empty chain."""
+
+    def __init__(self, tree: Tree[Any]) -> None:
+        numbers: dict[tuple[int, int], int] = {}
+        of_row = array.array("i")
+        for block in blocks(0, len(tree)):
+            for parent, label in zip(
+                tree.parent[block].tolist(), tree.label[block].tolist(), strict=True
+            ):
+                link = (of_row[parent] if parent >= 0 else 0, label)
+                of_row.append(numbers.setdefault(link, len(numbers) + 1))
+        self.links = [(0, -1), *numbers]  # each path's parent path and last label
+        self.of_row: Ids = np.append(np.array(of_row, np.int32), np.int32(0))
+
+    def labels(self, path: int) -> list[int]:
+        """The outermost first."""
+        labels = []
+        while path:
+            path, label = self.links[path]
+            labels.append(label)
+        return labels[::-1]
 
 
 class ModuleCalls:
-    """Modules are numbered from 1, each after the one that it is in. 0 is none."""
+    """The calls of modules in a trace, and the tree that the modules form.
+
+    Modules are numbered from 1, each after the one that it is in. 0 is none.
+    """
 
     def __init__(self, host: HostTree) -> None:
         frames = host.columns.frames
@@ -29,11 +76,7 @@ class ModuleCalls:
             mask = host.labelled(re.escape(prefix), EventKind.FRAME)[frames.label]
             if mask.any():
                 break
-        self.tree = Tree(
-            Ranges(
-                frames.start_ns[mask], frames.end_ns[mask], frames.label[mask], frames.thread[mask]
-            )
-        )
+        self.tree = Tree(frames.where(mask))
         labels = np.append(self.tree.label, np.int32(-1))
         by_time = np.argsort(self.tree.start, kind="stable")
         first_calls = by_time[np.sort(np.unique(labels[by_time], return_index=True)[1])]
@@ -68,53 +111,9 @@ def _outer_paths(path: str) -> Iterator[str]:
         yield path
 
 
-_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
-# torch cuts a file's name down to what follows the folder on sys.path, so go by its first part.
-_LIBRARIES = frozenset(sys.stdlib_module_names) | {
-    *("torch", "torchvision", "torchaudio", "torchmetrics", "torchrec", "triton", "stepwatch"),
-    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "deepspeed"),
-    *("transformers", "accelerate", "datasets", "diffusers", "peft", "timm", "vllm", "einops"),
-    *("numpy", "scipy", "pandas", "PIL", "sklearn", "tqdm", "wandb", "typing_extensions"),
-    *("IPython", "ipykernel", "tornado", "_pytest", "pluggy", "hydra", "click"),
-}
-_INSTALLED = re.compile(
-    r"(site|dist)-packages/|torchinductor|lib/python\d|^<(frozen|eval|string)"
-    r"|(^|/)c[a-z2-7]{51}\.py$"  # inductor's code, in a cache folder of any name
-)
-
-
-class Groups(NamedTuple):
-    """Which text each of the host's rows has."""
-
-    of_row: Ids
-    text: Callable[[int], str]
-
-
-class Paths:
-    """Numbers each distinct chain of labels from a tree's roots. 0 is the empty chain."""
-
-    def __init__(self, tree: Tree[Any]) -> None:
-        numbers: dict[tuple[int, int], int] = {}
-        of_row = array.array("i")
-        for block in blocks(0, len(tree)):
-            for parent, label in zip(
-                tree.parent[block].tolist(), tree.label[block].tolist(), strict=True
-            ):
-                link = (of_row[parent] if parent >= 0 else 0, label)
-                of_row.append(numbers.setdefault(link, len(numbers) + 1))
-        self.links = [(0, -1), *numbers]  # each path's parent path and last label
-        self.of_row: Ids = np.append(np.array(of_row, np.int32), np.int32(0))
-
-    def labels(self, path: int) -> list[int]:
-        """The outermost first."""
-        labels = []
-        while path:
-            path, label = self.links[path]
-            labels.append(label)
-        return labels[::-1]
-
-
 class Callers:
+    """Finds the module and the Python stack around each operator."""
+
     def __init__(self, host: HostTree) -> None:
         self._host = host
 
@@ -134,11 +133,10 @@ class Callers:
         return Groups(calls.of_call[self._around_rows(calls.tree)], calls.paths.__getitem__)
 
     def stacks(self) -> Groups:
-        """Frames are joined by semicolons, the outermost first."""
+        """The rows grouped by stack. Frames are joined by semicolons, the outermost first."""
         host = self._host
-        if len(host.frames) == len(
-            self.module_calls
-        ):  # older traces give each operator its stack, the innermost first
+        if len(host.frames) == len(self.module_calls):
+            # Older traces give each operator its stack, the innermost first.
             details = host.columns.details
             return Groups(
                 np.append(host.rows.detail, np.int32(0))[host.origin()],
@@ -151,7 +149,10 @@ class Callers:
         )
 
     def _around_rows(self, tree: Tree[Ranges]) -> Ids:
-        """A row of the backward pass takes its forward operator's, unless Python runs in it."""
+        """The innermost range of a tree around each of the host's rows.
+
+        A row of the backward pass takes its forward operator's, unless Python runs in it.
+        """
         rows, node = self._host.rows, self._host.inner_node()[:-1]
         around = tree.around(rows.thread, rows.start_ns)
         inherits = node >= 0
@@ -178,6 +179,7 @@ class Callers:
 
 
 def own_place(name: str) -> Where | None:
+    """The place that a Python frame's name gives, if it is in the user's own code."""
     if not (frame := _FRAME.fullmatch(name)):
         return None
     file, line, function = frame.groups()

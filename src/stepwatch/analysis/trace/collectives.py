@@ -8,6 +8,7 @@ import numpy as np
 from stepwatch.analysis.trace.arguments import message_bytes
 from stepwatch.analysis.trace.exposure import HOST_COLLECTIVE
 from stepwatch.analysis.trace.host import HostTree
+from stepwatch.analysis.trace.intervals import starts_without_overlap
 from stepwatch.analysis.trace.kernel_names import short_name
 from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.store.rows import SYNC
@@ -28,7 +29,7 @@ _LEVELS = 3  # from the operator that launched a kernel up to the one that descr
 
 
 class CollectiveSeries(NamedTuple):
-    """What the calls of one kind in one step have in common on every rank."""
+    """The calls of one kind in one step, by what they have in common on every rank."""
 
     name: str
     group: str
@@ -36,22 +37,22 @@ class CollectiveSeries(NamedTuple):
 
 
 class Calls(NamedTuple):
-    """In the order in which they were made."""
+    """The calls of one series on one rank, in the order in which they were made."""
 
     duration_ns: Ints
     exposed_ns: Ints  # that training had to wait through
     size_bytes: Ints  # -1 if unknown
 
 
-def collectives_of(subject: TraceData) -> dict[CollectiveSeries, Calls]:
-    host, work, timeline = subject.host, subject.work, subject.timeline
-    if len(subject.devices) > 1:  # which of them stands for this rank is unknown
+def collectives_of(trace: TraceData) -> dict[CollectiveSeries, Calls]:
+    host, work, timeline = trace.host, trace.work, trace.timeline
+    if len(trace.devices) > 1:  # which of them stands for this rank is unknown
         return {}
     if work.is_communication.any():
         rows = np.flatnonzero(work.is_communication)
         rows = rows[np.argsort(work.asked_ns[rows], kind="stable")]
         start, end, asked_ns = work.start[rows], work.end[rows], work.asked_ns[rows]
-        holding_up = next(iter(subject.holding_up.values()))
+        holding_up = next(iter(trace.holding_up.values()))
         is_placed = work.is_linked[rows] | (not work.is_linked.any())
         columns = (work.operator[rows], work.rows.label[rows], work.rows.detail[rows])
     else:
@@ -62,7 +63,7 @@ def collectives_of(subject: TraceData) -> dict[CollectiveSeries, Calls]:
         columns = (rows.astype(np.int32), host.rows.label[rows], host.rows.detail[rows])
 
     steps = np.where(is_placed, timeline.step_at(asked_ns), -1)
-    exposed_ns = holding_up.ns_within(_after_earlier(start, end), end)
+    exposed_ns = holding_up.ns_within(starts_without_overlap(start, end), end)
     known: dict[tuple[object, ...], tuple[str, str, int]] = {}
     members: dict[CollectiveSeries, list[tuple[int, int]]] = {}
     calls = zip(steps.tolist(), *(column.tolist() for column in columns), strict=True)
@@ -82,15 +83,6 @@ def collectives_of(subject: TraceData) -> dict[CollectiveSeries, Calls]:
     return found
 
 
-def _after_earlier(start: Ints, end: Ints) -> Ints:
-    """Starts, moved so that time in which two collectives run goes to one of them."""
-    order = np.argsort(start, kind="stable")
-    moved = start.copy()
-    reach = np.maximum.accumulate(end[order])[:-1]
-    moved[order[1:]] = np.clip(reach, start[order[1:]], end[order[1:]])
-    return moved
-
-
 def _around(host: HostTree, row: int) -> list[tuple[int, int]]:
     found: list[tuple[int, int]] = []
     while row >= 0 and len(found) < _LEVELS:
@@ -100,7 +92,10 @@ def _around(host: HostTree, row: int) -> list[tuple[int, int]]:
 
 
 def _describe(host: HostTree, sources: tuple[tuple[int, int], ...]) -> tuple[str, str, int]:
-    """Name, group and size. The kernel's own name says least: all_to_all runs as SendRecv."""
+    """A collective's name, group and size.
+
+    The kernel's own name says least: all_to_all runs as SendRecv.
+    """
     named = [(host.labels[label].name, host.columns.details[detail]) for label, detail in sources]
     stated = [(x.collective, x) for _, x in named if x.collective]
     stated += [(name.partition(":")[2], x) for name, x in named if _BACKEND.match(name)]

@@ -6,21 +6,22 @@ from stepwatch.analysis.schema.trace import Copy, Device, Kernel, LaunchDelay
 from stepwatch.analysis.trace.idle import explain_idle
 from stepwatch.analysis.trace.intervals import Intervals
 from stepwatch.analysis.trace.kernel_names import short_name
+from stepwatch.analysis.trace.table_rows import per_second
 from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.analysis.trace.tree import Mask, sum_by
 from stepwatch.analysis.trace.work import COMMUNICATION
 
 
-def device_figures(subject: TraceData) -> tuple[Device | None, list[Device]]:
-    """Of all devices taken as one, and of each."""
-    each = [_figures(subject, index, mask) for index, mask in subject.devices.items()]
+def device_figures(trace: TraceData) -> tuple[Device | None, list[Device]]:
+    """The figures of all devices taken as one, and of each."""
+    each = [_figures(trace, index, mask) for index, mask in trace.devices.items()]
     if len(each) > 1:
-        return _figures(subject, None, np.ones(len(subject.work), bool)), each
+        return _figures(trace, None, np.ones(len(trace.work), bool)), each
     return next(iter(each), None), each
 
 
-def _figures(subject: TraceData, index: int | None, mask: Mask) -> Device:
-    work = subject.work
+def _figures(trace: TraceData, index: int | None, mask: Mask) -> Device:
+    work = trace.work
     span = Intervals.between(work.start[mask][0], work.end[mask].max())
     busy, compute = work.during(mask), work.during(mask & work.is_compute)
     communication = work.during(mask & work.is_communication)
@@ -29,7 +30,7 @@ def _figures(subject: TraceData, index: int | None, mask: Mask) -> Device:
     delays_s = np.maximum(0, work.start - work.launched_ns)[launched] / 1e9
     return Device(
         index=index,
-        name=None if index is None else subject.columns.device_names.get(index),
+        name=None if index is None else trace.columns.device_names.get(index),
         span_s=span.seconds,
         busy_s=busy.seconds,
         idle_s=(span - busy).seconds,
@@ -39,7 +40,7 @@ def _figures(subject: TraceData, index: int | None, mask: Mask) -> Device:
         overlap_s=(communication & compute).seconds,
         exposed_communication_s=(communication - compute).seconds,
         exposed_copy_s=(copies - compute - communication).seconds,
-        idle=explain_idle(subject.host, work, subject.timeline, mask, span).figures(),
+        idle=explain_idle(trace.host, work, trace.timeline, mask, span).figures(),
         launch_delay=(
             LaunchDelay(*np.percentile(delays_s, [50, 95, 100]).round(9).tolist())
             if len(delays_s)
@@ -48,8 +49,8 @@ def _figures(subject: TraceData, index: int | None, mask: Mask) -> Device:
     )
 
 
-def kernel_table(subject: TraceData) -> list[Kernel]:
-    host, work = subject.host, subject.work
+def kernel_table(trace: TraceData) -> list[Kernel]:
+    host, work = trace.host, trace.work
     label, duration_ns = work.rows.label[work.is_kernel], (work.end - work.start)[work.is_kernel]
     calls = sum_by(label, 1, len(host.labels))
     total_ns = sum_by(label, duration_ns, len(host.labels))
@@ -75,14 +76,14 @@ def kernel_table(subject: TraceData) -> list[Kernel]:
     return sorted(table, key=lambda each: (-each.total_s, each.name))
 
 
-def copy_table(subject: TraceData) -> list[Copy]:
-    work, table = subject.work, []
+def copy_table(trace: TraceData) -> list[Copy]:
+    work, table = trace.work, []
     rows = np.flatnonzero(work.is_copy)
     for label in np.unique(work.rows.label[rows]).tolist():
         alike = rows[work.rows.label[rows] == label]
         total_s = int((work.end[alike] - work.start[alike]).sum()) / 1e9
         sizes = work.rows.size_bytes[alike]
         size_bytes = sum(sizes.tolist()) if sizes.min() >= 0 else None
-        rate = size_bytes / total_s if size_bytes and total_s else None
-        table.append(Copy(subject.host.labels[label].name, len(alike), total_s, size_bytes, rate))
+        name, rate = trace.host.labels[label].name, per_second(size_bytes, total_s)
+        table.append(Copy(name, len(alike), total_s, size_bytes, rate))
     return sorted(table, key=lambda each: (-each.total_s, each.name))

@@ -1,4 +1,4 @@
-"""The time in which training waited for a collective."""
+"""Exposed communication in a trace: the time in which training waited for a collective."""
 
 from typing import Final
 
@@ -14,11 +14,11 @@ HOST_COLLECTIVE: Final = r"(gloo|mpi):\w"
 
 _COLLECTIVE_CALL = r"_?c10d\w*::|record_param_comms|symm_mem::"
 _BETWEEN_OPERATORS_NS = 200_000  # Python's own time, in which the host is still at work
-_LONGEST_LAG_NS = 10_000_000
+_LONGEST_LAG_NS = 10_000_000  # from gloo's waking a caller to its closing the collective's range
 
 
 def on_the_host(host: HostTree, operators: Rows) -> Intervals:
-    """From a thread's last operator to the end of a collective that runs on another thread."""
+    """The time from a thread's last operator to the end of a collective on another thread."""
     is_collective = host.named(HOST_COLLECTIVE, EventKind.ANNOTATION)
     if not is_collective.any():
         return NEVER

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwatch.analysis.trace.arguments import listed
+from stepwatch.analysis.trace.arguments import json_list
 from stepwatch.analysis.trace.host import HostTree
 from stepwatch.analysis.trace.tree import Amounts, Rows
 from stepwatch.traces.columns import EventDetail, EventKind
@@ -14,10 +14,19 @@ from stepwatch.traces.columns import EventDetail, EventKind
 Shapes = list[list[int]]
 _Rule = Callable[[Shapes, list[Any]], int]
 
-_MOST = 2**56  # in one call
+_MAX_FLOPS = 2**56  # in one call. More comes from a damaged file, and could overflow a sum
+_ATTENTION = (
+    "flash_attention",
+    "flash_attention_for_cpu",
+    "efficient_attention",
+    "cudnn_attention",
+)
+_FLAGS = {"True": True, "False": False}  # any other text is a KeyError, and so an unknown count
 
 
 class Flops(NamedTuple):
+    """The FLOPs of a trace's operators, by row."""
+
     counted: Amounts
     unknown: Amounts  # calls that have some, but whose arguments don't say how many
 
@@ -36,10 +45,12 @@ def _product(first: int) -> _Rule:
 
 def _convolution(shapes: Shapes, values: list[Any]) -> int:
     (batch, _, *sizes), weight = shapes[:2]
-    if {"True": True, "False": False}[values[6]]:  # transposed: the input meets each weight
+    if _FLAGS[values[6]]:  # transposed: the input meets each weight
         return 2 * batch * prod(sizes) * prod(weight)
     # One number stands for every dimension.
-    stride, padding, dilation = ((listed(each) * len(sizes))[: len(sizes)] for each in values[3:6])
+    stride, padding, dilation = (
+        (json_list(each) * len(sizes))[: len(sizes)] for each in values[3:6]
+    )
     places = prod(
         (size + 2 * pad - apart * (kernel - 1) - 1) // step + 1
         for size, kernel, step, pad, apart in zip(
@@ -51,8 +62,8 @@ def _convolution(shapes: Shapes, values: list[Any]) -> int:
 
 def _convolution_backward(shapes: Shapes, values: list[Any]) -> int:
     gradient, source, weight = shapes[:3]
-    batch, _, *places = source if {"True": True, "False": False}[values[7]] else gradient
-    for_input, for_weight, _ = listed(values[10].lower())
+    batch, _, *places = source if _FLAGS[values[7]] else gradient
+    for_input, for_weight, _ = json_list(values[10].lower())
     return 2 * batch * prod(places) * prod(weight) * int(for_input + for_weight)
 
 
@@ -67,12 +78,6 @@ def _attention(is_backward: bool) -> _Rule:
     return rule
 
 
-_ATTENTION = (
-    "flash_attention",
-    "flash_attention_for_cpu",
-    "efficient_attention",
-    "cudnn_attention",
-)
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "_int_mm", "_scaled_mm"), _product(0)),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), _product(1)),
@@ -89,14 +94,13 @@ _RULES: dict[str, _Rule] = {
 
 
 def count_flops(host: HostTree) -> Flops | None:
-    """None if no shapes were recorded."""
+    """The FLOPs of each operator that has any, or None if no shapes were recorded."""
     details = host.columns.details
     if not any(each.dims for each in details):
         return None
     is_counted = host.named(rf"aten::({'|'.join(_RULES)})\Z", EventKind.OPERATOR)
     # One may be built from others, whose work is the same work.
-    rows = np.flatnonzero(is_counted)
-    rows = rows[host.tree.nearest(is_counted)[host.tree.parent[rows]] < 0]
+    rows = np.flatnonzero(host.tree.top_level(is_counted))
     calls = host.rows.label[rows].astype(np.int64) * len(details) + host.rows.detail[rows]
     distinct, which = np.unique(calls, return_inverse=True)
     counts = [
@@ -104,12 +108,12 @@ def count_flops(host: HostTree) -> Flops | None:
         for call in distinct.tolist()
     ]
     flops = np.array([-1 if each is None else each for each in counts], np.int64)[which]
-    rows, known = _doers(host, rows), flops >= 0
+    rows, known = _working_operators(host, rows), flops >= 0
     return Flops(Amounts(rows[known], flops[known]), Amounts(rows[~known], -flops[~known]))
 
 
-def _doers(host: HostTree, rows: Rows) -> Rows:
-    """Where a call hands all its work down to one back end's operator, that has the FLOPs too."""
+def _working_operators(host: HostTree, rows: Rows) -> Rows:
+    """For each row, the one back end's operator to which it hands all its work, or else itself."""
     is_alike = host.named(r"aten::\w*(conv|attention)", EventKind.OPERATOR)
     alike = np.flatnonzero(is_alike)
     innermost = alike[np.append(alike[1:], len(is_alike)) >= host.tree.stop[alike]]
@@ -119,15 +123,15 @@ def _doers(host: HostTree, rows: Rows) -> Rows:
 
 def flops_of(name: str, detail: EventDetail) -> int | None:
     try:
-        flops = _RULES[name.removeprefix("aten::")](_shapes(detail), listed(detail.values))
+        flops = _RULES[name.removeprefix("aten::")](_shapes(detail), json_list(detail.values))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         return None
-    return flops if 0 <= flops < _MOST else None
+    return flops if 0 <= flops < _MAX_FLOPS else None
 
 
 def _shapes(detail: EventDetail) -> Shapes:
-    """Anything but a tensor's sizes becomes an empty shape."""
+    """The sizes of each argument. One that is no tensor has an empty shape."""
     return [
         each if isinstance(each, list) and all(type(size) is int for size in each) else []
-        for each in listed(detail.dims)
+        for each in json_list(detail.dims)
     ]

@@ -16,6 +16,8 @@ _ENGINE_PREFIX = "autograd::engine::evaluate_function: "
 
 
 class HostTree:
+    """The host's operators, annotations and runtime calls, nested, and searchable by name."""
+
     def __init__(self, columns: TraceColumns) -> None:
         self.columns, self.labels = columns, columns.labels
         self.kind_of_label = np.array([each.kind for each in self.labels], np.int8)
@@ -29,7 +31,7 @@ class HostTree:
         return np.array(is_wanted, bool)
 
     def named(self, pattern: str | re.Pattern[str] = "", *kinds: EventKind) -> Mask:
-        """The same, for each row."""
+        """For each row, whether its name starts so and it is of one of these kinds, if any."""
         return self.labelled(pattern, *kinds)[self.rows.label]
 
     def during(self, rows: Rows | Mask, bridging_ns: int = 0) -> Intervals:
@@ -55,20 +57,21 @@ class HostTree:
         return self.tree.outermost(self._is_node())
 
     def inner_node(self) -> Ids:
-        """The same, where a checkpointed block runs a backward pass of its own."""
-        return self.tree.nearest(self._is_node()) if self._is_engines() else self.node
+        """As `node`, but the innermost, where a checkpointed block runs its own backward pass."""
+        return self.tree.nearest(self._is_node()) if self._has_engine_ranges() else self.node
 
-    def _is_engines(self) -> bool:
+    def _has_engine_ranges(self) -> bool:
         return bool(self.labelled(_ENGINE_PREFIX, EventKind.OPERATOR).any())
 
     def _is_node(self) -> Mask:
-        return self.named(_ENGINE_PREFIX if self._is_engines() else _OLD_NODE, EventKind.OPERATOR)
+        return self.named(
+            _ENGINE_PREFIX if self._has_engine_ranges() else _OLD_NODE, EventKind.OPERATOR
+        )
 
     @cached_property
     def top_operators(self) -> Ids:
         """The rows of operators that no other operator called."""
-        is_operator = self.named("", EventKind.OPERATOR)
-        is_top = is_operator & (self.tree.nearest(is_operator)[self.tree.parent] < 0)
+        is_top = self.tree.top_level(self.named("", EventKind.OPERATOR))
         return np.flatnonzero(is_top).astype(np.int32)
 
     def called_operator(self, rows: Rows) -> Ids:

@@ -1,4 +1,4 @@
-"""Why a device had nothing to run."""
+"""Divides a device's idle time in a trace by cause: data, late launches and synchronisation."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from stepwatch.store.rows import DATA
 
 @dataclass(frozen=True)
 class IdleCauses:
+    """The time in which a device had nothing to run, by cause."""
+
     data: Intervals
     host: Intervals  # the rest of the time in which the next piece of work was not yet launched
     other_ns: int
@@ -35,7 +37,7 @@ class IdleCauses:
 def explain_idle(
     host: HostTree, work: DeviceWork, timeline: TraceTimeline, mask: Mask, window: Intervals
 ) -> IdleCauses:
-    """`mask` picks the device's work."""
+    """Why the device whose work `mask` picks was idle during `window`."""
     gaps = window - work.during(mask)
     start, is_linked = work.start[mask], work.is_linked[mask]
     following = np.searchsorted(start, gaps.end)
@@ -62,7 +64,10 @@ def explain_idle(
 def _caused_by_waits(
     host: HostTree, work: DeviceWork, mask: Mask, late: Intervals
 ) -> tuple[Counter[int], int]:
-    """A host that had not waited would be that far ahead, and could be as late without harm."""
+    """The late launches that each waiting call caused, by its row, and the total wait.
+
+    A host that had not waited would be that far ahead, and could be as late without harm.
+    """
     calls = work.waiting_calls
     start, end = host.rows.start_ns[calls], host.rows.end_ns[calls]
     waited_ns = work.during(mask & work.is_kernel).ns_within(start, end)

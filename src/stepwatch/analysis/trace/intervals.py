@@ -15,6 +15,8 @@ FOREVER: Final = 2**62 - 1  # beyond any time that the reader accepts
 
 @dataclass(frozen=True, eq=False)
 class Intervals:
+    """A set of moments, with `|`, `&` and `-` as for sets. Times are nanoseconds."""
+
     start: Ints
     end: Ints
 
@@ -45,6 +47,9 @@ class Intervals:
 
     def edges(self) -> Iterator[tuple[int, int]]:
         return zip(self.start.tolist(), self.end.tolist(), strict=True)
+
+    def shifted(self, shift_ns: int) -> Intervals:
+        return Intervals(self.start + shift_ns, self.end + shift_ns)
 
     def __or__(self, other: Intervals) -> Intervals:
         return Intervals.of(np.append(self.start, other.start), np.append(self.end, other.end))
@@ -83,6 +88,15 @@ class Intervals:
         at = np.minimum(np.searchsorted(passed, offsets, "right"), len(self) - 1)
         moments: Ints = self.end[at] - (passed[at] - offsets)
         return moments
+
+
+def starts_without_overlap(start: Ints, end: Ints) -> Ints:
+    """The starts, moved later so that time in which several intervals run goes to the first."""
+    order = np.argsort(start, kind="stable")
+    moved = start.copy()
+    reach = np.maximum.accumulate(end[order])[:-1]
+    moved[order[1:]] = np.clip(reach, start[order[1:]], end[order[1:]])
+    return moved
 
 
 NEVER: Final = Intervals.between(0, 0)

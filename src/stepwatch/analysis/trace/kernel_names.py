@@ -19,6 +19,7 @@ _MANGLED_PART = re.compile(r"(\d{1,3})(\w*)")
 
 
 def short_name(name: str) -> str:
+    """A kernel's name without its namespaces and templates, as in `elementwise[add]`."""
     if name.startswith("_Z"):
         return _unmangled(name) or name
     text = name.replace("(anonymous namespace)::", "")
@@ -59,7 +60,7 @@ def _unmangled(name: str) -> str:
 
 
 def _last_name(text: str) -> tuple[str, str]:
-    """Each name comes after its length."""
+    """The last of the leading mangled names, each of which follows its length, and the rest."""
     name = ""
     while part := _MANGLED_PART.match(text):
         name, text = part[2][: int(part[1])], part[2][int(part[1]) :]

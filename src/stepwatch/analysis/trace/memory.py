@@ -11,20 +11,20 @@ from stepwatch.analysis.trace.tree import Rows
 from stepwatch.traces.columns import Ints
 
 
-def memory_peaks(subject: TraceData) -> list[Memory]:
-    peaks = [_peak(subject, *each) for each in _by_device(subject)]
+def memory_peaks(trace: TraceData) -> list[Memory]:
+    peaks = [_peak(trace, *each) for each in _by_device(trace)]
     return sorted(peaks, key=lambda each: -each.peak_bytes)
 
 
-def memory_levels(subject: TraceData) -> Iterator[tuple[str, Ints, Ints]]:
+def memory_levels(trace: TraceData) -> Iterator[tuple[str, Ints, Ints]]:
     """Each place, with the times at which its allocated bytes changed, and to what."""
-    for device, rows, level in _by_device(subject):
+    for device, rows, level in _by_device(trace):
         place = "host" if device < 0 else f"device {device}"
-        yield place, subject.columns.allocations.time_ns[rows], level
+        yield place, trace.columns.allocations.time_ns[rows], level
 
 
-def _by_device(subject: TraceData) -> Iterator[tuple[int, Rows, Ints]]:
-    allocations = subject.columns.allocations
+def _by_device(trace: TraceData) -> Iterator[tuple[int, Rows, Ints]]:
+    allocations = trace.columns.allocations
     order = np.argsort(allocations.time_ns, kind="stable")
     for device in np.unique(allocations.device).tolist():
         rows = order[allocations.device[order] == device]
@@ -33,8 +33,8 @@ def _by_device(subject: TraceData) -> Iterator[tuple[int, Rows, Ints]]:
         yield device, rows, level if level.min() >= 0 else allocations.change_bytes[rows].cumsum()
 
 
-def _peak(subject: TraceData, device: int, rows: Rows, level: Ints) -> Memory:
-    host, allocations = subject.host, subject.columns.allocations
+def _peak(trace: TraceData, device: int, rows: Rows, level: Ints) -> Memory:
+    host, allocations = trace.host, trace.columns.allocations
     change = allocations.change_bytes[rows]
     at_start = int(level[0]) - int(change[0])
     peak_bytes = max(int(level.max()), at_start, 0)
@@ -45,7 +45,7 @@ def _peak(subject: TraceData, device: int, rows: Rows, level: Ints) -> Memory:
     latest = so_far[::-1][np.unique(addresses[::-1], return_index=True)[1]]
     live = latest[(allocations.change_bytes[latest] > 0) & (allocations.address[latest] != 0)]
     sizes = Counter[str]()
-    makers = host.called_operator(subject.allocator[live])
+    makers = host.called_operator(trace.allocator[live])
     for row, size in zip(makers.tolist(), allocations.change_bytes[live].tolist(), strict=True):
         sizes[host.short_name_of(row) if row >= 0 else OUTSIDE] += size
     reserved_bytes = int(allocations.reserved_bytes[rows].max())

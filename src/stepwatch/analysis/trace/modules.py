@@ -10,8 +10,8 @@ from stepwatch.analysis.trace.tree import Amounts, Mask, Tree, sum_by
 from stepwatch.traces.columns import Ints, Ranges
 
 
-def module_table(subject: TraceData) -> list[Module]:
-    host, callers = subject.host, subject.callers
+def module_table(trace: TraceData) -> list[Module]:
+    host, callers = trace.host, trace.callers
     if not len(calls := callers.module_calls):
         return []
     path_of_row, parents, ranges = callers.modules().of_row, calls.parents, calls.tree.rows
@@ -44,9 +44,9 @@ def module_table(subject: TraceData) -> list[Module]:
         own_ns += sum_by(calls.of_call[:-1][~is_forward], python_ns, len(parents))
         own_ns -= sum_by(path_of_row[row_of_call[~is_forward]], python_ns, len(parents))
     backward_ns = with_inner(np.maximum(0, own_ns))
-    on_device = [summed(subject.device_time, rows) for rows in (~in_backward, in_backward)]
-    counted, unknown = map(summed, subject.flops or (None, None))
-    memory = summed(subject.memory(on_device=True) or subject.memory(on_device=False), ~in_backward)
+    on_device = [summed(trace.device_time, rows) for rows in (~in_backward, in_backward)]
+    counted, unknown = map(summed, trace.flops or (None, None))
+    memory = summed(trace.memory(on_device=True) or trace.memory(on_device=False), ~in_backward)
 
     table = []
     for path in range(1, len(parents)):
@@ -83,7 +83,7 @@ def _outside_operators(host: HostTree, calls: Tree[Ranges]) -> Ints:
 
 
 def in_tree_order(modules: list[Module]) -> list[Module]:
-    """Each module comes before those inside it, and the slowest of them first."""
+    """The modules with each before those inside it, and the slowest of those first."""
     inner: dict[str | None, list[Module]] = {}
     for module in sorted(modules, key=lambda each: each.cost_s):
         inner.setdefault(module.parent, []).append(module)

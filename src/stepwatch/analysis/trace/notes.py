@@ -1,12 +1,14 @@
-"""What a trace's figures leave out, and what had to be mended to read it."""
+"""The notes under a trace's report: what it leaves out, and what was mended to read it."""
 
 from collections.abc import Iterator
+from typing import Final
 
 from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.system.units import counted
 from stepwatch.traces.errors import Damage
 
-_SHOWN_CATEGORIES = 3
+_SHOWN_CATEGORIES = 3  # of unread events, which keeps the note to one sentence
+LEFT_OUT: Final = "Left out:"  # begins the note on a file that could not be read
 
 
 def damage_notes(damage: Damage) -> Iterator[str]:
@@ -30,10 +32,10 @@ def damage_notes(damage: Damage) -> Iterator[str]:
         yield "Text after the list of events could not be read, and was left out."
 
 
-def coverage_notes(subject: TraceData, by: str) -> Iterator[str]:
-    yield from _on_events(subject)
-    yield from _on_device(subject)
-    columns, timeline, flops = subject.columns, subject.timeline, subject.flops
+def coverage_notes(trace: TraceData, by: str) -> Iterator[str]:
+    yield from _on_events(trace)
+    yield from _on_device(trace)
+    columns, timeline, flops = trace.columns, trace.timeline, trace.flops
     if timeline.loop and not timeline.step_numbers:
         yield (
             "No steps are marked, so phases cover the whole trace. Give the profiler a schedule, "
@@ -48,14 +50,14 @@ def coverage_notes(subject: TraceData, by: str) -> Iterator[str]:
         )
     if by == "shape" and not any(each.dims for each in columns.details):
         yield "No shapes were recorded. Profile with record_shapes=True."
-    if by == "stack" and not subject.callers.has_stacks:
+    if by == "stack" and not trace.callers.has_stacks:
         yield "No stacks were recorded. Profile with with_stack=True."
-    if by == "module" and not len(subject.callers.module_calls):
+    if by == "module" and not len(trace.callers.module_calls):
         yield "No calls of modules were recorded. Profile with with_stack=True."
 
 
-def _on_events(subject: TraceData) -> Iterator[str]:
-    columns = subject.columns
+def _on_events(trace: TraceData) -> Iterator[str]:
+    columns = trace.columns
     if columns.unread:
         names = [name for name, _ in columns.unread.most_common(_SHOWN_CATEGORIES)]
         more = " and others" * (len(columns.unread) > _SHOWN_CATEGORIES)
@@ -63,14 +65,14 @@ def _on_events(subject: TraceData) -> Iterator[str]:
             f"Not read, and so not covered: {counted(columns.unread.total(), 'event')} of "
             f"{', '.join(names)}{more}."
         )
-    if not len(subject.host.tree) and not len(subject.work):
+    if not len(trace.host.tree) and not len(trace.work):
         yield "The trace holds no operators and no kernels."
     if columns.failed_allocations:
         yield f"Memory ran out in {counted(columns.failed_allocations, 'allocation')}."
 
 
-def _on_device(subject: TraceData) -> Iterator[str]:
-    work = subject.work
+def _on_device(trace: TraceData) -> Iterator[str]:
+    work = trace.work
     missing, launches = len(work.unanswered), len(work.kernel_launches)
     if missing and not work.is_kernel.any():
         yield (
@@ -88,8 +90,8 @@ def _on_device(subject: TraceData) -> Iterator[str]:
             f"No operator was recorded for {unlinked:,} of {len(work):,} kernels and copies, as "
             "when they are launched before a trace begins. They count for the device only."
         )
-    if len(subject.devices) > 1:
+    if len(trace.devices) > 1:
         yield (
-            f"One process used {len(subject.devices)} devices. Phases and savings are averaged "
+            f"One process used {len(trace.devices)} devices. Phases and savings are averaged "
             "over them, and collectives are not matched."
         )

@@ -1,4 +1,4 @@
-"""The table of operators."""
+"""A trace's table of operators, grouped by name, shape, stack or module."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from stepwatch.analysis.schema.trace import Operator
 from stepwatch.analysis.trace.arguments import shapes_text
 from stepwatch.analysis.trace.callers import Groups
 from stepwatch.analysis.trace.host import HostTree
-from stepwatch.analysis.trace.table_rows import flop_rate
+from stepwatch.analysis.trace.table_rows import per_second
 from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.analysis.trace.tree import Amounts, Mask, blocks, sum_by
 from stepwatch.traces.columns import EventKind, Ids, Ints
@@ -14,27 +14,30 @@ from stepwatch.traces.columns import EventKind, Ids, Ints
 _Key = tuple[str, EventKind, str | None]
 
 
-def operator_table(subject: TraceData, by: str = "name") -> list[Operator]:
-    """Largest total first."""
-    return _table(subject, _groups(subject, by))
+def operator_table(trace: TraceData, by: str = "name") -> list[Operator]:
+    """The operators with their calls, times, memory and FLOPs, the largest total first."""
+    return _table(trace, _groups(trace, by))
 
 
-def operators_by_shape_and_stack(subject: TraceData, by_shape: bool, frames: int) -> list[Operator]:
-    """A row's group is its shapes if wanted, a semicolon, and that many of its innermost frames."""
-    details = subject.host.rows.detail * by_shape
-    stacks = subject.callers.stacks() if frames else Groups(details * 0, lambda at: "")
+def operators_by_shape_and_stack(trace: TraceData, by_shape: bool, frames: int) -> list[Operator]:
+    """The table grouped as torch's `key_averages()` groups it.
+
+    A row's group is its shapes if wanted, a semicolon, and that many of its innermost frames.
+    """
+    details = trace.host.rows.detail * by_shape
+    stacks = trace.callers.stacks() if frames else Groups(details * 0, lambda at: "")
     pairs, which = np.unique(details.astype(np.int64) << 32 | stacks.of_row, return_inverse=True)
 
     def text(at: int) -> str:
         detail, stack = divmod(int(pairs[at]), 1 << 32)
         innermost = stacks.text(stack).split(";")[-frames:]
-        return ";".join([shapes_text(subject.columns.details[detail]), *filter(None, innermost)])
+        return ";".join([shapes_text(trace.columns.details[detail]), *filter(None, innermost)])
 
-    return _table(subject, Groups(which.astype(np.int32), text))
+    return _table(trace, Groups(which.astype(np.int32), text))
 
 
-def _table(subject: TraceData, groups: Groups | None) -> list[Operator]:
-    host, tree = subject.host, subject.host.tree
+def _table(trace: TraceData, groups: Groups | None) -> list[Operator]:
+    host, tree = trace.host, trace.host.tree
     keys, key = _keys(host, groups)
     is_call = _merge_repeats(host, key)
 
@@ -56,14 +59,12 @@ def _table(subject: TraceData, groups: Groups | None) -> list[Operator]:
         np.add.at(calls, key[block], is_call[block].astype(np.int64))
         np.add.at(total_ns, key[block], (tree.end[block] - tree.start[block]) * is_call[block])
         np.add.at(self_ns, key[block], tree.self_ns[block])
-    device_ns, self_device_ns = totals(subject.device_time), own(subject.device_time)
+    device_ns, self_device_ns = totals(trace.device_time), own(trace.device_time)
     memory = [
-        figure(amounts)
-        for amounts in map(subject.memory, (False, True))
-        for figure in (totals, own)
+        figure(amounts) for amounts in map(trace.memory, (False, True)) for figure in (totals, own)
     ]
-    counted, unknown = map(totals, subject.flops or (None, None))
-    self_flops = own(subject.flops[0] if subject.flops else None)
+    counted, unknown = map(totals, trace.flops or (None, None))
+    self_flops = own(trace.flops[0] if trace.flops else None)
 
     table = []
     for at in np.argsort(-total_ns, kind="stable").tolist():
@@ -87,19 +88,19 @@ def _table(subject: TraceData, groups: Groups | None) -> list[Operator]:
                 memory[2][at],
                 memory[3][at],
                 flops,
-                flop_rate(flops, total_s, device_s),
+                per_second(flops, device_s or total_s),
                 self_flops[at] or None,
             )
         )
     return sorted(table, key=lambda each: (-each.total_s, each.name, each.group or ""))
 
 
-def _groups(subject: TraceData, by: str) -> Groups | None:
+def _groups(trace: TraceData, by: str) -> Groups | None:
     if by == "shape":
-        return Groups(subject.host.rows.detail, lambda at: shapes_text(subject.columns.details[at]))
+        return Groups(trace.host.rows.detail, lambda at: shapes_text(trace.columns.details[at]))
     if by == "stack":
-        return subject.callers.stacks()
-    return subject.callers.modules() if by == "module" else None
+        return trace.callers.stacks()
+    return trace.callers.modules() if by == "module" else None
 
 
 def _keys(host: HostTree, groups: Groups | None) -> tuple[list[_Key], Ids]:
@@ -125,7 +126,10 @@ def _keys(host: HostTree, groups: Groups | None) -> tuple[list[_Key], Ids]:
 
 
 def _merge_repeats(host: HostTree, key: Ids) -> Mask:
-    """As in torch, an only child with its parent's name is the same call. Return the others."""
+    """Give an only child with its parent's name the parent's key, as torch does.
+
+    Return which rows are calls of their own.
+    """
     tree, label = host.tree, host.rows.label
     alike = np.flatnonzero(label[1:] == label[:-1]) + 1
     alike = alike[tree.parent[alike] == alike - 1]

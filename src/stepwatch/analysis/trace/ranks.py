@@ -21,6 +21,8 @@ _SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast")
 
 
 class RankCalls(NamedTuple):
+    """The collectives in one rank's trace."""
+
     rank: int
     world_size: int | None
     calls: dict[CollectiveSeries, Calls]
@@ -46,7 +48,10 @@ class Match(NamedTuple):
 
     @property
     def exposed_waiting_ns(self) -> Ints:
-        """A call that ends sooner loses its exposed end first."""
+        """The waiting that held training up.
+
+        A call that ends sooner loses its exposed end first.
+        """
         return np.minimum(self.waiting_ns, self.exposed_ns)
 
     @property
@@ -61,6 +66,8 @@ class Match(NamedTuple):
 
 @dataclass
 class Matching:
+    """The series of collectives that were matched across ranks, and why the others were not."""
+
     matches: list[Match] = field(default_factory=list)
     unmatched: Counter[str] = field(default_factory=Counter)  # calls, by the reason
 
@@ -147,7 +154,7 @@ def collective_table(matches: list[Match]) -> list[Collective]:
 
 
 def rank_table(matches: list[Match]) -> list[RankWait]:
-    """The rank that kept the others waiting longest comes first."""
+    """Each rank's time in collectives, the one that kept the others waiting longest first."""
     sums = defaultdict[int, Ints](lambda: np.zeros(4, np.int64))
     for match in matches:
         calls, transfer_ns = len(match.transfer_ns), match.transfer_ns.sum()

@@ -1,19 +1,13 @@
-"""How tables of operators and modules are split, sorted and cut. It imports nothing heavy."""
-
-from __future__ import annotations
+"""Sorts, cuts and adds up the rows of tables of operators and modules, without numpy."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import Any, Final, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwatch.analysis.schema.trace import Operator
+from stepwatch.analysis.schema.trace import Module, Operator
 from stepwatch.system.errors import InputError
-
-if TYPE_CHECKING:
-    from stepwatch.analysis.schema.trace import Module, Operator
-
 
 GROUPINGS: Final = ("name", "shape", "stack", "module")
 SORT_KEYS: Final = (
@@ -29,9 +23,11 @@ SORT_KEYS: Final = (
     "flops",
     "flops_per_s",
 )
+_Row = TypeVar("_Row", bound=Struct)
 
 
 def check(by: str, sort_by: str = "total_s", row_limit: int | None = None) -> None:
+    """Raise InputError unless these options of a table are valid."""
     for name, value, allowed in (("by", by, GROUPINGS), ("sort_by", sort_by, SORT_KEYS)):
         if value not in allowed:
             raise InputError(f"{name} can't be {value!r}. Give one of {', '.join(allowed)}")
@@ -40,7 +36,7 @@ def check(by: str, sort_by: str = "total_s", row_limit: int | None = None) -> No
 
 
 def arranged(operators: list[Operator], sort_by: str, row_limit: int | None) -> list[Operator]:
-    """Largest first, and rows without that figure last."""
+    """The first rows by one figure, the largest first and those without it last."""
 
     def key(operator: Operator) -> tuple[bool, float]:
         value = getattr(operator, sort_by)
@@ -49,8 +45,13 @@ def arranged(operators: list[Operator], sort_by: str, row_limit: int | None) -> 
     return sorted(operators, key=key)[:row_limit]
 
 
+def main_operator_key(operators: list[Operator]) -> str:
+    """The figure that ranks operators: self time on the device if any has some, or on the host."""
+    return "self_device_s" if any(each.self_device_s for each in operators) else "self_s"
+
+
 def costliest(modules: list[Module], limit: int | None) -> list[tuple[Module, int]]:
-    """Still in the tree's order, each with its depth. None is kept without those that it is in."""
+    """The costliest modules in the tree's order, each with its depth and those that it is in."""
     kept = {each.path for each in sorted(modules, key=lambda each: -each.cost_s)[:limit]}
     depths: dict[str | None, int] = {None: -1}
     for each in modules:
@@ -59,17 +60,14 @@ def costliest(modules: list[Module], limit: int | None) -> list[tuple[Module, in
     return [(each, depths[each.path]) for each in modules if each.path in depths]
 
 
-_Row = TypeVar("_Row", bound=Struct)
-
-
-def flop_rate(flops: int | None, total_s: float, device_s: float | None) -> float | None:
-    """An operator that launched nothing ran on the host."""
-    return flops / (device_s or total_s) if flops and (device_s or total_s) else None
+def per_second(amount: int | None, seconds: float) -> float | None:
+    return amount / seconds if amount and seconds else None
 
 
 def total_operators(operators: Iterable[Operator]) -> list[Operator]:
+    """Several tables' rows as one table. One that launched no kernel has its rate on the host."""
     table = [
-        replace(each, flops_per_s=flop_rate(each.flops, each.total_s, each.device_s))
+        replace(each, flops_per_s=per_second(each.flops, each.device_s or each.total_s))
         for each in sum_alike(operators, lambda x: (x.name, x.category, x.group))
     ]
     return sorted(table, key=lambda each: -each.total_s)
@@ -83,7 +81,10 @@ def sum_alike(rows: Iterable[_Row], key: Callable[[_Row], Hashable]) -> list[_Ro
 
 
 def sum_of(rows: list[_Row]) -> _Row:
-    """Numbers are added, and the rest is the first row's. A size that one lacks is unknown."""
+    """One row from several. Numbers are added, and the other fields are the first row's.
+
+    A size that one of them lacks is unknown.
+    """
     sums: dict[str, Any] = {}
     for name in rows[0].__struct_fields__:
         numbers = [x for row in rows if type(x := getattr(row, name)) in (int, float)]

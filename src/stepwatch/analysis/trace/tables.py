@@ -1,4 +1,4 @@
-"""Tables as dicts of columns: lists for text, and numpy arrays for numbers."""
+"""The tables of `Trace`, as dicts of columns: lists for text, and numpy arrays for numbers."""
 
 import typing
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ NAMES: Final = (*_OF_A_TRACE, "steps", *_OF_THE_JOB)
 
 
 def as_columns(rows: Sequence[Struct], kind: type[Struct]) -> Table:
-    """A column of numbers that may be missing holds floats, and NaN for those."""
+    """Rows as columns. One of numbers that may be missing holds floats, and NaN for those."""
     table: Table = {}
     for name, hint in typing.get_type_hints(kind).items():
         values = [getattr(row, name) for row in rows]
@@ -53,8 +53,8 @@ def of_report(whole: schema.TraceReport, name: str) -> Table:
     return origin | (_steps(rows) if name == "steps" else as_columns(rows, _OF_A_TRACE[name]))
 
 
-def steps(subject: TraceData) -> Table:
-    return _steps(phase_figures(subject)[1])
+def steps(trace: TraceData) -> Table:
+    return _steps(phase_figures(trace)[1])
 
 
 def _steps(rows: list[schema.Step]) -> Table:
@@ -62,9 +62,9 @@ def _steps(rows: list[schema.Step]) -> Table:
     return as_columns(rows, schema.Step) | phases
 
 
-def host_events(subject: TraceData) -> Table:
-    columns, tree = subject.columns, subject.host.tree
-    return _events(subject, tree.rows) | {
+def host_events(trace: TraceData) -> Table:
+    columns, tree = trace.columns, trace.host.tree
+    return _events(trace, tree.rows) | {
         "self_ns": tree.self_ns.copy(),
         "parent": tree.parent.copy(),
         "pid": _texts([pid for pid, _ in columns.threads], tree.rows.thread),
@@ -73,10 +73,10 @@ def host_events(subject: TraceData) -> Table:
     }
 
 
-def device_events(subject: TraceData) -> Table:
-    work = subject.work
-    streams = [tid.removeprefix("stream ") for _, tid in subject.columns.threads]
-    return _events(subject, work.rows) | {
+def device_events(trace: TraceData) -> Table:
+    work = trace.work
+    streams = [tid.removeprefix("stream ") for _, tid in trace.columns.threads]
+    return _events(trace, work.rows) | {
         "device": work.rows.device.copy(),
         "stream": _texts(streams, work.rows.thread),
         "launch": work.launch.copy(),
@@ -85,12 +85,12 @@ def device_events(subject: TraceData) -> Table:
     }
 
 
-def _events(subject: TraceData, rows: Any) -> Table:
-    labels = subject.columns.labels
+def _events(trace: TraceData, rows: Any) -> Table:
+    labels = trace.columns.labels
     return {
         "name": _texts([each.name for each in labels], rows.label),
         "category": _texts([each.kind.name.lower() for each in labels], rows.label),
-        "start_ns": rows.start_ns + subject.columns.base_ns,
+        "start_ns": rows.start_ns + trace.columns.base_ns,
         "duration_ns": rows.end_ns - rows.start_ns,
     }
 

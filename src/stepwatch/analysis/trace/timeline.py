@@ -33,6 +33,8 @@ _END_OF_DDP_PASS = r"torch\.distributed\.ddp\.reducer::"
 
 
 class TraceTimeline:
+    """A trace's steps, its training thread, and the moments that belong to each phase."""
+
     def __init__(self, host: HostTree) -> None:
         self._host = host
         marks = np.flatnonzero(host.named(rf"{STEP.pattern}\Z"))
@@ -64,7 +66,7 @@ class TraceTimeline:
         return np.where(is_inside, at, -1).astype(np.int32)
 
     def step_phase_s(self) -> NDArray[np.float64]:
-        """A row for each step."""
+        """The time in each phase, with a row for each step."""
         return np.array([x.ns_within(self.step_start, self.step_end) for x in self.phases]).T / 1e9
 
     def _training_thread(self, marks: Rows) -> int:
@@ -117,7 +119,7 @@ class TraceTimeline:
         return phases
 
     def _backward_passes(self, data: Intervals, updates: Intervals) -> Intervals:
-        """Nodes, on any thread, with nothing else of the training thread's between them."""
+        """The backward nodes, joined where the training thread ran nothing between them."""
         host = self._host
         nodes = host.during(host.top_operators[self._is_node])
         if not nodes:
@@ -152,7 +154,7 @@ class TraceTimeline:
         return forward
 
     def main_operator(self, during: Intervals) -> str | None:
-        """The one that the thread is in for most of this time, if there is one."""
+        """The operator that the training thread is in for most of this time, if there is one."""
         host, rows = self._host, self._operators
         within_ns = during.ns_within(host.rows.start_ns[rows], host.rows.end_ns[rows])
         by_label = sum_by(host.rows.label[rows], within_ns, len(host.labels))
@@ -161,7 +163,7 @@ class TraceTimeline:
         )
 
     def outside_operators(self) -> Intervals:
-        """Where the thread ran Python or waited, in the phases that are meant to compute."""
+        """The time in which the thread ran Python or waited, in the phases that should compute."""
         computing = self.phases[FORWARD] | self.phases[OPTIMIZER] | self.phases[OTHER]
         return computing - self._host.during(self._operators)
 

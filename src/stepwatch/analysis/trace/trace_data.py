@@ -1,4 +1,4 @@
-"""One trace, with what its parts have in common worked out once."""
+"""`TraceData`: one trace, from which all of its tables and findings are worked out."""
 
 from functools import cached_property
 
@@ -16,6 +16,8 @@ from stepwatch.traces.columns import Ids, TraceColumns
 
 
 class TraceData:
+    """A trace's host events, device work and steps, with what its tables share worked out once."""
+
     def __init__(self, columns: TraceColumns) -> None:
         self.columns = columns
         self.host = HostTree(columns)
@@ -32,7 +34,7 @@ class TraceData:
 
     @cached_property
     def devices(self) -> dict[int, Mask]:
-        """Each one's work."""
+        """For each device's index, a mask of its work."""
         device = self.work.rows.device
         return {index: device == index for index in np.unique(device).tolist()}
 

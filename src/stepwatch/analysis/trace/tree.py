@@ -1,4 +1,4 @@
-"""Which range lies in which, on each thread."""
+"""Nests a trace's events on each thread, and sums over what each one holds."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -22,9 +22,10 @@ def blocks(start: int, stop: int) -> Iterator[slice]:
 
 
 class Tree(Generic[_Ranges]):
-    """Sorts the ranges in place, by thread and start, so that each comes after those around it.
+    """Ranges of time, nested on each thread.
 
-    A range's parent is the nearest earlier one that holds all of it. A row of -1 is none.
+    It sorts them in place, by thread and start, so that each comes after those around it. A range's
+    parent is the nearest earlier one that holds all of it. A row of -1 is none.
     """
 
     def __init__(self, ranges: _Ranges, precedence: NDArray[np.int8] | None = None) -> None:
@@ -48,7 +49,7 @@ class Tree(Generic[_Ranges]):
         return len(self.start)
 
     def _nest(self, block: slice) -> None:
-        """Each row jumps back over ranges that don't hold it, by way of their own best guesses."""
+        """Find these rows' parents. Each jumps back over the ranges that don't hold it."""
         start, end, parent = self.start, self.end, self.parent
         needed = np.maximum(end[block], start[block] + 1)
         taken_from = start[block].copy()  # later where it overlaps the range before it
@@ -89,28 +90,24 @@ class Tree(Generic[_Ranges]):
 
     def nearest(self, is_wanted: Mask) -> Ids:
         """For each row, the innermost wanted range that is or holds it. Index -1 gives -1."""
-        return self._follow(np.where(is_wanted, self._own_rows(), self.parent))
-
-    def outermost(self, is_wanted: Mask) -> Ids:
-        """The same, for the outermost one."""
-        nearest = self.nearest(is_wanted)
-        is_top = is_wanted & (nearest[self.parent] < 0)
-        del nearest
-        return self.nearest(is_top)
-
-    def _own_rows(self) -> Ids:
-        return np.arange(len(self), dtype=np.int32)
-
-    def _follow(self, links: Ids) -> Ids:
+        links = np.where(is_wanted, np.arange(len(self), dtype=np.int32), self.parent)
         links = np.append(links, np.int32(-1))
         for block in blocks(0, len(self)):
             while not np.array_equal(further := links[links[block]], links[block]):
                 links[block] = further
         return links
 
+    def top_level(self, is_wanted: Mask) -> Mask:
+        """The wanted ranges that lie in no other wanted one."""
+        return is_wanted & (self.nearest(is_wanted)[self.parent] < 0)
+
+    def outermost(self, is_wanted: Mask) -> Ids:
+        """For each row, the outermost wanted range that is or holds it. Index -1 gives -1."""
+        return self.nearest(self.top_level(is_wanted))
+
 
 class Amounts:
-    """Something that a few rows have, such as device time. Rows of -1 are left out."""
+    """A quantity that only some rows have, such as device time. Rows of -1 are left out."""
 
     def __init__(self, rows: Rows, values: Ints) -> None:
         order = np.flatnonzero(rows >= 0)
@@ -119,7 +116,7 @@ class Amounts:
         self._before = np.append(0, self.values.cumsum())
 
     def inside(self, tree: Tree[Any], block: slice) -> Ints:
-        """For each of these rows: its own, and that of all that it holds."""
+        """For each of these rows, its own amount and that of all that it holds."""
         first = np.searchsorted(self.rows, np.arange(block.start, block.stop, dtype=np.int32))
         stop = np.searchsorted(self.rows, tree.stop[block])
         inside: Ints = self._before[stop] - self._before[first]
@@ -127,7 +124,7 @@ class Amounts:
 
 
 def sum_by(keys: Rows, values: NDArray[Any] | int, count: int) -> Ints:
-    """Exact, as bincount's doubles are not."""
+    """The sum of the values for each key, exact where `np.bincount`'s doubles would not be."""
     sums = np.zeros(count, np.int64)
     np.add.at(sums, keys, values)
     return sums
@@ -145,8 +142,8 @@ def _sort(ranges: Ranges, precedence: NDArray[np.int8] | None) -> None:
 
     same = (ranges.start_ns[1:] == ranges.start_ns[:-1]) & (ranges.thread[1:] == ranges.thread[:-1])
     tied = np.flatnonzero(np.append(same, False) | np.append(False, same))
-    last_resort = () if precedence is None else (precedence[ranges.label[tied]],)
-    keys = (*last_resort, -ranges.end_ns[tied], ranges.start_ns[tied], ranges.thread[tied])
+    tie_break = () if precedence is None else (precedence[ranges.label[tied]],)
+    keys = (*tie_break, -ranges.end_ns[tied], ranges.start_ns[tied], ranges.thread[tied])
     source = tied[np.lexsort(keys)]
     moved = source != tied
     for each in dataclasses.fields(ranges):

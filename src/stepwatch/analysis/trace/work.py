@@ -20,7 +20,7 @@ _BLOCKING_COPY = r".*(Pageable|Host -> Device|Device -> Host)"
 
 
 class DeviceWork:
-    """Rows are in order of their start."""
+    """A trace's kernels, copies and memsets in order of their start, each with its launch."""
 
     def __init__(self, host: HostTree) -> None:
         rows = self.rows = host.columns.work
@@ -71,9 +71,8 @@ class DeviceWork:
         is_waiting = host.named(_WAITS, EventKind.RUNTIME)
         # An asynchronous copy of pageable memory waits too, which shows in when its call returns.
         is_blocking = host.labelled(_BLOCKING_COPY, EventKind.COPY)[self.rows.label]
-        is_waiting[
-            self.launch[is_blocking & (self.launch >= 0) & (self.launched_ns > self.start)]
-        ] = 1
+        is_blocking &= (self.launch >= 0) & (self.launched_ns > self.start)
+        is_waiting[self.launch[is_blocking]] = True
         calls = np.flatnonzero(is_waiting)
         feeding = np.unique(host.rows.thread[self.launch[self.is_kernel & (self.launch >= 0)]])
         calls = calls[
@@ -82,7 +81,11 @@ class DeviceWork:
         return calls[np.argsort(host.rows.end_ns[calls], kind="stable")]
 
     def _operators(self) -> Ids:
-        """By the id that torch gave it, where that is credible, and else by the launch's place."""
+        """The operator that launched each piece of work.
+
+        It is found by the id that torch gave it, where that is credible, and else by the launch's
+        place.
+        """
         host, rows, launch = self._host, self.rows, self.launch
         if not len(self) or not len(host.tree):
             return launch.copy()

@@ -12,11 +12,14 @@ from stepwatch.store.reader import StoredProcess
 from stepwatch.store.records import Launch, WindowRecord
 from stepwatch.traces.columns import Ints
 
-_SLACK_NS = 1_000_000
+_SLACK_NS = 1_000_000  # by which a window's events may lie outside its edges on a sound clock
 _HEADROOM_NS = 600 * 10**9  # for ranks that start sooner, since viewers drop negative times
+_SAME_CLOCK_NS = 1e10  # processes whose offsets from the wall clock round to the same share a clock
 
 
 class Clocks:
+    """The shift from each process's clock to the one that an exported timeline uses."""
+
     def __init__(self, launches: list[Launch]) -> None:
         self._launched_at = min((each.started_at for each in launches), default=None)
         self._origin_at: float | None = None
@@ -24,10 +27,13 @@ class Clocks:
         self._shifts: dict[tuple[str, int], int] = {}
         self._placed: set[str] = set()
         self._late_ns: dict[str, int] = {}
-        self.notes: list[str] = []
+
+    @property
+    def notes(self) -> list[str]:
+        return ["Other hosts are placed by their steps, not their clocks."] if self._late_ns else []
 
     def add(self, processes: list[StoredProcess], loops: list[ProcessLoop]) -> None:
-        """One rank's."""
+        """Place one rank's processes."""
         if self._origin_at is None:
             first = processes[0].info
             launched_at = self._launched_at or first.started_at
@@ -44,23 +50,23 @@ class Clocks:
             late_ns = int(np.median(own[:shared] - self._step_starts[:shared]))
             self._late_ns |= dict.fromkeys(hosts, late_ns)
             self._placed |= hosts
-            self.notes = ["Other hosts are placed by their steps, not their clocks."] * bool(
-                self._late_ns
-            )
 
     def shift_ns(self, process: StoredProcess) -> int:
-        """From the process's own clock."""
+        """What to add to a time on the process's own clock."""
         info = process.info
         assert self._origin_at is not None
         by_wall_ns = round((info.started_at - self._origin_at) * 1e9) - info.started_ns
         # A reboot, or a container's own time, gives a host a second monotonic clock.
-        key = info.id.host, round(by_wall_ns / 1e10)
+        key = info.id.host, round(by_wall_ns / _SAME_CLOCK_NS)
         return self._shifts.setdefault(key, by_wall_ns) - self._late_ns.get(info.id.host, 0)
 
     def window_shift_ns(
         self, process: StoredProcess, record: WindowRecord, trace: TraceData
     ) -> int:
-        """Kineto goes by the wall clock, unless that has been set since the process began."""
+        """What to add to a time in a window's trace.
+
+        Kineto goes by the wall clock, unless that has been set since the process began.
+        """
         info, starts = process.info, trace.host.rows.start_ns
         to_own_ns = trace.columns.base_ns - round(info.started_at * 1e9) + info.started_ns
         if record.recorded_ns and len(starts):

@@ -1,6 +1,6 @@
-"""Steps and a report's lists as rows of a table, with the titles first."""
+"""Steps and a report's lists as rows for the CSV export, with the titles first."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -17,7 +17,7 @@ from stepwatch.traces.columns import Ints
 Row = Sequence[object]
 
 STEP_TITLES: Final = ("rank", "step", "start_s", "total_s", *(f"{x}_s" for x in PHASES), "samples")
-_BLOCK = 65536
+_BLOCK = 65536  # steps at a time, so that a long run's rows are never all in memory
 
 
 def step_rows(each: ProcessLoop, steps: Ints, first: int, origin_ns: int) -> Iterator[Row]:
@@ -31,18 +31,17 @@ def step_rows(each: ProcessLoop, steps: Ints, first: int, origin_ns: int) -> Ite
             yield rank, first + step, *own, count or None
 
 
-def run_rows(report: RunReport, table: str) -> list[Row]:
-    return _as_rows(_flattened(report, table))
-
-
-def trace_rows(report: TraceReport, table: str) -> list[Row]:
-    if table == "findings":
-        return _as_rows(_flattened(report, table))
-    return _as_rows(
-        {"file": trace.file, "rank": trace.rank} | row
-        for trace in report.traces
-        for row in _flattened(trace, "step_phases" if table == "steps" else table)
-    )
+def report_rows(report: RunReport | TraceReport, table: str) -> list[Row]:
+    """One of a report's tables. Those of traces have each row's file and rank in front."""
+    if isinstance(report, RunReport) or table == "findings":
+        rows = list(_flattened(report, table))
+    else:
+        rows = [
+            {"file": trace.file, "rank": trace.rank} | row
+            for trace in report.traces
+            for row in _flattened(trace, "step_phases" if table == "steps" else table)
+        ]
+    return [list(rows[0]), *(list(each.values()) for each in rows)] if rows else []
 
 
 def _flattened(
@@ -61,8 +60,3 @@ def _flattened(
             phases = {f"{name}_s": seconds for name, seconds in row.pop("phases").items()}
             row = {"step": row.pop("number")} | row | phases
         yield row
-
-
-def _as_rows(records: Iterable[dict[str, Any]]) -> list[Row]:
-    given = list(records)
-    return [list(given[0]), *(list(each.values()) for each in given)] if given else []

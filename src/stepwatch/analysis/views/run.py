@@ -12,13 +12,18 @@ from stepwatch.analysis.run.loop import Floats
 from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.rank_loops import Rank, RankLoops
 from stepwatch.analysis.run.samples import Samples, loop_samples
-from stepwatch.analysis.run.step_timelines import Piece, StepTimelines, lanes_of, since, span_calls
+from stepwatch.analysis.run.step_timelines import (
+    NamedInterval,
+    StepTimelines,
+    lanes_of,
+    since,
+    span_calls,
+)
 from stepwatch.analysis.run.steps import warmup_count
 from stepwatch.analysis.schema.run import RunReport, shown_stages
-from stepwatch.analysis.stacks import StackTree
 from stepwatch.analysis.views import stacks
 from stepwatch.analysis.views.stacks import Cut, Stacks, flame_of
-from stepwatch.analysis.views.steps import heat_of, steps_view
+from stepwatch.analysis.views.steps import MAX_TRACKS, heat_of, steps_view
 from stepwatch.analysis.views.usage import usage_of
 from stepwatch.analysis.views.view import (
     Chart,
@@ -32,45 +37,47 @@ from stepwatch.analysis.views.view import (
 from stepwatch.store.reader import StoredProcess
 from stepwatch.store.rows import PHASES
 
-_MAX_TRACKS, _MAX_NODES, _MAX_NODES_IN_A_STEP = 8, 4000, 60
-_SHARE_OF_OTHER_STAGES = 0.25
+_MAX_NODES = 4000  # in a flame graph, which bounds the page's size
+_MAX_NODES_IN_A_STEP = 60  # fewer, since many steps have a flame graph
+_SHARE_OF_OTHER_STAGES = 0.25  # of the main stage's room on the page, which the others share
+_MIN_NODES = 200  # that a flame graph may have, however many stages there are
 
 
-def views_of(studies: dict[str, RunAnalysis], report: RunReport) -> dict[str, View]:
-    """By stage."""
+def views_of(analyses: dict[str, RunAnalysis], report: RunReport) -> dict[str, View]:
+    """What the page draws for each stage, by its name."""
     main, *others = shown_stages(report)
     shares = [1.0] + [_SHARE_OF_OTHER_STAGES / max(1, len(others))] * len(others)
     return {
-        name: _view_of(studies[name], each, share)
+        name: _view_of(analyses[name], each, share)
         for each, share in zip((main, *others), shares, strict=True)
-        if (name := each.stage or "") in studies
+        if (name := each.stage or "") in analyses
     }
 
 
-def _view_of(study: RunAnalysis, report: RunReport, share: float) -> View:
+def _view_of(analysis: RunAnalysis, report: RunReport, share: float) -> View:
     return View(
-        tracks=list(_tracks(study, report, share)),
-        flames=list(_flames(study, max(200, round(_MAX_NODES * share)))),
-        heat=_heat(study),
-        settings=settings_of(study, report),
+        tracks=list(_tracks(analysis, report, share)),
+        flames=list(_flames(analysis, max(_MIN_NODES, round(_MAX_NODES * share)))),
+        heat=_heat(analysis),
+        settings=settings_of(analysis, report),
     )
 
 
-def _tracks(study: RunAnalysis, report: RunReport, share: float) -> Iterator[Track]:
-    """A rank that a finding names comes first."""
+def _tracks(analysis: RunAnalysis, report: RunReport, share: float) -> Iterator[Track]:
+    """The charts of the first few ranks. One that a finding names comes first."""
     named = next((each.rank for each in report.findings if each.rank is not None), None)
-    devices = iter(study.devices)
-    by_rank = [[next(devices) for _ in rank] for rank in study.ranks.ranks]
+    devices = iter(analysis.devices)
+    by_rank = [[next(devices) for _ in rank] for rank in analysis.ranks.ranks]
     pairs = sorted(
-        zip(study.ranks.ranks, study.steady.ranks, by_rank, strict=True),
+        zip(analysis.ranks.ranks, analysis.steady.ranks, by_rank, strict=True),
         key=lambda pair: pair[0][0].process.info.rank != named,
-    )[:_MAX_TRACKS]
+    )[:MAX_TRACKS]
     for rank, steady, own in pairs:
-        processes = list({id(each.process): each.process for each in rank}.values())
+        processes = RankLoops([rank], []).trainers
         info = processes[0].info
         title = f"Rank {info.rank} on {info.id.host}"
         yield Track(title, _steps(rank, steady, own, share / len(pairs)), _charts(processes))
-    if not pairs and (charts := _charts(study.trainers)):
+    if not pairs and (charts := _charts(analysis.trainers)):
         yield Track("", None, charts)
 
 
@@ -89,11 +96,10 @@ def _steps(
         slowed[first + np.searchsorted(each.loop.step_start_ns, rest.loop.left_out_ns[0])] = True
 
     @cache
-    def parts_of(index: int) -> tuple[StepTimelines, Samples, list[Piece]]:
+    def parts_of(index: int) -> tuple[StepTimelines, Samples, list[NamedInterval]]:
         each = rank[index]
-        process, thread = each.process, each.thread_number
-        samples = loop_samples(process, thread, each.loop, StackTree(process.stacks))
-        return StepTimelines(each), samples, span_calls(process).get(thread, [])
+        calls = span_calls(each.process).get(each.thread_number, [])
+        return StepTimelines(each), loop_samples(each, each.loop), calls
 
     def detail_of(step: int) -> StepDetail:
         index = int(np.searchsorted(firsts, step, "right")) - 1
@@ -119,7 +125,7 @@ def _steps(
 
 
 def _on_device(device: DeviceTimes, index: int, step: int) -> StepDetail:
-    """Its phases on the device, above what the host did meanwhile."""
+    """A step's phases on the device, above what the host did meanwhile."""
     timeline, own_s = device.timeline, device.timeline.step_s[step]
     is_timed = bool(timeline.is_timed[step]) and timeline.knows_backlog
     slices = timeline.slices[timeline.slices.step == step]
@@ -127,7 +133,7 @@ def _on_device(device: DeviceTimes, index: int, step: int) -> StepDetail:
         (slices.phase, slices.device_s) if is_timed else (np.arange(len(own_s)), own_s)
     )
     starts_s = np.cumsum(lengths_s) - lengths_s
-    in_step = device.cover.samples.step == step
+    in_step, title = device.cover.samples.step == step, f"step {index:,} on the host"
     found = stacks.waiting(device.as_samples(device.waited_s).seconds(in_step))
     samples = device.host_samples()
     host_s = np.bincount(samples.phase[in_step], samples.weight_s[in_step], len(PHASES))
@@ -145,14 +151,12 @@ def _on_device(device: DeviceTimes, index: int, step: int) -> StepDetail:
         ],
         lanes=[],
         samples=int(in_step.sum()),
-        flame=flame_of(found, f"step {index:,} on the host", _MAX_NODES_IN_A_STEP)
-        if found
-        else None,
+        flame=flame_of(found, title, _MAX_NODES_IN_A_STEP) if found else None,
     )
 
 
 def _charts(processes: list[StoredProcess]) -> list[Chart]:
-    """Of the latest process, since an earlier attempt's totals do not go on into it."""
+    """Resources over time, of the latest process, as an earlier attempt's totals don't go on."""
     if not processes:
         return []
     parts = [each for each in processes if each.file_name == processes[-1].file_name]
@@ -164,27 +168,21 @@ def _charts(processes: list[StoredProcess]) -> list[Chart]:
     ]
 
 
-def _flames(study: RunAnalysis, max_nodes: int) -> Iterator[FlameChoice]:
-    def in_loop(subject: LoopData, cut: Cut) -> Stacks:
-        samples = subject.samples
-        found = stacks.by_phase(samples, np.ones(len(samples), bool), subject.host_s, cut)
-        return found | stacks.waiting(float((subject.loop.phase_s - subject.host_s).sum()))
+def _flames(analysis: RunAnalysis, max_nodes: int) -> Iterator[FlameChoice]:
+    def in_loop(data: LoopData, cut: Cut) -> Stacks:
+        samples = data.samples
+        found = stacks.by_phase(samples, np.ones(len(samples), bool), data.host_s, cut)
+        return found | stacks.waiting(float((data.loop.phase_s - data.host_s).sum()))
 
-    def in_workers(subject: LoopData, cut: Cut) -> Stacks:
-        return stacks.of_workers(subject.workers, cut)
-
-    def in_threads(subject: LoopData, cut: Cut) -> Stacks:
-        return stacks.of_threads(subject.other_threads, cut)
-
-    subjects, ranks = study.subjects, max(1, len(study.ranks.ranks))
+    loops, ranks = analysis.subjects, max(1, len(analysis.ranks.ranks))
     averaged = f" Averaged over {ranks:,} ranks." * (ranks > 1)
     for title, about, stacks_of in (
         ("Training loop", "Each phase's exact time, divided by its stack samples.", in_loop),
-        ("Loader workers", "The sampled workers' time at work, added up.", in_workers),
-        ("Other threads", "Those that run your code, working or waiting.", in_threads),
+        ("Loader workers", "The sampled workers' time at work, added up.", stacks.of_workers),
+        ("Other threads", "Those that run your code, working or waiting.", stacks.of_threads),
     ):
         brief, whole = (
-            stacks.added([stacks_of(each, cut) for each in subjects], 1 / ranks)
+            stacks.added([stacks_of(each, cut) for each in loops], 1 / ranks)
             for cut in (stacks.brief, stacks.whole)
         )
         if any(name.kind != "phase" for path in whole for name in path):
@@ -192,8 +190,8 @@ def _flames(study: RunAnalysis, max_nodes: int) -> Iterator[FlameChoice]:
             yield FlameChoice(title, about + averaged, *flames)
 
 
-def _heat(study: RunAnalysis) -> Heat | None:
-    if not (grid := study.comparison and study.comparison.grid):
+def _heat(analysis: RunAnalysis) -> Heat | None:
+    if not (grid := analysis.comparison and analysis.comparison.grid):
         return None
     ranks, hosts = [x.rank for x in grid.digests], [x.host for x in grid.digests]
     return heat_of(ranks, hosts, grid.numbers, grid.work_s, grid.wait_s)

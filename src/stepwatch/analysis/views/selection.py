@@ -1,4 +1,4 @@
-"""Some of a run's steps or ranks, as the command line names them."""
+"""The steps or ranks that `--steps` and `--ranks` select."""
 
 import re
 from dataclasses import dataclass
@@ -9,17 +9,19 @@ from numpy.typing import ArrayLike, NDArray
 from stepwatch.system.errors import InputError
 
 _PART = re.compile(r"(\d{1,15})|(\d{0,15})([-:])(\d{0,15})", re.ASCII)
-_ENDLESS = 2**62
+_ENDLESS = 2**62  # the end of a range that is left open
 
 
 @dataclass(frozen=True)
 class Selection:
+    """A set of numbers, as in `0,4-7`. The default holds every number."""
+
     text: str = ""  # empty for all
     ranges: tuple[range, ...] = (range(-_ENDLESS, _ENDLESS),)
 
     @classmethod
     def parse(cls, text: str | None, flag: str) -> "Selection":
-        """`2-4` includes its end, and `2:5` leaves it out, as a slice does."""
+        """A flag's value. `2-4` includes its end, and `2:5` leaves it out, as a slice does."""
         if text is None:
             return cls()
         matches = [_PART.fullmatch(part.strip()) for part in text.split(",")]

@@ -1,4 +1,4 @@
-"""Stacks with their time, as samples give them, and flame graphs of them."""
+"""Stacks with their time for flame graphs and exports, and the flame graphs themselves."""
 
 import os
 from collections import Counter
@@ -10,15 +10,19 @@ import numpy as np
 from stepwatch.analysis.naming import local_name, place_of
 from stepwatch.analysis.run.calls import native_name
 from stepwatch.analysis.run.loop import Floats, Mask
+from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.samples import Samples
-from stepwatch.analysis.run.workers import Workers
 from stepwatch.analysis.schema.parts import WAITING
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.analysis.views.view import Flame
 from stepwatch.store.rows import PHASES
 
+_SMALLEST_SHARE = 1e-4  # of a flame graph, under which a node is far narrower than a pixel
+
 
 class Name(NamedTuple):
+    """One frame of a flame graph: a phase, a function or an operator."""
+
     text: str
     kind: str  # "phase", "group", "own", "library" or "operator"
     file: str = ""
@@ -26,7 +30,10 @@ class Name(NamedTuple):
 
     @property
     def place(self) -> str:
-        """A library's function has the time of all its lines, and so is shown with none."""
+        """The file and line.
+
+        A library's function has the time of all its lines, and so has none.
+        """
         if self.kind == "library":
             return os.path.basename(self.file)
         return place_of(self.file, self.line) if self.file else ""
@@ -41,12 +48,11 @@ Profile = tuple[str, list[tuple[Path, float]]]  # a title, and samples
 Cut = Callable[[Stack], Path]
 
 PHASE_NAMES = [Name(phase, "phase") for phase in PHASES]
-_SMALLEST_SHARE = 1e-4
 
 
 def whole(stack: Stack) -> Path:
-    callee = stack.frames[-1].callee if stack.frames else ""
-    called = [Name(native_name(callee), "library")] if callee else []
+    """All of a stack's frames, and the native call that it is in."""
+    called = [Name(native_name(stack.callee), "library")] if stack.callee else []
     return (*map(_named, stack.frames), *called)
 
 
@@ -71,7 +77,10 @@ def _named(frame: Frame) -> Name:
 
 
 def by_phase(samples: Samples, mask: Mask, phase_s: Floats, cut: Cut) -> Stacks:
-    """Each phase has its exact time, which its samples divide. One with none is a bare name."""
+    """The stacks under their phases, scaled to each one's exact time.
+
+    A phase with no samples is a bare name.
+    """
     stacks: Stacks = {}
     for phase in np.flatnonzero(phase_s > 0).tolist():
         found = samples.seconds_by(cut, mask & (samples.phase == phase)) or {(): 1.0}
@@ -81,12 +90,12 @@ def by_phase(samples: Samples, mask: Mask, phase_s: Floats, cut: Cut) -> Stacks:
 
 
 def waiting(seconds: float) -> Stacks:
-    """The host's, for a device. It is no function's time."""
+    """The host's waiting for a device, as a stack of its own, since it is no function's time."""
     return {(Name(WAITING, "group"),): seconds} if seconds > 0 else {}
 
 
 def in_order(samples: Samples, mask: Mask, phase_s: Floats) -> Iterator[tuple[Path, float]]:
-    """The same, sample by sample. Phases with none come last."""
+    """As `by_phase`, but sample by sample. Phases with none come last."""
     paths, phases = list(map(whole, samples.stacks)), samples.phase[mask]
     sampled_s = np.bincount(phases, samples.weight_s[mask], len(PHASES))
     weight_s = samples.weight_s[mask] * (phase_s / np.maximum(sampled_s, 1e-12))[phases]
@@ -97,13 +106,15 @@ def in_order(samples: Samples, mask: Mask, phase_s: Floats) -> Iterator[tuple[Pa
         yield (PHASE_NAMES[phase],), float(phase_s[phase])
 
 
-def of_workers(workers: Workers, cut: Cut) -> Stacks:
-    """Without their waits for a task."""
+def of_workers(data: LoopData, cut: Cut) -> Stacks:
+    """The stacks of a loop's loader workers, without their waits for a task."""
+    workers = data.workers
     return workers.samples.seconds_by(cut, workers.fetching | workers.starting)
 
 
-def of_threads(samples: Samples, cut: Cut) -> Stacks:
-    """Those that run the user's code. The rest mostly wait."""
+def of_threads(data: LoopData, cut: Cut) -> Stacks:
+    """The stacks of the other threads that run the user's code. The rest mostly wait."""
+    samples = data.other_threads
     return samples.seconds_by(cut, samples.where(lambda stack: stack.own))
 
 
@@ -115,7 +126,7 @@ def added(parts: list[Stacks], scale: float = 1.0) -> Stacks:
 
 
 def flame_of(stacks: Mapping[Path, float], root: str, max_nodes: int) -> Flame:
-    """The smallest nodes are left out, and their time stays in their parents."""
+    """A flame graph. The smallest nodes are left out, and their time stays in their parents."""
     links: dict[tuple[int, Name], int] = {}
     total_s = [sum(stacks.values())]
     for path, seconds in stacks.items():

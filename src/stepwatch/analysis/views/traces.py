@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from stepwatch.analysis.reports.one_trace import reduce_trace
-from stepwatch.analysis.run.step_timelines import Piece, lanes_of, since
+from stepwatch.analysis.run.step_timelines import MAX_IN_LANES, NamedInterval, lanes_of, since
 from stepwatch.analysis.schema.trace import TraceReport, TraceSummary
 from stepwatch.analysis.trace.intervals import Intervals
 from stepwatch.analysis.trace.job import ReducedTrace
 from stepwatch.analysis.trace.memory import memory_levels
 from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.analysis.views.stacks import Stacks, added, flame_of
-from stepwatch.analysis.views.steps import heat_of, steps_view
+from stepwatch.analysis.views.steps import MAX_TRACKS, heat_of, steps_view
 from stepwatch.analysis.views.trace_stacks import operators_by_phase
 from stepwatch.analysis.views.view import (
     Chart,
@@ -29,11 +29,14 @@ from stepwatch.analysis.views.view import (
 from stepwatch.store.rows import PHASES, SYNC
 from stepwatch.traces.columns import Ints
 
-_MAX_TRACKS, _MAX_NODES, _POINTS, _MAX_PIECES = 8, 5000, 120, 150
-_VISIBLE = 0.001  # of a step
+_MAX_NODES = 5000  # in a flame graph, which bounds the page's size
+_POINTS = 120  # in a chart over time, so that each is a few pixels wide
+_VISIBLE = 0.001  # of a step, under which a bar or a gap is about a pixel wide or less
 
 
 class TraceDetail(NamedTuple):
+    """What the page draws for one trace, small enough to keep once the trace is freed."""
+
     file: str
     steps: StepsChart | None
     charts: list[Chart]
@@ -42,30 +45,30 @@ class TraceDetail(NamedTuple):
     on_device: Stacks
 
 
-def with_detail(subject: TraceData, by: str) -> tuple[ReducedTrace, TraceDetail]:
-    return reduce_trace(subject, by), detail_of(subject)
+def with_detail(trace: TraceData, by: str) -> tuple[ReducedTrace, TraceDetail]:
+    return reduce_trace(trace, by), detail_of(trace)
 
 
-def detail_of(subject: TraceData) -> TraceDetail:
-    stacks = operators_by_phase(subject, False), operators_by_phase(subject, True)
-    charts = list(_charts(subject))
+def detail_of(trace: TraceData) -> TraceDetail:
     return TraceDetail(
-        subject.columns.file, _steps(subject), charts, _work_and_wait(subject), *stacks
+        file=trace.columns.file,
+        steps=_steps(trace),
+        charts=list(_charts(trace)),
+        work_and_wait_s=_work_and_wait(trace),
+        on_host=operators_by_phase(trace, on_device=False),
+        on_device=operators_by_phase(trace, on_device=True),
     )
 
 
 def view_of(report: TraceReport, details: list[TraceDetail]) -> View:
     named = next((each.rank for each in report.findings if each.rank is not None), -1)
     by_file = {each.file: each for each in details}
-    first = sorted(report.traces, key=lambda each: each.rank != named)[:_MAX_TRACKS]
+    first = sorted(report.traces, key=lambda each: each.rank != named)[:MAX_TRACKS]
     summed = " Added up over the traces." * (len(details) > 1)
+    on_device, on_host = [x.on_device for x in details], [x.on_host for x in details]
     choices = (
-        (
-            "On the device",
-            "Kernels' time, under what launched them.",
-            [x.on_device for x in details],
-        ),
-        ("On the host", "Operators' time, on all threads.", [x.on_host for x in details]),
+        ("On the device", "Kernels' time, under what launched them.", on_device),
+        ("On the host", "Operators' time, on all threads.", on_host),
     )
     return View(
         tracks=[
@@ -87,62 +90,62 @@ def _title(trace: TraceSummary) -> str:
     return name if trace.rank is None else f"Rank {trace.rank}: {name}"
 
 
-def phase_pieces(subject: TraceData) -> list[Piece]:
+def phase_pieces(trace: TraceData) -> list[NamedInterval]:
     pieces = (
-        Piece(name, *edges)
-        for name, during in zip(PHASES, subject.timeline.phases, strict=True)
+        NamedInterval(name, *edges)
+        for name, during in zip(PHASES, trace.timeline.phases, strict=True)
         for edges in during.edges()
     )
     return sorted(pieces, key=lambda each: each.start_ns)
 
 
-def _steps(subject: TraceData) -> StepsChart | None:
-    timeline, host = subject.timeline, subject.host
+def _steps(trace: TraceData) -> StepsChart | None:
+    timeline, host = trace.timeline, trace.host
     start, end = timeline.step_start, timeline.step_end
     if not len(start):
         return None
-    phases, own = phase_pieces(subject), timeline.own_rows(r"(?!ProfilerStep#)")
+    phases, own = phase_pieces(trace), timeline.own_rows(r"(?!ProfilerStep#)")
     own = np.union1d(own, np.flatnonzero(host.node[:-1] >= 0))  # with autograd's threads
     own_start, own_end = host.rows.start_ns[own], host.rows.end_ns[own]
 
     def detail(step: int) -> StepDetail:
         start_ns, end_ns = int(start[step]), int(end[step])
         inside = np.flatnonzero((own_start >= start_ns) & (own_start < end_ns))
-        longest = inside[np.argsort(own_start[inside] - own_end[inside])[:_MAX_PIECES]].tolist()
+        longest = inside[np.argsort(own_start[inside] - own_end[inside])[:MAX_IN_LANES]].tolist()
         calls = [
-            Piece(host.short_name_of(own[x]), int(own_start[x]), int(own_end[x]))
+            NamedInterval(host.short_name_of(own[x]), int(own_start[x]), int(own_end[x]))
             for x in longest
             if own_end[x] - own_start[x] >= _VISIBLE * (end_ns - start_ns)
         ]
-        first, *_ = *lanes_of(phases, start_ns, end_ns), list[Piece]()
-        lanes = [*_on_the_device(subject, start_ns, end_ns), *lanes_of(calls, start_ns, end_ns)]
+        first, *_ = *lanes_of(phases, start_ns, end_ns), list[NamedInterval]()
+        lanes = [*_on_the_device(trace, start_ns, end_ns), *lanes_of(calls, start_ns, end_ns)]
         return StepDetail(
-            step,
-            (end_ns - start_ns) / 1e9,
-            True,
-            since(first, start_ns),
-            [since(x, start_ns) for x in lanes],
-            0,
-            None,
+            index=step,
+            total_s=(end_ns - start_ns) / 1e9,
+            in_order=True,
+            phases=since(first, start_ns),
+            lanes=[since(x, start_ns) for x in lanes],
+            samples=0,
+            flame=None,
         )
 
     phase_s = timeline.step_phase_s().astype(np.float32)
-    return steps_view(phase_s, {}, detail, 1 / _MAX_TRACKS, timeline.step_numbers)
+    return steps_view(phase_s, {}, detail, 1 / MAX_TRACKS, timeline.step_numbers)
 
 
-def _on_the_device(subject: TraceData, start_ns: int, end_ns: int) -> Iterator[list[Piece]]:
-    """Gaps too brief to see are closed."""
-    work, step = subject.work, Intervals.between(start_ns, end_ns)
+def _on_the_device(trace: TraceData, start_ns: int, end_ns: int) -> Iterator[list[NamedInterval]]:
+    """Lanes for the device's computing and communicating, with gaps too brief to see closed."""
+    work, step = trace.work, Intervals.between(start_ns, end_ns)
     inside = (work.end > start_ns) & (work.start < end_ns)
     brief_ns = int(_VISIBLE * (end_ns - start_ns))
     for name, mask in (("computes", work.is_compute), ("communicates", work.is_communication)):
         busy = Intervals.of(work.start[mask & inside], work.end[mask & inside], brief_ns) & step
         if busy:
-            yield [Piece(f"the device {name}", *each) for each in busy.edges()]
+            yield [NamedInterval(f"the device {name}", *each) for each in busy.edges()]
 
 
-def _charts(subject: TraceData) -> Iterator[Chart]:
-    window, work = subject.window | subject.timeline.loop, subject.work
+def _charts(trace: TraceData) -> Iterator[Chart]:
+    window, work = trace.window | trace.timeline.loop, trace.work
     if not window:
         return
     length_ns = int(window.end[-1] - window.start[0])
@@ -152,15 +155,15 @@ def _charts(subject: TraceData) -> Iterator[Chart]:
     shares = {
         name: sum(
             work.during(mask & own).ns_within(edges[:-1], edges[1:])
-            for own in subject.devices.values()
+            for own in trace.devices.values()
         )
-        / np.maximum(1, np.diff(edges) * len(subject.devices))
+        / np.maximum(1, np.diff(edges) * len(trace.devices))
         for name, mask in (kinds | {"copying": ~work.is_kernel}).items()
         if mask.any()
     }
     if shares:
         yield Chart("Device", "share", time_s, {x: shares[x].round(3).tolist() for x in shares})
-    memory = {name: _peaks(times, level, edges) for name, times, level in memory_levels(subject)}
+    memory = {name: _peaks(times, level, edges) for name, times, level in memory_levels(trace)}
     if memory:
         yield Chart("Memory allocated", "bytes", time_s, memory)
 
@@ -174,11 +177,11 @@ def _peaks(time_ns: Ints, level: Ints, edges: Ints) -> list[float | None]:
     ]
 
 
-def _work_and_wait(subject: TraceData) -> dict[int, tuple[float, float]]:
-    """On a device, waiting is communication that holds training up, and not a phase."""
-    timeline = subject.timeline
+def _work_and_wait(trace: TraceData) -> dict[int, tuple[float, float]]:
+    """Each step's work and waiting. On a device, waiting is communication that holds it up."""
+    timeline = trace.timeline
     start, end = timeline.step_start, timeline.step_end
-    waits = list(subject.holding_up.values()) or [timeline.phases[SYNC]]
+    waits = list(trace.holding_up.values()) or [timeline.phases[SYNC]]
     wait_s = np.mean([each.ns_within(start, end) for each in waits], axis=0) / 1e9
     pairs = zip(((end - start) / 1e9 - wait_s).tolist(), wait_s.tolist(), strict=True)
     return dict(zip(timeline.step_numbers, pairs, strict=True))

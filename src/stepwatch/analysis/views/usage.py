@@ -1,9 +1,9 @@
-"""Memory, CPU and the device over time."""
+"""A process's memory, CPU and device use over time, for charts and exported timelines."""
 
 import itertools
 from typing import NamedTuple
 
-from stepwatch.analysis.run.resources import MIN_RATE_INTERVAL_NS
+from stepwatch.analysis.run.resources import MIN_RATE_INTERVAL_NS, cores_used
 from stepwatch.store.records import ResourceReading
 
 _LEVELS = {
@@ -14,7 +14,7 @@ _RATES = {"process": "cpu_s", "loader workers": "worker_cpu_s"}
 
 
 class UsageSeries(NamedTuple):
-    """A value holds for the interval that ends at its time."""
+    """The lines of one chart. A value holds for the interval that ends at its time."""
 
     title: str
     unit: str
@@ -54,8 +54,7 @@ def _not_empty(lines: dict[str, list[float | None]]) -> dict[str, list[float | N
 
 
 def _rate(first: ResourceReading, last: ResourceReading, total: str) -> float | None:
-    seconds = max(0.0, float(getattr(last, total) - getattr(first, total)))
-    return round(seconds * 1e9 / (last.time_ns - first.time_ns), 3)
+    return round(max(0.0, cores_used(first, last, total) or 0.0), 3)
 
 
 def _utilization(first: ResourceReading, last: ResourceReading) -> float | None:

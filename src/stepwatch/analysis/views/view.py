@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Flame(Struct, frozen=True):
-    """Each node comes before those inside it. The first is the root."""
+    """A flame graph as columns. The first node is the root, and each comes before those in it."""
 
     names: list[tuple[str, str, str]]  # name, place and kind
     name: list[int]
@@ -13,6 +13,8 @@ class Flame(Struct, frozen=True):
 
 
 class FlameChoice(Struct, frozen=True):
+    """One entry in the page's menu of flame graphs."""
+
     title: str
     about: str
     brief: Flame
@@ -29,6 +31,8 @@ class Level(Struct, frozen=True):
 
 
 class StepDetail(Struct, frozen=True):
+    """What the page shows for a step that is picked: its phases, spans and stacks."""
+
     index: int
     total_s: float
     in_order: bool  # whether `phases` are as they came, and not only totals
@@ -39,6 +43,8 @@ class StepDetail(Struct, frozen=True):
 
 
 class StepsChart(Struct, frozen=True):
+    """The chart of every step's phases."""
+
     count: int
     numbers: list[int]  # empty where they count from 0
     phases: list[str]
@@ -51,6 +57,8 @@ class StepsChart(Struct, frozen=True):
 
 
 class Chart(Struct, frozen=True):
+    """A line chart over time."""
+
     title: str
     unit: str  # "bytes", "cores" or "share"
     time_s: list[float]
@@ -58,7 +66,7 @@ class Chart(Struct, frozen=True):
 
 
 class Track(Struct, frozen=True):
-    """One rank's, or one trace's."""
+    """The charts of one rank, or of one trace."""
 
     title: str
     steps: StepsChart | None
@@ -66,6 +74,8 @@ class Track(Struct, frozen=True):
 
 
 class HeatLayer(Struct, frozen=True):
+    """One figure of the heat map, with the times at the two ends of its colour scale."""
+
     title: str
     low_s: float
     high_s: float
@@ -73,6 +83,8 @@ class HeatLayer(Struct, frozen=True):
 
 
 class Heat(Struct, frozen=True):
+    """The heat map of ranks by steps."""
+
     ranks: list[int]
     hosts: list[str]
     steps: list[tuple[int, int]]  # each column's first and last
@@ -80,6 +92,8 @@ class Heat(Struct, frozen=True):
 
 
 class View(Struct, frozen=True):
+    """All that a page draws for one stage of a run, or for some traces."""
+
     tracks: list[Track] = []
     flames: list[FlameChoice] = []
     heat: Heat | None = None

@@ -7,12 +7,14 @@ from json import dumps
 from stepwatch.analysis.views.lanes import Gauge, Group, Slice
 from stepwatch.store.records import storable
 
-_MAX_OVERLAP = 32
-_EVENTS_A_WRITE = 4096
+_MAX_OVERLAP = 32  # rows for one lane, which bounds the work on a trace with broken times
+_EVENTS_A_WRITE = 4096  # so that a large export is neither held whole nor written line by line
+_FIRST_TID = 1_000_000  # beyond any pid here. Perfetto takes a thread with its pid for the main one
+_CACHED_NAMES = 4096  # most events share a few names, whose JSON is then made once
 
 
 def chrome_trace(groups: Iterable[Group]) -> Iterator[str]:
-    """Times are microseconds after the groups' common origin."""
+    """The file's text in pieces. Times are microseconds after the groups' common origin."""
     yield '{"displayTimeUnit":"ms","traceEvents":[\n'
     writer, batch, separator = _Writer(), [], ""
     for event in (event for group in groups for event in writer.events(group)):
@@ -23,7 +25,7 @@ def chrome_trace(groups: Iterable[Group]) -> Iterator[str]:
     yield separator * bool(batch) + ",\n".join(batch) + "\n]}\n"
 
 
-@lru_cache(4096)
+@lru_cache(_CACHED_NAMES)
 def _text(name: str) -> str:
     return dumps(storable(name))
 
@@ -33,6 +35,8 @@ def _time(ns: int) -> str:
 
 
 class _Writer:
+    """Turns groups into events, and numbers their processes, threads and launches."""
+
     def __init__(self) -> None:
         self._pids: dict[str, int] = {}
         self._tids: dict[tuple[int, str], int] = {}
@@ -78,8 +82,7 @@ class _Writer:
 
     def _tid(self, pid: int, title: str) -> int:
         if (pid, title) not in self._tids:
-            # Perfetto takes a thread whose number is its process's for the main one.
-            tid = self._tids[pid, title] = 1_000_000 + len(self._tids)
+            tid = self._tids[pid, title] = _FIRST_TID + len(self._tids)
             self._name("thread", pid, tid, title, tid)
         return self._tids[pid, title]
 
@@ -96,7 +99,7 @@ class _Writer:
 
 
 def _nested(slices: Iterable[Slice]) -> Iterator[tuple[int, Slice]]:
-    """Viewers drop a slice that overlaps another in part, so that goes into a further row."""
+    """Each slice with its row. Viewers drop one that overlaps another in part, so it moves down."""
     rows: list[list[int]] = []  # the ends of each one's open slices
     for each in slices:
         for number in range(_MAX_OVERLAP):

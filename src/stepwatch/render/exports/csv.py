@@ -1,4 +1,4 @@
-"""A table as CSV, in which no name is a formula."""
+"""A table as CSV, with names escaped so that no spreadsheet runs one as a formula."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ from stepwatch.system.text import plain
 
 # Some spreadsheets split at semicolons, and then see a cell that begins after one.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-=+@\uff0b\uff0d\uff1d\uff20])""")
-_ROWS_A_WRITE = 4096
+_ROWS_A_WRITE = 4096  # so that a large export is neither held whole nor written line by line
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> Iterator[str]:

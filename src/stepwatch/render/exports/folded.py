@@ -7,7 +7,7 @@ from stepwatch.system.text import plain
 
 
 def folded(stacks: Stacks) -> str:
-    """Each line has a stack, and its self time in microseconds."""
+    """A line for each stack, with its self time in microseconds."""
     names = {name for path in stacks for name in path}
     frames = {name: plain(" ".join(str(name).split())).replace(";", ",") for name in names}
     total_s = Counter[str]()

@@ -3,15 +3,13 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from stepwatch.analysis.views.stacks import Name, Path
+from stepwatch.analysis.views.stacks import Name, Profile
 from stepwatch.system.package import __version__
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
 
-def speedscope(
-    title: str, profiles: Iterable[tuple[str, list[tuple[Path, float]]]]
-) -> Iterator[str]:
+def speedscope(title: str, profiles: Iterable[Profile]) -> Iterator[str]:
     frames: dict[Name, int] = {}
     head = {"$schema": _SCHEMA, "name": title, "exporter": f"stepwatch {__version__}"}
     yield json.dumps(head).removesuffix("}") + ', "profiles": ['

@@ -1,9 +1,8 @@
-"""Fills the template, and puts the styles, scripts and data into it."""
+"""Fills the page's template, and puts the styles, scripts and data into it."""
 
 import base64
 import hashlib
 import os
-from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -12,26 +11,25 @@ import msgspec
 from markupsafe import Markup
 
 from stepwatch.analysis.schema.parts import WAITING
-from stepwatch.analysis.schema.run import RunReport
-from stepwatch.analysis.schema.trace import Device, TraceSummary
+from stepwatch.analysis.schema.trace import Device
 from stepwatch.analysis.views.view import View
 from stepwatch.render.colours import NO_PHASE, PHASE_COLOURS, ink_on
+from stepwatch.render.columns import fitted
 from stepwatch.render.page.tables import Table
 from stepwatch.render.phases import PhaseTable
-from stepwatch.render.widths import fitted
-from stepwatch.render.wording import advice_of, cause_of, device_parts, peak_place
+from stepwatch.render.wording import advice_of, cause_of, device_parts
 from stepwatch.system.package import __version__
 from stepwatch.system.text import plain
-from stepwatch.system.units import count, counted, duration, figure, flop_count, percent, size
+from stepwatch.system.units import duration, percent
 
 _SCRIPTS = ("dom", "plot", "flame", "timeline", "steps", "heat", "usage", "tables", "main")
-_MAX_TEXT = 400  # in a chart
+_MAX_TEXT = 400  # characters of a name in a chart, so that a generated one can't bloat the page
 
 Figure = tuple[str, str, str]  # title, value and remark
 
 
 class Part(NamedTuple):
-    """A stage of a run, or some traces."""
+    """One section of a page: a stage of a run, or some traces."""
 
     title: str
     verdict: str
@@ -89,7 +87,7 @@ def _colours() -> str:
 
 
 def _as_data(views: list[View]) -> str:
-    """With no `<`, nothing in it can end its element."""
+    """The views as JSON with no `<`, so that nothing in it can end its element."""
     built = msgspec.to_builtins(views, builtin_types=[bytes])
     return msgspec.json.encode(_as_plain(built)).decode().replace("<", "\\u003c")
 
@@ -103,40 +101,3 @@ def _as_plain(value: Any) -> Any:
     if isinstance(value, list | tuple) and not is_of_numbers:
         return list(map(_as_plain, value))
     return value
-
-
-def run_figures(report: RunReport) -> Iterator[Figure]:
-    steps, windows = report.steps, report.windows
-    if report.device_busy_share is not None:
-        yield "GPU busy", f"{report.device_busy_share:.0%}", "of the loop"
-    if steps.median_s is not None and steps.p95_s is not None:
-        yield "Median step", duration(steps.median_s), f"p95 {duration(steps.p95_s)}"
-    if steps.count:
-        updates = counted(steps.updates, "update") * bool(steps.updates)
-        yield "Steps" + " a rank" * (report.ranks > 1), count(steps.count), updates
-    if report.loop_s:
-        yield "Loop", duration(report.loop_s), f"after {duration(report.startup_s)} of start-up"
-    for title, rate in (("Samples/s", steps.samples_per_s), ("Tokens/s", steps.tokens_per_s)):
-        if rate:
-            yield title, figure(rate), "a rank" * (report.ranks > 1)
-    if windows.flops_per_s:
-        used = "" if windows.utilization is None else f"{windows.utilization:.1%} of the peak"
-        yield "FLOP/s", flop_count(windows.flops_per_s), used
-    if used_up := report.resources:
-        on_device = used_up.device_memory_bytes
-        remark = f"{size(on_device)} on the device" if on_device else ""
-        yield "Peak memory", size(used_up.memory_bytes), remark
-
-
-def trace_figures(total: TraceSummary, traces: int) -> Iterator[Figure]:
-    if total.median_step_s is not None:
-        steps = counted(total.steps / traces, "step") + " a trace" * (traces > 1)
-        yield "Median step", duration(total.median_step_s), steps
-    title = "Recorded" + f", in {traces:,} traces" * (traces > 1)
-    yield title, duration(total.loop_s), counted(total.events, "event")
-    if (device := total.device) and device.span_s:
-        yield "Device busy", f"{device.busy_s / device.span_s:.0%}", device.name or ""
-    if total.flops:
-        yield "FLOPs", flop_count(total.flops), ""
-    for memory in total.memory[:1]:
-        yield "Peak memory", size(memory.peak_bytes), f"on {peak_place(memory)}"

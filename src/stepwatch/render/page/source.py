@@ -9,16 +9,24 @@ from typing import NamedTuple
 from stepwatch.analysis.schema.parts import Where
 from stepwatch.system.secrets import mask_code
 
-_AROUND, _MAX_BYTES, _MAX_COLUMNS = 4, 2_000_000, 200
+_AROUND = 4  # lines on each side of the finding's
+_MAX_BYTES = 2_000_000  # a larger file is generated, and slow to parse
+_MAX_COLUMNS = 200  # of a line, so that one of data can't bloat the page
+_MASKED_COLUMNS = 10 * _MAX_COLUMNS  # so that a secret across the cut is still recognised
 
 
 class SourceExcerpt(NamedTuple):
+    """Some numbered lines of the user's source, with secrets masked."""
+
     lines: list[tuple[int, str]]
     may_have_changed: bool
 
 
 def source_at(where: Where, started_at: float | None) -> SourceExcerpt | None:
-    """None unless that function is still there. A folder from elsewhere may name any file."""
+    """The lines around a place, or None unless that function is still there.
+
+    A run folder from elsewhere may name any file.
+    """
     try:
         if not (where.file.endswith(".py") and os.path.isfile(where.file)):
             return None
@@ -33,7 +41,7 @@ def source_at(where: Where, started_at: float | None) -> SourceExcerpt | None:
     if not (0 < where.line <= len(lines) and _holds(tree, where)):
         return None
     numbers = range(max(1, where.line - _AROUND), min(len(lines), where.line + _AROUND) + 1)
-    shown = [mask_code(lines[at - 1][: 10 * _MAX_COLUMNS]).expandtabs(4) for at in numbers]
+    shown = [mask_code(lines[at - 1][:_MASKED_COLUMNS]).expandtabs(4) for at in numbers]
     used = [at for at, line in enumerate(shown) if line.strip()] or [0]
     indent = min(len(shown[at]) - len(shown[at].lstrip()) for at in used)
     return SourceExcerpt(

@@ -7,24 +7,27 @@ from stepwatch.analysis.naming import in_its_file, located
 from stepwatch.analysis.schema.parts import HotFunction, HotLine, WorkerFunction, WorkerLine
 from stepwatch.analysis.schema.run import RunReport, is_on_device
 from stepwatch.analysis.schema.trace import Module, TraceReport, TraceSummary
-from stepwatch.analysis.trace.table_rows import costliest
-from stepwatch.render.columns import COLUMNS, cell
-from stepwatch.render.widths import fitted
+from stepwatch.analysis.trace.table_rows import costliest, main_operator_key
+from stepwatch.render.columns import COLUMNS, cell, fitted
 from stepwatch.system.units import counted
 
-_MAX_ROWS, _MAX_NAME = 1000, 240
+_MAX_ROWS = 1000  # in a table, which bounds the page's size
+_MAX_NAME = 240  # characters in a cell
 _OPERATOR_KEYS = (
     *("calls", "total_s", "self_s", "device_s", "self_device_s"),
     *("self_memory_bytes", "self_device_memory_bytes", "flops", "flops_per_s"),
 )
 _MODULE_KEYS = (
-    *("calls", "forward_s", "backward_s", "forward_device_s", "backward_device_s"),
-    *("self_s", "flops", "memory_bytes"),
+    *("self_s", "calls", "forward_s", "backward_s", "forward_device_s", "backward_device_s"),
+    *("flops", "memory_bytes"),
 )
 _ON_DEVICE = {"forward_device_s": "Dev. forward", "backward_device_s": "Dev. backward"}
+_MAX_WHOLE_NAME = 4 * _MAX_NAME  # characters in its tooltip
 
 
 class TableRow(NamedTuple):
+    """One row of a page's table: its names, and its figures as text and as values."""
+
     texts: list[str]
     figures: list[tuple[str, float | None]]
     bar: float  # its main figure, as a share of the largest
@@ -33,6 +36,8 @@ class TableRow(NamedTuple):
 
 
 class Table(NamedTuple):
+    """One sortable table on the page."""
+
     title: str
     about: str
     texts: list[str]
@@ -51,7 +56,6 @@ def of_run(report: RunReport) -> Iterator[Table]:
         report.functions,
         {"Function": in_its_file, "Phase": lambda x: x.phase, "Largest call": _call},
         ("total_s", "share", "blocked_share"),
-        "total_s",
     )
     yield from _table(
         "Lines",
@@ -59,7 +63,6 @@ def of_run(report: RunReport) -> Iterator[Table]:
         report.lines,
         {"Line": located, "Phase": lambda x: x.phase, "Largest call": _call},
         ("total_s", "share"),
-        "total_s",
     )
     yield from _table(
         "In workers",
@@ -67,7 +70,6 @@ def of_run(report: RunReport) -> Iterator[Table]:
         report.worker_functions,
         {"Function": in_its_file, "Largest call": _call},
         ("share", "blocked_share"),
-        "share",
     )
     yield from _table(
         "Lines in workers",
@@ -75,8 +77,8 @@ def of_run(report: RunReport) -> Iterator[Table]:
         report.worker_lines,
         {"Line": located, "Largest call": _call},
         ("share",),
-        "share",
     )
+    main = "host_s" if is_on_device(report) else "self_s" if report.stage else "total_s"
     yield from _table(
         "Spans",
         "Summed over threads and processes. Self time leaves out the spans inside."
@@ -84,8 +86,7 @@ def of_run(report: RunReport) -> Iterator[Table]:
         * is_on_device(report),
         report.spans,
         {"Span": lambda x: x.name},
-        ("calls", "total_s", "self_s", "median_s", "p95_s", "max_s"),
-        "host_s" if is_on_device(report) else "self_s" if report.stage else "total_s",
+        (main, "calls", "total_s", "self_s", "median_s", "p95_s", "max_s"),
     )
     kept = report.windows.kept
     steps = counted(sum(each.steps for each in kept), "step")
@@ -100,28 +101,26 @@ def _call(each: HotFunction | HotLine | WorkerFunction | WorkerLine) -> str:
 
 def of_traces(report: TraceReport, total: TraceSummary) -> Iterator[Table]:
     yield from _of_operators(total, "")
-    keys = "calls", "total_s", "size_bytes", "bytes_per_s"
-    yield from _table("Copies", "", total.copies, {"Copy": lambda x: x.name}, keys, "total_s")
+    keys = "total_s", "calls", "size_bytes", "bytes_per_s"
+    yield from _table("Copies", "", total.copies, {"Copy": lambda x: x.name}, keys)
     yield from _table(
         "Collectives",
         "Matched across ranks. Times are of one rank, on average.",
         report.collectives,
         {"Collective": lambda x: x.name, "Group": lambda x: x.group or "-"},
-        ("calls", "size_bytes", "transfer_s", "waiting_s"),
-        "waiting_s",
+        ("waiting_s", "calls", "size_bytes", "transfer_s"),
     )
     yield from _table(
         "Waiting by rank",
         "In the collectives that were matched.",
         report.rank_waits,
         {"Rank": lambda x: str(x.rank)},
-        ("times_last", "delay_s", "waiting_s", "transfer_s"),
-        "delay_s",
+        ("delay_s", "times_last", "waiting_s", "transfer_s"),
     )
 
 
 def _of_operators(source: RunReport | TraceSummary, about: str) -> Iterator[Table]:
-    on_device = any(each.self_device_s for each in source.operators)
+
     names: dict[str, Callable[[Any], str]] = {"Operator": lambda x: x.name}
     if any(each.group for each in source.operators):
         names["Group"] = lambda x: x.group or "-"
@@ -130,16 +129,14 @@ def _of_operators(source: RunReport | TraceSummary, about: str) -> Iterator[Tabl
         f"{about}Self time leaves out the operators that each calls.",
         source.operators,
         names,
-        _OPERATOR_KEYS,
-        "self_device_s" if on_device else "self_s",
+        (main_operator_key(source.operators), *_OPERATOR_KEYS),
     )
     yield from _table(
         "Kernels",
         f"{about}Names are shortened; the pointer and the exports show them in full.",
         source.kernels,
         {"Kernel": lambda x: x.short_name, "Launched by": lambda x: x.operator or "-"},
-        ("calls", "total_s"),
-        "total_s",
+        ("total_s", "calls"),
     )
     yield from _modules(source.modules, f"{about}All but self time include the modules inside.")
 
@@ -152,9 +149,9 @@ def _modules(modules: list[Module], about: str) -> Iterator[Table]:
         own = each.path.removeprefix(f"{each.parent}.") if each.parent else each.path
         return ".".join(each.path.split(".")[-2:]) if own.isdecimal() else own
 
-    for table in _table("Modules", about, shown, {"Module": name}, _MODULE_KEYS, "self_s", False):
+    for table in _table("Modules", about, shown, {"Module": name}, _MODULE_KEYS, sorts=False):
         rows = [
-            row._replace(depth=depth, whole_name=fitted(each.path, 4 * _MAX_NAME))
+            row._replace(depth=depth, whole_name=fitted(each.path, _MAX_WHOLE_NAME))
             for row, (each, depth) in zip(table.rows, tree, strict=True)
         ]
         yield table._replace(rows=rows, left_out=len(modules) - len(shown), is_tree=True)
@@ -166,12 +163,15 @@ def _table(
     items: Sequence[Any],
     texts: dict[str, Callable[[Any], str]],
     keys: Sequence[str],
-    main: str,
     sorts: bool = True,
 ) -> Iterator[Table]:
-    """None without items. Columns without figures are left out."""
+    """One table, or none without items. It is sorted by the first key's figure.
+
+    Other columns are left out if they have no figures.
+    """
     if not items:
         return
+    main = keys[0]
     shown = sorted(items, key=lambda x: -(getattr(x, main) or 0))[:_MAX_ROWS] if sorts else items
     keys = [main, *(x for x in keys if x != main and any(getattr(each, x) for each in shown))]
     largest = max(getattr(each, main) or 0 for each in shown) or 1
@@ -180,7 +180,7 @@ def _table(
             [fitted(text(each), _MAX_NAME) for text in texts.values()],
             [(cell(each, key), getattr(each, key)) for key in keys],
             (getattr(each, main) or 0) / largest,
-            fitted(each.name, 4 * _MAX_NAME) if hasattr(each, "short_name") else "",
+            fitted(each.name, _MAX_WHOLE_NAME) if hasattr(each, "short_name") else "",
         )
         for each in shown
     ]

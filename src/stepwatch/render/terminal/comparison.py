@@ -7,8 +7,8 @@ from typing import TextIO
 from rich.text import Text
 
 from stepwatch.analysis.schema.comparison import Change, Comparison, Side, StepChange
+from stepwatch.render.columns import fitted
 from stepwatch.render.terminal.layout import Layout, page
-from stepwatch.render.widths import fitted
 from stepwatch.system.text import plain
 from stepwatch.system.units import counted, duration
 
@@ -21,7 +21,7 @@ _TITLES = {
     "kernels": "Kernel, a step",
 }
 _WORTH_A_ROW = 0.005  # of the table's time
-_MAX_NAME = 120
+_MAX_NAME = 120  # characters of a name in Markdown, so that a generated one can't bloat a comment
 
 _Table = tuple[list[str], list[list[str]], int]  # titles, rows, and how many are left out
 
@@ -129,7 +129,7 @@ def _grid(titles: list[str], rows: list[list[str]], alignment: str) -> str:
 
 
 def _code(text: str, in_table: bool = False) -> str:
-    """Nothing is markup there, nor a link or a mention."""
+    """Text as Markdown code, in which nothing is markup, a link or a mention."""
     text = fitted(plain(text), _MAX_NAME).strip() or "''"
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     padding = " " * ("`" in text)
@@ -138,7 +138,7 @@ def _code(text: str, in_table: bool = False) -> str:
 
 
 def _prose(text: str) -> str:
-    """Our sentences hold users' names, so any word that is not plain becomes code."""
+    """A sentence as Markdown. It may hold users' names, so any unusual word becomes code."""
     is_plain = re.compile(r"\(?(?:[A-Za-z][A-Za-z']*|\d[\d.,]*%?)[.,:)]{0,2}").fullmatch
     words = [word if is_plain(word) else _in_code(word) for word in plain(text).split()]
     return " ".join(words)

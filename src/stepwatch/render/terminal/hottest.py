@@ -10,18 +10,23 @@ from rich.text import Text
 from stepwatch.analysis.naming import located, place_of
 from stepwatch.analysis.schema.parts import HotLine, WorkerLine
 from stepwatch.analysis.schema.run import RunReport, is_on_device
+from stepwatch.render.columns import fitted, padded
 from stepwatch.render.terminal.layout import LABEL_WIDTH, WIDTH, Layout
-from stepwatch.render.widths import fitted, padded
 
-_FUNCTIONS, _LINES = 3, 3  # in a phase, and in a function
+_FUNCTIONS = 3  # in a phase, which are shown even if they are small
+_LINES = 3  # likewise, in a function
 _LARGE_SHARE = 0.05  # from which a row is shown beyond those
-_HOT_SHARE = 0.02
-_MOSTLY = 0.5
-_SHARE_WIDTH, _MIN_CALL_WIDTH, _FILE_WIDTH = 6, 18, 30
+_HOT_SHARE = 0.02  # of the loop, under which no row is worth its line
+_MOSTLY = 0.5  # of a line's time, from which one call is named beside it
+_SHARE_WIDTH = 6  # columns, for "100%" and a gap
+_MIN_CALL_WIDTH = 18  # columns that the main call keeps, however long the places are
+_FILE_WIDTH = 30  # columns at most for the file, in a place that has to be cut
 _ROOM = WIDTH - LABEL_WIDTH - _SHARE_WIDTH
 
 
 class HotRow(NamedTuple):
+    """One row of the table: a line or a function, its share, and its main call."""
+
     place: str
     share: float
     calls: Sequence[str] = ()  # ways to say it, the fullest first
@@ -44,7 +49,7 @@ def row_of(line: HotLine | WorkerLine, place: str = "") -> HotRow:
 
 
 def _rows(lines: Sequence[HotLine | WorkerLine]) -> list[HotRow]:
-    """A function that is spread over several lines has a row too, which names none of them."""
+    """The rows of these lines. A function that is spread over several has a row of its own too."""
     functions: dict[tuple[str, str], list[HotLine | WorkerLine]] = {}
     for line in lines:
         functions.setdefault((line.function, line.file), []).append(line)
@@ -98,7 +103,7 @@ def _is_dotted(call: str) -> bool:
 
 
 def _shortened(place: str, width: int) -> str:
-    """The function's name gives way before the file's does."""
+    """A place cut to a width. The function's name gives way before the file's does."""
     name, bracket, file = place.partition(" (")
     if not bracket or cell_len(place) <= width:
         return place

@@ -1,4 +1,4 @@
-"""Lines of 80 columns, in an encoding that the terminal has."""
+"""Lays out the terminal's text: 80 columns, wrapped lines and tables, in the stream's encoding."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -8,15 +8,18 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from stepwatch.render.widths import padded
+from stepwatch.render.columns import padded
 from stepwatch.system.text import plain
 
-WIDTH: Final = 80
-LABEL_WIDTH: Final = 11
-ROWS: Final = 10
+WIDTH: Final = 80  # columns, which any terminal or log has
+LABEL_WIDTH: Final = 11  # columns, which hold the longest label, "Peak memory"
+ROWS: Final = 10  # in a table, unless `--rows` says otherwise
+_MIN_NAME_WIDTH = 8  # columns that a table's names keep, even if the line grows too long
 
 
 class Layout:
+    """Makes the lines of a report, with users' text made safe for the terminal."""
+
     def __init__(self, console: Console, encoding: str) -> None:
         self._console, self._encoding = console, encoding
         self.block = "█" if encoding.lower().startswith("utf") else "#"
@@ -45,12 +48,12 @@ class Layout:
             yield Text(f"... and {count:,} more, which {flag} lists")
 
     def table(self, titles: list[str], rows: list[list[str]], left: int = 1) -> Iterator[Text]:
-        """The first column is made safe, and takes the room that the others leave."""
+        """A table whose first column is made safe, and takes the room that the others leave."""
         if not rows:
             return
         widths = [2 + max(map(cell_len, column)) for column in zip(titles, *rows, strict=True)][1:]
         for index, (name, *cells) in enumerate([titles, *rows]):
-            line = padded(self.safe(name), max(8, WIDTH - sum(widths)))
+            line = padded(self.safe(name), max(_MIN_NAME_WIDTH, WIDTH - sum(widths)))
             for at, (cell, width) in enumerate(zip(cells, widths, strict=True), 1):
                 line += "  " + padded(cell, width - 2) if at < left else cell.rjust(width)
             yield Text(line, "" if index else "bold")
@@ -59,7 +62,10 @@ class Layout:
 def page(
     sections: Callable[[Layout], Iterable[Iterable[Text]]], for_stream: TextIO | None = None
 ) -> str:
-    """In the stream's encoding, and in colour if that is a terminal. Nothing is written to it."""
+    """Sections as one text, in the stream's encoding and in colour if that is a terminal.
+
+    Nothing is written to the stream.
+    """
     encoding = getattr(for_stream, "encoding", None) or "utf-8"
     written = io.StringIO()
     console = Console(
@@ -75,7 +81,7 @@ def page(
 
 
 def spaced(sections: Iterable[Iterable[Text]]) -> list[Text]:
-    """With an empty line between each two that hold any."""
+    """The lines of these sections, with an empty line between each two that hold any."""
     lines: list[Text] = []
     for section in filter(None, map(list, sections)):
         lines += [Text(), *section]

@@ -16,21 +16,21 @@ from stepwatch.analysis.schema.run import (
     is_on_device,
     shown_stages,
 )
+from stepwatch.render.columns import padded
 from stepwatch.render.phases import table_of
 from stepwatch.render.terminal.findings import bound, verdict
 from stepwatch.render.terminal.hottest import hottest_lines
 from stepwatch.render.terminal.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
-from stepwatch.render.terminal.phases import phase_lines
-from stepwatch.render.terminal.trace_tables import kernel_table, module_table, operator_table
-from stepwatch.render.widths import padded
+from stepwatch.render.terminal.tables import kernel_table, module_table, operator_table, phase_lines
 from stepwatch.render.wording import command_of, status_of
 from stepwatch.store.folder import PAGE_NAME
 from stepwatch.store.records import SANITY_CHECK
 from stepwatch.system.locations import is_url
 from stepwatch.system.units import count, counted, duration, figure, flop_count, size
 
-_LARGEST_SPANS = 10
 _STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
+_SHOWN_OUTLIERS = 5  # ranks, and operators or modules that grew, which keeps those sections short
+_SHOWN_PROFILES = 3  # files that are named, which fit a line or two
 
 
 def run_text(
@@ -42,112 +42,10 @@ def run_text(
 ) -> str:
     def sections(layout: Layout) -> Iterator[Iterator[Text]]:
         for each in shown_stages(report):
-            yield from _Page(each, layout).sections(sort_by, rows)
-        yield _Page(report, layout).files(has_page)
+            yield from _sections(each, layout, sort_by, rows)
+        yield _files(report, layout, has_page)
 
     return page(sections, for_stream)
-
-
-class _Page:
-    def __init__(self, report: RunReport, layout: Layout) -> None:
-        self._report, self._layout = report, layout
-
-    def sections(self, sort_by: str | None, rows: int) -> list[Iterator[Text]]:
-        report, layout = self._report, self._layout
-        return [
-            heading(report, layout),
-            chain(bound(report, layout), verdict(report.verdict, report.findings, layout)),
-            self._steps(),
-            phase_lines(table_of(report.phases), layout),
-            rank_spread(report, layout),
-            hottest_lines(report, layout),
-            self._spans(),
-            *window_sections(report, layout, sort_by, rows),
-            self._resources(),
-            layout.notes(report.notes),
-        ]
-
-    def files(self, has_page: bool) -> Iterator[Text]:
-        saved = [os.path.basename(each.path) for each in self._report.function_profiles]
-        if saved:
-            more = f", and {len(saved) - 3:,} more" * (len(saved) > 3)
-            yield from self._layout.labelled("Profiles", ", ".join(saved[:3]) + more)
-        folder = _short_path(self._report.run.path)
-        yield from self._layout.labelled("Run folder", folder)
-        if has_page:
-            yield from self._layout.labelled("Page", f"{folder.rstrip('/')}/{PAGE_NAME}")
-
-    def _steps(self) -> Iterator[Text]:
-        report, steps = self._report, self._report.steps
-        if steps.count:
-            parts = [counted(steps.count, "step"), counted(steps.updates, "update")]
-            if report.stage and not steps.updates:
-                del parts[1]
-            if steps.validation_batches:
-                parts.append(counted(steps.validation_batches, "validation batch", "es"))
-            per_rank = " per rank" if report.ranks > 1 else ""
-            yield from self._layout.labelled("Steps", ", ".join(parts) + per_rank)
-        if steps.median_s is not None and steps.p95_s is not None:
-            typical = f"median {duration(steps.median_s)}, p95 {duration(steps.p95_s)}"
-            if steps.samples_per_s:
-                typical += f"; {figure(steps.samples_per_s)} samples/s"
-            if steps.tokens_per_s:
-                typical += f"; {figure(steps.tokens_per_s)} tokens/s"
-            yield from self._layout.labelled("Step time", typical)
-        if steps.warmup_count:
-            warmup = f"{counted(steps.warmup_count, 'step')} in {duration(steps.warmup_s)}"
-            yield from self._layout.labelled("Warm-up", f"{warmup}, left out of step time")
-        if steps.window_count:
-            slowed = counted(steps.window_count, "step")
-            slowed += ", left out of step time and findings but not of phases"
-            yield from self._layout.labelled("In windows", slowed)
-        if report.loop_s:
-            times = f"{duration(report.loop_s)}, after {duration(report.startup_s)} of start-up"
-            yield from self._layout.labelled("Loop", times)
-        for check in (each for each in report.other_stages if each.stage == SANITY_CHECK):
-            batches = f"{counted(check.steps.count, 'batch', 'es')} in {duration(check.loop_s)}"
-            yield from self._layout.labelled("Sanity", f"{batches}, as part of start-up")
-
-    def _spans(self) -> Iterator[Text]:
-        spans = self._report.spans
-        if not spans:
-            return
-        titles = {"Total": "total_s", "Self": "self_s", "Median": "median_s", "Max": "max_s"}
-        if is_on_device(self._report):  # the other figures hold its waiting too
-            spans, titles = sorted(spans, key=lambda x: -x.host_s), {"Host": "host_s"}
-        elif self._report.stage:  # a trainer's nest deeply, and have long names
-            spans, titles = sorted(spans, key=lambda x: -x.self_s), dict(list(titles.items())[:2])
-        shown = spans[:_LARGEST_SPANS]
-        calls_width = max(7, *(len(count(span.calls)) + 2 for span in shown))
-        name_width = WIDTH - calls_width - len(titles) * 10
-        columns = "".join(f"{title:>10}" for title in titles)
-        yield Text(f"{'Span':<{name_width}}{'Calls':>{calls_width}}{columns}", "bold")
-        for span in shown:
-            yield Text(
-                padded(self._layout.safe(span.name), name_width)
-                + f"{count(span.calls):>{calls_width}}"
-                + "".join(f"{duration(getattr(span, key)):>10}" for key in titles.values())
-            )
-        yield from self._layout.more(len(spans) - len(shown))
-
-    def _resources(self) -> Iterator[Text]:
-        used = self._report.resources
-        if not used:
-            return
-        process = _usage(used.cpu_cores, used.memory_bytes)
-        if used.read_bytes:
-            process += f"; {size(used.read_bytes)} read from disk"
-        yield from self._layout.labelled("Process", process)
-        if used.workers:
-            workers = _usage(used.worker_cpu_cores, used.worker_memory_bytes)
-            yield from self._layout.labelled("Workers", f"{used.workers}, together {workers}")
-        if used.device_memory_bytes is not None:
-            parts = [f"peak memory {size(used.device_memory_bytes)}"]
-            if used.device_utilization is not None and self._report.device_busy_share is None:
-                parts.insert(0, f"{used.device_utilization:.0%} utilisation")
-            if used.allocator_retries:
-                parts.append(f"allocator retries {used.allocator_retries:,}")
-            yield from self._layout.labelled("Device", ", ".join(parts))
 
 
 def heading(report: RunReport, layout: Layout) -> Iterator[Text]:
@@ -159,22 +57,61 @@ def heading(report: RunReport, layout: Layout) -> Iterator[Text]:
     )
 
 
-def _usage(cores: float | None, memory_bytes: int) -> str:
-    memory = f"peak memory {size(memory_bytes)}"
-    return memory if cores is None else f"{cores:.1f} CPU cores, {memory}"
+def rank_table(title: str, ranks: list[Outlier], layout: Layout) -> Iterator[Text]:
+    cells = [[f"{x.rank} on {x.host}", duration(x.work_s), duration(x.sync_s)] for x in ranks]
+    return layout.table([title, "Work", "Waiting"], cells)
 
 
-def _short_path(path: str) -> str:
-    try:
-        return path if is_url(path) else min(path, os.path.relpath(path), key=len)
-    except (OSError, ValueError):
-        return path
+def _sections(
+    report: RunReport, layout: Layout, sort_by: str | None, rows: int
+) -> list[Iterator[Text]]:
+    return [
+        heading(report, layout),
+        chain(bound(report, layout), verdict(report.verdict, report.findings, layout)),
+        _steps(report, layout),
+        phase_lines(table_of(report.phases), layout),
+        _rank_spread(report, layout),
+        hottest_lines(report, layout),
+        _spans(report, layout),
+        *_window_sections(report, layout, sort_by, rows),
+        _resources(report, layout),
+        layout.notes(report.notes),
+    ]
 
 
-_SHOWN = 5
+def _steps(report: RunReport, layout: Layout) -> Iterator[Text]:
+    steps = report.steps
+    if steps.count:
+        parts = [counted(steps.count, "step"), counted(steps.updates, "update")]
+        if report.stage and not steps.updates:
+            del parts[1]
+        if steps.validation_batches:
+            parts.append(counted(steps.validation_batches, "validation batch", "es"))
+        per_rank = " per rank" if report.ranks > 1 else ""
+        yield from layout.labelled("Steps", ", ".join(parts) + per_rank)
+    if steps.median_s is not None and steps.p95_s is not None:
+        typical = f"median {duration(steps.median_s)}, p95 {duration(steps.p95_s)}"
+        if steps.samples_per_s:
+            typical += f"; {figure(steps.samples_per_s)} samples/s"
+        if steps.tokens_per_s:
+            typical += f"; {figure(steps.tokens_per_s)} tokens/s"
+        yield from layout.labelled("Step time", typical)
+    if steps.warmup_count:
+        warmup = f"{counted(steps.warmup_count, 'step')} in {duration(steps.warmup_s)}"
+        yield from layout.labelled("Warm-up", f"{warmup}, left out of step time")
+    if steps.window_count:
+        slowed = counted(steps.window_count, "step")
+        slowed += ", left out of step time and findings but not of phases"
+        yield from layout.labelled("In windows", slowed)
+    if report.loop_s:
+        times = f"{duration(report.loop_s)}, after {duration(report.startup_s)} of start-up"
+        yield from layout.labelled("Loop", times)
+    for check in (each for each in report.other_stages if each.stage == SANITY_CHECK):
+        batches = f"{counted(check.steps.count, 'batch', 'es')} in {duration(check.loop_s)}"
+        yield from layout.labelled("Sanity", f"{batches}, as part of start-up")
 
 
-def rank_spread(report: RunReport, layout: Layout) -> Iterator[Text]:
+def _rank_spread(report: RunReport, layout: Layout) -> Iterator[Text]:
     if not (spread := report.rank_spread):
         return
 
@@ -183,22 +120,40 @@ def rank_spread(report: RunReport, layout: Layout) -> Iterator[Text]:
 
     titles = ["A step, across ranks", "Least", "Median", "p95", "Most"]
     yield from layout.table(titles, [row("work", spread.work_s), row("waiting", spread.sync_s)])
-    yield from rank_table("Ranks with the most work", spread.outliers[:_SHOWN], layout)
-    yield from layout.more(len(spread.outliers) - _SHOWN)
+    yield from rank_table("Ranks with the most work", spread.outliers[:_SHOWN_OUTLIERS], layout)
+    yield from layout.more(len(spread.outliers) - _SHOWN_OUTLIERS)
 
 
-def rank_table(title: str, ranks: list[Outlier], layout: Layout) -> Iterator[Text]:
-    cells = [[f"{x.rank} on {x.host}", duration(x.work_s), duration(x.sync_s)] for x in ranks]
-    return layout.table([title, "Work", "Waiting"], cells)
+def _spans(report: RunReport, layout: Layout) -> Iterator[Text]:
+    spans = report.spans
+    if not spans:
+        return
+    titles = {"Total": "total_s", "Self": "self_s", "Median": "median_s", "Max": "max_s"}
+    if is_on_device(report):  # the other figures hold its waiting too
+        spans, titles = sorted(spans, key=lambda x: -x.host_s), {"Host": "host_s"}
+    elif report.stage:  # a trainer's nest deeply, and have long names
+        spans, titles = sorted(spans, key=lambda x: -x.self_s), dict(list(titles.items())[:2])
+    shown = spans[:ROWS]
+    calls_width = max(7, *(len(count(span.calls)) + 2 for span in shown))
+    name_width = WIDTH - calls_width - len(titles) * 10
+    columns = "".join(f"{title:>10}" for title in titles)
+    yield Text(f"{'Span':<{name_width}}{'Calls':>{calls_width}}{columns}", "bold")
+    for span in shown:
+        yield Text(
+            padded(layout.safe(span.name), name_width)
+            + f"{count(span.calls):>{calls_width}}"
+            + "".join(f"{duration(getattr(span, key)):>10}" for key in titles.values())
+        )
+    yield from layout.more(len(spans) - len(shown))
 
 
-def window_sections(
+def _window_sections(
     report: RunReport, layout: Layout, sort_by: str | None, rows: int
 ) -> list[Iterator[Text]]:
     if not report.windows.requested:
         return []
     return [
-        _overview(report.windows, layout),
+        _windows(report.windows, layout),
         _slowdown(report.windows, layout),
         operator_table(report.operators, layout, sort_by, rows),
         module_table(report.modules, layout, rows),
@@ -206,14 +161,12 @@ def window_sections(
     ]
 
 
-def _overview(windows: Windows, layout: Layout) -> Iterator[Text]:
+def _windows(windows: Windows, layout: Layout) -> Iterator[Text]:
     text = f"{windows.captured:,} captured of {windows.requested:,} requested"
     if windows.kept:
-        which = "The tables below add up " + (
-            f"the {len(windows.kept):,} that are kept, with "
-            if len(windows.kept) < windows.captured
-            else ""
-        )
+        which = "The tables below add up "
+        if len(windows.kept) < windows.captured:
+            which += f"the {len(windows.kept):,} that are kept, with "
         steps = sum(each.steps for each in windows.kept)
         text += f", which stalled training for {duration(windows.stall_s)}. "
         text += which + (f"{counted(steps, 'step')}." if steps else "all that was recorded.")
@@ -240,5 +193,49 @@ def _slowdown(windows: Windows, layout: Layout) -> Iterator[Text]:
 
     for title, changes in (("Operator", slowdown.operators), ("Module", slowdown.modules)):
         yield from layout.table(
-            [f"{title}s that grew, a step", "Normal", "Slow"], list(map(row, changes[:_SHOWN]))
+            [f"{title}s that grew, a step", "Normal", "Slow"],
+            list(map(row, changes[:_SHOWN_OUTLIERS])),
         )
+
+
+def _resources(report: RunReport, layout: Layout) -> Iterator[Text]:
+    used = report.resources
+    if not used:
+        return
+    process = _usage(used.cpu_cores, used.memory_bytes)
+    if used.read_bytes:
+        process += f"; {size(used.read_bytes)} read from disk"
+    yield from layout.labelled("Process", process)
+    if used.workers:
+        workers = _usage(used.worker_cpu_cores, used.worker_memory_bytes)
+        yield from layout.labelled("Workers", f"{used.workers}, together {workers}")
+    if used.device_memory_bytes is not None:
+        parts = [f"peak memory {size(used.device_memory_bytes)}"]
+        if used.device_utilization is not None and report.device_busy_share is None:
+            parts.insert(0, f"{used.device_utilization:.0%} utilisation")
+        if used.allocator_retries:
+            parts.append(f"allocator retries {used.allocator_retries:,}")
+        yield from layout.labelled("Device", ", ".join(parts))
+
+
+def _usage(cores: float | None, memory_bytes: int) -> str:
+    memory = f"peak memory {size(memory_bytes)}"
+    return memory if cores is None else f"{cores:.1f} CPU cores, {memory}"
+
+
+def _files(report: RunReport, layout: Layout, has_page: bool) -> Iterator[Text]:
+    saved = [os.path.basename(each.path) for each in report.function_profiles]
+    if saved:
+        more = f", and {len(saved) - _SHOWN_PROFILES:,} more" * (len(saved) > _SHOWN_PROFILES)
+        yield from layout.labelled("Profiles", ", ".join(saved[:_SHOWN_PROFILES]) + more)
+    folder = _short_path(report.run.path)
+    yield from layout.labelled("Run folder", folder)
+    if has_page:
+        yield from layout.labelled("Page", f"{folder.rstrip('/')}/{PAGE_NAME}")
+
+
+def _short_path(path: str) -> str:
+    try:
+        return path if is_url(path) else min(path, os.path.relpath(path), key=len)
+    except (OSError, ValueError):
+        return path

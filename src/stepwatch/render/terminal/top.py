@@ -1,4 +1,4 @@
-"""The live view, in as many lines as the terminal has."""
+"""The screen of `stepwatch top`, in as many lines as the terminal has."""
 
 from collections.abc import Iterator
 
@@ -6,36 +6,45 @@ from rich.text import Text
 
 from stepwatch.analysis.naming import in_its_file
 from stepwatch.analysis.reports.live import LiveReport
+from stepwatch.render.columns import fitted
 from stepwatch.render.phases import table_of
 from stepwatch.render.terminal.findings import bound, evidence_and_advice
 from stepwatch.render.terminal.hottest import row_of
 from stepwatch.render.terminal.layout import WIDTH, Layout, spaced
-from stepwatch.render.terminal.phases import phase_lines
 from stepwatch.render.terminal.run import heading, rank_table
-from stepwatch.render.widths import fitted
+from stepwatch.render.terminal.tables import phase_lines
 from stepwatch.render.wording import title_of
 from stepwatch.system.units import duration, figure
 
-_MOST_ROWS, _WORTH_A_ROW = 8, 0.01
-_CALL_WIDTH = 22
+_MOST_ROWS = 8  # in a section, from which they are cut until the screen fits
+_WORTH_A_ROW = 0.01  # of the loop, under which a share rounds to next to nothing
+_CALL_WIDTH = 22  # columns for a line's main call, which leave room for its place
 _LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-=+*%#"
+_MAX_FINDINGS = 3  # as in the report
+_SILENT_S = 5  # with no new step, which is longer than a run takes to write its latest ones
+_SILENT_STEPS = 5  # times the p95 step, which a slow step does not explain
+_SLOW_PACE = 0.1  # steps a second, under which two decimals would show too few digits
+_TOP_OF_BARS = 2  # times the p95 step, so that usual steps reach about half the height
+_WORKER_LINES = 2  # that are shown while the loop waits for input
 
 
 def top_lines(
     live: LiveReport, layout: Layout, height: int | None, silent_s: float = 0
 ) -> list[Text]:
-    """`silent_s` is for how long no step has been added."""
+    """The screen's lines. `silent_s` is for how long no step has been added."""
+    head = [
+        *heading(live.report, layout),
+        *bound(live.report, layout),
+        *_pace(live, layout, silent_s),
+    ]
     for rows in range(_MOST_ROWS, 0, -1):
+        slowest = live.slowest_ranks[: max(2, rows - 2)]
         sections = [
-            [
-                *heading(live.report, layout),
-                *bound(live.report, layout),
-                *_pace(live, layout, silent_s),
-            ],
+            head,
             list(_findings(live, layout, rows)),
             list(_phases(live, layout, rows)),
             list(_lines(live, layout, rows)),
-            list(_ranks(live, layout, rows)),
+            list(rank_table("Slowest ranks, a step", slowest, layout)),
         ]
         if len(lines := spaced(sections)) <= (height or len(lines)):
             return lines
@@ -47,17 +56,18 @@ def _pace(live: LiveReport, layout: Layout, silent_s: float) -> Iterator[Text]:
     if not (live.steps_per_s and steps.count):
         yield from layout.labelled("Steps", "None so far.")
         return
-    pace = figure(live.steps_per_s) if live.steps_per_s >= 0.1 else f"{live.steps_per_s:.2g}"
+    pace = figure(live.steps_per_s) if live.steps_per_s >= _SLOW_PACE else f"{live.steps_per_s:.2g}"
     text = f"{live.steps:,} so far. In the last {duration(report.loop_s)}: {pace} steps/s"
     for rate, unit in ((steps.samples_per_s, "samples"), (steps.tokens_per_s, "tokens")):
         text += f", {figure(rate)} {unit}/s" if rate else ""
     yield from layout.labelled("Steps", text)
     if steps.median_s is not None and steps.p95_s is not None:
         text = f"median {duration(steps.median_s)}, p95 {duration(steps.p95_s)}"
-        if report.status == "running" and silent_s > max(5, 5 * steps.p95_s):
+        if report.status == "running" and silent_s > max(_SILENT_S, _SILENT_STEPS * steps.p95_s):
             text += f". No new step for {duration(silent_s)}"
         yield from layout.labelled("Step time", text)
-        levels, top_s = _LEVELS if layout.block in _LEVELS else _ASCII_LEVELS, 2 * steps.p95_s
+        levels = _LEVELS if layout.block in _LEVELS else _ASCII_LEVELS
+        top_s = _TOP_OF_BARS * steps.p95_s
         bars = (levels[min(len(levels) - 1, int(x / top_s * len(levels)))] for x in live.step_s)
         yield from layout.labelled("", "".join(bars) if top_s else "")
 
@@ -66,7 +76,7 @@ def _findings(live: LiveReport, layout: Layout, rows: int) -> Iterator[Text]:
     findings = live.report.findings
     if not findings:
         yield from layout.labelled("Verdict", live.report.verdict)
-    for number, finding in enumerate(findings[: min(3, rows)], 1):
+    for number, finding in enumerate(findings[: min(_MAX_FINDINGS, rows)], 1):
         place = f", in {in_its_file(finding.where)}" if finding.where else ""
         yield Text(fitted(layout.safe(f"{number}. {title_of(finding)}{place}"), WIDTH), "bold")
         if rows > 2 * number + 1:
@@ -83,13 +93,9 @@ def _lines(live: LiveReport, layout: Layout, rows: int) -> Iterator[Text]:
     report = live.report
     hot = [(row_of(x), x.phase) for x in report.lines[:rows] if x.share >= _WORTH_A_ROW]
     waits = any(each.kind == "input" for each in report.findings)
-    hot += [(row_of(x), "in workers") for x in report.worker_lines[: 2 * waits]]
+    hot += [(row_of(x), "in workers") for x in report.worker_lines[: _WORKER_LINES * waits]]
     cells = [
         [x.place, fitted(layout.safe("".join(x.calls[-1:])), _CALL_WIDTH), phase, f"{x.share:.0%}"]
         for x, phase in hot
     ]
     return layout.table(["Hottest lines", "Mostly in", "Phase", "Share"], cells, left=3)
-
-
-def _ranks(live: LiveReport, layout: Layout, rows: int) -> Iterator[Text]:
-    return rank_table("Slowest ranks, a step", live.slowest_ranks[: max(2, rows - 2)], layout)

@@ -7,21 +7,21 @@ from typing import TextIO
 from rich.text import Text
 
 from stepwatch.analysis.schema.trace import Device, TraceReport, TraceSummary
+from stepwatch.render.columns import cell, fitted, time_cell
 from stepwatch.render.phases import table_of
 from stepwatch.render.terminal.findings import verdict
 from stepwatch.render.terminal.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
-from stepwatch.render.terminal.phases import phase_lines
-from stepwatch.render.terminal.trace_tables import (
+from stepwatch.render.terminal.tables import (
     copy_table,
     kernel_table,
     module_table,
     operator_table,
+    phase_lines,
 )
-from stepwatch.render.widths import fitted
 from stepwatch.render.wording import device_parts, peak_place, subject_of
 from stepwatch.system.units import count, counted, duration, flop_count, percent, size
 
-_HOLDERS = 3
+_HOLDERS = 3  # operators that are named beside a peak of memory
 
 
 def trace_text(
@@ -31,7 +31,7 @@ def trace_text(
     sort_by: str | None = None,
     rows: int = ROWS,
 ) -> str:
-    """`total` is the sum of the report's traces."""
+    """The report as text. `total` is the sum of its traces."""
 
     def sections(layout: Layout) -> list[Iterator[Text]]:
         return [
@@ -84,7 +84,7 @@ def _traces(report: TraceReport, layout: Layout, limit: int) -> Iterator[Text]:
             os.path.basename(each.file),
             "-" if each.rank is None else str(each.rank),
             count(each.steps),
-            "-" if each.median_step_s is None else duration(each.median_step_s),
+            time_cell(each.median_step_s),
             *([_share(each.device.compute_s, each.device) if each.device else "-"] * on_device),
         ]
         for each in shown
@@ -112,7 +112,7 @@ def _collectives(report: TraceReport, layout: Layout, limit: int) -> Iterator[Te
         [
             each.name + f" (group {each.group})" * has_groups,
             count(each.calls),
-            "-" if each.size_bytes is None else size(each.size_bytes),
+            cell(each, "size_bytes"),
             duration(each.transfer_s),
             duration(each.waiting_s),
             "-" if each.last_rank is None else f"rank {each.last_rank}",

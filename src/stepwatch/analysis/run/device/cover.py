@@ -1,4 +1,4 @@
-"""Divides the host's time by what the device had to do meanwhile, sample by sample."""
+"""Divides the host's time by whether the device had a backlog meanwhile, sample by sample."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,14 +13,15 @@ from stepwatch.analysis.stacks import Stack
 from stepwatch.store.rows import PHASES
 
 _EXPOSED, _DRAINING, _BEHIND = range(3)
-_ENOUGH = 3  # samples in timed steps, for a stack's others to go by them
+_MIN_PLACED_SAMPLES = 3  # of a stack in timed steps, for its other samples to go by them
 
 
 @dataclass(frozen=True)
 class HostCover:
-    """A row for each sample, and then one for each phase, with the time that no sample stands for.
+    """The host's time, split by whether the device's backlog of earlier work covered it.
 
-    The totals are exact, by the slices. Samples only say how each is divided.
+    Each column has a row for each sample, and then one for each phase, with the time that no sample
+    stands for. The totals are exact, by the slices. Samples only say how each is divided.
     """
 
     samples: Samples
@@ -31,6 +32,7 @@ class HostCover:
     before_end_s: Floats  # of its slice. NaN outside the timed steps
 
     def rows(self, mask: Mask) -> Mask:
+        """A mask over the samples, as one over all rows."""
         return np.concatenate([mask, np.zeros(len(PHASES), bool)])
 
     def where(self, test: Callable[[Stack], object]) -> Mask:
@@ -63,7 +65,7 @@ class HostCover:
 
 
 def cover_of(timeline: DeviceTimeline, loop: Loop, samples: Samples, is_read: Mask) -> HostCover:
-    """`is_read` are the samples in calls that are known to wait for the device."""
+    """Divide a loop's time. `is_read` marks the samples in calls that wait for the device."""
     slices = timeline.slices
     host_s = np.maximum(0, loop.phase_s - timeline.warmup_s)
     exposed_s = np.minimum(host_s, timeline.by_phase(slices.exposed_s) + timeline.pause_s)
@@ -86,7 +88,7 @@ def cover_of(timeline: DeviceTimeline, loop: Loop, samples: Samples, is_read: Ma
     _, kind = np.unique(samples.stack * len(PHASES) + samples.phase, return_inverse=True)
     counts = np.zeros((len(samples), 3))
     np.add.at(counts, (kind[is_placed], group[is_placed]), 1)
-    is_known = counts.sum(axis=1)[kind] >= _ENOUGH
+    is_known = counts.sum(axis=1)[kind] >= _MIN_PLACED_SAMPLES
     shares[is_known] = counts[kind[is_known]]
     shares[is_placed] = np.eye(3)[group[is_placed]]
     is_warming = (samples.step >= 0) & (samples.step < warmup_count(loop))

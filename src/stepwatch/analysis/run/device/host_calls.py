@@ -21,11 +21,14 @@ _MIN_SAMPLES = 40  # in which the usual share seldom comes to the least by chanc
 _MOST_BACKWARD = 5  # times the forward pass's launching. Recomputing activations comes to 3
 _FAR_AHEAD = 0.25  # of the device's time. A host that takes less has not waited for it
 _STILL_QUEUED = 0.3  # of the backward pass's kernels, which is most of the forward pass's
+# The quantile of the model's samples that stands for its first launch. It is not the median, since
+# a loss can be a module too, and comes after a wait for the model.
+_MODEL_BEGINS = 0.9
 
 
 @dataclass(frozen=True)
 class HostCalls:
-    """Masks over the rows of a `Cover`."""
+    """What the host was doing for the device, as masks over the rows of a `HostCover`."""
 
     plain: Mask  # in no tensor code
     native: Mask  # inside a tensor operation, as opposed to the Python around it
@@ -39,7 +42,7 @@ class HostCalls:
 
 
 def in_native_calls(samples: Samples) -> Mask:
-    """Tensor operations release the GIL, and so does every wait for the device."""
+    """The samples in a tensor operation or a wait for the device, both of which release the GIL."""
     released = ~samples.in_state(State.GIL_HELD)
     usually = ratio(*(np.bincount(samples.stack, x).astype(float) for x in (released, None)))
     found: Mask = released | (usually[samples.stack] >= _MOSTLY_NATIVE)
@@ -47,7 +50,10 @@ def in_native_calls(samples: Samples) -> Mask:
 
 
 def host_calls(timeline: DeviceTimeline, cover: HostCover, passes_idle: bool) -> HostCalls:
-    """`passes_idle` is whether the driver saw no kernel run in most of the two passes' time."""
+    """Sort a loop's samples.
+
+    `passes_idle` is whether the driver saw no kernel run in most of the two passes' time.
+    """
     samples = cover.samples
     released = cover.rows(in_native_calls(samples))
     reads, copies = released & cover.where(calls.reads), released & cover.where(calls.copies)
@@ -74,7 +80,10 @@ def host_calls(timeline: DeviceTimeline, cover: HostCover, passes_idle: bool) ->
 
 
 def _in_working_calls(timeline: DeviceTimeline, cover: HostCover, named: Mask) -> Mask:
-    """A wait is spent in one call, so a line whose other calls take long too is no wait."""
+    """The samples on lines that work, and do not wait.
+
+    A wait is spent in one call, so a line whose other calls take long too is no wait.
+    """
     called = cover.where(calls.called) & ~named
     called_s, line_s = cover.by_line(cover.exposed_s * called), cover.by_line(cover.exposed_s)
     # In a full queue, every call of a line is held up alike.
@@ -123,7 +132,7 @@ def _held_up(
 
 
 def _leading(timeline: DeviceTimeline, cover: HostCover) -> Mask:
-    """Of the lines outside the model, those that lie further from the forward pass's end."""
+    """The forward pass's samples on lines that run before the model's first launch."""
     in_forward, in_model = cover.phase == FORWARD, cover.where(lambda stack: stack.in_model)
     in_model &= ~cover.where(calls.moves_inputs)
     is_placed = in_forward & ~np.isnan(cover.before_end_s)
@@ -133,8 +142,8 @@ def _leading(timeline: DeviceTimeline, cover: HostCover) -> Mask:
         is_queued = queued_s > _STILL_QUEUED * timeline.total_s[BACKWARD] > 0
         outside: Mask = in_forward & ~in_model & ~cover.is_unsampled
         return outside & bool(is_queued)
-    # Not the median, since a loss can be a module too, and comes after a wait for the model.
-    is_earlier = cover.before_end_s > np.quantile(cover.before_end_s[is_placed & in_model], 0.9)
+    model_begins_s = np.quantile(cover.before_end_s[is_placed & in_model], _MODEL_BEGINS)
+    is_earlier = cover.before_end_s > model_begins_s
     # Only exposed time counts, since one line can hold a call before the model's and one after it.
     placed_s = cover.exposed_s * is_placed
     earlier_s, all_s = cover.by_line(placed_s * is_earlier), cover.by_line(placed_s)

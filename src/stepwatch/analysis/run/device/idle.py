@@ -31,14 +31,17 @@ _FORWARD_OF_BACKWARD = 0.5  # a backward pass has two products for each of the f
 
 
 class DeviceIdle(NamedTuple):
-    """For each row of a `Cover`."""
+    """Bounds and a best guess for the device's idle time, for each row of a `HostCover`."""
 
     least_s: Floats
     likely_s: Floats
     most_s: Floats
 
     def adding_up_to(self, total_s: float, first: Floats) -> Floats:
-        """As far as the bounds allow. Of what is added, the rows in `first` get theirs first."""
+        """The guess, moved towards a measured total as far as the bounds allow.
+
+        Of what is added, the rows in `first` get theirs first.
+        """
         idle_s = self.likely_s
         if total_s < idle_s.sum():
             return _towards(idle_s, self.least_s, total_s)

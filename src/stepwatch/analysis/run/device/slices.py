@@ -5,18 +5,21 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, EVALUATION_WORK, Floats, Loop, Mask
+from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Floats, Loop, Mask
 from stepwatch.analysis.run.samples import Indices
 from stepwatch.store.reader import Table, ThreadRows
-from stepwatch.store.rows import FORWARD, HOST_ONLY_PHASES, PHASES, VALIDATION, SliceFlag
+from stepwatch.store.rows import HOST_ONLY_PHASES, PHASES, SliceFlag
 
 # A device that is behind by no more than its last kernel or two has kept up with the host.
-_CAUGHT_UP_S, _CAUGHT_UP_SHARE = 100e-6, 0.03
+_CAUGHT_UP_S = 100e-6
+_CAUGHT_UP_SHARE = 0.03  # of the exposed time, as a longer slice may end in a longer kernel
 
 
 @dataclass(frozen=True)
 class Slices:
-    """Until the device has reached a slice's start, it is busy with earlier work.
+    """Stretches between two edges of phases, each timed on the host and on the device.
+
+    Until the device has reached a slice's start, it is busy with earlier work.
 
     That part of the host's time is *covered*. In the rest, which is *exposed*, the device has only
     what the host has queued in the slice itself, and so may idle.
@@ -47,12 +50,15 @@ class Slices:
 
     @property
     def drains(self) -> Mask:
-        """The device got through its backlog meanwhile, as it must if the host synchronises."""
+        """Where the device got through its backlog, as it must if the host synchronises."""
         return self.backlog_s <= self.host_s + _CAUGHT_UP_S
 
     @property
     def is_exact(self) -> Mask:
-        """Its step found the device idle. Elsewhere the backlog may be longer than is known."""
+        """Where the step found the device idle.
+
+        Elsewhere the backlog may be longer than is known.
+        """
         return np.isin(self.step, self.step[self.backlog_s == 0])
 
     @property
@@ -67,30 +73,24 @@ def slices_of(thread: ThreadRows, loop: Loop) -> Slices:
     middle_ns = rows["start_ns"] + (rows["host_ns"] / 2).astype(np.int64)
     kept = loop.holds(middle_ns) & (rows["phase"] < len(PHASES))
     rows, middle_ns = rows[kept], middle_ns[kept]
-    phase, validating = rows["phase"].astype(np.intp), loop.is_validating(middle_ns)
-    if loop.eval_is_forward:
-        phase[phase == VALIDATION] = FORWARD
-    phase[validating & np.isin(phase, EVALUATION_WORK)] = VALIDATION
+    validating = loop.is_validating(middle_ns)
+    phase = loop.as_reported(rows["phase"].astype(np.intp), validating)
     host_s, backlog_s, device_s = (
         np.maximum(0, rows[name].astype(np.float64)) / 1e9
         for name in ("host_ns", "backlog_ns", "device_ns")
     )
-    step = np.where(validating, -1, _step_at(middle_ns, loop))
+    step = np.where(validating, -1, np.maximum(0, loop.step_at(middle_ns)))
     return Slices(rows["start_ns"], host_s, backlog_s, device_s, phase, rows["flags"], step)
 
 
-def _step_at(times_ns: NDArray[np.int64], loop: Loop) -> Indices:
-    return np.maximum(0, np.searchsorted(loop.step_start_ns, times_ns, side="right") - 1)
-
-
 def _from_totals(rows: Table, loop: Loop) -> Slices:
-    """Early releases stored each timed step's totals, and no backlog.
+    """Slices from the format in which each timed step has its totals, and no backlog.
 
     Each phase becomes a slice, exposed as far as the device may have idled in it.
     """
     times_ns = rows["start_ns"] + CLOCK_SLACK_NS
     kept = loop.holds(rows["start_ns"], CLOCK_SLACK_NS) & ~loop.is_validating(times_ns)
-    rows, steps = rows[kept], _step_at(times_ns[kept], loop)
+    rows, steps = rows[kept], np.maximum(0, loop.step_at(times_ns[kept]))
     device_s, idle_s = np.zeros((2, len(loop.step_s), len(PHASES)))
     np.add.at(device_s, steps, rows["phase_ns"] / 1e9)
     for column, host_only in enumerate(HOST_ONLY_PHASES):

@@ -19,10 +19,14 @@ from stepwatch.store.rows import BACKWARD, DATA, OPTIMIZER, PHASES, VALIDATION, 
 _WHOLE = 0.97  # of a step's time, from which its slices leave nothing out
 _ALIKE = 1.25  # a step up to this much longer than another did the same, more slowly
 _ONE_OFF = 10  # times a validation's long slices, as when its workers start
+_IN_STEP = 0.1  # a step's times on host and device differ by less, if neither ran ahead
+_LONG_SLICES = 0.9  # the quantile of a validation's slices that one-offs are measured against
 
 
 @dataclass(frozen=True)
 class DeviceTimeline:
+    """A loop's time on its device, by step and by phase, with the untimed steps filled in."""
+
     slices: Slices
     weight: Floats  # how many like it each slice stands for
     step_s: Floats  # a row for each step
@@ -34,7 +38,7 @@ class DeviceTimeline:
     knows_backlog: bool
 
     def by_phase(self, seconds: Floats) -> Floats:
-        """From a time for each slice to the loop's totals."""
+        """The loop's totals by phase, from a time for each slice."""
         return np.bincount(self.slices.phase, self.weight * seconds, len(PHASES)).astype(np.float64)
 
     @property
@@ -43,7 +47,7 @@ class DeviceTimeline:
 
     @property
     def steady_s(self) -> Floats:
-        """By phase, after the warm-up."""
+        """The device's time by phase, after the warm-up."""
         return self.total_s - self.warmup_s
 
     @property
@@ -56,7 +60,10 @@ class DeviceTimeline:
 
     @property
     def keeps_up_with_backward(self) -> bool:
-        """Then that pass is all launches, or else it ends in a wait."""
+        """Whether the device has caught up by the end of the backward pass and the optimizer.
+
+        Then that pass is all launches, or else it ends in a wait.
+        """
         return not self.may_end_behind[[BACKWARD, OPTIMIZER]].any()
 
 
@@ -125,9 +132,12 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> DeviceTimeline | None:
 
 
 def _stretch(host_s: Floats, device_s: Floats, like: Indices) -> Floats:
-    """How many times as long each step is as its like, where the device kept in step with that."""
+    """How many times as long each step is as the timed one that stands for it.
+
+    It is 1 unless the device kept in step with the host there.
+    """
     longer = host_s.sum(axis=1) / np.maximum(host_s[like].sum(axis=1), 1e-12)
-    in_step = np.isclose(host_s.sum(axis=1), device_s.sum(axis=1), rtol=0.1)[like]
+    in_step = np.isclose(host_s.sum(axis=1), device_s.sum(axis=1), rtol=_IN_STEP)[like]
     return np.where(in_step & (longer < _ALIKE), np.maximum(longer, 1 / _ALIKE), 1)
 
 
@@ -145,7 +155,7 @@ def _by_step(slices: Slices, seconds: Floats, loop: Loop) -> Floats:
 
 
 def _share_fetches(loop: Loop, host_s: Floats, *tables: Floats) -> None:
-    """Steps that were fetched together share that time evenly on the host, and so here."""
+    """Spread the time of a fetch for several steps over them, as the host's rows do. In place."""
     shared = has(loop.step_flags, RowFlag.SHARED_FETCH) & tables[0].any(axis=1)
     if (total_s := host_s[shared, DATA].sum()) > 0:
         for table in tables:
@@ -153,9 +163,10 @@ def _share_fetches(loop: Loop, host_s: Floats, *tables: Floats) -> None:
 
 
 def _validation_weights(slices: Slices, loop: Loop) -> tuple[Floats, Floats]:
-    """The batches that were not timed lie in gaps of known length between those that were.
+    """How many like it each validation slice stands for, and the time that has no slices.
 
-    Also return the time, by phase, of a validation of which nothing is known.
+    The batches that were not timed lie in gaps of known length between those that were. The second
+    result is by phase, and holds a validation of which nothing is known.
     """
     weight, own = np.ones(len(slices.phase)), slices.phase == VALIDATION
     unsliced_s = np.zeros(len(PHASES))
@@ -166,7 +177,7 @@ def _validation_weights(slices: Slices, loop: Loop) -> tuple[Floats, Floats]:
     gap_s = gap_ns / 1e9 + slices.backlog_s[1:] - slices.end_backlog_s[:-1]
     inside = (slices.step[1:] < 0) & (slices.step[:-1] < 0)
     inside &= loop.is_validating(slices.start_ns[1:] - gap_ns // 2)
-    usual = own & (slices.host_s <= _ONE_OFF * np.quantile(slices.host_s[own], 0.9))
+    usual = own & (slices.host_s <= _ONE_OFF * np.quantile(slices.host_s[own], _LONG_SLICES))
     weight[usual] += max(0.0, gap_s[inside].sum()) / max(slices.device_s[usual].sum(), 1e-12)
     return weight, unsliced_s
 

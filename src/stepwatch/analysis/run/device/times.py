@@ -1,6 +1,7 @@
-"""One loop's times on its device, and the host's time sample by sample."""
+"""A loop's times on its device (busy, idle and waited for), settled by the driver's readings."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,23 +10,30 @@ from stepwatch.analysis.run.device.cover import HostCover, cover_of
 from stepwatch.analysis.run.device.host_calls import HostCalls, host_calls, in_native_calls
 from stepwatch.analysis.run.device.idle import idle_of
 from stepwatch.analysis.run.device.timeline import DeviceTimeline, timeline_of
-from stepwatch.analysis.run.device.utilization import is_shared, utilization_in
 from stepwatch.analysis.run.device.waiting import DeviceWaiting, waiting_of
 from stepwatch.analysis.run.loop import Floats, Loop
 from stepwatch.analysis.run.rank_loops import ProcessLoop, RankLoops
 from stepwatch.analysis.run.samples import Samples, loop_samples
-from stepwatch.analysis.stacks import StackTree
+from stepwatch.analysis.run.steps import warmup_count
 from stepwatch.store.reader import StoredProcess
+from stepwatch.store.records import ResourceReading
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OTHER, PHASES, VALIDATION
 
 # The driver's readings scatter, and leave out the gaps between queued kernels.
 _DRIVERS_ERROR = 0.08
-_ENOUGH_READINGS = 4
+_ENOUGH_READINGS = 4  # of the driver's, so that one from before the loop can't decide alone
+_JUST_AFTER_NS = 50e6  # the driver's period is 1/6 s or more, so such a reading is still the loop's
+_HIGH = 0.8  # the quantile of the readings that chance alone would not hold down
+_OFTEN_SHARED = 0.1  # of the readings. In fewer, another process is too brief to distort the mean
+_SURE_ERRORS = 2  # standard errors, at which the readings and a guess get the same weight
 
 
 @dataclass(frozen=True)
 class DeviceTimes:
-    """`idle_s` and the like have a row for each of the `cover`'s. The rest are by phase."""
+    """One loop's busy and idle time on its device, and the host's waiting for it.
+
+    `idle_s` and the like have a row for each of the `cover`'s. The rest are by phase.
+    """
 
     loop: Loop  # until the device has finished, which the host is taken to wait for
     timeline: DeviceTimeline
@@ -49,13 +57,13 @@ class DeviceTimes:
 
     @property
     def queued_share(self) -> float:
-        """Of the time after the warm-up, that in which the device is known to have had work."""
+        """The share of the time after the warm-up in which the device is known to have had work."""
         steady_s = self.loop.wall_s - self.timeline.warmup_s.sum()
         return max(0.0, float(1 - self.cover.exposed_s.sum() / steady_s))
 
     @property
     def waits_are_doubtful(self) -> bool:
-        """What is taken for waiting may be launches, and only the driver's readings could tell."""
+        """Whether what is taken for waiting may be launches, which only the driver could tell."""
         is_held = (self.calls.is_held & (self.cover.phase == BACKWARD)).any()
         return bool(is_held) and self.timeline.keeps_up_with_backward and not self.is_measured
 
@@ -78,11 +86,11 @@ class DeviceTimes:
         return replace(samples, weight_s=seconds[: len(samples)].copy())
 
     def host_samples(self) -> Samples:
-        """Without the waiting, and without the warm-up, in which that is not known."""
+        """The samples without the host's waiting, or the warm-up, in which that is not known."""
         return self.as_samples(self.own_s)
 
     def paced_loop(self) -> Loop:
-        """With each step as long as it took the device, which the host may run far ahead of."""
+        """The loop with each step as long as it took the device, and not the host."""
         step_s = self.timeline.step_s
         return replace(
             self.loop,
@@ -92,8 +100,22 @@ class DeviceTimes:
         )
 
 
+class _Utilization(NamedTuple):
+    """The share of time in which a kernel ran, as the driver (NVML) read it."""
+
+    mean: float
+    high: float
+    error: float  # the mean's standard one
+    readings: int
+
+    def weighed_against(self, guess: float) -> float:
+        """A guess at the busy share, moved as far as the readings surely differ from it."""
+        gap = self.mean - guess
+        return guess + gap**3 / (gap**2 + (_SURE_ERRORS * self.error) ** 2) if gap else guess
+
+
 def trains_on_the_host(process: StoredProcess) -> bool:
-    """A device is in use, but has never held as much as the weights that are trained."""
+    """Whether a device is in use, but has never held as much as the weights that are trained."""
     peak_bytes = max((each.device_memory_bytes or 0 for each in process.resources), default=0)
     optimizers = process.optimizers
     return bool(optimizers) and all(
@@ -102,14 +124,14 @@ def trains_on_the_host(process: StoredProcess) -> bool:
 
 
 def device_times(each: ProcessLoop) -> DeviceTimes | None:
-    process, loop = each.process, each.loop if len(each.loop.step_s) else each.loop.as_one_step()
+    process, loop = each.process, each.loop.with_a_step()
     if trains_on_the_host(process) or not (timeline := timeline_of(each.thread, loop)):
         return None
-    samples = loop_samples(process, each.thread_number, loop, StackTree(process.stacks))
+    samples = loop_samples(each, loop)
     is_read = in_native_calls(samples) & samples.where(stack_calls.reads)
     cover = cover_of(timeline, loop, samples, is_read)
 
-    shared = is_shared(process.resources, loop)
+    shared = _is_shared(process.resources, loop)
     used = None if shared else utilization_in(process.resources, loop, timeline.tail_s)
     steady_s = loop.wall_s + timeline.tail_s - float(timeline.warmup_s.sum())
     passes_s = float(timeline.steady_s[[FORWARD, BACKWARD]].sum())
@@ -153,7 +175,7 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
 
 
 def on_devices(ranks: RankLoops, devices: list[DeviceTimes | None]) -> RankLoops:
-    """With each loop that has a device on that device's timeline."""
+    """The same ranks, with each loop that has a device on that device's timeline."""
     times = iter(devices)
 
     def paced(each: ProcessLoop) -> ProcessLoop:
@@ -161,3 +183,31 @@ def on_devices(ranks: RankLoops, devices: list[DeviceTimes | None]) -> RankLoops
         return each._replace(loop=device.paced_loop()) if device and len(each.loop.step_s) else each
 
     return replace(ranks, ranks=[list(map(paced, rank)) for rank in ranks.ranks])
+
+
+def _is_shared(records: list[ResourceReading], loop: Loop) -> bool:
+    """Whether another process worked on the device for a good part of the loop."""
+    shared = [x.device_is_shared for x in records if loop.start_ns <= x.time_ns <= loop.end_ns]
+    return sum(shared) > _OFTEN_SHARED * len(shared)
+
+
+def utilization_in(
+    records: list[ResourceReading], loop: Loop, tail_s: float
+) -> _Utilization | None:
+    """The utilization after the warm-up. Each reading is of the moments before it."""
+    since_ns = int(loop.step_start_ns[warmup_count(loop)])
+    until_ns = loop.end_ns + tail_s * 1e9 + _JUST_AFTER_NS
+    inside = [x for x in records if since_ns <= x.time_ns <= until_ns]
+    columns = [
+        (x.time_ns, x.device_utilization_samples, x.device_utilization_total) for x in inside
+    ]
+    spans_ns, readings, totals = np.diff(np.array(columns, np.float64).reshape(-1, 3), axis=0).T
+    known = (readings > 0) & (spans_ns > 0)
+    if not known.any():
+        return None
+    shares = np.clip(totals[known] / readings[known], 0, 1)
+    mean = float(np.average(shares, weights=spans_ns[known]))
+    high = max(mean, float(np.quantile(shares, _HIGH)))
+    # From neighbours' differences, since a load that changes slowly is no error.
+    error = float(np.sqrt(np.sum(np.diff(shares) ** 2) / 2) / len(shares))
+    return _Utilization(mean, high, error, int(readings[known].sum()))

@@ -16,7 +16,7 @@ _OFTEN_FULL = 0.25  # of a phase's time lay in slices that found the queue full
 
 
 class DeviceWaiting(NamedTuple):
-    """For each row of a `Cover`."""
+    """The host's two kinds of waiting for a busy device, for each row of a `HostCover`."""
 
     for_results_s: Floats  # which leaves the device with nothing queued
     for_room_s: Floats  # in a full launch queue, inside a backward pass, or after the loop

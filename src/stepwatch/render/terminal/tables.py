@@ -1,20 +1,45 @@
-"""The terminal's tables of operators, modules and kernels."""
+"""The terminal's tables of phases, operators, modules, kernels and copies."""
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from rich.text import Text
 
+from stepwatch.analysis.schema.parts import WAITING
 from stepwatch.analysis.schema.trace import Copy, Kernel, Module, Operator
-from stepwatch.analysis.trace.table_rows import arranged, costliest
-from stepwatch.render.columns import COLUMNS, cell
-from stepwatch.render.terminal.layout import Layout
-from stepwatch.render.widths import fitted
-from stepwatch.system.units import count, duration
+from stepwatch.analysis.trace.table_rows import arranged, costliest, main_operator_key
+from stepwatch.render.colours import PHASE_COLOURS
+from stepwatch.render.columns import COLUMNS, cell, fitted
+from stepwatch.render.phases import PhaseTable
+from stepwatch.render.terminal.layout import WIDTH, Layout
+from stepwatch.system.units import count, duration, percent
 
-_STACK_FRAMES = 4
+_STACK_FRAMES = 4  # innermost ones, shown under an operator
 _BY_CLASS = re.compile(r"^\w+_\d+\.")
+_MAX_INDENT = 12  # columns, so that a deep module's name keeps its room
+_LAUNCHER_WIDTH = 22  # columns for the operator beside a kernel
+_NAME_WIDTH, _CELL_WIDTH, _BAR_WIDTH = 11, 11, 50  # columns, with which the phases fill a line
+
+
+def phase_lines(table: PhaseTable, layout: Layout) -> Iterator[Text]:
+    """The table of phases, with a bar for each."""
+    if not table.rows:
+        return
+    bar_width = _BAR_WIDTH - _CELL_WIDTH * len(table.titles)
+
+    def cells(texts: list[str]) -> str:
+        return "".join(text.rjust(_CELL_WIDTH) for text in texts)
+
+    left = f"{'Phase':<{_NAME_WIDTH}}{table.clock:>9}{'Share':>8}  "
+    yield Text(left + " " * bar_width + cells(table.titles), "bold")
+    for row in table.rows:
+        figures = f"{row.name:<{_NAME_WIDTH}}{duration(row.seconds):>9}{percent(row.share):>8}  "
+        bar = (layout.block * round(row.share * bar_width)).ljust(bar_width)
+        yield Text.assemble(figures, (bar, PHASE_COLOURS[row.name]), cells(row.cells))
+    if table.waited_s is not None:
+        yield Text(WAITING.ljust(len(left) + bar_width) + cells(["", duration(table.waited_s)]))
 
 
 def operator_table(
@@ -25,28 +50,28 @@ def operator_table(
     limit_name: str = "--rows",
     is_sorted: bool = False,
 ) -> Iterator[Text]:
-    on_device = any(each.self_device_s for each in operators)
-    sort_by = sort_by or ("self_device_s" if on_device else "self_s")
+    main = main_operator_key(operators)
+    on_device, sort_by = main == "self_device_s", sort_by or main
     shown = operators[:limit] if is_sorted else arranged(operators, sort_by, limit)
     keys = ["calls", "self_s", "self_device_s" if on_device else "total_s"]
     optional = ("flops_per_s", "self_device_memory_bytes" if on_device else "self_memory_bytes")
     extra = [sort_by, *(key for key in optional if any(getattr(x, key) for x in shown))]
     keys += [key for key in extra if key not in keys][:1]
     lines = _table(layout, "Operator", [each.name for each in shown], shown, keys)
-    yield from (line for line in [next(lines, None)] if line)
+    yield from islice(lines, 1)  # the titles
     for line, operator in zip(lines, shown, strict=True):
         yield line
         frames = list(filter(None, (operator.group or "").split(";")))
         for frame in frames[: -_STACK_FRAMES - 1 : -1]:
-            yield Text(f"  {fitted(layout.safe(frame), 78)}", "dim")
+            yield Text(f"  {fitted(layout.safe(frame), WIDTH - 2)}", "dim")
     yield from layout.more(len(operators) - len(shown), limit_name)
 
 
 def module_table(modules: list[Module], layout: Layout, limit: int | None) -> Iterator[Text]:
-    """The costliest, each under those that it is in."""
+    """The costliest modules, each under those that it is in."""
     tree = costliest(modules, limit)
     shown = [module for module, _ in tree]
-    names = [" " * min(depth, 12) + _module_name(module) for module, depth in tree]
+    names = [" " * min(depth, _MAX_INDENT) + _module_name(module) for module, depth in tree]
     on_device = any(each.forward_device_s for each in modules)
     times = ["forward_device_s", "backward_device_s"] if on_device else ["forward_s", "backward_s"]
     extra = [key for key in ("flops", "memory_bytes") if any(getattr(x, key) for x in shown)]
@@ -72,7 +97,7 @@ def kernel_table(kernels: list[Kernel], layout: Layout, limit: int | None) -> It
         [
             each.short_name
             + f" #{names[: at + 1].count(names[at])}" * (names.count(names[at]) > 1),
-            fitted(layout.safe(each.operator or "-"), 22),
+            fitted(layout.safe(each.operator or "-"), _LAUNCHER_WIDTH),
             count(each.calls),
             duration(each.total_s),
         ]
