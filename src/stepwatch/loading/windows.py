@@ -34,12 +34,12 @@ def read_windows(run: StoredRun, by: str) -> list[ReadWindow]:
         ReadWindow(process.info.rank, record, reduced)
         for process in run.processes
         for record in process.windows
-        if record.file_name and (reduced := _read_window(process.window_path(record), by))
+        if record.file_name and (reduced := read_window(process.window_path(record), by))
     ]
 
 
 def report_on_windows(paths: list[Path], notes: list[str]) -> TraceReport:
-    windows = list(filter(None, map(_read_window, paths)))
+    windows = list(filter(None, map(read_window, paths)))
     if not windows:
         raise OSError(f"the window was saved as {paths[0]}, but that can't be read")
     if len({tuple(step.number for step in each.summary.step_phases) for each in windows}) > 1:
@@ -53,7 +53,7 @@ def write_summary(trace: Path, reduced: ReducedTrace) -> None:
     summary_of(trace).write_bytes(msgspec.msgpack.encode(stored))
 
 
-def _read_window(path: Path, by: str = "name") -> ReducedTrace | None:
+def read_window(path: Path, by: str = "name") -> ReducedTrace | None:
     """A window's figures, or None if it is damaged or a newer one has replaced it."""
     reduced = _read_summary(path) if by == "name" else None
     try:
@@ -70,4 +70,5 @@ def _read_summary(trace: Path) -> ReducedTrace | None:
         collectives = {series: Calls(*np.array(each, np.int64)) for series, each in calls}
     except (OSError, ValueError, TypeError, msgspec.DecodeError):
         return None
-    return reduced._replace(collectives=collectives) if version == __version__ else None
+    is_current = version == __version__ and all(each.actions for each in reduced.findings)
+    return reduced._replace(collectives=collectives) if is_current else None
