@@ -120,7 +120,7 @@ class KeyAverages(list[Average]):
             return torchs_table(self, {}, sort_by=sort_by, row_limit=row_limit or -1, **torchs)
         # Rich is slow to import, and a handler that only exports has no use for it.
         from stepwatch.render.terminal.layout import page
-        from stepwatch.render.terminal.trace_tables import operator_table
+        from stepwatch.render.terminal.tables import operator_table
 
         key, limit = check_table_options(sort_by, row_limit)
         averages = list(self)
