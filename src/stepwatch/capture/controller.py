@@ -15,11 +15,14 @@ from stepwatch.record.native.events import Event
 from stepwatch.record.steps.counting import Counts
 from stepwatch.system.units import counted
 
-_FIRST_WARMUP_STEP, _CHOSEN_STEPS = 4, 3
-_LONGEST_FIRST_CYCLE = 66
+_FIRST_WARMUP_STEP = 4  # the steps before it fill caches and allocate the optimizer's state
+_CHOSEN_STEPS = 3  # the fewest in which one odd step stands out
+_LONGEST_FIRST_CYCLE = 66  # accumulation over 64 batches, and a little; later, no update will come
 
 
 class WindowController:
+    """Takes one recording's windows, by its schedule and by requests, as its steps are counted."""
+
     def __init__(
         self,
         recorder: WindowRecorder,
@@ -65,8 +68,8 @@ class WindowController:
             with self._stall():
                 self._action, is_open = NONE, False
                 self.recorder.drop("the first step() set the count back")
-        elif step == self._step and not (is_first_mark and step):
-            return
+        elif step <= self._step and not (is_first_mark and step):
+            return  # no step has ended, or the counter has taken back a guess
         watch = None if is_open or self._was_disturbed or self._step < 0 else self._slowdown
         if watch and watch.has_slowed(now_ns - self._edge_ns, now_ns):
             self.waiting.append(WindowRequest("slowdown", step, _CHOSEN_STEPS))
@@ -260,7 +263,7 @@ class WindowController:
             )
 
     def _account_for_the_rest(self) -> None:
-        scheduled, steps = self._scheduled, self._counts().steps_since(self._origin)
+        scheduled, steps = self._scheduled, self._counts().total_since(self._origin)
         ended = f"profiling ended after {counted(steps, 'step')}"
         if not steps:
             ended = "no training step was seen. To mark steps, call stepwatch.step() after each"

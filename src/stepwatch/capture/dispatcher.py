@@ -90,7 +90,7 @@ class RunWindows:
                     self.controller.abort()
 
     def finish(self) -> None:
-        self._final_step, self.is_over = self.step, True
+        self._final_step, self.is_over = counts().total_since(self._origin), True
         has_trained = self._final_step or counts().backwards > self._origin.backwards
         if self.controller or (self.is_wanted and (has_trained or not self._recording.inherited)):
             self.attempt(lambda controller: controller.finish())

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepwatch.analysis.trace.table_rows import total_operators
 from stepwatch.api.key_averages import key_averages
@@ -34,19 +34,30 @@ TRAINING = "training"
 
 _ALL = "all"
 _WAIT, _BEFORE_ACTIVE, _ACTIVE = 1, 2, 3  # the default schedule
-_SHORT = 10  # batches
+_SHORT_VALIDATION = 10  # batches, which add little to the training window that they fall in
 
 
-class _Kind:
+class _StepCounter:
+    """Lightning's own count of one kind of step, which its PyTorchProfiler's schedule follows."""
+
     def __init__(self) -> None:
         self.steps = self.updates = 0
         self.action = ""  # that names its traces
 
     def counts(self) -> Counts:
-        return Counts(self.steps, 0, self.updates, self.steps)
+        return Counts(detected=self.steps, updates=self.updates, backwards=self.steps)
+
+
+class _KindOfStep(NamedTuple):
+    """Training, validation, test or prediction steps, or all of them, with their windows."""
+
+    counter: _StepCounter
+    controller: WindowController
 
 
 class StageWindows:
+    """A controller for each kind of step, or one for all, which take turns at the one Kineto."""
+
     _trainer: Any
     _journal: WindowJournal
 
@@ -75,14 +86,14 @@ class StageWindows:
         )
         self._patches, self.kineto = Patches(), Kineto(options.for_torch, results.keep)
         share_kineto(self.kineto, self._patches, torch)
-        self._lines: dict[str, tuple[_Kind, WindowController]] = {}
+        self._kinds: dict[str, _KindOfStep] = {}
         self._latest = ""
         self.annotations: TraceAnnotations | None = None  # while a window records
         self.is_over = self.was_too_short = False
         _unfinished.append(self)
         self._has_schedule = bool(options.schedule and (options.schedule != DEFAULT or trainer))
         if options.settings.emit_nvtx or not self._has_schedule:
-            self.attempt(self._add_line, _ALL, whole_block)
+            self.attempt(self._add_kind, _ALL, whole_block)
             self.attempt(self.before_step, _ALL)
 
     def attempt(self, work: Callable[..., object], *args: object) -> None:
@@ -92,29 +103,29 @@ class StageWindows:
         except Exception as error:
             self.is_over = True
             faults.report("PyTorchProfiler", error)
-            for _, controller in self._lines.values():
+            for _, controller in self._kinds.values():
                 with faults.contained("PyTorchProfiler"):
                     controller.abort()
 
     def before_step(self, kind: str) -> None:
-        if _ALL not in self._lines and kind not in self._lines and self._is_free_for(kind):
+        if _ALL not in self._kinds and kind not in self._kinds and self._is_free_for(kind):
             self._plan(kind)
-        if line := self._lines.get(_ALL):
-            line[1].on_edge()
+        if every := self._kinds.get(_ALL):
+            every.controller.on_edge()
         elif self._is_free_for(kind):
-            self._lines[kind][1].on_edge()
+            self._kinds[kind].controller.on_edge()
 
     def after_step(self, kind: str, has_updated: bool) -> None:
-        if line := self._line_of(kind):
-            line.steps += 1
-            line.updates += has_updated
+        if counter := self._counter_of(kind):
+            counter.steps += 1
+            counter.updates += has_updated
 
     def name_traces(self, kind: str, action: str) -> None:
-        if line := self._line_of(kind):
-            line.action = action
+        if counter := self._counter_of(kind):
+            counter.action = action
 
     def end_if_overdue(self) -> None:
-        for _, controller in self._lines.values():
+        for _, controller in self._kinds.values():
             controller.end_if_overdue()
 
     def finish(self, by_shape: bool) -> None:
@@ -122,10 +133,10 @@ class StageWindows:
             return
         _unfinished.remove(self)
         try:
-            for _, controller in self._lines.values():
+            for _, controller in self._kinds.values():
                 self.attempt(controller.finish)
             self._delivery.finish()
-            if not self._lines:
+            if not self._kinds:
                 self._journal.note("No step ran, so no operators were recorded.")
             self.attempt(self._add_averages, by_shape)
         finally:
@@ -135,63 +146,65 @@ class StageWindows:
 
     def forget_in_fork(self) -> None:
         self.is_over = True
-        for _, controller in self._lines.values():
+        for _, controller in self._kinds.values():
             controller.forget_in_fork()
         self.kineto.forget_in_fork()
         self._patches.undo()
 
-    def _line_of(self, kind: str) -> _Kind | None:
-        line = self._lines.get(_ALL) or (self._lines.get(kind) if kind == self._latest else None)
-        return line[0] if line else None
+    def _counter_of(self, kind: str) -> _StepCounter | None:
+        found = self._kinds.get(_ALL) or (self._kinds.get(kind) if kind == self._latest else None)
+        return found.counter if found else None
 
     def _is_free_for(self, kind: str) -> bool:
         """A training window stays open through a short validation, which is then part of it."""
         if kind != TRAINING and self._trainer and self._trainer.sanity_checking:
             return False
-        if kind != self._latest and (line := self._lines.get(self._latest)):
+        if kind != self._latest and (latest := self._kinds.get(self._latest)):
             if self._latest == TRAINING:
-                line[1].on_edge()
-                is_short = not self._trainer or _steps_ahead(self._trainer, kind)[0] <= _SHORT
-                if line[1].recorder.annotations and is_short:
+                latest.controller.on_edge()
+                is_short = (
+                    not self._trainer or _steps_ahead(self._trainer, kind)[0] <= _SHORT_VALIDATION
+                )
+                if latest.controller.recorder.annotations and is_short:
                     return False
-            line[1].pause()
+            latest.controller.pause()
         self._latest = kind
         return True
 
     def _plan(self, kind: str) -> None:
         schedule = self._options.schedule
         if not isinstance(schedule, str):
-            self._add_line(kind, schedule)
+            self._add_kind(kind, schedule)
             return
         steps, cycle = _steps_ahead(self._trainer, kind)
         if steps >= max(_BEFORE_ACTIVE, cycle) + max(_ACTIVE, cycle):
             if cycle == 1:
-                self._add_line(kind, Schedule(_WAIT, 1, _ACTIVE, repeat=1))
+                self._add_kind(kind, Schedule(_WAIT, 1, _ACTIVE, repeat=1))
             else:
-                self._add_line(kind, None).waiting.append(
+                self._add_kind(kind, None).waiting.append(
                     WindowRequest("operators", _WAIT, _ACTIVE)
                 )
             return
-        if self._lines:
-            self._add_line(kind, Schedule(0, 0, max(1, int(steps)), repeat=1))
+        if self._kinds:
+            self._add_kind(kind, Schedule(0, 0, max(1, int(steps)), repeat=1))
         else:
-            self._add_line(_ALL, whole_block)
+            self._add_kind(_ALL, whole_block)
         self.was_too_short = True
 
-    def _add_line(self, name: str, schedule: Any) -> WindowController:
-        kind = _Kind()
+    def _add_kind(self, name: str, schedule: Any) -> WindowController:
+        counter = _StepCounter()
         recorder = WindowRecorder(
             self._options.settings,
             self.kineto,
             self._journal,
             self._delivery,
             self._annotate,
-            label=lambda: kind.action,
+            label=lambda: counter.action,
         )
         controller = WindowController(
-            recorder, ScheduleFollower(schedule), kind.counts, kind.counts()
+            recorder, ScheduleFollower(schedule), counter.counts, counter.counts()
         )
-        self._lines[name] = kind, controller
+        self._kinds[name] = _KindOfStep(counter, controller)
         return controller
 
     def _annotate(self) -> TraceAnnotations:

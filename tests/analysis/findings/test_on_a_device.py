@@ -203,10 +203,12 @@ def test_ranks_time_the_same_steps_whatever_it_costs_them_and_whoever_validates(
     def timed_steps(cost_ns, validates):
         pace, timed, now_ns = DevicePace(), set(), 0
         for step in range(1, 2000):
-            for _ in range(1 + 30 * (validates and step % 100 == 0)):
-                pace.start_step(now_ns := now_ns + 10**7, backwards=step)
+            pace.start_step(now_ns := now_ns + 10**7, step)
+            pace.cost_ns += cost_ns * pace.is_timing
+            timed |= {step} if pace.is_timing else set()
+            for _ in range(30 * (validates and step % 100 == 0)):
+                pace.start_other_batch(now_ns := now_ns + 10**7)
                 pace.cost_ns += cost_ns * pace.is_timing
-                timed |= {step} if pace.is_timing and pace.has_just_trained else set()
         return timed
 
     cheap, dear = timed_steps(90_000, validates=True), timed_steps(700_000, validates=False)

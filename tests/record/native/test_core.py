@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import itertools
 import threading
 import weakref
 from collections import UserDict
@@ -9,12 +10,22 @@ from collections import UserDict
 import numpy as np
 import pytest
 from harness import FakeClock
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwatch.record.native import _core, twin
-from stepwatch.record.native.events import ALL_THREADS, EVENT, RAISED, Event, bits
+from stepwatch.record.native.counter import MAX_RULES, Rule, packed
+from stepwatch.record.native.events import (
+    ALL_THREADS,
+    CODE_COUNT,
+    END_OF,
+    EVENT,
+    RAISED,
+    Event,
+    bits,
+)
 from stepwatch.record.steps.batches import look_into
+from stepwatch.record.steps.definition import LIVE_RULES
 from stepwatch.store.records import bucket_middle_ns
 
 
@@ -259,7 +270,7 @@ def test_ctrl_c_in_a_hook_reaches_the_script(core):
         core.Probe(int, Event.BACKWARD)()
 
 
-def test_steps_are_counted_by_the_table_and_ring_at_the_alarm(core, monkeypatch):
+def test_steps_are_counted_by_the_rules_and_ring_at_the_alarm(core, monkeypatch):
     from stepwatch.record.steps import counting
 
     monkeypatch.setattr(counting, "core", core)
@@ -271,13 +282,56 @@ def test_steps_are_counted_by_the_table_and_ring_at_the_alarm(core, monkeypatch)
         for _ in range(4):
             for call in (Event.FETCH, Event.BACKWARD, Event.OPTIMIZER):
                 core.mark(call)
-                core.mark(call + 1)
+                core.mark(END_OF[call])
         core.mark(Event.STEP)
     finally:
         core.set_alarm(None)
         core.set_hook("on_step", None)
     assert rings == [0, 18, 7]  # before the first fetch and the fourth, and after the mark
-    assert [a - b for a, b in zip(counting.counts(), start, strict=True)] == [3, 1, 4, 4]
+    assert [a - b for a, b in zip(counting.counts(), start, strict=True)] == [3, 1, 4, 4, 0, 0]
+
+
+CALLS = [Event.ITERATE, Event.FETCH, Event.BACKWARD, Event.OPTIMIZER, Event.SCALER, Event.BATCH]
+A_FETCH = [(Event.FETCH, 2), (Event.FETCH_END, 0)]
+A_BACKWARD = [(Event.BACKWARD, 0), (Event.BACKWARD_END, 0)]
+AN_UPDATE = [(Event.OPTIMIZER, 4), (Event.OPTIMIZER_END, 0)]
+details = st.sampled_from([0, 1, 2, 4, 6, RAISED])
+whole_calls = st.builds(
+    lambda code, subject, result: [(code, subject), (END_OF[code], result)],
+    st.sampled_from(CALLS),
+    details,
+    details,
+)
+single_events = st.lists(st.tuples(st.integers(0, CODE_COUNT - 1), details), max_size=1)
+usual_calls = st.sampled_from([A_FETCH, A_FETCH * 3, A_BACKWARD, A_BACKWARD + AN_UPDATE])
+
+
+@settings(max_examples=300)
+@given(st.lists(usual_calls | whole_calls | single_events, min_size=10, max_size=40))
+def test_both_cores_count_and_ring_alike_at_every_event(calls):
+    def counted_by(module):
+        module.set_rules(packed(LIVE_RULES))
+        module.start()
+        start, seen = module.get_counts(), []
+        module.set_hook("on_step", lambda: seen.append(len(module.drain_events()[0])))
+        module.set_alarm(start[0] + start[1] + 2)
+        try:
+            for code, detail in itertools.chain(*calls):
+                module.mark(code, detail)
+                seen.append([a - b for a, b in zip(module.get_counts(), start, strict=True)])
+        finally:
+            module.set_alarm(None)
+            module.set_hook("on_step", None)
+            module.stop()
+        return seen
+
+    assert counted_by(_core) == counted_by(twin)
+
+
+@pytest.mark.parametrize("table", [b"x", packed([Rule((Event.STEP,))] * (MAX_RULES + 1))])
+def test_rules_that_do_not_fit_are_refused(core, table):
+    with pytest.raises(ValueError, match="packed rules"):
+        core.set_rules(table)
 
 
 def test_the_span_hook_hears_of_both_ends(core):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwatch.analysis.run.loop import find_loop
-from stepwatch.record.native.events import BATCH_NO_GRAD, EVENT, RAISED, Event
+from stepwatch.record.native.events import BATCH_NO_GRAD, END_OF, EVENT, RAISED, Event
 from stepwatch.record.sampling.samples import Sample
 from stepwatch.record.steps.repeats import FastRules, Rules
 from stepwatch.record.steps.timeline import StepTimeline
@@ -17,7 +17,7 @@ from stepwatch.store.rows import FORWARD, OTHER, PHASES, ROW, ROW_COLUMNS, RowFl
 
 
 def call(code, detail=0, result=0, inside=()):
-    return [(code, detail), *inside, (code + 1, result)]
+    return [(code, detail), *inside, (END_OF[code], result)]
 
 
 FETCH = call(Event.FETCH, 1, 8 << 2)

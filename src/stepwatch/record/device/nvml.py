@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-_PROCESSES_INTERVAL_NS = 5_000_000_000
+_PROCESSES_INTERVAL_NS = 5_000_000_000  # listing them is slow, and they seldom change
 _AT_WORK_PERCENT = 3  # a desktop's compositor stays below this
 
 

@@ -4,8 +4,8 @@ import math
 from collections import deque
 
 _CHUNK = 4  # consecutive steps, since what one leaves undone is waited for in the next
-_ALWAYS_TIMED = 16
-_FETCHES_IN_A_STEP = 8  # after more with no backward pass, the loop is evaluating
+_ALWAYS_TIMED = 16  # so that a short run is timed whole, and any run past its warm-up
+_BATCHES_IN_A_STEP = 8  # after more with no step's end, the loop is evaluating
 _BUDGET = 0.005  # of the loop's time
 # After its first half minute, a run stores about two timed steps a second.
 _YOUNG_NS, _LEAST_SPACING_NS = 30_000_000_000, 500_000_000
@@ -21,33 +21,35 @@ def is_chosen(chunk: int, level: int) -> bool:
 
 
 class DevicePace:
+    """Whether the step in progress is timed, by its number and by what timing has cost."""
+
     def __init__(self) -> None:
         self.is_timing = True
         self.cost_ns = 0.0  # what timing has cost the current chunk
-        self._backwards = self._trained = self._untrained = self._level = 0
+        self._other_batches = self._chunk = self._level = 0
         self._first_ns: int | None = None
         self._chunk_ns = 0
         self._costs_ns = deque[float](maxlen=2)  # the lower counts, so a one-off cost does not
 
-    @property
-    def has_just_trained(self) -> bool:
-        return not self._untrained
+    def start_step(self, time_ns: int, step: int) -> None:
+        self._other_batches = 0
+        self._choose(time_ns, step)
 
-    def start_step(self, time_ns: int, backwards: int) -> None:
-        """Training steps are numbered apart, as only some ranks may validate."""
-        if backwards != self._backwards:
-            self._backwards, self._untrained = backwards, 0
-            number = self._trained = self._trained + 1
-        else:
-            number = self._untrained = self._untrained + 1
-            if number < _FETCHES_IN_A_STEP:
-                return
+    def start_other_batch(self, time_ns: int) -> None:
+        """One that begins no step. These are numbered apart, as only some ranks may validate."""
+        self._other_batches += 1
+        if self._other_batches >= _BATCHES_IN_A_STEP:
+            self._choose(time_ns, self._other_batches)
+
+    def _choose(self, time_ns: int, number: int) -> None:
+        chunk = number // _CHUNK
         if self._first_ns is None:
             self._first_ns = self._chunk_ns = time_ns
-        elif not number % _CHUNK:
+        elif chunk != self._chunk:
             self._adjust(time_ns - self._chunk_ns, time_ns - self._first_ns)
             self._chunk_ns, self.cost_ns = time_ns, 0.0
-        self.is_timing = number < _ALWAYS_TIMED or is_chosen(number // _CHUNK, self._level)
+        self._chunk = chunk
+        self.is_timing = number < _ALWAYS_TIMED or is_chosen(chunk, self._level)
 
     def _adjust(self, chunk_ns: int, age_ns: int) -> None:
         if not self.is_timing:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from stepwatch.record.native.events import (
     BATCH_ON_DEVICE,
+    CALL_OF,
     EVENT,
-    FIRST_INSTANT,
     IN_BACKWARD,
     RAISED,
     TRAINERS_CALLS,
@@ -42,6 +42,8 @@ class Edge:
 
 @dataclass(slots=True)
 class _Slice:
+    """The time from one edge to the next, on the host and on the device."""
+
     moment: Sample  # which the rules give its phase, as they do a stack sample
     host_ns: int
     backlog_ns: int
@@ -50,7 +52,7 @@ class _Slice:
 
 
 class Slicer:
-    """Runs on the collector's thread."""
+    """Turns the edges that the device has passed into slices, on the collector's thread."""
 
     def __init__(self) -> None:
         self._last: Edge | None = None
@@ -102,13 +104,14 @@ class Slicer:
 
     def _feed(self, edge: Edge) -> None:
         rules, event = self._rules, (edge.host_ns, edge.detail, edge.code, 0)
-        ends_a_call = edge.code < FIRST_INSTANT and edge.code % 2
         if isinstance(rules, Segmenter):
-            if not (edge.is_first and ends_a_call):
+            if not (edge.is_first and edge.code in CALL_OF):
                 rules.feed([event])
             rules.place(self._moment)
             return
-        self._open_calls += (edge.code in TRAINERS_CALLS) - (edge.code - 1 in TRAINERS_CALLS)
+        self._open_calls += (edge.code in TRAINERS_CALLS) - (
+            CALL_OF.get(edge.code) in TRAINERS_CALLS
+        )
         if self._open_calls < 0:  # the stretch began inside this call, which says its phase now
             self._open_calls = 0
             for moment in (x.moment for x in self._unplaced if edge.detail != RAISED):

@@ -14,8 +14,9 @@ from stepwatch.record.native.core import core
 from stepwatch.record.native.events import CODE_COUNT, IN_BACKWARD, RAISED, Event, Guide, bits
 from stepwatch.record.native.uncompiled import uncompiled
 from stepwatch.record.steps.counting import counts
+from stepwatch.record.steps.definition import TURNS_TO_A_BATCH, UPDATE_ENDS
 
-_STEP_ENDS = (Event.OPTIMIZER_END, Event.STEP)
+_SIGNS_OF_TRAINING = (Event.OPTIMIZER_END, Event.STEP)
 # What follows these, or a loader's end, is too rare and too long to be estimated from a sample.
 _RARE = (
     Event.CHECKPOINT,
@@ -28,27 +29,33 @@ _RARE = (
     Event.VALIDATE,
     Event.VALIDATE_END,
 )
-_BATCHES = (Event.BATCH, Event.EXTRA_BATCH)
-_ON_THE_MODELS_STREAM = (Event.BACKWARD, Event.OPTIMIZER, *_BATCHES)
+_ON_THE_MODELS_STREAM = (Event.BACKWARD, Event.OPTIMIZER, Event.BATCH, Event.EXTRA_BATCH)
 # They are logged for the training thread, which is blocked meanwhile.
 _ON_AUTOGRADS_THREAD = (Event.SYNC, Event.COMPILE, Event.COMPILE_END)
-_WHILE_SKIPPING = bits(Event.FETCH, Event.FETCH_END, Event.LOAD, *_STEP_ENDS, *_BATCHES, *_RARE)
+# The events at which the pace may change.
+_BETWEEN_STEPS = frozenset({*TURNS_TO_A_BATCH, *UPDATE_ENDS, Event.STEP})
+_WHILE_SKIPPING = bits(*_BETWEEN_STEPS, Event.FETCH_END, *_RARE)
 _WHILE_DORMANT = bits(Event.ITERATE, Event.SETUP, Event.TRAIN_MODE, Event.STAGE)
 _WHILE_TIMING = bits(*range(CODE_COUNT)) & ~bits(Event.BATCH_SIZE)
 
-_EDGES_BEFORE_DORMANT = 1000
-_MAX_UNREAD = 512
-_SEARCH_INTERVAL_NS = 250_000_000
+_EDGES_BEFORE_DORMANT = 1000  # a script that will use a device has started it long before
+_MAX_UNREAD = 512  # bounds the events that we hold, where the host runs far ahead
+_SEARCH_INTERVAL_NS = 250_000_000  # a search asks each device's allocator, too slow for every edge
+_UPDATES_IN_A_STEP = 64  # a step with more may last the whole run, and is timed in parts
 _BLOCKED_NS = 50_000  # recording an event takes a few µs, unless it has to wait for room
 _HIDDEN_COST = 0.1  # behind a backlog the host's part is free, but the device still has a mark
 
 
 class DeviceTimer:
+    """Times a sample of the training thread's steps, and the stretch after each rare event."""
+
     def __init__(self) -> None:
         self.accelerator: Accelerator | None = None
         self.thread = core.thread_number()
         self._is_initialised = initialised_check()
-        self._has_trained = self._batch_at_hand = self._has_loaded = self._is_open = False
+        self._has_trained = self._is_open = False
+        self._origin = self._at_step = counts()
+        self._backwards = self._origin.backwards
         self._guide = Guide.NOBODY
         self._validations = self._search_due_ns = self._edges_without_device = 0
         self._pace, self._slicer = DevicePace(), Slicer()
@@ -108,33 +115,43 @@ class DeviceTimer:
 
     def _is_training_thread(self, code: int) -> bool:
         thread = core.thread_number()
-        if (code in _STEP_ENDS and not self._has_trained) or code == Event.STAGE:
+        if (code in _SIGNS_OF_TRAINING and not self._has_trained) or code == Event.STAGE:
             self._has_trained = True
             if thread != self.thread:
-                self.thread, self._is_open, self._batch_at_hand = thread, False, False
+                self.thread, self._is_open = thread, False
         return thread == self.thread
 
     def _follow(self, code: int, time_ns: int, detail: int) -> None:
         """Steps are sampled. The stretch from a rare event to the next step is always timed."""
         if code == Event.STAGE:
-            self._guide, self._validations, self._has_loaded = detail, 0, False
+            self._guide, self._validations = detail, 0
         self._validations += (code == Event.VALIDATE) - (code == Event.VALIDATE_END)
-        self._has_loaded |= code == Event.LOAD
-        if self._guide == Guide.NOBODY:
-            # A step runs from fetch to fetch, or from optimizer to optimizer where there are none.
-            starts_step = code == Event.FETCH or (code in _STEP_ENDS and not self._batch_at_hand)
-        else:  # batches that share a load are timed together
-            is_unloaded = self._validations > 0 or not self._has_loaded
-            starts_step = code == Event.LOAD or (code in _BATCHES and is_unloaded)
-        ran_out = code == Event.FETCH_END and detail == RAISED
-        if code == Event.FETCH or code in _STEP_ENDS or ran_out:
-            self._batch_at_hand = code == Event.FETCH
-        if starts_step:
-            self._pace.start_step(time_ns, counts().backwards)
-        self._pace.is_timing |= ran_out or code in _RARE
-        # A prefetcher fetches on a stream of its own, but a graph's replays show nothing else.
-        if code in _ON_THE_MODELS_STREAM or (starts_step and not self._pace.has_just_trained):
+        if code in _BETWEEN_STEPS:
+            self._keep_pace(code, time_ns)
+        self._pace.is_timing |= code in _RARE or (code == Event.FETCH_END and detail == RAISED)
+        if code in _ON_THE_MODELS_STREAM:
             self._stream = None
+
+    def _keep_pace(self, code: int, time_ns: int) -> None:
+        """Steps that share a fetch are timed together, since they share its time."""
+        if code == Event.ITERATE:
+            return  # it is timed in any case, and the step's fetch follows
+        now, before = counts(), self._at_step
+        is_fetch = code == (Event.FETCH if self._guide == Guide.NOBODY else Event.LOAD)
+        ended = now.edges - before.edges
+        if ended and (is_fetch or ended > now.shared - before.shared):
+            self._at_step = now
+            self._pace.start_step(time_ns, now.steps_since(self._origin))
+        elif code == (Event.FETCH if self._guide == Guide.NOBODY else Event.EXTRA_BATCH) or (
+            code == Event.OPTIMIZER_END and now.updates - before.updates > _UPDATES_IN_A_STEP
+        ):
+            self._pace.start_other_batch(time_ns)
+        else:
+            return
+        # A prefetcher fetches on a stream of its own, but a graph's replays show nothing else.
+        if now.backwards == self._backwards:
+            self._stream = None
+        self._backwards = now.backwards
 
     def _find(self, time_ns: int) -> Accelerator | None:
         if self.accelerator:

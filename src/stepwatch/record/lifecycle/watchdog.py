@@ -8,15 +8,15 @@ from stepwatch.record.steps.counting import Counts, counts
 from stepwatch.record.steps.timeline import LoopPosition
 from stepwatch.store.records import Function, Stall, ThreadStack, storable
 
-_LEAST_NS = 10_000_000_000
-_BEFORE_ANY_STEP_NS = 300_000_000_000
+_LEAST_NS = 10_000_000_000  # a healthy loop pauses for seconds, to save or to start its workers
+_BEFORE_ANY_STEP_NS = 300_000_000_000  # loading data and compiling can take minutes
 _UNWINDING_NS = 3_000_000_000  # a timeout or Ctrl-C logs events too, on its way out
 _STEPS, _EARLIER_PAUSES = 30, 2  # times each of these is far longer than usual
-_MAX_THREADS, _MAX_FRAMES = 32, 96
+_MAX_THREADS, _MAX_FRAMES = 32, 96  # these keep a record small
 
 
 class Watchdog:
-    """It is asked at each tick, on the collector's thread."""
+    """Learns a loop's pace and reports a standstill. The collector's thread asks at each tick."""
 
     def __init__(self, now_ns: int) -> None:
         self._origin, self.start_ns = counts(), now_ns

@@ -162,15 +162,14 @@ def ignore_until_awake(code_bits: int, /) -> None:
     """These events do not wake it, and are dropped before that. `start()` undoes this."""
 
 def set_rules(table: bytes, /) -> None:
-    """Give each thread's state machine its table: 32 states by 128 columns of 16 bits.
+    """Count steps by these packed rules, whose form counter.py gives."""
 
-    An event's column is twice its code, plus 1 if its detail is -1. Bits 0 to 4 are the next state.
-    Bits 5 to 8 each add 1 to a count. Bit 9 calls `on_step`, as do bits 5 and 6 once the first two
-    counts together reach the alarm. Bit 10 has that call come before the event is logged.
-    """
+def get_counts() -> tuple[int, int, int, int, int, int]:
+    """The counts that the rules add to, and then how many threads have an unfinished step."""
 
-def get_counts() -> tuple[int, int, int, int]: ...
-def set_alarm(at: int | None, /) -> None: ...
+def set_alarm(at: int | None, /) -> None:
+    """Call `on_step` at each step's end, from when the first two counts add up to `at`."""
+
 def call_soon() -> bool:
     """Have the main thread call `soon` between two instructions. The twin can't, and says so."""
 

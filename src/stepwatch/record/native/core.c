@@ -116,7 +116,8 @@ static PyObject *start(PyObject *module, PyObject *Py_UNUSED(unused))
 {
     for (Thread *thread = threads; thread; thread = thread->next) {
         drop_open_spans(thread);
-        thread->inside = thread->counting_state = 0;
+        thread->inside = 0;
+        thread->counter = (Counter){0};
     }
     PyObject *stale = drain_spans(module, NULL);
     if (!stale)
@@ -124,6 +125,7 @@ static PyObject *start(PyObject *module, PyObject *Py_UNUSED(unused))
     Py_DECREF(stale);
     drop_calls(calls, call_count);
     log_length = lost_events = call_count = shortest_call_ns = 0;
+    unfinished = 0;
     awake = ignored_codes = 0;
     memset(&patience, 0, sizeof patience); /* its thread does not come along with a fork */
     recording = 1;

@@ -1,36 +1,109 @@
-/* Counts steps as they happen, by a table of rules that is set from Python. */
-#define STATES 32
-#define COLUMNS 128 /* two for each code: the second for a call that raised */
-#define COUNTERS 4
-#define FIRST_COUNTER_BIT 5
-#define RINGS (1 << 9)
-#define EARLY (1 << 10)
-#define STEP_COUNTERS (3 << FIRST_COUNTER_BIT)
+/* Counts steps as they happen, by rules that are set from Python. counter.py explains the flags. */
+#define RAISED (-1) /* the detail of a call that ended in an exception */
+#define MAX_RULES 128
+#define COUNTS 5
+#define REMEMBERED 4 /* outcomes for each code, which fill one cache line */
 
-static uint16_t rules[STATES][COLUMNS];
-static long long counts[COUNTERS], alarm_at = LLONG_MAX;
+enum {
+    SEEN_SAME_ID, SEEN_RAISED = SEEN_SAME_ID + ID_SLOTS, SEEN_NONZERO, SEEN_ODD, SEEN_HOLDS_ONE,
+    SEEN_HOLDS_MORE, DO_COUNT, DO_KEEP_ID = DO_COUNT + COUNTS, DO_RING = DO_KEEP_ID + ID_SLOTS,
+    DO_RING_EARLY, DO_FORGET, DO_HOLD, DO_GUESS, DO_TAKE_BACK, UNFINISHED = 32
+};
+#define FLAG(bit) ((uint64_t)1 << (bit))
+#define HAS(flags, bit) ((int)((flags) >> (bit) & 1))
+#define KEPT_FLAGS (~(FLAG(UNFINISHED) - 1))
+#define RINGS (1 << DO_RING)
+#define EARLY (1 << DO_RING_EARLY)
 
-/* Returns the rule, with RINGS set if the hook is to be called. */
-static inline int count_event(Thread *thread, int code, int raised)
+typedef struct {
+    uint64_t codes, when, unless, clears, sets;
+} Rule;
+
+typedef struct {
+    uint64_t before, after;
+} Outcome;
+
+static Rule rules[MAX_RULES];
+static int rule_count;
+static Outcome outcomes[64][REMEMBERED];
+static uint64_t counted_codes;
+static long long counts[COUNTS], unfinished, alarm_at = LLONG_MAX;
+
+RARE static uint64_t apply_rules(int code, uint64_t before)
 {
-    int rule = rules[thread->counting_state][2 * code + raised];
-    thread->counting_state = rule & (STATES - 1);
-    for (int i = 0; i < COUNTERS; i++)
-        counts[i] += rule >> (FIRST_COUNTER_BIT + i) & 1;
-    return rule & STEP_COUNTERS && counts[0] + counts[1] >= alarm_at ? rule | RINGS : rule;
+    uint64_t flags = before;
+    for (const Rule *rule = rules; rule < rules + rule_count; rule++)
+        if (HAS(rule->codes, code) && (flags & rule->when) == rule->when && !(flags & rule->unless))
+            flags = (flags & ~rule->clears) | rule->sets;
+    memmove(outcomes[code] + 1, outcomes[code], (REMEMBERED - 1) * sizeof(Outcome));
+    outcomes[code][0] = (Outcome){before, flags};
+    return flags;
+}
+
+static inline uint64_t outcome_of(int code, uint64_t before)
+{
+    for (int i = 0; i < REMEMBERED; i++)
+        if (outcomes[code][i].before == before)
+            return outcomes[code][i].after;
+    return apply_rules(code, before);
+}
+
+RARE static void revise_tallies(Counter *counter, uint64_t flags)
+{
+    if (HAS(flags, DO_FORGET))
+        counter->held = counter->guessed = 0;
+    counter->guessed += HAS(flags, DO_GUESS);
+    if (HAS(flags, DO_TAKE_BACK)) {
+        counts[0] -= counter->guessed;
+        counter->held += counter->guessed;
+        counter->guessed = 0;
+    }
+}
+
+/* Returns RINGS if the hook is to be called, and EARLY if that is before the event is logged. */
+static inline int count_event(Counter *counter, int code, int64_t detail)
+{
+    if (!HAS(counted_codes, code))
+        return 0;
+    uint64_t before = counter->flags | (detail == RAISED) << SEEN_RAISED |
+                      (detail != 0) << SEEN_NONZERO | (detail & 1) << SEEN_ODD |
+                      (counter->held > 0) << SEEN_HOLDS_ONE | (counter->held > 1) << SEEN_HOLDS_MORE;
+    for (int slot = 0; slot < ID_SLOTS; slot++)
+        before |= (detail == counter->ids[slot]) << (SEEN_SAME_ID + slot);
+    uint64_t flags = outcome_of(code, before);
+
+    counter->flags = flags & KEPT_FLAGS;
+    unfinished += HAS(flags, UNFINISHED) - HAS(before, UNFINISHED);
+    for (int i = 0; i < COUNTS; i++)
+        counts[i] += HAS(flags, DO_COUNT + i);
+    for (int slot = 0; slot < ID_SLOTS; slot++)
+        if (HAS(flags, DO_KEEP_ID + slot))
+            counter->ids[slot] = detail;
+    if (flags & (FLAG(DO_FORGET) | FLAG(DO_GUESS) | FLAG(DO_TAKE_BACK)))
+        revise_tallies(counter, flags);
+    counter->held += HAS(flags, DO_HOLD) - (HAS(flags, DO_COUNT) && counter->held);
+    int is_due = flags & 3 << DO_COUNT && counts[0] + counts[1] >= alarm_at;
+    return (int)(flags & (RINGS | EARLY)) | (is_due ? RINGS : 0);
 }
 
 static PyObject *set_rules(PyObject *Py_UNUSED(module), PyObject *table)
 {
-    if (!PyBytes_Check(table) || PyBytes_Size(table) != sizeof rules)
-        return PyErr_Format(PyExc_ValueError, "the rules must be %zu bytes", sizeof rules);
-    memcpy(rules, PyBytes_AsString(table), sizeof rules);
+    size_t size = PyBytes_Check(table) ? (size_t)PyBytes_Size(table) : SIZE_MAX;
+    if (size > sizeof rules || size % sizeof(Rule))
+        return PyErr_Format(PyExc_ValueError, "expected up to %d packed rules", MAX_RULES);
+    memcpy(rules, PyBytes_AsString(table), size);
+    rule_count = (int)(size / sizeof(Rule));
+    memset(outcomes, 0xff, sizeof outcomes); /* no state is like that */
+    counted_codes = 0;
+    for (int i = 0; i < rule_count; i++)
+        counted_codes |= rules[i].codes;
     Py_RETURN_NONE;
 }
 
 static PyObject *get_counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    return Py_BuildValue("LLLL", counts[0], counts[1], counts[2], counts[3]);
+    return Py_BuildValue("LLLLLL", counts[0], counts[1], counts[2], counts[3], counts[4],
+                         unfinished);
 }
 
 static PyObject *set_alarm(PyObject *Py_UNUSED(module), PyObject *at)

@@ -1,7 +1,6 @@
 /* The log of timed events. Codes mean nothing here, except that `code + 1` ends `code`. */
 #define LOG_FULL 65536
 #define LOG_LIMIT (4 * LOG_FULL)
-#define RAISED (-1)
 #define ALL_THREADS (-1)
 #define IS_A(type, value) (Py##type##_CheckExact(value) || Py##type##_Check(value)) /* no call */
 
@@ -60,7 +59,7 @@ static int log_event_of(Thread *thread, int code, int64_t detail)
         return -1;
     if (wake() < 0 || (log_length >= LOG_FULL && call_hook(ON_FULL, NULL, NULL, NULL) < 0))
         return -1;
-    int ring = count_event(thread, code, detail == RAISED) & (RINGS | EARLY);
+    int ring = count_event(&thread->counter, code, detail);
     if (ring == (RINGS | EARLY) && call_hook(ON_STEP, NULL, NULL, NULL) < 0)
         return -1;
     if (append_event(thread, thread->number, code, detail) < 0)
@@ -160,7 +159,7 @@ static PyObject *on_dropped(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     Thread *thread = recording ? this_thread() : NULL;
     if (thread) {
-        count_event(thread, code, 0);
+        count_event(&thread->counter, code, detail);
         if (append_event(thread, thread->number, code, detail) < 0)
             return raise_afterwards();
     }

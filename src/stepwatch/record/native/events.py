@@ -10,7 +10,7 @@ CODE_AT: Final = EVENT.pack(0, 0, 1, 0).index(1)  # the byte of an event that ho
 
 
 class Event:
-    """A call logs its code when it begins, and its code plus one when it ends."""
+    """The codes of events. A call logs one when it begins, and its `_END` when it ends."""
 
     ITERATE: Final = 0  # details: the loader's id, then the iterator's
     ITERATE_END: Final = 1
@@ -63,7 +63,7 @@ class Event:
 
 
 class Guide:
-    """Who says where steps are."""
+    """Who says where steps are: nobody in a plain loop, or else a trainer's stage of some kind."""
 
     NOBODY, TRAINING, EVALUATION = range(3)
 
@@ -71,10 +71,15 @@ class Guide:
 FIRST_INSTANT: Final = Event.STEP
 CODE_COUNT: Final = Event.STAGE + 1
 ENDS_OF_BACKWARD: Final = (Event.BACKWARD_END, Event.GRAD_END)
-TRAINERS_CALLS: Final = frozenset(range(Event.LOAD, Event.PART_END, 2))
+# The core relies on each end's code being the next after its call's.
+END_OF: Final = {code: code + 1 for code in range(0, FIRST_INSTANT, 2)}
+CALL_OF: Final = {end: code for code, end in END_OF.items()}
+TRAINERS_CALLS: Final = frozenset(
+    {Event.LOAD, Event.BATCH, Event.EXTRA_BATCH, Event.VALIDATE, Event.PART}
+)
 _BESIDE_LOOPS = (Event.CHECKPOINT, Event.STOP_WORKERS, Event.STALL, Event.SYNC)
 NO_SIGN_OF_A_LOOP: Final = frozenset(
-    {*_BESIDE_LOOPS, *(code + 1 for code in _BESIDE_LOOPS), Event.DROPPED}
+    {*_BESIDE_LOOPS, *(END_OF[code] for code in _BESIDE_LOOPS), Event.DROPPED}
 )
 
 PHASE_OF: Final = {

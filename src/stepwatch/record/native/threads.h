@@ -13,13 +13,21 @@ typedef struct {
     int64_t start_ns, self_ns;
 } OpenSpan;
 
+#define ID_SLOTS 4
+
+typedef struct { /* for counter.h */
+    uint64_t flags;
+    int64_t ids[ID_SLOTS], held, guessed;
+} Counter;
+
 typedef struct Thread {
     struct Thread *next;
     uint64_t state_id;
     unsigned long ident;
     int32_t number;
     uint64_t inside; /* a bit for the code of each probe that is running */
-    int in_edge_hook, counting_state;
+    int in_edge_hook;
+    Counter counter;
     int64_t changed_ns;
     Py_ssize_t depth, capacity;
     OpenSpan *stack;

@@ -12,7 +12,9 @@ from typing import Any
 
 from stepwatch.record.native import collections_twin as _collections
 from stepwatch.record.native import columns_twin as _columns
-from stepwatch.record.native.events import ALL_THREADS, BATCH_NO_GRAD, EVENT, RAISED
+from stepwatch.record.native import counter_twin as _counter
+from stepwatch.record.native.counter import Do
+from stepwatch.record.native.events import ALL_THREADS, BATCH_NO_GRAD, END_OF, EVENT, RAISED
 from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.system.unpatched import thread as _threading
 from stepwatch.system.unpatched import time
@@ -22,8 +24,6 @@ _LOG_FULL, _MAX_CALLS = 65536, 16384
 _LOG_LIMIT = 4 * _LOG_FULL
 _BATCH_DEPTH = 3
 _BATCH_BREADTH = 8
-_STATES, _COLUMNS = 32, 128
-_FIRST_COUNTER_BIT, _STEP_COUNTERS, _RINGS, _EARLY = 5, 3 << 5, 1 << 9, 1 << 10
 
 span_cache: dict[str, Any] = {}
 
@@ -33,6 +33,7 @@ all_concern, find_runs = _columns.all_concern, _columns.find_runs
 repeat_rows, longest_rows = _columns.repeat_rows, _columns.longest_rows
 run_as_own, idle = _collections.run_as_own, _collections.idle
 with_usual_thresholds, collect_soon = _collections.with_usual_thresholds, _collections.collect_soon
+set_rules, get_counts, set_alarm = _counter.set_rules, _counter.get_counts, _counter.set_alarm
 
 _hooks: dict[str, Any] = dict.fromkeys(
     ("make_span", "on_wake", "on_full", "on_edge", "grad_enabled", "wrap_closure", "clock")
@@ -41,9 +42,6 @@ _now: Callable[[], int] = time.perf_counter_ns
 _recording = _awake = False
 _edge_codes = _ignored_codes = _optimizer_code = _gc_code = _lost_events = _shortest_call_ns = 0
 _unmeasured = 0, itertools.count(), 0
-_rules = [0] * (_STATES * _COLUMNS)
-_counts = [0, 0, 0, 0]
-_alarm: int | None = None
 _log: deque[bytes] = deque()
 _calls: deque[tuple[int, int, int, str]] = deque()
 _totals: dict["SpanBase", list[Any]] = {}
@@ -52,10 +50,12 @@ _totals_lock = _threading.RLock()
 
 
 class _Thread:
+    """What the core keeps for each thread that has logged anything."""
+
     def __init__(self) -> None:
         self.number = next(_thread_numbers)
         self.ident = _threading.get_ident()
-        self.inside = self.counting_state = 0
+        self.inside, self.counter = 0, _counter.ThreadCounter()
         self.in_edge_hook = False
         self.changed_ns = 0
         self.stack: list[list[Any]] = []  # span, start_ns, self_ns, is_outermost
@@ -114,6 +114,8 @@ def _wake() -> None:
 
 
 class SpanBase:
+    """Totals for one name. Calls nest per thread, and a recursive call adds to the total once."""
+
     __slots__ = ("name",)
     name: str
 
@@ -202,37 +204,12 @@ def mark(code: int, detail: int = 0, /) -> None:
         if len(_log) >= _LOG_FULL:
             _call_hook("on_full")
         thread = _this_thread()
-        ring = _count_event(thread, code, detail == RAISED) & (_RINGS | _EARLY)
-        if ring == _RINGS | _EARLY:
+        ring = thread.counter.count_event(code, detail)
+        if ring == Do.RING | Do.RING_EARLY:
             _call_hook("on_step")
         _append_event(thread, thread.number, code, detail)
-        if ring == _RINGS:
+        if ring == Do.RING:
             _call_hook("on_step")
-
-
-def _count_event(thread: _Thread, code: int, raised: bool) -> int:
-    rule = _rules[thread.counting_state * _COLUMNS + 2 * code + raised]
-    thread.counting_state = rule % _STATES
-    if rule >= _STATES:
-        for index in range(len(_counts)):
-            _counts[index] += rule >> (_FIRST_COUNTER_BIT + index) & 1
-    is_due = rule & _STEP_COUNTERS and _alarm is not None and _counts[0] + _counts[1] >= _alarm
-    return rule | _RINGS if is_due else rule
-
-
-def set_rules(table: bytes, /) -> None:
-    if len(table) != 2 * len(_rules):
-        raise ValueError(f"the rules must be {2 * len(_rules)} bytes")
-    _rules[:] = memoryview(table).cast("H")
-
-
-def get_counts() -> tuple[int, ...]:
-    return tuple(_counts)
-
-
-def set_alarm(at: int | None, /) -> None:
-    global _alarm
-    _alarm = at
 
 
 def call_soon() -> bool:
@@ -253,20 +230,21 @@ def before_optimizer(optimizer: object, args: tuple[Any, ...], kwargs: dict[str,
 
 @uncompiled
 def after_optimizer(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> None:
-    mark(_optimizer_code + 1)
+    mark(END_OF[_optimizer_code])
 
 
 @uncompiled
 def on_gc(stage: str, info: dict[str, int], /) -> None:
     if _recording and _awake:
-        code = _gc_code + (stage != "start")
+        code = _gc_code if stage == "start" else END_OF[_gc_code]
         _append_event(_this_thread(), ALL_THREADS, code, info["generation"])
 
 
 @uncompiled
 def on_dropped(code: int, detail: int, reference: object, /) -> None:
     if _recording:
-        _count_event(thread := _this_thread(), code, False)
+        thread = _this_thread()
+        thread.counter.count_event(code, detail)
         _append_event(thread, thread.number, code, detail)
 
 
@@ -303,6 +281,8 @@ def _describe_fetch(iterator_id: int, batch: object) -> int:
 
 
 class Probe:
+    """Calls a function between the events that begin and end it, and passes for that function."""
+
     @uncompiled
     def __init__(
         self,
@@ -354,13 +334,15 @@ class Probe:
             return result
         finally:
             thread.inside &= ~bit
-            mark(code + 1, detail)
+            mark(END_OF[code], detail)
 
     # Dynamo breaks its graph at the C probe. This has it do the same here, with no warning.
     __call__._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
 class MethodProbe(Probe):
+    """A probe that binds as a function does."""
+
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
@@ -421,7 +403,9 @@ def start() -> None:
     global _recording, _awake, _ignored_codes, _totals_lock
     _totals_lock = _threading.RLock()  # after a fork, the old one may be held for ever
     for thread in _all_threads():
-        thread.stack, thread.open, thread.inside, thread.counting_state = [], {}, 0, 0
+        thread.stack, thread.open, thread.inside = [], {}, 0
+        thread.counter = _counter.ThreadCounter()
+    _counter.forget_unfinished()
     drain_spans()
     drain_calls(0)
     drain_events()

@@ -1,35 +1,21 @@
-"""The rules by which the core counts steps as they happen, for windows to start and stop on.
+"""The core's count of steps as they happen, by the rules of definition.py."""
 
-The report's steps are decided afterwards, with hindsight. These can only go by the past: a step
-ends with `step()`; or else with the fetch after training; or, with no fetch, with its optimizer.
-A trainer's batch counts as a fetch and as training.
-"""
-
-import array
 from typing import NamedTuple
 
 from stepwatch.record.native.core import core
-from stepwatch.record.native.events import CODE_COUNT, Event
-
-_STATES, _COLUMNS = 32, 128
-_STARTED, _MARKED, _FETCHED, _TRAINED, _IN_BACKWARD = (1 << bit for bit in range(5))
-_DETECTED, _MARK, _UPDATE, _BACKWARD, _RINGS, _EARLY = (1 << bit for bit in range(5, 11))
-_SIGNS_OF_A_LOOP = (
-    Event.SETUP,
-    Event.ITERATE,
-    Event.FETCH,
-    Event.BACKWARD,
-    Event.LOAD,
-    Event.BATCH,
-)
-_COUNTED = (*_SIGNS_OF_A_LOOP, Event.STEP, Event.DROPPED)
+from stepwatch.record.native.counter import packed
+from stepwatch.record.steps.definition import LIVE_RULES
 
 
 class Counts(NamedTuple):
-    detected: int
-    marked: int
-    updates: int
-    backwards: int
+    """What the process has done so far. Only the difference of two readings means anything."""
+
+    detected: int = 0  # steps that have ended
+    marked: int = 0  # calls of step()
+    updates: int = 0
+    backwards: int = 0
+    shared: int = 0  # detected steps that were followed by one with the same fetch
+    unfinished: int = 0  # steps that have been trained on, and have not ended
 
     @property
     def edges(self) -> int:
@@ -37,7 +23,13 @@ class Counts(NamedTuple):
         return self.detected + self.marked
 
     def steps_since(self, start: "Counts") -> int:
-        return self.marked - start.marked or self.detected - start.detected
+        """The number of the step in progress. One that had trained before `start` is left out."""
+        detected = self.detected - start.detected - start.unfinished
+        return self.marked - start.marked or max(0, detected)
+
+    def total_since(self, start: "Counts") -> int:
+        """How many steps the report would have, were recording to end here."""
+        return self._replace(detected=self.detected + self.unfinished).steps_since(start)
 
 
 def counts() -> Counts:
@@ -45,43 +37,4 @@ def counts() -> Counts:
 
 
 def install_rules() -> None:
-    table = array.array("H")
-    for state in range(_STATES):
-        row = array.array("H", [state]) * _COLUMNS
-        for code in range(CODE_COUNT):
-            if code in _COUNTED or (code % 2 and code <= Event.BATCH_END):
-                row[2 * code], row[2 * code + 1] = (
-                    _rule(state, code, False),
-                    _rule(state, code, True),
-                )
-        table += row
-    core.set_rules(table.tobytes())
-
-
-def _rule(state: int, code: int, raised: bool) -> int:
-    """The next state, and what to count."""
-    if code == Event.STEP:
-        return _STARTED | _MARKED | _MARK | _RINGS * (not state & _MARKED)
-    if code in _SIGNS_OF_A_LOOP and not state & _STARTED:
-        return _rule(state | _STARTED, code, raised) | _RINGS | _EARLY
-    if code == Event.BACKWARD:
-        return state | _IN_BACKWARD
-    if code == Event.BACKWARD_END:
-        return state & ~_IN_BACKWARD | (_TRAINED | _BACKWARD) * (not raised)
-
-    if code == Event.GRAD_END and not state & _FETCHED:  # with a fetch, the optimizer will tell
-        return state | _TRAINED * (not raised)
-    if code == Event.BATCH_END:
-        return state | _TRAINED * (not raised)
-
-    has_ended = state & (_TRAINED | _MARKED | _IN_BACKWARD) == _TRAINED
-    ended = state & ~_TRAINED | _DETECTED
-    if code in (Event.ITERATE, Event.FETCH, Event.LOAD, Event.BATCH):
-        return (ended | _EARLY if has_ended else state) | _FETCHED
-    if code == Event.DROPPED or (code == Event.FETCH_END and raised):
-        return state & ~_FETCHED
-    if code in (Event.OPTIMIZER_END, Event.SCALER_END):
-        if state & _FETCHED:
-            return state | _TRAINED | _UPDATE
-        return (ended if has_ended else state) | _UPDATE
-    return state
+    core.set_rules(packed(LIVE_RULES))

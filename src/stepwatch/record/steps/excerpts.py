@@ -14,13 +14,16 @@ from stepwatch.record.steps.trainer_steps import TrainerRules
 from stepwatch.store.records import Excerpt
 from stepwatch.store.rows import OTHER, PHASES, ROW, SLICE, RowFlag
 
-_FIRST, _SLOWEST, _AT_ONCE = 10, 16, 4
+_FIRST, _SLOWEST = 10, 16  # rows to keep: as many as a warm-up has, and enough to show the spikes
+_AT_ONCE = 4  # slow rows in one tick, each of which costs a run of the rules
 _CLEARLY_SLOWER = 1.02  # or a run that keeps slowing down would have every step kept
-_MAX_WAITING_EVENTS, _MAX_EVENTS = 8192, 2048
-_TOLERANCE = 0.01  # of the row
+_MAX_WAITING_EVENTS, _MAX_EVENTS = 8192, 2048  # these bound memory, and one excerpt's size
+_TOLERANCE = 0.01  # of the row, by which an excerpt may differ before it would mislead
 
 
 class Excerpts:
+    """Holds one thread's events until their row is final, and keeps the phases of chosen rows."""
+
     def __init__(self, thread: int) -> None:
         self._thread = thread
         self._events = b""  # whose rows are not final yet

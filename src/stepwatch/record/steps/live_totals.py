@@ -83,14 +83,14 @@ def _in_the_loop(
     def rows_with(flag: int, thread: int) -> float:
         return sum(x[_ROWS] for key, x in sums.items() if key[0] == thread and key[1] & flag)
 
-    def standing(thread: int) -> list[float]:
+    def claim_to_train(thread: int) -> list[float]:
         return [
             rows_with(flag, thread)
             for flag in (RowFlag.TRAINED, RowFlag.MARKED, RowFlag.EVALUATION)
         ]
 
-    main = max({thread for thread, _ in sums}, key=standing, default=-1)
-    trains, is_marked, _ = map(bool, standing(main))
+    main = max({thread for thread, _ in sums}, key=claim_to_train, default=-1)
+    trains, is_marked, _ = map(bool, claim_to_train(main))
     step_flag = RowFlag.MARKED if is_marked else RowFlag.STEP if trains else RowFlag.EVALUATION
     eval_is_forward = (
         rows_with(RowFlag.EVALUATED_MID_STEP, main) > rows_with(RowFlag.STEP, main) / 2

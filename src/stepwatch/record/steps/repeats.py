@@ -19,19 +19,23 @@ from stepwatch.store.rows import PHASES, ROW
 
 # Each of a step's intervals is given its own bit, and a row's floats hold 24.
 _MAX_PERIOD = 24
-_MIN_REPEATS = 30
+_MIN_REPEATS = 30  # the rules run over some 24 steps of a new run in any case
 _SETTLE = 6  # steps after which the rules hold nothing from before
-_MAX_TEMPLATES = 64
+_MAX_TEMPLATES = 64  # bounds memory, since each new iterator gives a new one
 _REST_SIZE = 12  # of a row's columns after the phases
 
 
 class _Run(NamedTuple):
+    """A stretch of the log in which one step's events repeat."""
+
     start: int  # in bytes
     step: bytes  # its events, without their times
     repeats: int
 
 
 class _Template(NamedTuple):
+    """What the rules do with each interval between a repeating step's events."""
+
     phases: bytes  # of each interval
     lags: bytes  # how many rows later each comes out
     rest: tuple[int, ...]  # the columns after the phases
@@ -81,6 +85,8 @@ class Rules:
 
 
 class FastRules(Rules):
+    """The same rules, which take the short cut wherever steps repeat."""
+
     def __init__(self, start_ns: int) -> None:
         super().__init__(start_ns)
         self._templates: dict[bytes, _Template | None] = {}

@@ -8,6 +8,7 @@ from stepwatch.store.rows import PHASES, ROW, RowFlag
 
 _STORED_FLAGS = (1 << 24) - 1
 _MAX_COUNT = (1 << 32) - 1
+_MAX_OPTIMIZERS = 64  # bounds a segment where each parameter has an optimizer of its own
 
 
 class Hint:
@@ -103,7 +104,7 @@ class Segment:
             new = tuple(key for key in later.optimizers if key not in self.optimizers)
             if len(new) < len(later.optimizers):
                 both.flags |= RowFlag.SEVERAL_UPDATES
-            both.optimizers = (self.optimizers + new)[-64:]
+            both.optimizers = (self.optimizers + new)[-_MAX_OPTIMIZERS:]
         return both
 
     def pack(self, kind: int) -> bytes:

@@ -12,7 +12,9 @@ from stepwatch.record.native.core import core
 from stepwatch.record.native.events import (
     BATCH_NO_GRAD,
     BATCH_SIZE_SHIFT,
+    CALL_OF,
     CODE_COUNT,
+    END_OF,
     ENDS_OF_BACKWARD,
     FIRST_INSTANT,
     PHASE_OF,
@@ -20,6 +22,7 @@ from stepwatch.record.native.events import (
     Event,
 )
 from stepwatch.record.sampling.samples import Sample
+from stepwatch.record.steps.definition import UPDATE_BEGINS
 from stepwatch.record.steps.segment import Hint, LoaderIteration, Segment
 from stepwatch.store import rows
 from stepwatch.store.rows import FORWARD, OTHER, RowFlag
@@ -42,12 +45,15 @@ _SEALED = frozenset({rows.DATA, rows.CHECKPOINT, rows.COMPILE, _HELD_COMPILE})
 # An optimizer that raises logs no end. These show that the loop has moved on.
 _AFTER_OPTIMIZER = frozenset({Event.ITERATE, Event.FETCH, Event.BACKWARD})
 
-_MAX_PASSES = 64
-_MAX_GAP_SAMPLES = 4096
-_AT_ONCE_NS = 1_000_000
+# These two bound the memory of a script that keeps its iterators, or logs no further event.
+_MAX_PASSES, _MAX_GAP_SAMPLES = 64, 4096
+_AT_ONCE_NS = 1_000_000  # between two calls, this leaves room for a few lines and no real work
+_OLDEST_GENERATION = 2
 
 
 class Segmenter:
+    """Takes one thread's events in order, and hands each finished segment to `emit`."""
+
     def __init__(self, start_ns: int, emit: Callable[[Segment], None], *, lead: bool) -> None:
         self._emit = emit
         self.now_ns = self._worked_ns = start_ns
@@ -73,9 +79,8 @@ class Segmenter:
             Event.BACKWARD: self._begin_backward,
             Event.BACKWARD_END: self._end_backward,
             Event.GRAD: self._begin_backward,
-            Event.OPTIMIZER: self._begin_optimizer,
+            **dict.fromkeys(UPDATE_BEGINS, self._begin_optimizer),
             Event.OPTIMIZER_END: self._end_optimizer,
-            Event.SCALER: self._begin_optimizer,
             Event.SCALER_END: self._end_scaler,
             Event.CHECKPOINT: self._begin_checkpoint,
             Event.COMPILE: self._leave_lead,
@@ -104,7 +109,7 @@ class Segmenter:
                 handler(detail)
             phase = outermost_phase[code]
             if phase is not None:
-                calls.append((code + 1, _GAP))
+                calls.append((END_OF[code], _GAP))
                 self._phase = phase
                 self._subject = detail
                 if phase > _GAP:
@@ -173,9 +178,9 @@ class Segmenter:
         if code == Event.DROPPED:
             self._close_pass(detail)
             return False
-        top = calls[-1][0] - 1
+        top = CALL_OF[calls[-1][0]]
         # A collection on another thread has not stopped this one, if this one goes on.
-        if (top == Event.GC and code != top + 1) or (
+        if (top == Event.GC and code != Event.GC_END) or (
             top == Event.OPTIMIZER and code in _AFTER_OPTIMIZER
         ):
             self._phase = calls.pop()[1]
@@ -188,7 +193,7 @@ class Segmenter:
         elif code in PHASE_OF:
             if code == Event.CLOSURE and self._segment.optimizers:
                 self._cut()  # a round of its own, after another optimizer's
-            calls.append((code + 1, self._phase))
+            calls.append((END_OF[code], self._phase))
             if code in (Event.GC, Event.COMPILE) or self._phase not in _SEALED:
                 self._phase = PHASE_OF[code]
         elif any(end == code for end, _ in calls):
@@ -197,7 +202,7 @@ class Segmenter:
                 end, self._phase = calls.pop()
             if not calls:
                 return True
-            self._end_nested(code - 1, detail)
+            self._end_nested(CALL_OF[code], detail)
         return False
 
     def _end_nested(self, code: int, detail: int) -> None:
@@ -420,7 +425,7 @@ class Segmenter:
 
     def _begin_gc(self, generation: int) -> None:
         # A full collection straight after the last step is the loop's own gc.collect().
-        if generation == 2 and self._gap_at_gc_ns is None:
+        if generation == _OLDEST_GENERATION and self._gap_at_gc_ns is None:
             self._gap_at_gc_ns = self._segment.times[_GAP] + self._segment.times[_HELD_OTHER]
 
     def _mark(self, _: int) -> None:

@@ -70,6 +70,8 @@ def _describe_sampler(loader: dict[str, Any]) -> int:
 
 
 class _TimedIterator(Generic[_Batch]):
+    """One pass over a source of `iterate()`, which logs each `next()` as a fetch."""
+
     @uncompiled_wrapper
     def __init__(self, source: Iterable[_Batch]) -> None:
         self.iterator = iter(source)
@@ -108,7 +110,7 @@ _fetch = core.Probe(_next_batch, Event.FETCH, fetches=True)
 
 
 class TimedSource(Generic[_Batch]):
-    """Can be looped over as often as its source, and has its length and attributes."""
+    """What `iterate()` returns. It loops as often as its source, and has its attributes."""
 
     _source: Iterable[_Batch]
     _cursor: Iterator[_Batch] | None

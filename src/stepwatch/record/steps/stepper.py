@@ -2,24 +2,33 @@
 
 What a fetched batch was for is only known later, so recent segments wait here. A *group* is a
 run of fetches and the training work that follows it; it has one step for each batch.
+definition.py decides which batches and work belong together.
 """
 
 import copy
 from collections import Counter
 from typing import NamedTuple
 
+from stepwatch.record.steps.definition import (
+    EVALUATED,
+    awaits_backward,
+    continues_turn,
+    is_zipped,
+    was_passed_over,
+)
 from stepwatch.record.steps.segment import Hint, LoaderIteration, Segment, joined
-from stepwatch.store.rows import DATA, FORWARD, OTHER, VALIDATION, RowFlag
+from stepwatch.store.rows import DATA, FORWARD, OTHER, RowFlag
 
 _NOT_A_STEP = 0
-_MAX_WAITING = 512
-_MAX_WORK = 4096
-_EVALUATED = RowFlag.NO_GRAD | RowFlag.EVAL_MODE
-_NO_WORK_NS = 100_000
+# These two bound the memory of a loop that never trains, or that never fetches again.
+_MAX_WAITING, _MAX_WORK = 512, 4096
+_ROUNDING = 0.5  # a step's rounds are an average, and a group's are whole
 _UNMERGEABLE = RowFlag.ABANDONED | RowFlag.MARKED
 
 
 class _Group(NamedTuple):
+    """A run of fetches, and the training work that follows it."""
+
     ahead: list[Segment]  # batches with no work of their own
     work: list[Segment]
     sizes: list[int]  # one for each batch
@@ -30,6 +39,8 @@ class _Group(NamedTuple):
 
 
 class Stepper:
+    """Takes one thread's segments in order, and gives each row once it can no longer change."""
+
     def __init__(self) -> None:
         self._rows = bytearray()
         self._last: Segment | None = None  # the newest row, which may still grow
@@ -117,7 +128,7 @@ class Stepper:
         self._release_first_group()
         self._release_unfetched()
         source, last = segment.source, self._last
-        evaluated = segment.flags & _EVALUATED
+        evaluated = segment.flags & EVALUATED
         if not evaluated and at_mark:
             self._emit(segment, RowFlag.STEP)
         elif not evaluated and source and source.trained:  # skipped, or fetched before a break
@@ -165,7 +176,7 @@ class Stepper:
         waiting, self._waiting, self._only_reading = self._waiting, [], None
         counts = Counter(segment.source for segment in [*waiting, work])
         own = work if work.source else next(s for s in reversed(waiting) if s.source is source)
-        evaluated = _EVALUATED & ~own.flags
+        evaluated, is_first = EVALUATED & ~own.flags, self._source is None
         ahead: list[Segment] = []
         zipped: list[Segment] = []
         for segment in waiting:
@@ -175,24 +186,13 @@ class Stepper:
             elif other is source:
                 ahead.append(_with_zipped(zipped, segment))
                 zipped = []
-            elif counts[other] <= counts[source] + 1 and self._is_zipped(segment, source, work):
+            elif counts[other] <= counts[source] + 1 and is_zipped(segment, source, work, is_first):
                 other.trained = True
-                was_used = not _was_passed_over(segment, work)
+                was_used = not was_passed_over(segment, work)
                 zipped.append(segment.copy(RowFlag.OTHER_BATCH_USED) if was_used else segment)
             else:
                 self._emit_untrained(segment)
         return ahead, _with_zipped(zipped, work)
-
-    def _is_zipped(self, batch: Segment, source: LoaderIteration, work: Segment) -> bool:
-        other, is_first_step = batch.source, self._source is None
-        if not other or (other.loader == source.loader and not other.is_open):
-            return False  # a peek, or an earlier epoch
-        if batch.flags & _EVALUATED and not _was_passed_over(batch, work):
-            return False
-        if is_first_step and sum(batch.times) > max(2 * sum(work.times), _NO_WORK_NS):
-            return False  # a peek, and then set-up
-        # `next(iter(loader))` closes its pass at once; before training, that is a peek too.
-        return other.is_open or (other.batches == 1 and not (other.exhausted or is_first_step))
 
     # Groups
 
@@ -218,7 +218,7 @@ class Stepper:
             latest = self._waiting[-1]
             if not source and latest.source and latest.source.trained:
                 source = None if latest.flags & RowFlag.NO_GRAD else latest.source
-            if not source and latest.source and _awaits_backward(latest, work):
+            if not source and latest.source and awaits_backward(latest, work):
                 self._open_group(latest.source, work)
                 self._is_first_group = False
                 return
@@ -230,7 +230,7 @@ class Stepper:
         group = self._group
         if group and (
             (source and source is self._source)
-            or group.rounds + 0.5 < len(group.sizes) * self._rounds_per_step
+            or group.rounds + _ROUNDING < len(group.sizes) * self._rounds_per_step
         ):
             if len(group.work) < _MAX_WORK and (len(group.sizes) > 1 or self._lookahead):
                 group.work.append(work)
@@ -296,7 +296,7 @@ class Stepper:
         for step, size in zip(steps, sizes or [0], strict=False):
             step.samples, step.batches = size, min(count, 1)
             step.flags |= RowFlag.FETCHED
-            skipped = step.flags & RowFlag.NO_ROUND and _was_passed_over(step, work[0])
+            skipped = step.flags & RowFlag.NO_ROUND and was_passed_over(step, work[0])
             self._emit(step, RowFlag.STEP if count and not skipped else _NOT_A_STEP)
 
     # Steps with no fetch
@@ -309,7 +309,7 @@ class Stepper:
         if not work.optimizers:
             return
         last = self._last
-        if last and self._last_kind == RowFlag.STEP and _continues(last, work):
+        if last and self._last_kind == RowFlag.STEP and continues_turn(last, work):
             self._last = last + work
             self._last_parts = self._last, last, work
             return
@@ -325,29 +325,6 @@ class Stepper:
         work, self._unfetched = self._unfetched, None
         if work:
             self._emit(work, _NOT_A_STEP)
-
-
-def _continues(step: Segment, work: Segment) -> bool:
-    """Whether `work` is the rest of `step`: a generator's turn after the discriminator's."""
-    source = step.source
-    return not (
-        step.flags & RowFlag.MARKED
-        or work.flags & Hint.NEW_OPTIMIZER
-        or (source and source.exhausted)
-        or any(optimizer in step.optimizers for optimizer in work.optimizers)
-    )
-
-
-def _was_passed_over(batch: Segment, work: Segment) -> bool:
-    """Whether the loop went straight on to the next fetch."""
-    used_ns = batch.times[FORWARD] + batch.times[VALIDATION]
-    return used_ns <= min(_NO_WORK_NS, work.times[FORWARD] / 10)
-
-
-def _awaits_backward(batch: Segment, work: Segment) -> bool:
-    """Whether `work` is one backward pass for the summed losses of a whole loader."""
-    forward_ns = batch.times[FORWARD]
-    return not batch.flags & _EVALUATED and forward_ns > 2 * max(work.times[FORWARD], _NO_WORK_NS)
 
 
 def _with_zipped(zipped: list[Segment], batch: Segment) -> Segment:

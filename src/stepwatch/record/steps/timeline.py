@@ -22,12 +22,14 @@ from stepwatch.record.steps.trainer_steps import TrainerRules
 from stepwatch.store.records import Excerpt, Rows
 from stepwatch.store.rows import ROW
 
-_MAX_THREADS = 256
+_MAX_THREADS = 256  # bounds the memory of a script that starts a thread for each batch
 _COLLECTIONS = bytes([Event.GC, Event.GC_END])  # which other threads set off too
 _COMPILING = (Event.COMPILE, Event.COMPILE_END)
 
 
 class LoopPosition(NamedTuple):
+    """Where a thread's loop stands, as of the last event that the collector has seen."""
+
     thread: int
     active_ns: int  # of its last event
     phase: int
@@ -35,6 +37,8 @@ class LoopPosition(NamedTuple):
 
 
 class _ThreadTimeline:
+    """One thread's rows, samples and excerpts, under the rules of its current stage."""
+
     def __init__(self, number: int, start_ns: int, totals: LiveTotals) -> None:
         self._number, self._totals = number, totals
         self.excerpts = Excerpts(number)
@@ -106,6 +110,8 @@ class _ThreadTimeline:
 
 
 class StepTimeline:
+    """Sorts events and samples by thread, and gives the rows that have changed."""
+
     def __init__(self, start_ns: int) -> None:
         self._start_ns = start_ns
         self._threads: dict[int, _ThreadTimeline] = {}

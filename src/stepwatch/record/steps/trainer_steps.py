@@ -10,7 +10,9 @@ from typing import Final
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import (
     BATCH_SIZE_SHIFT,
+    CALL_OF,
     CODE_COUNT,
+    END_OF,
     ENDS_OF_BACKWARD,
     EVENT,
     FIRST_INSTANT,
@@ -20,21 +22,19 @@ from stepwatch.record.native.events import (
     Event,
 )
 from stepwatch.record.sampling.samples import Sample, samples_before
+from stepwatch.record.steps.definition import TURNS_TO_A_BATCH
 from stepwatch.record.steps.segment import LoaderIteration
 from stepwatch.store import rows
 from stepwatch.store.rows import DATA, HOOKS, OTHER, PHASES, ROW, VALIDATION, RowFlag
 
+# These bound the memory of a stage that never loads again, drops no iterator or ends no call.
 _MAX_GROUP, _MAX_PASSES, _MAX_DEPTH = 4096, 64, 256
-_BEGINS_A_ROW = frozenset({Event.ITERATE, Event.FETCH, Event.LOAD, Event.BATCH, Event.EXTRA_BATCH})
 _EVALUATED = RowFlag.EVALUATION | RowFlag.FETCHED | RowFlag.NO_GRAD
 _TRAINED = RowFlag.STEP | RowFlag.FETCHED | RowFlag.TRAINED
 _IS_COMPLETE = RowFlag.LEAD | RowFlag.STEP | RowFlag.EVALUATION
 _NEEDS_ENDING = frozenset(
-    code + 1
-    for code in (
-        *(Event.ITERATE, Event.FETCH, Event.OPTIMIZER),
-        *(Event.BATCH, Event.EXTRA_BATCH, Event.VALIDATE),
-    )
+    {Event.ITERATE_END, Event.FETCH_END, Event.OPTIMIZER_END}
+    | {Event.BATCH_END, Event.EXTRA_BATCH_END, Event.VALIDATE_END}
 )
 
 
@@ -67,6 +67,8 @@ _WITHIN: Final = [
 
 
 class _Row:
+    """A step, a validation or the time between them, while its totals still grow."""
+
     __slots__ = ("batches", "flags", "has_fetch", "samples", "start_ns", "times")
 
     def __init__(self, start_ns: int, flags: int) -> None:
@@ -77,7 +79,7 @@ class _Row:
 
 
 class TrainerRules:
-    """For one thread, over one stage."""
+    """Turns one thread's events into rows, over one stage of a trainer."""
 
     def __init__(self, start_ns: int, trains: bool) -> None:
         self.unplaced: deque[Sample] = deque()
@@ -88,9 +90,8 @@ class TrainerRules:
         self._group: list[_Row] = []  # steps that share the first one's fetch
         self._packed = bytearray()
         self._batches_open = self._validations_open = 0
-        self._passes: dict[
-            int, tuple[LoaderIteration, deque[int]]
-        ] = {}  # with the sizes of unused batches
+        # By iterator, with the sizes of its unused batches.
+        self._passes: dict[int, tuple[LoaderIteration, deque[int]]] = {}
         self._subject = self._batch_size = 0
         self.ended_passes = 0  # of those that were trained on
 
@@ -131,9 +132,9 @@ class TrainerRules:
             if calls and calls[-1][0] == code:
                 phase = calls.pop()[1]
                 if code in _NEEDS_ENDING:
-                    self._end(code - 1, detail, phase)
+                    self._end(CALL_OF[code], detail, phase)
             elif code == Event.PART and len(calls) < _MAX_DEPTH and phase != rows.GC:
-                calls.append((code + 1, phase))
+                calls.append((Event.PART_END, phase))
                 phase = _WITHIN[phase][code][detail]  # type: ignore[index]
             else:
                 self._phase, self._now_ns = phase, now_ns
@@ -147,14 +148,14 @@ class TrainerRules:
             self._phase = calls.pop()[1]
         if code >= FIRST_INSTANT:
             self._instant(code, detail)
-        elif code % 2 == 0:
+        elif code in END_OF:
             self._begin(code, detail)
         elif any(end == code for end, _ in calls):
             end = None
             while end != code:  # an optimizer that raises logs no end
                 end, self._phase = calls.pop()
-                self._end(end - 1, detail if end == code else RAISED, self._phase)
-        elif code - 1 in TRAINERS_CALLS and not calls and detail != RAISED:
+                self._end(CALL_OF[end], detail if end == code else RAISED, self._phase)
+        elif CALL_OF[code] in TRAINERS_CALLS and not calls and detail != RAISED:
             # It began before the first event, as a device's stretch can.
             times, unnamed_ns = self._row.times, self._row.times[OTHER]
             times[OTHER] = 0
@@ -168,11 +169,11 @@ class TrainerRules:
             is_trainers = outer == OTHER or code in TRAINERS_CALLS
             if code == Event.VALIDATE:
                 self._cut(_EVALUATED)
-            elif code in _BEGINS_A_ROW and is_trainers and row.flags & _IS_COMPLETE:
+            elif code in TURNS_TO_A_BATCH and is_trainers and row.flags & _IS_COMPLETE:
                 self._cut(0)
         within = _WITHIN[outer][code]
         self._phase = within if isinstance(within, int) else within[detail]
-        self._calls.append((code + 1, outer))
+        self._calls.append((END_OF[code], outer))
         if code in (Event.BATCH, Event.EXTRA_BATCH):
             self._batches_open += 1
         elif code == Event.VALIDATE:
