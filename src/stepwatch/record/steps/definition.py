@@ -35,6 +35,11 @@ UPDATE_BEGINS: Final = (Event.OPTIMIZER, Event.SCALER)
 UPDATE_ENDS: Final = (Event.OPTIMIZER_END, Event.SCALER_END)
 
 # As it happens
+#
+# Each thread has a set of flags, and at each event the rules for it apply in order. For example,
+# `Rule(TURNS_TO_A_BATCH, UNFINISHED, unless=_INSIDE_A_CALL, sets=END_STEP)` reads: at a fetch, if
+# the last batch was trained on and we are not within another call, a step ends. That one is all
+# that a simple loop needs. The others are for points 1, 2, 4 and 5, and for zipped loaders.
 
 # The counts are those of `counting.Counts`, in its order.
 END_STEP, COUNT_MARK, COUNT_UPDATE, COUNT_BACKWARD, COUNT_SHARED = Do.COUNT
