@@ -7,8 +7,8 @@ import click
 
 from stepwatch.analysis.compare import changes
 from stepwatch.analysis.compare.sides import MeasuredSide, of_run, of_traces
-from stepwatch.cli.inputs import run_folders
 from stepwatch.cli.progress import reading
+from stepwatch.loading.folders import run_folders
 from stepwatch.loading.runs import open_run
 from stepwatch.loading.sources import find_sources
 from stepwatch.loading.traces import report_on_files

@@ -8,7 +8,7 @@ import click
 
 from stepwatch.analysis.views.selection import Selection
 from stepwatch.analysis.views.stacks import Profile, Stacks, flame_of
-from stepwatch.cli.inputs import run_folders
+from stepwatch.loading.folders import run_folders
 from stepwatch.loading.run_export import RunExport
 from stepwatch.loading.sources import find_sources
 from stepwatch.loading.trace_export import TraceExport

@@ -7,7 +7,7 @@ import click
 from msgspec.structs import replace
 
 from stepwatch.analysis.trace.table_rows import GROUPINGS, SORT_KEYS, arranged
-from stepwatch.cli.inputs import run_folders
+from stepwatch.loading.folders import run_folders
 from stepwatch.loading.runs import open_run
 from stepwatch.render.files import STDOUT, check_output, write_text
 from stepwatch.render.json import as_json

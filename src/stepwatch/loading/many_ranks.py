@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwatch.analysis.ranks.comparison import RankComparison
+from stepwatch.analysis.ranks.job import RankComparison
 from stepwatch.analysis.ranks.position import RankPosition
 from stepwatch.analysis.ranks.summary import RankSummary
 from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from stepwatch.analysis.run.bound import critical_s
 from stepwatch.analysis.run.device.times import DeviceTimes
 from stepwatch.analysis.run.loop import Floats, Loop, has
-from stepwatch.analysis.run.loop_data import growth_in_loop
-from stepwatch.analysis.run.machine_speed import reference_times_s
 from stepwatch.analysis.run.phases import summarise_phases
 from stepwatch.analysis.run.rank_loops import ProcessLoop, Rank
+from stepwatch.analysis.run.resources import growth_in_loop, reference_times_s
 from stepwatch.analysis.run.steps import summarise_steps, warmup_count
 from stepwatch.analysis.schema.parts import Phase, Steps
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, PHASES, SYNC, VALIDATION, RowFlag

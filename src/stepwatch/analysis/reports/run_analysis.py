@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from stepwatch.analysis.ranks.comparison import RankComparison
+from stepwatch.analysis.ranks.job import RankComparison
 from stepwatch.analysis.ranks.summary import RankSummary, summarise_rank
 from stepwatch.analysis.run.device.times import DeviceTimes, device_times, on_devices
 from stepwatch.analysis.run.loop_data import LoopData, gather_loop_data

@@ -3,7 +3,7 @@
 from statistics import median
 
 from stepwatch.analysis.run.loop_data import LoopData
-from stepwatch.analysis.run.machine_speed import machine_slowness
+from stepwatch.analysis.run.resources import machine_slowness
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.rows import DATA
 from stepwatch.store.samples import State

@@ -5,18 +5,19 @@ On a device it holds that device's timeline, where the host's time is only what 
 
 import dataclasses
 import math
+from collections import Counter
 from functools import cached_property
 
 import numpy as np
 
 from stepwatch.analysis.run.activity import Activity
 from stepwatch.analysis.run.device.times import DeviceTimes
-from stepwatch.analysis.run.loop import Floats, Mask, ratio
+from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Floats, Mask, ratio
 from stepwatch.analysis.run.loop_data import LoopData
-from stepwatch.analysis.run.one_offs import first_compiles_s, recompiles, worker_starts
 from stepwatch.analysis.run.span_places import PlacedSpan, place_spans
 from stepwatch.analysis.run.steps import warmup_count
 from stepwatch.analysis.savings import WORTH_A_FINDING
+from stepwatch.store.records import Compile
 from stepwatch.store.rows import (
     BACKWARD,
     COMPILE,
@@ -41,6 +42,9 @@ _TYPICAL_STEPS = 100  # after the warm-up, which it is measured against before a
 MIN_SAMPLES = 6  # behind a finding that rests on samples
 MOSTLY_BLOCKED = 0.5  # of its samples, from which code is said to wait and not to compute
 
+# A function compiles again when it first sees another shape, and once more for evaluation.
+_SETTLING_RECOMPILES = 2
+
 
 class Ledger:
     """One loop's time by phase, step and sample, from which each finding takes what it explains."""
@@ -58,8 +62,8 @@ class Ledger:
         self.kernel_s = device.kernel_s * _NEEDED if device else np.zeros(len(PHASES))
         self.left_s: Floats = paced.phase_s - self.kernel_s
         self.step_s[:, DATA] *= 1 - self.kernel_s[DATA] / max(paced.phase_s[DATA], 1e-12)
-        self.worker_starts = worker_starts(data, self.step_s[:, DATA])
-        self.recompiles = recompiles(data)
+        self.worker_starts = _worker_starts(data, self.step_s[:, DATA])
+        self.recompiles = _recompiles(data)
 
         # What happens once is start-up, however large a part of a short run it is.
         for start in self.worker_starts[:1]:
@@ -77,7 +81,7 @@ class Ledger:
                 *[DATA] * bool(data.process.trainer),
             ):
                 self.take_from_step(step, phase, self.step_s[step, phase] - typical_s[phase])
-        self.left_s[COMPILE] -= min(self.left_s[COMPILE], first_compiles_s(data, self.recompiles))
+        self.left_s[COMPILE] -= min(self.left_s[COMPILE], _first_compiles_s(data, self.recompiles))
         self.once_s: Floats = paced.phase_s - self.kernel_s - self.left_s
         self.steady_s = float(self.left_s.sum() + self.kernel_s.sum())
         self.floor_s = WORTH_A_FINDING * self.steady_s
@@ -191,3 +195,51 @@ def _cost_s(device: DeviceTimes) -> Floats:
     idle_s = spread(cover.by_phase(device.idle_s * fetching), own_s * fetching)
     launched_s = spread(device.kernel_s * ~_NEEDED, own_s * calls.native)
     return np.where(fetching, idle_s, device.idle_s) + launched_s
+
+
+def _worker_starts(data: LoopData, data_s: Floats) -> list[dict[int, float]]:
+    """For each start of workers, the time that it added to each step's fetch.
+
+    That is in the step before, which stops the previous workers, and in each worker's first batch.
+    """
+    usual_s = max(float(np.median(data_s)), data.workers.batch_s or 0.0)
+    starts: list[dict[int, float]] = []
+    done = 0
+    for each in data.passes:
+        if each.new_worker_pids:
+            time_ns = each.time_ns + CLOCK_SLACK_NS
+            first = int(np.searchsorted(data.loop.step_start_ns, time_ns, side="right")) - 1
+            end = min(len(data_s), max(0, first) + len(each.new_worker_pids))
+            steps = range(max(done, first - 1), end)
+            starts.append({step: max(0.0, float(data_s[step]) - usual_s) for step in steps})
+            done = max(done, end)
+    return starts
+
+
+def _recompiles(data: LoopData) -> list[Compile]:
+    """The compilations of functions that compile again and again, with their later stages."""
+    loop, seen = data.loop, set()
+    again: list[Compile] = []
+    is_repeat: dict[str, bool] = {}
+    for each in data.process.compiles:
+        if each.is_tracing:  # ids start again after `torch.compiler.reset()`
+            is_first = each.compile_id.endswith("/0") and each.compile_id not in seen
+            is_repeat[each.compile_id] = bool(each.compile_id) and not is_first
+            seen.add(each.compile_id)
+        if is_repeat.get(each.compile_id) and loop.start_ns <= each.start_ns <= loop.end_ns:
+            again.append(each)
+    counts = Counter(_frame_of(each) for each in again if each.is_tracing)
+    return [each for each in again if counts[_frame_of(each)] > _SETTLING_RECOMPILES]
+
+
+def _first_compiles_s(data: LoopData, again: list[Compile]) -> float:
+    loop, repeated = data.loop, {id(each) for each in again}
+    return sum(
+        (each.end_ns - each.start_ns) / 1e9
+        for each in data.process.compiles
+        if id(each) not in repeated and each.end_ns >= loop.start_ns
+    )
+
+
+def _frame_of(compiled: Compile) -> str:
+    return compiled.compile_id.rpartition("/")[0]

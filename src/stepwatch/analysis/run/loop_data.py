@@ -4,11 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from stepwatch.analysis.run.device.times import DeviceTimes
 from stepwatch.analysis.run.loop import Floats, Loop
 from stepwatch.analysis.run.rank_loops import ProcessLoop, RankLoops
+from stepwatch.analysis.run.resources import growth_in_loop
 from stepwatch.analysis.run.samples import Samples, loop_samples
 from stepwatch.analysis.run.trainer_options import OPTIONS, TrainerOptions
 from stepwatch.analysis.run.workers import Workers, main_loader, training_passes
@@ -82,16 +81,6 @@ class LoopData:
 
     def growth_in_loop(self, total: str) -> float | None:
         return growth_in_loop(self.process, self.loop, total)
-
-
-def growth_in_loop(process: StoredProcess, loop: Loop, total: str) -> float | None:
-    """How much one of the running totals in the resource records grew during the loop."""
-    known = [x for x in process.resources if getattr(x, total) is not None]
-    if len(known) < 2:
-        return None
-    times, values = [x.time_ns for x in known], [getattr(x, total) for x in known]
-    first, last = np.interp([loop.start_ns, loop.end_ns], times, values)
-    return float(last - first)
 
 
 def gather_loop_data(

@@ -1,7 +1,10 @@
-"""The CPU, memory and disk that the training processes used, from their first step on."""
+"""What the readings of resources say: the CPU, memory and disk used, and the machine's speed."""
 
 from collections.abc import Iterable
 
+import numpy as np
+
+from stepwatch.analysis.run.loop import Floats, Loop
 from stepwatch.analysis.run.steps import mean_or_none
 from stepwatch.analysis.schema.parts import Resources
 from stepwatch.store.reader import StoredProcess
@@ -9,6 +12,10 @@ from stepwatch.store.records import ResourceReading
 
 # The system counts CPU time in hundredths of a second, so a briefer interval gives no rate.
 MIN_RATE_INTERVAL_NS = 250_000_000
+
+# What the fixed piece of work in each reading takes on the machine whose costs count as usual.
+USUAL_REFERENCE_S = 14e-6
+_MAX_FACTOR = 4.0  # either way. So small a piece of work is no guide to a machine that different
 
 
 def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
@@ -50,3 +57,35 @@ def _growth(first: int | None, last: int | None) -> int | None:
 
 def _peak(values: Iterable[int | None]) -> int | None:
     return max((value for value in values if value is not None), default=None)
+
+
+def reference_times_s(process: StoredProcess, loop: Loop | None = None) -> Floats:
+    """The fixed work's times: all, or those during the loop. Early releases took none."""
+    times_ns = [
+        each.reference_ns
+        for each in process.resources
+        if (each.reference_ns or 0) > 0
+        and (not loop or loop.start_ns <= each.time_ns <= loop.end_ns)
+    ]
+    return np.array(times_ns, np.float64) / 1e9
+
+
+def machine_slowness(process: StoredProcess) -> float:
+    """What to multiply a usual cost of Python's or torch's overhead by. 1 if it was not measured.
+
+    It says nothing of kernels, memory, disks or networks.
+    """
+    times_s = reference_times_s(process)
+    if not len(times_s):
+        return 1.0
+    return float(np.clip(np.median(times_s) / USUAL_REFERENCE_S, 1 / _MAX_FACTOR, _MAX_FACTOR))
+
+
+def growth_in_loop(process: StoredProcess, loop: Loop, total: str) -> float | None:
+    """How much one of the running totals in the resource records grew during the loop."""
+    known = [x for x in process.resources if getattr(x, total) is not None]
+    if len(known) < 2:
+        return None
+    times, values = [x.time_ns for x in known], [getattr(x, total) for x in known]
+    first, last = np.interp([loop.start_ns, loop.end_ns], times, values)
+    return float(last - first)

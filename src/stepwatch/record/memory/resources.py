@@ -1,6 +1,7 @@
-"""CPU, memory and disk use of this process and its workers, and of the device."""
+"""Reads what this process, its workers and its device use, and how fast the machine runs."""
 
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -9,7 +10,6 @@ import psutil
 
 from stepwatch.record.accelerator import Accelerator
 from stepwatch.record.device.nvml import NvmlReader
-from stepwatch.record.machine_speed import time_reference_work
 from stepwatch.record.native.core import core
 from stepwatch.store.records import ResourceReading
 from stepwatch.system.attributes import stored
@@ -25,6 +25,11 @@ _PEAKS = (
     "device_memory_bytes",
     "device_reserved_bytes",
 )
+
+# Part of the run folder's format: other work would give readings that can't be compared. It is all
+# in C and allocates nothing, so a debugger, tracemalloc or the state of the heap can't slow it.
+_reference_work = functools.partial(max, bytes(1000))
+_TRIES = 3  # the first meets cold caches, and any one may be interrupted
 
 
 class ResourceSampler:
@@ -76,7 +81,7 @@ class ResourceSampler:
             free_memory_bytes=max(0, self._room_bytes - own_bytes - worker_memory_bytes),
             thread_cpu_s=thread_s[0] if thread_s else None,
             thread_queued_s=thread_s[1] if thread_s else None,
-            reference_ns=time_reference_work(),
+            reference_ns=_time_reference_work(),
         )
         return self._with_device(sample, accelerator) if accelerator else sample
 
@@ -125,3 +130,13 @@ def _worker_pids() -> list[int]:
     children = getattr(sys.modules.get("multiprocessing.process"), "_children", ())
     launchers = [getattr(child, "_popen", None) for child in list(children)]
     return [launcher.pid for launcher in launchers if launcher and launcher.returncode is None]
+
+
+def _time_reference_work() -> int | None:
+    """How fast this machine runs Python just now, in ns. None if the clock is too coarse."""
+    times_ns = []
+    for _ in range(_TRIES):
+        start_ns = core.now_ns()
+        _reference_work()
+        times_ns.append(core.now_ns() - start_ns)
+    return min(times_ns) or None

@@ -18,10 +18,16 @@ from stepwatch.analysis.schema.run import (
 )
 from stepwatch.render.columns import padded
 from stepwatch.render.phases import table_of
-from stepwatch.render.terminal.findings import bound, verdict
 from stepwatch.render.terminal.hottest import hottest_lines
 from stepwatch.render.terminal.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
-from stepwatch.render.terminal.tables import kernel_table, module_table, operator_table, phase_lines
+from stepwatch.render.terminal.tables import (
+    bound,
+    kernel_table,
+    module_table,
+    operator_table,
+    phase_lines,
+    verdict,
+)
 from stepwatch.render.wording import command_of, status_of
 from stepwatch.store.folder import PAGE_NAME
 from stepwatch.store.records import SANITY_CHECK

@@ -1,4 +1,4 @@
-"""The terminal's tables of phases, operators, modules, kernels and copies."""
+"""What the terminal's reports share: the verdict, and tables of phases, operators and the like."""
 
 import re
 from collections.abc import Iterator
@@ -7,20 +7,43 @@ from typing import Any
 
 from rich.text import Text
 
-from stepwatch.analysis.schema.parts import WAITING
+from stepwatch.analysis.schema.parts import WAITING, Finding
+from stepwatch.analysis.schema.run import RunReport
 from stepwatch.analysis.schema.trace import Copy, Kernel, Module, Operator
 from stepwatch.analysis.trace.table_rows import arranged, costliest, main_operator_key
 from stepwatch.render.colours import PHASE_COLOURS
 from stepwatch.render.columns import COLUMNS, cell, fitted
 from stepwatch.render.phases import PhaseTable
 from stepwatch.render.terminal.layout import WIDTH, Layout
+from stepwatch.render.wording import advice_of, bound_in_words, title_of
 from stepwatch.system.units import count, duration, percent
+
+_FINDINGS = 3  # so that the verdict fits on the first screen. The page and the JSON have all
 
 _STACK_FRAMES = 4  # innermost ones, shown under an operator
 _BY_CLASS = re.compile(r"^\w+_\d+\.")
 _MAX_INDENT = 12  # columns, so that a deep module's name keeps its room
 _LAUNCHER_WIDTH = 22  # columns for the operator beside a kernel
 _NAME_WIDTH, _CELL_WIDTH, _BAR_WIDTH = 11, 11, 50  # columns, with which the phases fill a line
+
+
+def bound(report: RunReport, layout: Layout) -> Iterator[Text]:
+    if text := bound_in_words(report):
+        yield from layout.labelled("Bound by", text)
+
+
+def verdict(text: str, findings: list[Finding], layout: Layout) -> Iterator[Text]:
+    yield from layout.labelled("Verdict", text)
+    for number, finding in enumerate(findings[:_FINDINGS], 1):
+        yield Text()
+        yield from layout.wrapped(Text(f"{number}. "), title_of(finding), "bold")
+        yield from evidence_and_advice(finding, layout)
+    yield from layout.more(len(findings) - _FINDINGS)
+
+
+def evidence_and_advice(finding: Finding, layout: Layout) -> Iterator[Text]:
+    yield from layout.wrapped(Text("   "), finding.evidence)
+    yield from layout.wrapped(Text.assemble("   ", ("Try: ", "bold")), advice_of(finding))
 
 
 def phase_lines(table: PhaseTable, layout: Layout) -> Iterator[Text]:

@@ -9,11 +9,10 @@ from stepwatch.analysis.naming import in_its_file
 from stepwatch.analysis.reports.live import LiveReport
 from stepwatch.render.columns import fitted
 from stepwatch.render.phases import table_of
-from stepwatch.render.terminal.findings import bound, evidence_and_advice
 from stepwatch.render.terminal.hottest import row_of
 from stepwatch.render.terminal.layout import WIDTH, Layout, spaced
 from stepwatch.render.terminal.run import heading, rank_table
-from stepwatch.render.terminal.tables import phase_lines
+from stepwatch.render.terminal.tables import bound, evidence_and_advice, phase_lines
 from stepwatch.render.wording import title_of
 from stepwatch.system.units import duration, figure
 

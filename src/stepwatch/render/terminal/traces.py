@@ -9,7 +9,6 @@ from rich.text import Text
 from stepwatch.analysis.schema.trace import Device, TraceReport, TraceSummary
 from stepwatch.render.columns import cell, fitted, time_cell
 from stepwatch.render.phases import table_of
-from stepwatch.render.terminal.findings import verdict
 from stepwatch.render.terminal.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
 from stepwatch.render.terminal.tables import (
     copy_table,
@@ -17,6 +16,7 @@ from stepwatch.render.terminal.tables import (
     module_table,
     operator_table,
     phase_lines,
+    verdict,
 )
 from stepwatch.render.wording import device_parts, peak_place, subject_of
 from stepwatch.system.units import count, counted, duration, flop_count, percent, size
