@@ -8,11 +8,11 @@ from typing import Any
 
 from stepwatch.analysis.reports.one_trace import reduce_trace
 from stepwatch.analysis.reports.traces import combine
-from stepwatch.analysis.schema.trace import Kernel, Module, Operator, TraceReport
+from stepwatch.analysis.schema.trace import Kernel, Module, Operator
 from stepwatch.analysis.trace import device, modules, operators, table_rows, tables
+from stepwatch.analysis.trace.tables import Table
 from stepwatch.analysis.trace.trace_data import TraceData
 from stepwatch.analysis.views.traces import detail_of, view_of
-from stepwatch.analysis.views.view import View
 from stepwatch.api.reports import TracesReport
 from stepwatch.loading.sources import find_sources
 from stepwatch.loading.traces import open_trace, report_on_files, report_with_view
@@ -20,8 +20,6 @@ from stepwatch.system.errors import InputError
 from stepwatch.system.locations import shown
 from stepwatch.system.package import stable_name
 from stepwatch.traces.errors import Unreadable
-
-Table = dict[str, Any]
 
 
 @stable_name
@@ -46,7 +44,7 @@ class Trace:
 
     def report(self) -> TracesReport:
         report = combine([reduce_trace(self._subject)], [])
-        return TracesReport._of(report, lambda: _view_of(report, self._subject))
+        return TracesReport._of(report, lambda: view_of(report, [detail_of(self._subject)]))
 
     def operators(
         self, by: str = "name", sort_by: str = "total_s", row_limit: int | None = None
@@ -96,7 +94,3 @@ def report_traces(*paths: str | os.PathLike[str], by: str = "name") -> TracesRep
         raise InputError("report_traces() takes one or more paths, as in report_traces(*paths)")
     sources = find_sources(os.fspath(each) for each in paths)
     return TracesReport._of(report_on_files(sources, by), lambda: report_with_view(sources, by)[1])
-
-
-def _view_of(report: TraceReport, trace: TraceData) -> View:
-    return view_of(report, [detail_of(trace)])

@@ -31,9 +31,8 @@ class GrowingFiles:
     """Reads rank files again and again, and each time only what has been added."""
 
     def __init__(self) -> None:
-        self._places: dict[
-            str, _FileProgress
-        ] = {}  # by token, which a file keeps when it is renamed
+        # By token, which a file keeps when it is renamed.
+        self._places: dict[str, _FileProgress] = {}
 
     @property
     def processes(self) -> list[StoredProcess]:

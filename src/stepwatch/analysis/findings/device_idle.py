@@ -8,12 +8,13 @@ import numpy as np
 from stepwatch.analysis.findings._advice import Advice, edit, larger_batches, manual, option
 from stepwatch.analysis.findings._kind import Cause, Check, Kind, TimeBudget
 from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.run.loop import MODEL_WORK
 from stepwatch.analysis.run.trainer_options import TrainerOptions
 from stepwatch.analysis.schema.parts import Where
 from stepwatch.analysis.schema.run import is_on_device
 from stepwatch.analysis.trace.costs import TraceCosts
 from stepwatch.analysis.trace.intervals import Intervals
-from stepwatch.store.rows import BACKWARD, DATA, FORWARD, GC, HOOKS, OPTIMIZER, OTHER, PHASES
+from stepwatch.store.rows import DATA, GC, HOOKS, OTHER, PHASES
 from stepwatch.system.units import duration
 
 _LONG_GAP_NS = 1_000_000  # far more than a launch takes, so the host does something else in it
@@ -23,7 +24,7 @@ _PARTS = {
     "waiting for data": [DATA],
     "in garbage collection": [GC],
     "between the passes": [HOOKS, OTHER],
-    "in the passes": [FORWARD, BACKWARD, OPTIMIZER],
+    "in the passes": MODEL_WORK,
 }
 
 

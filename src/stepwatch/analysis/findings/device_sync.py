@@ -11,8 +11,9 @@ from stepwatch.analysis.findings._advice import Advice, edit, option
 from stepwatch.analysis.findings._kind import Cause, Check, Kind, TimeBudget
 from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
 from stepwatch.analysis.run.device.calls import called, reads
-from stepwatch.analysis.run.ledger import MIN_SAMPLES, STEP_WORK, Ledger
-from stepwatch.analysis.run.samples import Samples
+from stepwatch.analysis.run.ledger import MIN_SAMPLES, Ledger
+from stepwatch.analysis.run.loop import STEP_WORK
+from stepwatch.analysis.run.samples import Samples, totals_of
 from stepwatch.analysis.schema.parts import Where
 from stepwatch.analysis.schema.run import is_on_device
 from stepwatch.analysis.stacks import Stack
@@ -206,10 +207,7 @@ def _in_trace(costs: TraceCosts) -> Iterator[Cause]:
     calls, caused_ns = np.array(list(by_call.items()), np.int64).T
     callers = host.called_operator(calls)
     names = np.array([host.short_name_of(row) for row in callers.tolist()], object)
-    by_name = Counter[str]()
-    for name, each_ns in zip(names, caused_ns.tolist(), strict=True):
-        by_name[name] += each_ns
-    name = by_name.most_common(1)[0][0]
+    name = next(iter(totals_of(zip(names, caused_ns.tolist(), strict=True))))
     calls, caused_ns = calls[names == name], caused_ns[names == name]
     evidence = SyncEvidence(
         waited_s=costs.on_average_s(each.waited_ns for each in costs.idle),

@@ -9,16 +9,15 @@ from stepwatch.analysis.findings._advice import Advice, edit, larger_batches, ma
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
 from stepwatch.analysis.run.ledger import MOSTLY_BLOCKED, Ledger
-from stepwatch.analysis.run.loop import Mask
+from stepwatch.analysis.run.loop import MODEL_WORK, Mask
 from stepwatch.analysis.run.span_places import PlacedSpan
 from stepwatch.analysis.savings import FAR_BELOW
 from stepwatch.analysis.schema.parts import Scaled
 from stepwatch.analysis.stacks import Stack
-from stepwatch.store.rows import BACKWARD, FORWARD, GC, HOOKS, OPTIMIZER, OTHER
+from stepwatch.store.rows import BACKWARD, FORWARD, GC, HOOKS, OTHER
 from stepwatch.store.samples import State
 from stepwatch.system.units import counted, duration
 
-_MAX_SITES = 8  # places in the code to look at, the largest first. The rest are too small
 _SPREAD_OUT = 2.5  # times the floor, for many small things to be a finding together
 _OUTSIDE = 0.75  # of a span, for it to be no part of the model
 _UNSURE = 1.5  # times the floor, for time whose function no sample of this thread shows
@@ -41,7 +40,7 @@ def _in_the_loop(ledger: Ledger) -> Iterator[Cause]:
         yield from _without_samples(ledger)
         return
     yield from _on_another_thread(ledger)
-    for site in list(samples.seconds_by(activity.site, activity.host))[:_MAX_SITES]:
+    for site in activity.largest_sites(samples, activity.host):
         at_site = activity.at_site(site)
         own = at_site & activity.host
         whole = own | (at_site & samples.in_phases(GC) & (site not in activity.spine))
@@ -173,7 +172,7 @@ def _on_another_thread(ledger: Ledger) -> Iterator[Cause]:
     """Each tensor operation ends by asking for the GIL, which a busy thread is slow to give."""
     samples = ledger.samples
     held = samples.in_state(State.GIL_HELD) & samples.in_state(State.BLOCKED)
-    held &= samples.in_phases(FORWARD, BACKWARD, OPTIMIZER, OTHER)
+    held &= samples.in_phases(*MODEL_WORK, OTHER)
     if ledger.cost_s(held) < _UNSURE * ledger.floor_s or not ledger.has_enough(held):
         return
     others = ledger.data.other_threads

@@ -6,10 +6,10 @@ from stepwatch.analysis.findings._advice import Advice, edit, larger_batches, op
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import find_culprit, where_of
 from stepwatch.analysis.run.ledger import Ledger
-from stepwatch.store.rows import BACKWARD, FORWARD, HOOKS, OPTIMIZER, OTHER, SYNC
+from stepwatch.analysis.run.loop import MODEL_WORK
+from stepwatch.store.rows import FORWARD, HOOKS, OTHER, SYNC
 
-_PASSES = [FORWARD, BACKWARD, OPTIMIZER]
-_ONCE_A_BATCH = [*_PASSES, SYNC, HOOKS, OTHER]  # which larger batches make rarer
+_ONCE_A_BATCH = [*MODEL_WORK, SYNC, HOOKS, OTHER]  # which larger batches make rarer
 _NO_KERNELS = 0.01  # of the loop. Even the smallest come to more, so the work is on the CPU
 _A_LARGE_PART = 0.25  # of the idle time must be in launching, or fewer kernels would not help
 
@@ -23,7 +23,9 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
     not_launching = (
         ledger.activity.host | (device.calls.is_long | device.calls.is_held)[: len(samples)]
     )
-    launching_s = idle_s[_PASSES].sum() - ledger.cost_s(samples.in_phases(*_PASSES) & not_launching)
+    launching_s = idle_s[MODEL_WORK].sum() - ledger.cost_s(
+        samples.in_phases(*MODEL_WORK) & not_launching
+    )
     total_s = float(idle_s[_ONCE_A_BATCH].sum())
     if launching_s < max(ledger.floor_s, _A_LARGE_PART * total_s):
         return

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from stepwatch.analysis.findings._advice import manual, option
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.ledger import Ledger
-from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER
+from stepwatch.analysis.run.loop import MODEL_WORK
 from stepwatch.store.samples import State
 from stepwatch.system.units import counted
 
@@ -34,7 +34,7 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
         return
 
     # It also sleeps while its other threads wait for their turn.
-    computing = samples.in_phases(FORWARD, BACKWARD, OPTIMIZER) & ~ledger.activity.plain
+    computing = samples.in_phases(*MODEL_WORK) & ~ledger.activity.plain
     asleep = computing & samples.in_state(State.BLOCKED) & ~samples.in_state(State.GIL_HELD)
     total_s = ledger.queued_s + (samples.seconds(asleep) if data.ranks_on_host == 1 else 0.0)
     if total_s < ledger.floor_s:

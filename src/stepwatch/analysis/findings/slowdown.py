@@ -8,8 +8,8 @@ import numpy as np
 from stepwatch.analysis.findings._advice import edit, manual
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
-from stepwatch.analysis.run.ledger import STEP_WORK, Ledger
-from stepwatch.analysis.run.loop import Floats, Mask
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.run.loop import STEP_WORK, Floats, Mask
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OTHER, PHASES
 from stepwatch.system.units import duration
 

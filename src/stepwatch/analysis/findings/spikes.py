@@ -8,18 +8,17 @@ from stepwatch.analysis.findings._advice import edit, manual
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
 from stepwatch.analysis.run.ledger import Ledger
-from stepwatch.analysis.run.loop import Floats, Mask, has
+from stepwatch.analysis.run.loop import MODEL_WORK, Floats, Mask, has
 from stepwatch.analysis.run.samples import Indices
-from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, OTHER, PHASES, RowFlag
+from stepwatch.store.rows import BACKWARD, FORWARD, OTHER, PHASES, RowFlag
 from stepwatch.system.units import counted, duration
 
-_PHASES = [FORWARD, BACKWARD, OPTIMIZER, OTHER]  # the rest have findings of their own
+_PHASES = [*MODEL_WORK, OTHER]  # the rest have findings of their own
 _MIN_STEPS = 20  # for a few of them to stand out from the rest
 _RARE = 0.15  # of the steps. More are a part of the usual step, and another kind's finding
 _SLOW, _FAR_SLOWER = 1.8, 3.0  # times the usual step. A shared core can make one twice as long
 _FAR_OUT = 6  # times the steps' median deviation, which is about four standard ones
 _BLOCK_STEPS, _MAX_BLOCKS = 40, 200  # the usual step is that of a block, so that it follows drift
-_MAX_SITES = 8  # places in the code to look at, the largest first. The rest are too small
 _ONLY_THERE = 0.8  # of a function's time in the slow steps, for the others not to run it
 _SAMPLING_ERROR = 1.25  # times a function's sampled time, which its true time may come to
 _EXPLAINS = 3  # with one part in so many of the slow steps' time named, no nameless finding follows
@@ -46,7 +45,7 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
     in_steps = samples.in_phases(*_PHASES) & (samples.step >= 0)
     in_slow = in_steps & slow[samples.step]
     was_named = False
-    for site in list(samples.seconds_by(activity.site, in_slow))[:_MAX_SITES]:
+    for site in activity.largest_sites(samples, in_slow):
         at_site = in_steps & activity.at_site(site)
         at_site &= activity.host if site in activity.spine else True
         if samples.seconds(at_site & in_slow) <= _ONLY_THERE * samples.seconds(at_site):

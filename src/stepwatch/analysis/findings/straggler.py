@@ -9,9 +9,8 @@ import numpy as np
 from stepwatch.analysis.findings._advice import Advice, edit, manual, option
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.naming import located
-from stepwatch.analysis.ranks.grid import RankStepGrid
+from stepwatch.analysis.ranks.grid import Lateness, RankStepGrid
 from stepwatch.analysis.ranks.job import RecordedJob, late_code
-from stepwatch.analysis.ranks.lateness import Lateness
 from stepwatch.analysis.run.culprit import where_of
 from stepwatch.analysis.run.trainer_options import TrainerOptions
 from stepwatch.analysis.savings import WORTH_A_FINDING

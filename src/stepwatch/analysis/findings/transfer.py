@@ -10,12 +10,13 @@ from stepwatch.analysis.findings._kind import Cause, Check, Kind, TimeBudget
 from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
 from stepwatch.analysis.run.device.calls import called
 from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.run.loop import MODEL_WORK
 from stepwatch.analysis.run.trainer_options import TrainerOptions
 from stepwatch.analysis.schema.parts import Where
 from stepwatch.analysis.schema.trace import Copy
 from stepwatch.analysis.trace.costs import TraceCosts
 from stepwatch.analysis.trace.tree import sum_by
-from stepwatch.store.rows import BACKWARD, DATA, FORWARD, HOOKS, OPTIMIZER, OTHER
+from stepwatch.store.rows import DATA, FORWARD, HOOKS, OTHER
 from stepwatch.system.units import size
 from stepwatch.traces.columns import EventKind
 
@@ -93,7 +94,7 @@ def _in_loop(ledger: Ledger) -> Iterator[Cause]:
     if not device:
         return
     copying = device.calls.copies[: len(samples)]
-    copying = copying & samples.in_phases(DATA, FORWARD, BACKWARD, OPTIMIZER, HOOKS, OTHER)
+    copying = copying & samples.in_phases(DATA, *MODEL_WORK, HOOKS, OTHER)
     culprit = find_culprit(samples, copying, lambda stack: stack.under_trainer)
     is_back = samples.is_mostly(copying, samples.where(lambda stack: called(stack) == "cpu"))
     is_batch = samples.is_mostly(copying, samples.in_phases(DATA, FORWARD))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from stepwatch.analysis.ranks.summary import BLOCKS, LoopSummary, RankSummary, kept_steps
 from stepwatch.analysis.run.loop import Floats
 from stepwatch.analysis.schema.run import Outlier, Quantiles, RankSpread
-from stepwatch.store.rows import SYNC
+from stepwatch.store.rows import BACKWARD, FORWARD, SYNC
 
 DEVIATIONS_A_MAD = 1.48  # a normal distribution's standard deviation, in median absolute ones
 _MIN_STEPS = 8  # that all ranks share. In fewer, one pause decides who is late
@@ -19,7 +19,9 @@ _RANKS_FOR_A_STEP = 8  # whose mean is a step's time, which is nearly the same o
 # A rank is listed as an outlier if its work is beyond the others' spread, and by enough to matter.
 _FAR_OUT = 4.0  # standard deviations
 _NOTICEABLE = 0.03  # of the usual work
-_MAX_OUTLIERS = 32
+_MAX_OUTLIERS = 32  # so that the report on a large job stays small
+# Both passes are slower if each has a good part of the lateness, and together they have most.
+_IN_EACH_PASS, _IN_BOTH_PASSES = 0.2, 0.6
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,28 @@ class RankStepGrid:
     def spanned_s(self) -> float:
         """The time from its first step to its last, with those that were not timed or not kept."""
         return float(self.step_s.mean() * (self.numbers[-1] - self.numbers[0] + 1))
+
+
+class Lateness(NamedTuple):
+    """The ranks that keep the others waiting: by how much, since when, and in which phases."""
+
+    rows: list[int]  # of the grid, the latest first. None of them, if it moves between ranks
+    example: int  # a row that shows the cause
+    typical: int  # and one that does not
+    since: int  # a column
+    late_s: Floats  # in each step from there on, against the median of the other ranks
+    phase_s: Floats  # what each phase adds to `late_s`
+    saving_share: float
+    may_be_drift: bool = False  # cores of uneven speed would give the same times
+
+    @property
+    def main_phase(self) -> int | None:
+        """None where both passes are slower, as on a slow device or with larger batches."""
+        passes_s, total_s = self.phase_s[[FORWARD, BACKWARD]], self.phase_s.sum()
+        is_both = (
+            passes_s.min() > _IN_EACH_PASS * total_s and passes_s.sum() > _IN_BOTH_PASSES * total_s
+        )
+        return None if is_both else int(self.phase_s.argmax())
 
 
 def grid_of(digests: list[RankSummary]) -> RankStepGrid | None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from stepwatch.analysis.ranks.grid import RankStepGrid, grid_of
-from stepwatch.analysis.ranks.lateness import Lateness, find_lateness
+from stepwatch.analysis.ranks.grid import Lateness, RankStepGrid, grid_of
+from stepwatch.analysis.ranks.lateness import find_lateness
 from stepwatch.analysis.ranks.position import RankPosition
 from stepwatch.analysis.ranks.summary import RankSummary
 from stepwatch.analysis.run.culprit import Culprit, find_culprit

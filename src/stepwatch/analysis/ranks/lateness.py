@@ -1,23 +1,14 @@
 """Which ranks the others wait for. In each step, the one that came last has waited least."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.analysis.ranks.drift import (
-    UNMEASURED_DRIFT_S,
-    Suspect,
-    could_be_drift,
-    longest_spell_s,
-    needed_s,
-)
-from stepwatch.analysis.ranks.grid import DEVIATIONS_A_MAD, RankStepGrid
+from stepwatch.analysis.ranks.drift import could_be_drift
+from stepwatch.analysis.ranks.grid import DEVIATIONS_A_MAD, Lateness, RankStepGrid
 from stepwatch.analysis.ranks.summary import BOTH_PASSES
-from stepwatch.analysis.run.loop import Floats
+from stepwatch.analysis.run.loop import MODEL_WORK, Floats
 from stepwatch.analysis.savings import WORTH_A_FINDING, saving
-from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, SYNC
-from stepwatch.system.units import duration
+from stepwatch.store.rows import BACKWARD, FORWARD, SYNC
 
 _MOST_OF_THE_LOSS = 0.6  # to late ranks, that the same ones must cause to be named
 _AS_LATE = 0.5  # of the latest rank's lateness, from which another is named with it
@@ -27,36 +18,11 @@ _MIN_LATE_STEPS = 3  # in a short run, chance puts most of the pauses of any ran
 _MANY = 8  # ranks, from which their spread is known
 _FAR_OUT = 8.0  # standard deviations, which no healthy rank reaches even among thousands
 _NOTICEABLE = 0.04  # of a step
-# Both passes are slower if each has a good part of the lateness, and together they have most.
-_IN_EACH_PASS, _IN_BOTH_PASSES = 0.2, 0.6
 _EARLIEST_ONSET = 0.1  # of the steps. Lateness that begins sooner is there from the start
 _A_PAUSE = 0.5  # of the mean lateness, from which a step is one of those that hold it
 _QUIET_GAPS = 2  # times the longest gap between pauses, that must come before an onset
 _ONE_RANKS = 0.9  # of the loss, from which the lateness does not move between ranks
 _SELDOM = 0.35  # of steps have another last rank. By chance it would be a half or more
-_MODEL = [FORWARD, BACKWARD, OPTIMIZER]
-
-
-class Lateness(NamedTuple):
-    """The ranks that keep the others waiting: by how much, since when, and in which phases."""
-
-    rows: list[int]  # of the grid, the latest first. None of them, if it moves between ranks
-    example: int  # a row that shows the cause
-    typical: int  # and one that does not
-    since: int  # a column
-    late_s: Floats  # in each step from there on, against the median of the other ranks
-    phase_s: Floats  # what each phase adds to `late_s`
-    saving_share: float
-    may_be_drift: bool = False  # cores of uneven speed would give the same times
-
-    @property
-    def main_phase(self) -> int | None:
-        """None where both passes are slower, as on a slow device or with larger batches."""
-        passes_s, total_s = self.phase_s[[FORWARD, BACKWARD]], self.phase_s.sum()
-        is_both = (
-            passes_s.min() > _IN_EACH_PASS * total_s and passes_s.sum() > _IN_BOTH_PASSES * total_s
-        )
-        return None if is_both else int(self.phase_s.argmax())
 
 
 def find_lateness(grid: RankStepGrid) -> Lateness | None:
@@ -105,31 +71,7 @@ def _steady(grid: RankStepGrid, late_s: NDArray[np.float32]) -> Lateness | None:
     late = (np.median(np.delete(wait_s, rows, axis=0), axis=0) - wait_s[order[0]])[since:]
     share = saving(saving_s / grid.total_s)
     found = Lateness(rows, order[0], typical, since, late, phase_s, share)
-    return found._replace(may_be_drift=not is_far_out and _is_within_drift(grid, found))
-
-
-def _is_within_drift(grid: RankStepGrid, late: Lateness) -> bool:
-    return late.main_phase in (None, FORWARD, BACKWARD) and could_be_drift(grid, _suspect(late))
-
-
-def _suspect(late: Lateness) -> Suspect:
-    return Suspect(late.example, late.typical, late.rows, late.since, float(late.late_s.mean()))
-
-
-def drift_note(grid: RankStepGrid, late: Lateness) -> str:
-    """What is said in place of a finding, where uneven cores could be the cause."""
-    who = f"rank {grid.digests[late.example].rank}" if len(late.rows) == 1 else "some ranks"
-    length_s, reason = (
-        needed_s(grid, _suspect(late)),
-        "Over so short a time, uneven cores do that too",
-    )
-    if length_s > UNMEASURED_DRIFT_S:
-        spell = duration(longest_spell_s(grid, _suspect(late)))
-        reason = f"Uneven cores do that too, and here some were slow for {spell} at a time"
-    return (
-        f"The model ran slower on {who}, which cost {late.saving_share:.0%} of the loop. {reason}. "
-        f"Record {length_s:,.0f} s of steps to tell."
-    )
+    return found._replace(may_be_drift=not is_far_out and could_be_drift(grid, found))
 
 
 def _onset(late_s: Floats) -> int:
@@ -153,7 +95,7 @@ def _moving(grid: RankStepGrid, late_s: NDArray[np.float32]) -> Lateness | None:
     phase_s[[FORWARD, BACKWARD]] += blamed_s[BOTH_PASSES] / 2
     saving_s = phase_s.sum()
     if len(late_s) == 2:  # evening out a pair's work puts half of the difference on each
-        saving_s -= phase_s[_MODEL].sum() / 2
+        saving_s -= phase_s[MODEL_WORK].sum() / 2
     by_rank_s = np.bincount(last, loss_s, len(late_s))
     if saving_s < WORTH_A_FINDING * grid.total_s or by_rank_s.max() > _ONE_RANKS * by_rank_s.sum():
         return None
@@ -162,4 +104,4 @@ def _moving(grid: RankStepGrid, late_s: NDArray[np.float32]) -> Lateness | None:
     share = saving(saving_s / grid.total_s)
     found = Lateness([], example, typical, 0, loss_s, phase_s / len(columns), share)
     lasts = (np.diff(last) != 0).mean() < _SELDOM
-    return found._replace(may_be_drift=bool(lasts) and _is_within_drift(grid, found))
+    return found._replace(may_be_drift=bool(lasts) and could_be_drift(grid, found))

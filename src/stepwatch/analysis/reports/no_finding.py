@@ -8,7 +8,7 @@ import numpy as np
 from stepwatch.analysis.run.culprit import find_culprit
 from stepwatch.analysis.run.device.times import DeviceTimes
 from stepwatch.analysis.run.ledger import Ledger
-from stepwatch.analysis.run.loop import Mask
+from stepwatch.analysis.run.loop import BETWEEN_PASSES, MODEL_WORK, Mask
 from stepwatch.analysis.run.samples import share_bounds
 from stepwatch.analysis.run.span_places import PlacedSpan
 from stepwatch.analysis.savings import WORTH_A_FINDING
@@ -17,13 +17,11 @@ from stepwatch.system.units import listed
 
 MIN_SAMPLES = 40  # to say anything of what a phase holds
 
-_PASSES = [FORWARD, BACKWARD, OPTIMIZER]
-_DIVIDED = [*_PASSES, OTHER]  # by samples. Any other phase is one thing
+_DIVIDED = [*MODEL_WORK, OTHER]  # by samples. Any other phase is one thing
 _BOUND = 0.5  # of the loop, from which the model is what the run is bound by
 _OFTEN_QUEUED = 0.25  # of the loop spent waiting for a core, from which shares say little
 _NO_WARMUP = 0.97  # of the loop. With that much steady, the warm-up needs no mention
 _WORTH_NAMING, _MAX_PARTS = 0.03, 3  # of the loop, and parts: what one sentence can usefully hold
-_MAX_SITES = 8  # places in the code to look at, the largest first. The rest are too small
 _NOTHING_ELSE = f"Nothing else is worth {WORTH_A_FINDING:.0%} of it."
 _PHASE_NAMES = {
     DATA: "waiting for data",
@@ -54,7 +52,7 @@ def all_is_well(ledgers: list[Ledger]) -> str:
 
 
 def _from_phases(ledger: Ledger) -> str:
-    share = ledger.left_s[_PASSES].sum() / ledger.steady_s
+    share = ledger.left_s[MODEL_WORK].sum() / ledger.steady_s
     text = (
         f"No phase stands out: forward, backward and optimizer are {share:.0%} of the loop. "
         "There are too few stack samples to say whether all of that is the model's own work."
@@ -64,7 +62,7 @@ def _from_phases(ledger: Ledger) -> str:
             f" Before the backward pass, the largest span{'s are' if spans[1:] else ' is'} "
             f"{listed(spans[:_MAX_PARTS])}. Start with any that is not the model's."
         )
-    large = [x for x in _whole_phases(ledger, _PASSES) if x.share >= WORTH_A_FINDING]
+    large = [x for x in _whole_phases(ledger, MODEL_WORK) if x.share >= WORTH_A_FINDING]
     return f"{text} {_on_the_rest(large)}" if large else text
 
 
@@ -118,7 +116,7 @@ def _rest(ledger: Ledger, count: int) -> Iterator[_Part]:
         share = span.total_s / ledger.steady_s
         yield _Part(f"the span {span.name!r}", share, share)
         rest &= ~span.holds(samples)
-    for site in list(samples.seconds_by(activity.site, rest))[:_MAX_SITES]:
+    for site in activity.largest_sites(samples, rest):
         at_site = rest & activity.at_site(site)
         name = _described(ledger, at_site) if samples.seconds(at_site) else ""
         yield part(name, at_site)
@@ -157,18 +155,18 @@ def _on_a_device(device: DeviceTimes, ledger: Ledger) -> str:
         if device.queued_share < 1 - 2 * WORTH_A_FINDING:
             return f"No cause was found. {queued}, and what it did in the rest is not known."
         return f"Nothing to change was found. {queued}, be it kernels or copies."
-    share = device.kernel_s[_PASSES].sum() / ledger.steady_s
+    share = device.kernel_s[MODEL_WORK].sum() / ledger.steady_s
     text = f"The run is bound by the model's own computation, which is {share:.0%} of the loop"
     text += " after its warm-up." if ledger.steady_s < _NO_WARMUP * ledger.loop.wall_s else "."
     if share < _BOUND:
         text = f"No one cause stands out. The model's kernels are {share:.0%} of the loop."
-    beside = device.kernel_s[[DATA, HOOKS, OTHER]].sum() / ledger.steady_s
+    beside = device.kernel_s[BETWEEN_PASSES].sum() / ledger.steady_s
     if beside >= WORTH_A_FINDING:
         return f"{text} Kernels between the passes, as for clipping or metrics, are {beside:.0%}."
-    idle = float(ledger.idle_s[_PASSES].sum()) / ledger.steady_s
+    idle = float(ledger.idle_s[MODEL_WORK].sum()) / ledger.steady_s
     parts = [
         _Part("the GPU's idle time in the passes", idle, idle),
-        *_whole_phases(ledger, _PASSES),
+        *_whole_phases(ledger, MODEL_WORK),
     ]
     parts.sort(key=lambda each: -each.share)
     if parts[0].share < WORTH_A_FINDING and share >= _BOUND:

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from stepwatch.analysis.findings import KINDS, findings_in, spikes, straggler
 from stepwatch.analysis.naming import named_ranks
-from stepwatch.analysis.ranks.grid import spread_of
+from stepwatch.analysis.ranks.drift import drift_note
+from stepwatch.analysis.ranks.grid import Lateness, spread_of
 from stepwatch.analysis.ranks.job import RankComparison, RecordedJob, has_work_of_its_own
-from stepwatch.analysis.ranks.lateness import Lateness, drift_note
 from stepwatch.analysis.reports.diagnosis import Diagnosis, in_order, with_advice_of
 from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.savings import WORTH_A_FINDING, verdict_on

@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from stepwatch.analysis.findings.input import KIND as INPUT
 from stepwatch.analysis.reports.diagnosis import diagnose
 from stepwatch.analysis.reports.ranks import with_ranks
-from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis
+from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.run.bound import bound_of, critical_s
-from stepwatch.analysis.run.device.times import DeviceTimes
 from stepwatch.analysis.run.functions import hottest, hottest_in_workers
 from stepwatch.analysis.run.notes import collect_notes
 from stepwatch.analysis.run.phases import busy_share, mean_phases, summarise_phases
@@ -34,23 +31,40 @@ def analyse(
     """`status` is given for a part of a run, as that of the whole."""
     run, everyone, ranks, steady = study.run, study.everyone, study.ranks, study.paced
     trainers, devices, subjects = study.trainers, study.devices, study.subjects
-    phases = summarise_phases(ranks.ranks, devices)
     status = status or run_status(run, trainers)
-    steps = summarise_steps(ranks.ranks, steady.ranks)
     functions, lines = hottest(subjects, len(ranks.ranks))
     worker_functions, worker_lines = hottest_in_workers([x.workers for x in subjects])
     diagnosis = diagnose(subjects)
+    notes = collect_notes(run, ranks, devices, status, everyone.outline if everyone else run)
+    notes += diagnosis.notes
+    count = max(1, len(ranks.ranks))
+    if everyone and (digests := everyone.comparison.digests):
+        notes.append(
+            f"Functions, windows and the findings on single ranks come from {count:,} of the "
+            f"{len(digests):,} ranks, any straggler among them."
+        )
+        count, spans, measured = len(digests), [everyone.spans], everyone.trainers
+        phases = mean_phases([each.phases for each in digests])
+        steps = mean_steps([each.steps for each in digests])
+        parts_s = [each.critical_s for each in digests]
+    else:
+        spans, measured = [each.spans for each in run.processes], trainers
+        phases = summarise_phases(ranks.ranks, devices)
+        steps = summarise_steps(ranks.ranks, steady.ranks)
+        parts_s = [critical_s(each.loop, each.device) for each in subjects]
+    inputs = [each for each in diagnosis.findings if each.kind == INPUT.name]
     report = RunReport(
         status=status,
-        ranks=max(1, len(ranks.ranks)),
+        ranks=count,
         attempts=1 + max((each.info.attempt for each in trainers), default=0),
         startup_s=_startup_s(run, ranks),
         loop_s=sum(phase.total_s for phase in phases.values()),
+        bound=bound_of(parts_s, inputs) if diagnosis.is_judged else None,
         device_busy_share=busy_share(phases),
         steps=steps,
         phases=phases,
-        spans=summarise_spans([each.spans for each in run.processes], devices),
-        resources=summarise_resources(trainers),
+        spans=summarise_spans(spans, devices),
+        resources=summarise_resources(measured),
         verdict=diagnosis.verdict,
         findings=diagnosis.findings,
         functions=functions,
@@ -62,17 +76,9 @@ def analyse(
             for x in run.processes
             for each in x.function_profiles
         ],
-        notes=collect_notes(run, ranks, devices, status, everyone.outline if everyone else run)
-        + diagnosis.notes,
+        notes=notes,
         run=_describe(run, trainers[0] if trainers else None),
     )
-    parts_s = [critical_s(each.loop, each.device) for each in subjects]
-    if everyone and everyone.comparison.digests:
-        report = _for_everyone(report, everyone, devices)
-        parts_s = [each.critical_s for each in everyone.comparison.digests]
-    if diagnosis.is_judged:
-        inputs = [each for each in diagnosis.findings if each.kind == INPUT.name]
-        report = replace(report, bound=bound_of(parts_s, inputs))
     if study.comparison:
         report = with_ranks(report, study.comparison, subjects, diagnosis)
     if not any(process.windows for process in run.processes):
@@ -81,28 +87,6 @@ def analyse(
 
     step_s = mean_step_s([each.loop for each in steady.loops])
     return with_windows(report, run, list(windows), ranks.loops, step_s, diagnosis.is_judged)
-
-
-def _for_everyone(
-    report: RunReport, everyone: AllRanks, devices: list[DeviceTimes | None]
-) -> RunReport:
-    digests = everyone.comparison.digests
-    phases = mean_phases([each.phases for each in digests])
-    note = (
-        f"Functions, windows and the findings on single ranks come from {report.ranks:,} of the "
-        f"{len(digests):,} ranks, any straggler among them."
-    )
-    return replace(
-        report,
-        ranks=len(digests),
-        loop_s=sum(phase.total_s for phase in phases.values()),
-        device_busy_share=busy_share(phases),
-        steps=mean_steps([each.steps for each in digests]),
-        phases=phases,
-        spans=summarise_spans([everyone.spans], devices),
-        resources=summarise_resources(everyone.trainers),
-        notes=[*report.notes, note],
-    )
 
 
 def _startup_s(run: StoredRun, ranks: RankLoops) -> float:

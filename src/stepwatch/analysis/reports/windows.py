@@ -1,6 +1,5 @@
 """What a run's operator windows add to its report."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 from typing import NamedTuple
@@ -13,15 +12,10 @@ from stepwatch.analysis.findings.slowdown import KIND as SLOWDOWN
 from stepwatch.analysis.reports.diagnosis import in_order
 from stepwatch.analysis.reports.traces import combine
 from stepwatch.analysis.run.rank_loops import ProcessLoop
+from stepwatch.analysis.run.samples import totals_of
 from stepwatch.analysis.savings import verdict_on
 from stepwatch.analysis.schema.parts import Finding
-from stepwatch.analysis.schema.run import (
-    KeptWindow,
-    RunReport,
-    Slowdown,
-    SlowerPart,
-    Windows,
-)
+from stepwatch.analysis.schema.run import KeptWindow, RunReport, Slowdown, SlowerPart, Windows
 from stepwatch.analysis.schema.trace import TraceSummary, name_of_self_time
 from stepwatch.analysis.trace.job import ReducedTrace
 from stepwatch.analysis.trace.totals import total_of
@@ -198,14 +192,8 @@ def _slowdown(read: list[ReadWindow]) -> Slowdown | None:
     before, after = normal.reduced.summary, slow.reduced.summary
 
     def changes(costs: Callable[[TraceSummary], Iterable[tuple[str, float]]]) -> list[SlowerPart]:
-        sums = Counter[str](), Counter[str]()
-        for summary, by_name in zip((before, after), sums, strict=True):
-            for name, seconds in costs(summary):
-                by_name.update({name: seconds / summary.steps})
-        rows = [
-            SlowerPart(name, sums[0][name], sums[1][name])
-            for name in sorted(sums[0].keys() | sums[1].keys())
-        ]
+        old, new = (totals_of((name, s / x.steps) for name, s in costs(x)) for x in (before, after))
+        rows = [SlowerPart(name, old.get(name, 0), new[name]) for name in sorted(new)]
         grown = [each for each in rows if each.slow_s > each.normal_s]
         return sorted(grown, key=lambda each: each.normal_s - each.slow_s)
 

@@ -27,6 +27,7 @@ _STEP_METHODS = (
     *("compute_loss", "prediction_step"),
 )
 
+_MAX_SITES = 8  # places in the code to look at, the largest first. The rest are too small
 _MOSTLY_HOST = 0.6  # of a helper's time, from which its tensor operations count as host code too
 # A stack is read while it changes, so that now and then its outer lines are later than the rest.
 # This is more than the share of stacks that are torn so.
@@ -109,6 +110,9 @@ class Activity:
         own = stack.own
         inside = [frame for frame in own if frame.function not in self.spine]
         return inside[0].function if inside else own[-1].function if own else None
+
+    def largest_sites(self, samples: Samples, mask: Mask) -> list[Function]:
+        return list(samples.seconds_by(self.site, mask))[:_MAX_SITES]
 
     def at_site(self, site: Function) -> Mask:
         return self._samples.where(lambda stack: self.site(stack) == site)

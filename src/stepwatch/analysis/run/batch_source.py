@@ -8,9 +8,9 @@ import numpy as np
 from stepwatch.analysis.run.calls import Call, in_words, is_public, public_name
 from stepwatch.analysis.run.culprit import Culprit, find_culprit
 from stepwatch.analysis.run.handover import handover_s
-from stepwatch.analysis.run.ledger import STEP_WORK, Ledger
+from stepwatch.analysis.run.ledger import Ledger
 from stepwatch.analysis.run.loader_model import Pipeline
-from stepwatch.analysis.run.loop import Mask
+from stepwatch.analysis.run.loop import STEP_WORK, Mask
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.records import Function

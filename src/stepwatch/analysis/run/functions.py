@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TypedDict
 
 import numpy as np
 
@@ -19,14 +18,6 @@ from stepwatch.store.rows import PHASES
 from stepwatch.store.samples import State
 
 MIN_RANKED_SAMPLES = 20  # with fewer, the order of functions is mostly chance
-
-
-class _MainCall(TypedDict, total=False):
-    """The fields of a hot function or line that name the call in which it spends most."""
-
-    call: str
-    call_share: float
-    inner_call: str | None
 
 
 @dataclass
@@ -60,39 +51,20 @@ _ByFunction = defaultdict[Function, _FunctionTimes]
 def hottest(loops: list[LoopData], rank_count: int) -> tuple[list[HotFunction], list[HotLine]]:
     if sum(len(each.samples) for each in loops) < MIN_RANKED_SAMPLES:
         return [], []
-    tallies = defaultdict[int, _ByFunction](lambda: defaultdict(_FunctionTimes))
+    tallies = defaultdict[str, _ByFunction](lambda: defaultdict(_FunctionTimes))
     for each in loops:
         for phase in np.unique(each.samples.phase).tolist():
-            _add(tallies[phase], each.samples, each.samples.phase == phase)
+            _add(tallies[PHASES[phase]], each.samples, each.samples.phase == phase)
     wall_s = sum(each.loop.wall_s for each in loops)
-
     functions, lines = [], []
-    for phase, by_function in tallies.items():
+    for name, by_function in tallies.items():
         for function, tally in by_function.items():
-            functions.append(
-                HotFunction(
-                    phase=PHASES[phase],
-                    line=tally.line,
-                    total_s=tally.total_s / rank_count,
-                    share=tally.total_s / wall_s,
-                    blocked_share=tally.blocked_share,
-                    function=function.name,
-                    file=function.file,
-                    **_main_call(tally.stacks),
-                )
-            )
-            lines += [
-                HotLine(
-                    phase=PHASES[phase],
-                    line=line,
-                    total_s=seconds_of(timed) / rank_count,
-                    share=seconds_of(timed) / wall_s,
-                    function=function.name,
-                    file=function.file,
-                    **_main_call(timed),
-                )
-                for line, timed in tally.lines.items()
-            ]
+            place = name, function.name, function.file
+            figures = tally.total_s / rank_count, tally.total_s / wall_s, tally.blocked_share
+            functions.append(HotFunction(*place, tally.line, *figures, *_main_call(tally.stacks)))
+            for line, timed in tally.lines.items():
+                total_s, share = seconds_of(timed) / rank_count, seconds_of(timed) / wall_s
+                lines.append(HotLine(*place, line, total_s, share, *_main_call(timed)))
     return sorted(functions, key=lambda x: -x.total_s), sorted(lines, key=lambda x: -x.total_s)
 
 
@@ -103,12 +75,12 @@ def hottest_in_workers(groups: list[Workers]) -> tuple[list[WorkerFunction], lis
     total_s = sum(tally.total_s for tally in tallies.values())
     functions = [
         WorkerFunction(
-            key.name, key.file, x.line, x.total_s / total_s, x.blocked_share, **_main_call(x.stacks)
+            key.name, key.file, x.line, x.total_s / total_s, x.blocked_share, *_main_call(x.stacks)
         )
         for key, x in tallies.items()
     ]
     lines = [
-        WorkerLine(key.name, key.file, line, seconds_of(timed) / total_s, **_main_call(timed))
+        WorkerLine(key.name, key.file, line, seconds_of(timed) / total_s, *_main_call(timed))
         for key, tally in tallies.items()
         for line, timed in tally.lines.items()
     ]
@@ -139,8 +111,8 @@ def _add(tallies: _ByFunction, samples: Samples, mask: Mask) -> None:
         tally.known_s += seconds
 
 
-def _main_call(timed: TimedStacks) -> _MainCall:
+def _main_call(timed: TimedStacks) -> tuple[str | None, float | None, str | None]:
+    """The call in which these stacks spend most, its share of their time, and its inner call."""
     for call in calls_in(timed)[:1]:
-        share = min(1.0, call.total_s / seconds_of(timed))
-        return {"call": call.name, "call_share": share, "inner_call": call.inner}
-    return {}
+        return call.name, min(1.0, call.total_s / seconds_of(timed)), call.inner
+    return None, None, None

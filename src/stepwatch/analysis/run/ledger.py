@@ -12,32 +12,18 @@ import numpy as np
 
 from stepwatch.analysis.run.activity import Activity
 from stepwatch.analysis.run.device.times import DeviceTimes
-from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Floats, Mask, ratio
+from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, MODEL_WORK, STEP_WORK, Floats, Mask, ratio
 from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.span_places import PlacedSpan, place_spans
-from stepwatch.analysis.run.steps import warmup_count
+from stepwatch.analysis.run.steps import TYPICAL_OF_STEPS, warmup_count
 from stepwatch.analysis.savings import WORTH_A_FINDING
 from stepwatch.store.records import Compile
-from stepwatch.store.rows import (
-    BACKWARD,
-    COMPILE,
-    DATA,
-    FORWARD,
-    GC,
-    HOOKS,
-    OPTIMIZER,
-    OTHER,
-    PHASES,
-    SYNC,
-)
+from stepwatch.store.rows import BACKWARD, COMPILE, DATA, FORWARD, GC, HOOKS, OTHER, PHASES, SYNC
 from stepwatch.system.units import duration
-
-STEP_WORK = [DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER]
 
 _NEEDED = np.isin(np.arange(len(PHASES)), [DATA, FORWARD, BACKWARD, SYNC, GC])
 
 _NEARLY_ALL = 0.8  # of a span, for it to lie in one phase
-_TYPICAL_STEPS = 100  # after the warm-up, which it is measured against before any drift
 
 MIN_SAMPLES = 6  # behind a finding that rests on samples
 MOSTLY_BLOCKED = 0.5  # of its samples, from which code is said to wait and not to compute
@@ -69,17 +55,11 @@ class Ledger:
         for start in self.worker_starts[:1]:
             for step, seconds in start.items():
                 self.take_from_step(step, DATA, seconds)
-        typical_s = np.median(self.step_s[self.warmup :][:_TYPICAL_STEPS], axis=0)
+        typical_s = np.median(self.step_s[self.warmup :][:TYPICAL_OF_STEPS], axis=0)
+        # A trainer that resumes reads past the batches that it has seen.
+        resuming = [DATA] if data.process.trainer else []
         for step in range(self.warmup):
-            # A trainer that resumes reads past the batches that it has seen.
-            for phase in (
-                FORWARD,
-                BACKWARD,
-                OPTIMIZER,
-                HOOKS,
-                OTHER,
-                *[DATA] * bool(data.process.trainer),
-            ):
+            for phase in (*MODEL_WORK, HOOKS, OTHER, *resuming):
                 self.take_from_step(step, phase, self.step_s[step, phase] - typical_s[phase])
         self.left_s[COMPILE] -= min(self.left_s[COMPILE], _first_compiles_s(data, self.recompiles))
         self.once_s: Floats = paced.phase_s - self.kernel_s - self.left_s

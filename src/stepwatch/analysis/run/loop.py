@@ -15,6 +15,8 @@ from stepwatch.store.rows import (
     COMPILE,
     DATA,
     FORWARD,
+    HOOKS,
+    OPTIMIZER,
     OTHER,
     VALIDATION,
     RowFlag,
@@ -23,6 +25,9 @@ from stepwatch.store.rows import (
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
+MODEL_WORK = [FORWARD, BACKWARD, OPTIMIZER]
+BETWEEN_PASSES = [DATA, HOOKS, OTHER]
+STEP_WORK = [DATA, *MODEL_WORK, OTHER]
 # In a run that trains, these phases of an evaluation batch are validation.
 _EVALUATION_WORK = [DATA, FORWARD, BACKWARD]
 

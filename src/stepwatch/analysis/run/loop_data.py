@@ -11,7 +11,6 @@ from stepwatch.analysis.run.resources import growth_in_loop
 from stepwatch.analysis.run.samples import Samples, loop_samples
 from stepwatch.analysis.run.trainer_options import OPTIONS, TrainerOptions
 from stepwatch.analysis.run.workers import Workers, main_loader, training_passes
-from stepwatch.analysis.stacks import StackTree
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import LoaderPass, LoaderSettings
 
@@ -62,7 +61,7 @@ class LoopData:
     @cached_property
     def other_threads(self) -> Samples:
         rows = self.process.samples
-        return Samples.of(rows[rows["thread"] != self.thread], StackTree(self.process.stacks))
+        return Samples.of(rows[rows["thread"] != self.thread], self.process.stacks)
 
     @property
     def cores(self) -> float | None:

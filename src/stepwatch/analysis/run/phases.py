@@ -10,7 +10,7 @@ from stepwatch.analysis.run.rank_loops import Rank
 from stepwatch.analysis.schema.parts import Phase
 from stepwatch.store.rows import PHASES
 
-_ON_DEVICE = ("device_s", "device_idle_s", "device_busy_s", "device_wait_s")
+_ON_DEVICE = ("device_s", "device_idle_s", "device_busy_s", "device_wait_s")  # as in `Phase`
 
 
 def summarise_phases(ranks: list[Rank], devices: list[DeviceTimes | None]) -> dict[str, Phase]:
@@ -26,16 +26,10 @@ def _on_device(times: DeviceTimes | None) -> Floats:
     if not times:
         return np.full((len(_ON_DEVICE), len(PHASES)), np.nan)
     idle_s = times.cover.by_phase(times.least_idle_s * ~times.calls.copies)
+    idle_s = np.minimum(idle_s + times.timeline.warmup_idle_s, times.total_s)
     busy_s = times.kernel_s if times.is_measured else times.kernel_s * np.nan
     waited_s = times.loop.phase_s - times.host_s
-    return np.array(
-        [
-            times.total_s,
-            np.minimum(idle_s + times.timeline.warmup_idle_s, times.total_s),
-            busy_s,
-            waited_s,
-        ]
-    )
+    return np.array([times.total_s, idle_s, busy_s, waited_s])
 
 
 def mean_phases(ranks: list[dict[str, Phase]]) -> dict[str, Phase]:
@@ -54,16 +48,9 @@ def busy_share(phases: dict[str, Phase]) -> float | None:
 
 
 def _largest_first(total_s: Floats, on_device: Floats) -> dict[str, Phase]:
-    wall_s = float(total_s.sum())
-    return {
-        PHASES[index]: Phase(
-            float(total_s[index]),
-            float(total_s[index]) / wall_s if wall_s else 0.0,
-            **dict(zip(_ON_DEVICE, map(_known, on_device[:, index]), strict=True)),
-        )
-        for index in np.argsort(-total_s, kind="stable")
-    }
-
-
-def _known(value: float) -> float | None:
-    return None if math.isnan(value) else float(value)
+    wall_s, phases = float(total_s.sum()), {}
+    for index in np.argsort(-total_s, kind="stable"):
+        seconds = float(total_s[index])
+        known = [None if math.isnan(x) else x for x in on_device[:, index].tolist()]
+        phases[PHASES[index]] = Phase(seconds, seconds / wall_s if wall_s else 0.0, *known)
+    return phases

@@ -6,11 +6,11 @@ from typing import Final
 
 import numpy as np
 
-from stepwatch.analysis.run.loop import Mask
+from stepwatch.analysis.run.loop import MODEL_WORK, Mask
 from stepwatch.analysis.run.samples import Samples, share_bounds
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.records import Function
-from stepwatch.store.rows import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from stepwatch.store.rows import OTHER
 from stepwatch.store.samples import State, Trait
 
 TENSOR_LIBRARIES: Final = ("torch", "triton")  # Triton launches its kernels from Python
@@ -33,7 +33,7 @@ def plain_code(samples: Samples) -> Mask:
     known = [_is_plain(stack) for stack in samples.stacks]
     plain: Mask = np.array([bool(each) for each in known], bool)[samples.stack]
     unknown: Mask = np.array([each is None for each in known], bool)[samples.stack]
-    unknown &= samples.in_phases(FORWARD, BACKWARD, OPTIMIZER, OTHER)
+    unknown &= samples.in_phases(*MODEL_WORK, OTHER)
 
     # A tensor operation releases the GIL and runs. Python code keeps it, and a sleep stops.
     in_python = samples.in_state(State.GIL_HELD) & samples.in_state(State.RUNNING)

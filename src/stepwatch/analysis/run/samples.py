@@ -14,6 +14,7 @@ from stepwatch.analysis.run.loop import Floats, Loop, Mask
 from stepwatch.analysis.run.rank_loops import ProcessLoop
 from stepwatch.analysis.stacks import Stack, StackTree
 from stepwatch.store.reader import Table
+from stepwatch.store.records import Stacks
 from stepwatch.store.rows import PHASES
 from stepwatch.store.samples import State
 
@@ -40,7 +41,8 @@ class Samples:
     span_names: list[str]
 
     @classmethod
-    def of(cls, rows: Table, tree: StackTree) -> "Samples":
+    def of(cls, rows: Table, stacks: list[Stacks]) -> "Samples":
+        tree = StackTree(stacks)
         rows = rows[np.isfinite(rows["weight_ns"]) & (rows["weight_ns"] > 0)]
         nodes, stack = np.unique(rows["stack"], return_inverse=True)
         return cls(
@@ -120,9 +122,7 @@ def loop_samples(source: ProcessLoop, loop: Loop) -> Samples:
     """The training thread's samples in a loop, scaled to its phases."""
     rows = source.process.samples
     is_own = (rows["thread"] == source.thread_number) & (rows["phase"] < len(PHASES))
-    samples = Samples.of(
-        rows[loop.holds(rows["time_ns"]) & is_own], StackTree(source.process.stacks)
-    )
+    samples = Samples.of(rows[loop.holds(rows["time_ns"]) & is_own], source.process.stacks)
     samples.stacks = with_library_loops(samples.stacks)
     validating = loop.is_validating(samples.time_ns)
     samples.phase = loop.as_reported(samples.phase, validating)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Loop, Mask
 from stepwatch.analysis.run.samples import Samples
-from stepwatch.analysis.stacks import Stack, StackTree
+from stepwatch.analysis.stacks import Stack
 from stepwatch.store.reader import StoredProcess
 from stepwatch.store.records import LoaderPass, LoaderSettings, WorkerTotals
 from stepwatch.store.samples import SAMPLE_COLUMNS
@@ -44,8 +44,8 @@ class Workers:
 
     @cached_property
     def samples(self) -> Samples:
-        parts = [Samples.of(each.samples, StackTree(each.stacks)) for each in self._read]
-        return _joined(parts or [Samples.of(np.empty(0, SAMPLE_COLUMNS), StackTree([]))])
+        parts = [Samples.of(each.samples, each.stacks) for each in self._read]
+        return _joined(parts or [Samples.of(np.empty(0, SAMPLE_COLUMNS), [])])
 
     @cached_property
     def fetching(self) -> Mask:

@@ -89,14 +89,11 @@ def _names_its_saves(trainer_type: type) -> bool:
 
 
 def install(patches: Patches) -> None:
-    def lightning(patches: Patches, module: ModuleType) -> None:
-        _watch_trainers(patches, module.Trainer)
-
     for package in LIGHTNING_PACKAGES:
-        patches.after_import(f"{package}.trainer.trainer", lightning)
+        patches.after_import(f"{package}.trainer.trainer", _lightning)
 
 
-def _watch_trainers(patches: Patches, trainer_type: type) -> None:
+def _lightning(patches: Patches, module: ModuleType) -> None:
     """Record the stages of Trainers that were not given a StepwatchProfiler."""
 
     def watching(trainer: Any) -> Any:
@@ -117,7 +114,7 @@ def _watch_trainers(patches: Patches, trainer_type: type) -> None:
         is_wanted = core.is_recording() and not is_ours and not trainer_stages.current_stage()
         return watching(trainer) if is_wanted else None
 
-    patches.wrap(trainer_type, "_run", timed(run))
+    patches.wrap(module.Trainer, "_run", timed(run))
 
 
 def _ending_with(call: Callable[[], None]) -> contextlib.ExitStack:

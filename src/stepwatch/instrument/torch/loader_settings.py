@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.instrument.torch.batch_contents import note_first_batch
 from stepwatch.record import facts, faults
 from stepwatch.record.loader_worker import WorkerMeter
@@ -18,7 +18,6 @@ from stepwatch.record.steps.batches import shape_of_tensor
 from stepwatch.store.records import LoaderPass, LoaderSettings, OptimizerSettings, storable
 from stepwatch.system.attributes import stored
 
-_Function = Callable[..., Any]
 _OnWorkerStart = Callable[[int, int, bool], WorkerMeter]
 
 _MAX_ALIKE = 8  # a loop may open a loader, or build an optimizer, in every step
@@ -89,7 +88,7 @@ def _loader_settings(patches: Patches, torch: ModuleType, passes: _Passes) -> No
             facts.add(LoaderPass(time_ns, settings, pids, torch.get_num_threads()))
             note_first_batch(iterator, time_ns)
 
-    def wrap_iter(original: _Function) -> _Function:
+    def wrap_iter(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         @uncompiled_wrapper
         def __iter__(loader: Any) -> Any:
@@ -132,7 +131,7 @@ def _optimizer_settings(patches: Patches, torch: ModuleType) -> None:
         if repeats.is_new((settings.name, settings.elements)):
             facts.add(settings)
 
-    def wrap_setup(original: _Function) -> _Function:
+    def wrap_setup(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         @uncompiled_wrapper
         def __init__(optimizer: object, /, *args: Any, **kwargs: Any) -> None:
@@ -152,7 +151,7 @@ def _loader_workers(
 
     meters: list[WorkerMeter] = []
 
-    def wrap_fetch(original: _Function) -> _Function:
+    def wrap_fetch(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         def fetch(*args: Any) -> Any:
             try:
@@ -175,7 +174,7 @@ def _loader_workers(
         for kind, (original, wrapper) in timed.items():
             kind.fetch = wrapper if kind.fetch is original else wrap_fetch(kind.fetch)
 
-    def wrap_loop(original: _Function) -> _Function:
+    def wrap_loop(original: AnyFunction) -> AnyFunction:
         names = original.__code__.co_varnames
 
         @functools.wraps(original)

@@ -3,11 +3,10 @@
 import functools
 import gc
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.instrument.torch import checkpoints
 from stepwatch.instrument.torch.compile_events import before_compiling, compiling
 from stepwatch.instrument.torch.dynamo import optimizer_hooks
@@ -17,8 +16,6 @@ from stepwatch.record.native.events import RAISED, Event
 from stepwatch.record.native.uncompiled import uncompiled_wrapper
 from stepwatch.record.steps.sources import open_iterator
 from stepwatch.system.attributes import stored
-
-_Function = Callable[..., Any]
 
 
 def install(patches: Patches) -> None:
@@ -34,7 +31,7 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
     loading = torch.utils.data.dataloader
     is_compiling = torch.compiler.is_dynamo_compiling
 
-    def wrap_iter(original: _Function) -> _Function:
+    def wrap_iter(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         @uncompiled_wrapper
         def __iter__(loader: object) -> Any:
@@ -42,10 +39,10 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
 
         return __iter__
 
-    def wrap_next(original: _Function) -> _Function:
+    def wrap_next(original: AnyFunction) -> AnyFunction:
         return core.MethodProbe(original, Event.FETCH, fetches=True)
 
-    def front(fetch: _Function) -> _Function:
+    def front(fetch: AnyFunction) -> AnyFunction:
         @functools.wraps(fetch)
         @uncompiled_wrapper
         def __next__(iterator: Any) -> Any:
@@ -57,7 +54,7 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
 
         return __next__
 
-    def wrap_shutdown(original: _Function) -> _Function:
+    def wrap_shutdown(original: AnyFunction) -> AnyFunction:
         logged = core.Probe(original, Event.STOP_WORKERS)
 
         @functools.wraps(original)
@@ -111,7 +108,7 @@ def _optimizers(patches: Patches, torch: ModuleType) -> None:
     module = sys.modules["torch.optim.optimizer"]
     is_compiling = torch.compiler.is_dynamo_compiling
 
-    def wrap_setup(original: _Function) -> _Function:
+    def wrap_setup(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         @uncompiled_wrapper
         def __init__(*args: Any, **kwargs: Any) -> None:
@@ -140,7 +137,7 @@ def _optimizers(patches: Patches, torch: ModuleType) -> None:
 def _grad_scaler(patches: Patches, torch: ModuleType) -> None:
     is_compiling = torch.compiler.is_dynamo_compiling
 
-    def wrap_step(original: _Function) -> _Function:
+    def wrap_step(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         @uncompiled_wrapper
         def step(scaler: object, optimizer: object, *args: Any, **kwargs: Any) -> Any:
@@ -164,7 +161,7 @@ def _modes(patches: Patches, torch: ModuleType) -> None:
     is_compiling = torch.compiler.is_dynamo_compiling
     in_parent = False
 
-    def wrap_train(original: _Function) -> _Function:
+    def wrap_train(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         @uncompiled_wrapper
         def train(self: object, mode: bool = True) -> Any:

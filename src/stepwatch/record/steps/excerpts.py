@@ -99,7 +99,7 @@ class Excerpts:
 def _replayed(events: bytes, start_ns: int, end_ns: int, is_guided: bool) -> list[tuple[int, int]]:
     """Each phase in turn, with its time. The rules place a probe between each two events."""
     guided = TrainerRules(start_ns, True) if is_guided else None
-    segmenter = Segmenter(start_ns, _ignore, lead=False)
+    segmenter = Segmenter(start_ns, lambda segment: None, lead=False)
     probes: list[Sample] = []
     now_ns = start_ns
     for event in [*EVENT.iter_unpack(events), None]:
@@ -119,7 +119,3 @@ def _replayed(events: bytes, start_ns: int, end_ns: int, is_guided: bool) -> lis
         (OTHER if phase is None else phase, round(sum(each.weight_ns for each in alike)))
         for phase, alike in itertools.groupby(probes, lambda each: each.phase)
     ]
-
-
-def _ignore(segment: object) -> None:
-    pass

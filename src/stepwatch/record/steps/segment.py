@@ -1,6 +1,7 @@
 """Segments: the pieces of a thread's timeline that steps are put together from."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from operator import add
 from typing import Final
 
@@ -23,30 +24,19 @@ class Hint:
     LEFT: Final = 1 << 30  # the work on its batch is over
 
 
+@dataclass(slots=True, eq=False)
 class LoaderIteration:
     """One pass over a loader: the life of an iterator."""
 
-    __slots__ = (
-        "all_full",
-        "batch_size",
-        "batches",
-        "exhausted",
-        "is_open",
-        "loader",
-        "offered_ns",
-        "sizes_match",
-        "trained",
-    )
-
-    def __init__(self, loader: int, batch_size: int = 0, all_full: bool = False) -> None:
-        self.loader = loader
-        self.batch_size = batch_size  # 0: go by the arrays; negative: they can't be trusted
-        self.all_full = all_full
-        self.sizes_match = True
-        self.batches = 0
-        self.is_open = True
-        self.exhausted = self.trained = False
-        self.offered_ns: int | None = None  # when its last batch came, if fit to train on
+    loader: int
+    batch_size: int = 0  # 0: go by the arrays; negative: they can't be trusted
+    all_full: bool = False
+    sizes_match: bool = True
+    batches: int = 0
+    is_open: bool = True
+    exhausted: bool = False
+    trained: bool = False
+    offered_ns: int | None = None  # when its last batch came, if fit to train on
 
     def count_batch(self, leading_dimension: int) -> int:
         """Return the batch's samples, or 0 if that can't be told."""
@@ -61,29 +51,19 @@ class LoaderIteration:
         return leading_dimension if fits else 0
 
 
+@dataclass(slots=True, eq=False)
 class Segment:
     """At most one fetch and one round of training work. Never changed once it is handed on."""
 
-    __slots__ = (
-        "batches",
-        "consumes",
-        "flags",
-        "optimizers",
-        "rounds",
-        "samples",
-        "source",
-        "start_ns",
-        "times",
-    )
-
-    def __init__(self, start_ns: int, times: list[float], flags: int = 0) -> None:
-        self.start_ns = start_ns
-        self.times = times
-        self.flags = flags
-        self.source: LoaderIteration | None = None  # where its own batch came from
-        self.consumes: LoaderIteration | None = None  # whose batch it works on, if it fetched none
-        self.samples = self.batches = self.rounds = 0
-        self.optimizers: tuple[int, ...] = ()
+    start_ns: int
+    times: list[float]
+    flags: int = 0
+    source: LoaderIteration | None = None  # where its own batch came from
+    consumes: LoaderIteration | None = None  # whose batch it works on, if it fetched none
+    samples: int = 0
+    batches: int = 0
+    rounds: int = 0
+    optimizers: tuple[int, ...] = ()
 
     def copy(self, add_flags: int = 0) -> "Segment":
         twin = Segment(self.start_ns, self.times[: len(PHASES)], self.flags | add_flags)

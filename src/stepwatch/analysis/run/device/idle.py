@@ -11,7 +11,7 @@ import numpy as np
 from stepwatch.analysis.run.device.cover import HostCover
 from stepwatch.analysis.run.device.host_calls import HostCalls
 from stepwatch.analysis.run.device.timeline import DeviceTimeline
-from stepwatch.analysis.run.loop import Floats, ratio
+from stepwatch.analysis.run.loop import BETWEEN_PASSES, Floats, ratio
 from stepwatch.store.rows import (
     BACKWARD,
     CHECKPOINT,
@@ -19,14 +19,11 @@ from stepwatch.store.rows import (
     DATA,
     FORWARD,
     GC,
-    HOOKS,
-    OTHER,
     VALIDATION,
     SliceFlag,
 )
 
 _NO_KERNELS = [CHECKPOINT, COMPILE, GC]
-_BETWEEN_PASSES = [DATA, HOOKS, OTHER]
 _FORWARD_OF_BACKWARD = 0.5  # a backward pass has two products for each of the forward pass's
 
 
@@ -65,9 +62,9 @@ def idle_of(timeline: DeviceTimeline, cover: HostCover, calls: HostCalls) -> Dev
     empty = share_of_exposed(slices.exposed_s * slices.has(SliceFlag.QUEUES_NOTHING), 0)
     empty[_NO_KERNELS] = 1
     caught_up = share_of_exposed(slices.exposed_s * slices.ends_caught_up, 1)
-    between = np.isin(phase, _BETWEEN_PASSES)
+    between = np.isin(phase, BETWEEN_PASSES)
     if not timeline.knows_backlog:
-        caught_up *= np.isin(np.arange(len(caught_up)), _BETWEEN_PASSES)
+        caught_up *= np.isin(np.arange(len(caught_up)), BETWEEN_PASSES)
 
     is_certain = (calls.plain & between) | (calls.copies & (phase == DATA))
     least = np.maximum(empty[phase], is_certain * caught_up[phase])
