@@ -77,7 +77,7 @@ def as_plain_handler(handler: _Handler) -> _Handler:
 
     Any other handler is returned as it is.
     """
-    made = closure_of(handler, "torch.profiler.profiler", "tensorboard_trace_handler")
+    made = closure_of(handler, "tensorboard_trace_handler")
     if not made or not {"dir_name", "worker_name", "use_gzip"} <= made.keys():
         return handler
     return cast(_Handler, save_traces(made["dir_name"], made["worker_name"], made["use_gzip"]))

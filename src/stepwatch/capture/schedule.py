@@ -100,16 +100,16 @@ def as_plain_data(function: _Function) -> _Function:
 
     torch's can't be pickled, and hides how often it repeats.
     """
-    if made := closure_of(function, "torch.profiler.profiler", "schedule"):
+    if made := closure_of(function, "schedule"):
         values = {name: made[name] for name in Schedule._fields if name in made}
         if values.keys() == made.keys():
             return cast(_Function, Schedule(**values))
     return function
 
 
-def closure_of(function: object, module: str, factory: str) -> dict[str, Any] | None:
-    """The variables that a function closes over, or None unless that factory made it."""
-    if not isinstance(function, FunctionType) or function.__module__ != module:
+def closure_of(function: object, factory: str) -> dict[str, Any] | None:
+    """The variables that a function closes over, if torch.profiler's `factory` made it."""
+    if not isinstance(function, FunctionType) or function.__module__ != "torch.profiler.profiler":
         return None
     if not function.__qualname__.startswith(f"{factory}.<locals>."):
         return None

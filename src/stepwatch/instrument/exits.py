@@ -3,16 +3,14 @@
 import atexit
 import functools
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.record.native.signals import signals
+from stepwatch.store.liveness import INTERRUPTING
 from stepwatch.store.records import Outcome
-
-_WATCHED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
@@ -70,7 +68,7 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
         @functools.wraps(original)
         def set_handler(number: int, handler: Any) -> Any:
             previous = original(number, handler)
-            if is_installed and number in _WATCHED_SIGNALS:
+            if is_installed and number in INTERRUPTING:
                 signals.watch(number, True)
             return previous
 
@@ -79,7 +77,7 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
     def uninstall() -> None:
         nonlocal is_installed
         is_installed = False
-        for number in _WATCHED_SIGNALS:
+        for number in INTERRUPTING:
             signals.unwatch(number)
         signals.die_if_due()
 
@@ -90,5 +88,5 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
         patches.before(os, name, before_exec)[1].__module__ = "os"
     # What `signal.signal` calls, so that copies of that are covered and stay the same object.
     patches.wrap(sys.modules["_signal"], "signal", wrap_signal)
-    for number in _WATCHED_SIGNALS:
+    for number in INTERRUPTING:
         signals.watch(number, False)

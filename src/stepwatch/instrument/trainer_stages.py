@@ -7,20 +7,12 @@ from typing import Any, NamedTuple
 from stepwatch.instrument.patches import AnyFunction, Patches, Wrap
 from stepwatch.record import faults
 from stepwatch.record.native.core import core
-from stepwatch.record.native.events import RAISED, Event, Guide
+from stepwatch.record.native.events import END_OF, RAISED, Event, Guide
 from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.record.spans.span import span
 from stepwatch.store.records import Stage
 
 _mark = core.mark
-
-_END_OF = {
-    Event.LOAD: Event.LOAD_END,
-    Event.BATCH: Event.BATCH_END,
-    Event.EXTRA_BATCH: Event.EXTRA_BATCH_END,
-    Event.VALIDATE: Event.VALIDATE_END,
-    Event.PART: Event.PART_END,
-}
 
 
 class TrainerCall:
@@ -40,7 +32,7 @@ class TrainerCall:
     @uncompiled
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         self._span.__exit__()
-        _mark(_END_OF[self._code], RAISED if kind else self._phase)
+        _mark(END_OF[self._code], RAISED if kind else self._phase)
 
 
 def callback_action(key: str, number: int, hook: str) -> str:

@@ -1,7 +1,6 @@
 """What `stepwatch run` does once its command has ended: the record of that, and the report."""
 
 import shutil
-import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +11,13 @@ from msgspec.structs import replace
 from stepwatch.record.identity import is_rank_0
 from stepwatch.render.files import write_text
 from stepwatch.store.folder import PAGE_NAME, end_launch, wait_for_launches
+from stepwatch.store.liveness import INTERRUPTING
 from stepwatch.store.records import Launch, Outcome
 from stepwatch.system.stderr import say, write_stderr
 
 if TYPE_CHECKING:
     from stepwatch.analysis.schema.run import RunReport
     from stepwatch.record.lifecycle.upload import Upload
-
-INTERRUPTING = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NoReturn
 
-from stepwatch.launch.final_report import INTERRUPTING, ExitStatus
+from stepwatch.launch.final_report import ExitStatus
+from stepwatch.store.liveness import INTERRUPTING, SIGNAL_EXIT_BASE
 
 _COMMON = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM")
 # All that would end us, other than for a fault of our own.
@@ -160,5 +161,5 @@ def exit_like(status: ExitStatus) -> NoReturn:
         with contextlib.suppress(OSError):
             signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
-    code = 128 + number if number > 0 else status.exit_code
+    code = SIGNAL_EXIT_BASE + number if number > 0 else status.exit_code
     os._exit(code - 2**32 * (code >= 2**31))  # Windows gives a crash's code unsigned

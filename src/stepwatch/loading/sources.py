@@ -13,6 +13,7 @@ from stepwatch.system.locations import file_system, is_url, shown
 from stepwatch.traces.errors import Unreadable
 
 _PATTERN = re.compile(r"[*?\[]")
+_MAX_DIGITS = 24  # of a number in a name, which holds a time in nanoseconds with room to spare
 _OWN_PROCESS_ONLY = ("memory://", "/dev/", "/proc/self/")
 
 
@@ -140,7 +141,10 @@ def _sorted_or_refused(
 
 
 def _in_natural_order(text: str) -> list[str]:
-    return [part.zfill(24) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", text))]
+    return [
+        part.zfill(_MAX_DIGITS) if at % 2 else part
+        for at, part in enumerate(re.split(r"(\d+)", text))
+    ]
 
 
 @contextlib.contextmanager

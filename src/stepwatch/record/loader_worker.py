@@ -9,8 +9,8 @@ from stepwatch.record.threads import sleep, start_thread
 from stepwatch.store.records import WorkerTotals
 from stepwatch.system.unpatched import time
 
-_ALWAYS_KEPT_PASSES = 8
-_LONG_LIFE_NS = 600_000_000_000
+_ALWAYS_KEPT_PASSES = 8  # so that a short run has all its workers, and a long one stays small
+_LONG_LIFE_NS = 600_000_000_000  # workers that live so long are too few to fill the folder
 _WORTH_RECORDING_NS = 200_000_000  # of fetching, beside which the start of recording is 3%
 
 

@@ -1,6 +1,7 @@
 """Identifies the processes that write a run, to tell one that is running from one that died."""
 
 import os
+import signal
 import socket
 
 import psutil
@@ -9,6 +10,9 @@ from stepwatch.store.records import ProcessId, storable
 
 # Creation times are derived from the boot time, which moves when the clock is adjusted.
 _CREATION_TOLERANCE_S = 5.0
+
+INTERRUPTING = (signal.SIGINT, signal.SIGTERM)  # a run that one of these ends has not failed
+SIGNAL_EXIT_BASE = 128  # a shell exits with this plus the signal that ended its command
 
 
 def _place() -> tuple[str, int]:

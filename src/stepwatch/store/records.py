@@ -10,6 +10,9 @@ from msgspec import Meta, Struct
 FORMAT_VERSION: Final = 1
 SANITY_CHECK: Final = "sanity_check"  # the name of that stage
 
+# The system counts CPU time in hundredths of a second, so a briefer interval gives no rate.
+MIN_RATE_INTERVAL_NS: Final = 250_000_000
+
 # Far beyond any real figure, and small enough for sums of them to fit in 64 bits.
 Whole = Annotated[int, Meta(ge=-(2**61), le=2**61)]
 Real = Annotated[float, Meta(ge=-1e18, le=1e18)]
@@ -161,6 +164,18 @@ class ResourceReading(Struct, frozen=True, array_like=True):
     thread_queued_s: Real | None = None  # its time waiting for a core
     device_is_shared: bool = False  # another process was working on it
     reference_ns: Whole | None = None  # what a fixed piece of work took at `time_ns`
+
+    def cores_since(self, earlier: "ResourceReading", total: str = "cpu_s") -> float | None:
+        """How fast one of the totals of CPU time grew, unless the readings are too close to say."""
+        if (interval_ns := self.time_ns - earlier.time_ns) < MIN_RATE_INTERVAL_NS:
+            return None
+        return float(getattr(self, total) - getattr(earlier, total)) * 1e9 / interval_ns
+
+    def utilization_since(self, earlier: "ResourceReading") -> float | None:
+        """The mean of the driver's readings of the device in between, if there were any."""
+        readings = self.device_utilization_samples - earlier.device_utilization_samples
+        total = self.device_utilization_total - earlier.device_utilization_total
+        return total / readings if readings > 0 else None
 
 
 class Note(Struct, frozen=True, array_like=True):

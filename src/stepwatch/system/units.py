@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 _ROUNDS_UP = 0.9995  # from here, three digits would print as 1,000 of the smaller unit
+_ROUNDS_TO_NOTHING = 0.0005  # a smaller share would print as 0.0%
 _PREFIXES = (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
 _MAX_LISTED = 6  # items, which one sentence can hold
 
@@ -17,7 +18,7 @@ def count(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+    return "<0.1%" if 0 < share < _ROUNDS_TO_NOTHING else f"{share:.1%}"
 
 
 def duration(seconds: float) -> str:

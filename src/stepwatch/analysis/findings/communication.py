@@ -20,6 +20,7 @@ from stepwatch.system.units import counted, size
 _MANY_CALLS, _SMALL_BYTES = 50, 1_000_000  # a step, and each: latency then outweighs the bytes
 _NEEDLESS = 0.3  # of the waiting. Two batches for each update would put half in steps without one
 
+_LateRanks = Literal["left out", "unmatched", "missing"]
 _ON_LATE_RANKS = {
     "left out": " This is transfer: waiting for late ranks is left out.",
     "unmatched": " Some may be waiting for a late rank, since not all could be matched.",
@@ -32,7 +33,7 @@ class TracedCalls(NamedTuple):
 
     per_step: float
     mean_bytes: float | None
-    late_ranks: Literal["left out", "unmatched", "missing"]
+    late_ranks: _LateRanks
     has_backward: bool
 
 
@@ -162,14 +163,11 @@ def _in_traces(job: TracedJob) -> Iterator[Cause]:
     steps = sum(each.summary.steps for each in traces)
     series = [each for trace in traces for each in trace.collectives.values()]
     sizes = [one for each in series for one in each.size_bytes.tolist() if one >= 0]
+    coverage: _LateRanks = "left out" if job.has_every_rank else "missing"
     calls = TracedCalls(
         per_step=sum(len(each.size_bytes) for each in series) / (steps or len(traces)),
         mean_bytes=fmean(sizes) if sizes else None,
-        late_ranks="unmatched"
-        if job.has_unmatched
-        else "left out"
-        if job.has_every_rank
-        else "missing",
+        late_ranks="unmatched" if job.matching.unmatched else coverage,
         has_backward=any(each.summary.phases["backward"].total_s for each in traces),
     )
     share = cost_s / sum(each.wall_s for each in traces)

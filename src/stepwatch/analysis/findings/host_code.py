@@ -24,8 +24,7 @@ _UNSURE = 1.5  # times the floor, for time whose function no sample of this thre
 _EVERY_STEP = 3  # code runs in every step if the median one has one part in so many of its time
 _RARER = 10  # times, which saves nearly all and still leaves a curve to watch
 _HOOKS_OWN = 0.8  # of the hooks' time. With more waiting for a device in them, spans would mislead
-_NAMED_HOOKS = 3
-
+_NAMED_HOOKS = 3  # which one sentence can hold
 _OWNERS = ("[Callback]", "[Logger]", "[LightningModule]", "[LightningDataModule]", "[Trainer]log")
 _IS_NO_HOOK = re.compile(
     r"\.(\w+_step(?<!optimizer_step)|optimizer_\w+|configure_\w+|setup|teardown)$"

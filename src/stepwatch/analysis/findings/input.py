@@ -3,13 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stepwatch.analysis.findings._advice import (
-    Advice,
-    Suggestion,
-    edit,
-    larger_batches,
-    option,
-)
+from stepwatch.analysis.findings._advice import Advice, Suggestion, edit, larger_batches, option
 from stepwatch.analysis.findings._kind import Cause, Check, Kind, TimeBudget
 from stepwatch.analysis.run.batch_source import BatchSource, BatchWait
 from stepwatch.analysis.run.culprit import where_of

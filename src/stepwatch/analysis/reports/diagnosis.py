@@ -16,6 +16,7 @@ from stepwatch.system.units import counted, duration
 
 _MIN_STEPS, _MIN_LOOP_S = 10, 0.5  # in less, the warm-up and one pause would decide the verdict
 _LONG_ENOUGH_S, _MIN_LONG_STEPS = 5.0, 3  # a few long steps say as much as many short ones
+_MIN_STEPLESS_SAMPLES = 2 * MIN_SAMPLES  # so that half of a loop with no steps can be a finding
 _MAX_SHORT_LOOPS = 32  # each needs a ledger, and more would say the same
 _WELL_ABOVE = 1.25  # times the ranks' mean, from which one rank's figures are said to be its own
 _OFTEN_QUEUED = 0.15  # of the loop spent waiting for a core, from which the phases are inflated
@@ -87,7 +88,7 @@ def _worth_judging(loops: list[LoopData]) -> list[LoopData]:
 def _has_enough(data: LoopData) -> bool:
     steps, wall_s = len(data.loop.step_s), data.loop.wall_s
     if not data.has_steps:
-        return data.loop.trains and len(data.samples) >= 2 * MIN_SAMPLES
+        return data.loop.trains and len(data.samples) >= _MIN_STEPLESS_SAMPLES
     return (steps >= _MIN_STEPS and wall_s >= _MIN_LOOP_S) or (
         steps >= _MIN_LONG_STEPS and wall_s >= _LONG_ENOUGH_S
     )

@@ -19,6 +19,7 @@ MIN_SAMPLES = 40  # to say anything of what a phase holds
 
 _DIVIDED = [*MODEL_WORK, OTHER]  # by samples. Any other phase is one thing
 _BOUND = 0.5  # of the loop, from which the model is what the run is bound by
+_NEARLY_ALL = 1 - 2 * WORTH_A_FINDING  # of the loop, which leaves no room for two findings
 _OFTEN_QUEUED = 0.25  # of the loop spent waiting for a core, from which shares say little
 _NO_WARMUP = 0.97  # of the loop. With that much steady, the warm-up needs no mention
 _WORTH_NAMING, _MAX_PARTS = 0.03, 3  # of the loop, and parts: what one sentence can usefully hold
@@ -75,7 +76,7 @@ def _from_samples(ledger: Ledger) -> str:
         text = f"No one cause stands out. The model's own computation is {share:.0%} of the loop."
     parts = sorted(_rest(ledger, count), key=lambda each: -each.share)
     is_small = all(each.most < WORTH_A_FINDING for each in parts)
-    if is_small and share >= 1 - 2 * WORTH_A_FINDING:
+    if is_small and share >= _NEARLY_ALL:
         return f"{text} {_NOTHING_ELSE}"
     return f"{text} {_on_the_rest(parts)}"
 
@@ -152,7 +153,7 @@ def _on_a_device(device: DeviceTimes, ledger: Ledger) -> str:
     """It claims only what the driver's readings or the device's backlog bear out."""
     if not device.is_measured:
         queued = f"The GPU is known to have had work queued {device.queued_share:.0%} of the time"
-        if device.queued_share < 1 - 2 * WORTH_A_FINDING:
+        if device.queued_share < _NEARLY_ALL:
             return f"No cause was found. {queued}, and what it did in the rest is not known."
         return f"Nothing to change was found. {queued}, be it kernels or copies."
     share = device.kernel_s[MODEL_WORK].sum() / ledger.steady_s

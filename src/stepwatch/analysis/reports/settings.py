@@ -13,6 +13,8 @@ from stepwatch.analysis.schema.run import RunReport
 from stepwatch.store.records import Settings
 from stepwatch.system.units import count, counted
 
+_COMMIT_DIGITS = 12  # which tell commits apart even in a very large repository
+
 
 def settings_of(study: RunAnalysis, report: RunReport) -> dict[str, str]:
     info = report.run
@@ -20,7 +22,7 @@ def settings_of(study: RunAnalysis, report: RunReport) -> dict[str, str]:
     found = {
         "command": shlex.join([os.path.basename(program), *arguments]) if program else None,
         "host": info.host,
-        "git commit": info.git_commit and info.git_commit[:12],
+        "git commit": info.git_commit and info.git_commit[:_COMMIT_DIGITS],
         "ranks": count(report.ranks),
         **info.versions,
         **info.environment,

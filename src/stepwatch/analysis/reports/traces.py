@@ -10,13 +10,7 @@ from stepwatch.analysis.savings import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.schema.trace import TraceReport
 from stepwatch.analysis.trace.job import ReducedTrace, TracedJob
-from stepwatch.analysis.trace.ranks import (
-    Matching,
-    RankCalls,
-    collective_table,
-    match_up,
-    rank_table,
-)
+from stepwatch.analysis.trace.ranks import Matching, collective_table, rank_table
 from stepwatch.system.units import counted
 
 _NAMED_FILES = 3  # in a note, which fit on a line
@@ -25,21 +19,15 @@ _MOSTLY_PYTHON = 0.4  # of the time outside operators, from which their table wo
 
 def combine(traces: list[ReducedTrace], notes_on_files: list[str]) -> TraceReport:
     traces = sorted(traces, key=_place)
-    ranked = [
-        RankCalls(each.summary.rank, each.world_size, each.collectives)
-        for each in traces
-        if each.summary.rank is not None and not each.not_judged
-    ]
-    matching = match_up(ranked)
-    job = TracedJob(traces, matching)
+    job = TracedJob(traces)
     findings = _findings(job)
     findings.sort(key=lambda each: -(each.saving_share or 0))
     return TraceReport(
         verdict=verdict_on(findings) if findings else _without_findings(traces),
         findings=findings,
-        notes=[*notes_on_files, *_shared_notes(traces), *_rank_notes(traces, matching)],
-        collectives=collective_table(matching.matches),
-        rank_waits=rank_table(matching.matches),
+        notes=[*notes_on_files, *_shared_notes(traces), *_rank_notes(traces, job.matching)],
+        collectives=collective_table(job.matches),
+        rank_waits=rank_table(job.matches),
         traces=[each.summary for each in traces],
     )
 

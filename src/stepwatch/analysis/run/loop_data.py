@@ -10,7 +10,7 @@ from stepwatch.analysis.run.rank_loops import ProcessLoop, RankLoops
 from stepwatch.analysis.run.resources import growth_in_loop
 from stepwatch.analysis.run.samples import Samples, loop_samples
 from stepwatch.analysis.run.trainer_options import OPTIONS, TrainerOptions
-from stepwatch.analysis.run.workers import Workers, main_loader, training_passes
+from stepwatch.analysis.run.workers import Workers, training_passes
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import LoaderPass, LoaderSettings
 
@@ -41,7 +41,8 @@ class LoopData:
 
     @property
     def loader(self) -> LoaderSettings | None:
-        return main_loader(self.passes)
+        settings = [each.settings for each in self.passes]
+        return max(dict.fromkeys(settings), key=settings.count, default=None)
 
     @property
     def options(self) -> TrainerOptions:

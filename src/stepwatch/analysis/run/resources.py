@@ -8,10 +8,6 @@ from stepwatch.analysis.run.loop import Floats, Loop
 from stepwatch.analysis.run.steps import mean_or_none
 from stepwatch.analysis.schema.parts import Resources
 from stepwatch.store.reader import StoredProcess
-from stepwatch.store.records import ResourceReading
-
-# The system counts CPU time in hundredths of a second, so a briefer interval gives no rate.
-MIN_RATE_INTERVAL_NS = 250_000_000
 
 # What the fixed piece of work in each reading takes on the machine whose costs count as usual.
 USUAL_REFERENCE_S = 14e-6
@@ -26,8 +22,8 @@ def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
     ends = [(samples[0], samples[-1]) for samples in series]
     read_bytes = mean_or_none(_growth(first.read_bytes, last.read_bytes) for first, last in ends)
     return Resources(
-        cpu_cores=mean_or_none(cores_used(*pair, "cpu_s") for pair in ends),
-        worker_cpu_cores=mean_or_none(cores_used(*pair, "worker_cpu_s") for pair in ends),
+        cpu_cores=mean_or_none(last.cores_since(first) for first, last in ends),
+        worker_cpu_cores=mean_or_none(y.cores_since(x, "worker_cpu_s") for x, y in ends),
         memory_bytes=max(sample.memory_bytes for sample in samples),
         worker_memory_bytes=max(sample.worker_memory_bytes for sample in samples),
         workers=max(sample.workers for sample in samples),
@@ -41,14 +37,6 @@ def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
             if last.device_utilization_samples
         ),
     )
-
-
-def cores_used(first: ResourceReading, last: ResourceReading, total: str) -> float | None:
-    """How fast one of the totals of CPU time grew, unless the readings are too close to say."""
-    interval_ns = last.time_ns - first.time_ns
-    if interval_ns < MIN_RATE_INTERVAL_NS:
-        return None
-    return float(getattr(last, total) - getattr(first, total)) * 1e9 / interval_ns
 
 
 def _growth(first: int | None, last: int | None) -> int | None:

@@ -1,19 +1,15 @@
 """Whether a run is still going, and if not, how it ended."""
 
-import signal
 import time
 from dataclasses import replace
 
 from stepwatch.analysis.schema.parts import Status
-from stepwatch.store.liveness import is_alive
+from stepwatch.store.liveness import INTERRUPTING, SIGNAL_EXIT_BASE, is_alive
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import Launch, ProcessId
 
 # A live process writes at least every five minutes. On another machine, that is all we can see.
 _SILENT_FOR_TOO_LONG_S = 660
-_INTERRUPTING = (signal.SIGINT, signal.SIGTERM)
-# A shell exits with this plus the number of the signal that ended its command.
-_SIGNAL_EXIT_BASE = 128
 
 
 def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
@@ -54,11 +50,11 @@ def run_status(run: StoredRun, trainers: list[StoredProcess]) -> Status:
     # Only the script's own word counts here: a launcher stops the other ranks when one fails.
     if any(_is_command(process, run.launches) and process.signal for process in trainers):
         return "interrupted"
-    if any(process.signal not in _INTERRUPTING for process in unended) or (
+    if any(process.signal not in INTERRUPTING for process in unended) or (
         open_launches and not outcomes
     ):
         return "killed"
-    plain_failure = any(code - _SIGNAL_EXIT_BASE not in _INTERRUPTING for code in exit_codes)
+    plain_failure = any(code - SIGNAL_EXIT_BASE not in INTERRUPTING for code in exit_codes)
     if (
         plain_failure
         or "failed" in outcomes

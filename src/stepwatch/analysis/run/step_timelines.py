@@ -67,12 +67,10 @@ class StepTimelines:
                 error_ns <= _TOLERANCE * sum(phase_ns)
                 or loop.step_flags[step] & RowFlag.SHARED_FETCH
             ):
-                named = ((self._as_reported(phase), ns) for phase, ns in slices)
+                rebooked = {VALIDATION: FORWARD} if loop.eval_is_forward else {}
+                named = ((rebooked.get(phase, phase), ns) for phase, ns in slices)
                 return list(_in_a_row(start_ns, named)), True
         return list(_in_a_row(start_ns, ((x, phase_ns[x]) for x in _USUAL_ORDER))), False
-
-    def _as_reported(self, phase: int) -> int:
-        return FORWARD if phase == VALIDATION and self._loop.eval_is_forward else phase
 
 
 def _in_a_row(start_ns: int, slices: Iterable[tuple[int, float]]) -> Iterator[NamedInterval]:

@@ -9,7 +9,7 @@ from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Loop, Mask
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.reader import StoredProcess
-from stepwatch.store.records import LoaderPass, LoaderSettings, WorkerTotals
+from stepwatch.store.records import LoaderPass, WorkerTotals
 from stepwatch.store.samples import SAMPLE_COLUMNS
 
 _MAX_WORKERS_READ = 64  # whose samples are read. A long run starts thousands, all alike
@@ -93,8 +93,3 @@ def training_passes(process: StoredProcess, loop: Loop) -> list[LoaderPass]:
     in_loop = [each for each, is_kept in zip(passes, keep, strict=True) if is_kept]
     # An iterator can be made during set-up, and serve the whole run.
     return in_loop or [each for each in passes if each.time_ns < loop.start_ns][-1:]
-
-
-def main_loader(passes: list[LoaderPass]) -> LoaderSettings | None:
-    settings = [each.settings for each in passes]
-    return max(dict.fromkeys(settings), key=settings.count, default=None)

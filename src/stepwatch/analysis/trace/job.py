@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from stepwatch.analysis.schema.parts import Finding
 from stepwatch.analysis.schema.trace import TraceSummary
 from stepwatch.analysis.trace.collectives import CollectiveSeries
-from stepwatch.analysis.trace.ranks import Matching
+from stepwatch.analysis.trace.ranks import RankCalls, match_up
 
 _HARDLY_WAITS = 0.25  # of the longest wait of any rank, up to which a rank is a late one
 _MOST_LATE = 0.75  # of the ranks. Beyond that, the few others are only quick
@@ -39,16 +39,20 @@ class LateRanks(NamedTuple):
 class TracedJob:
     """The traces that can be judged, with their collectives matched across ranks."""
 
-    def __init__(self, traces: list[ReducedTrace], matching: Matching) -> None:
+    def __init__(self, traces: list[ReducedTrace]) -> None:
         self.traces = [each for each in traces if not each.not_judged]
-        self.matches = matching.matches
-        ranks = matching.ranks
+        self.matching = match_up(
+            [
+                RankCalls(each.summary.rank, each.world_size, each.collectives)
+                for each in self.traces
+                if each.summary.rank is not None
+            ]
+        )
+        self.matches, ranks = self.matching.matches, self.matching.ranks
         members = [each for each in self.traces if each.summary.rank in ranks]
         self.has_every_rank = bool(members) and all(
             len(ranks) >= (each.world_size or 0) for each in members
         )
-        self.has_unmatched = bool(matching.unmatched)
-
         # Ranks start their profilers at different moments, which a trace's first step pays for.
         firsts = {x.summary.step_phases[0].number for x in members if x.summary.steps > 1}
         self.steady_matches = [each for each in self.matches if each.series.step not in firsts]

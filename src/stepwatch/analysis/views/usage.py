@@ -3,8 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from stepwatch.analysis.run.resources import MIN_RATE_INTERVAL_NS, cores_used
-from stepwatch.store.records import ResourceReading
+from stepwatch.store.records import MIN_RATE_INTERVAL_NS, ResourceReading
 
 _LEVELS = {
     "Memory": {"process": "memory_bytes", "loader workers": "worker_memory_bytes"},
@@ -54,10 +53,9 @@ def _not_empty(lines: dict[str, list[float | None]]) -> dict[str, list[float | N
 
 
 def _rate(first: ResourceReading, last: ResourceReading, total: str) -> float | None:
-    return round(max(0.0, cores_used(first, last, total) or 0.0), 3)
+    return round(max(0.0, last.cores_since(first, total) or 0.0), 3)
 
 
 def _utilization(first: ResourceReading, last: ResourceReading) -> float | None:
-    readings = last.device_utilization_samples - first.device_utilization_samples
-    total = last.device_utilization_total - first.device_utilization_total
-    return round(total / readings, 3) if readings > 0 else None
+    share = last.utilization_since(first)
+    return None if share is None else round(share, 3)

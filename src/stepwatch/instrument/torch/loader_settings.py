@@ -21,7 +21,7 @@ from stepwatch.system.attributes import stored
 _OnWorkerStart = Callable[[int, int, bool], WorkerMeter]
 
 _MAX_ALIKE = 8  # a loop may open a loader, or build an optimizer, in every step
-_MAX_KINDS = 256
+_MAX_KINDS = 256  # so that memory stays flat if a loop varies its settings in every step
 
 
 class _Repeats:

@@ -38,18 +38,18 @@ class Watchdog:
         """A thread that asks for a report, as a notebook's next cell does, is not stuck."""
         self._seen = thread, now_ns
 
-    def look(self, now_ns: int, position: LoopPosition | None, ident: int | None) -> Stall | None:
+    def look(self, now_ns: int, position: LoopPosition, ident: int | None) -> Stall | None:
         """A record when a standstill is noticed, has doubled or is over."""
         steps = counts().steps_since(self._origin)
         thread, seen_ns = self._seen
-        active_ns = max(position.active_ns, seen_ns * (thread == ident)) if position else 0
+        active_ns = max(position.active_ns, seen_ns * (thread == ident))
         if active_ns > self._active_ns:
             self._on_progress(active_ns, steps)
         if self._stood_at and not self._reported_ns and self._has_gone_on(now_ns):
             self._stood_at = None
             return Stall(now_ns, 0)
         idle_ns = now_ns - self._active_ns
-        if not position or idle_ns < self.limit_ns / 2:
+        if idle_ns < self.limit_ns / 2:
             return None
         threads = _stacks(ident)
         place = threads[0].frames

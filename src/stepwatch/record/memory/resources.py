@@ -16,8 +16,8 @@ from stepwatch.system.attributes import stored
 from stepwatch.system.limits import Limits, scheduler_times_s
 from stepwatch.system.unpatched import times
 
-_BLOCK_BYTES = 512
-_LIMITS_INTERVAL_NS = 30_000_000_000
+_BLOCK_BYTES = 512  # the unit of `ru_inblock`, whatever the disk
+_LIMITS_INTERVAL_NS = 30_000_000_000  # reading cgroups opens many files, and limits seldom change
 _PEAKS = (
     "memory_bytes",
     "worker_memory_bytes",

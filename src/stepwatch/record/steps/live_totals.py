@@ -11,7 +11,6 @@ _SAMPLES, _BATCHES, _ROWS = range(len(PHASES), len(PHASES) + 3)
 _NOTHING: _Sums = (0,) * (_ROWS + 1)
 _TELLING = RowFlag.LEAD | RowFlag.STEP | RowFlag.MARKED | RowFlag.TRAINED | RowFlag.EVALUATION
 _TELLING |= RowFlag.EVALUATED_MID_STEP
-_SHORTEST_RATE_NS = 250_000_000  # the system counts CPU time in hundredths of a second
 
 
 class LiveTotals:
@@ -66,11 +65,10 @@ class Meter:
             return {}
         names = ("memory_bytes", "worker_memory_bytes", "device_memory_bytes")
         usage = {name: value for name in names if (value := getattr(now, name))}
-        if before and (interval_ns := now.time_ns - before.time_ns) >= _SHORTEST_RATE_NS:
-            usage["cpu_cores"] = (now.cpu_s - before.cpu_s) / interval_ns * 1e9
-            if readings := now.device_utilization_samples - before.device_utilization_samples:
-                total = now.device_utilization_total - before.device_utilization_total
-                usage["device_utilization"] = total / readings
+        if before and (cores := now.cores_since(before)) is not None:
+            usage["cpu_cores"] = cores
+            if (share := now.utilization_since(before)) is not None:
+                usage["device_utilization"] = share
         self._resources = now
         return usage
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import chain, islice
 from json import dumps
 
 from stepwatch.analysis.views.lanes import Gauge, Group, Slice
@@ -16,13 +17,11 @@ _CACHED_NAMES = 4096  # most events share a few names, whose JSON is then made o
 def chrome_trace(groups: Iterable[Group]) -> Iterator[str]:
     """The file's text in pieces. Times are microseconds after the groups' common origin."""
     yield '{"displayTimeUnit":"ms","traceEvents":[\n'
-    writer, batch, separator = _Writer(), [], ""
-    for event in (event for group in groups for event in writer.events(group)):
-        batch.append(event)
-        if len(batch) == _EVENTS_A_WRITE:
-            yield separator + ",\n".join(batch)
-            batch, separator = [], ",\n"
-    yield separator * bool(batch) + ",\n".join(batch) + "\n]}\n"
+    events, separator = chain.from_iterable(map(_Writer().events, groups)), ""
+    while batch := list(islice(events, _EVENTS_A_WRITE)):
+        yield separator + ",\n".join(batch)
+        separator = ",\n"
+    yield "\n]}\n"
 
 
 @lru_cache(_CACHED_NAMES)

@@ -11,13 +11,7 @@ from stepwatch.render.page import tables
 from stepwatch.render.page.document import Figure, Part, document
 from stepwatch.render.page.source import source_at
 from stepwatch.render.phases import table_of
-from stepwatch.render.wording import (
-    bound_in_words,
-    command_of,
-    peak_place,
-    status_of,
-    subject_of,
-)
+from stepwatch.render.wording import bound_in_words, command_of, peak_place, status_of, subject_of
 from stepwatch.system.units import count, counted, duration, figure, flop_count, size
 
 

@@ -36,6 +36,7 @@ from stepwatch.system.units import count, counted, duration, figure, flop_count,
 
 _STATUS_STYLES = {"complete": "green", "running": "cyan", "interrupted": "yellow"}
 _SHOWN_OUTLIERS = 5  # ranks, and operators or modules that grew, which keeps those sections short
+_TIME_WIDTH = 10  # columns for each of a span's times, which hold any duration and a gap
 _SHOWN_PROFILES = 3  # files that are named, which fit a line or two
 
 
@@ -140,15 +141,15 @@ def _spans(report: RunReport, layout: Layout) -> Iterator[Text]:
     elif report.stage:  # a trainer's nest deeply, and have long names
         spans, titles = sorted(spans, key=lambda x: -x.self_s), dict(list(titles.items())[:2])
     shown = spans[:ROWS]
-    calls_width = max(7, *(len(count(span.calls)) + 2 for span in shown))
-    name_width = WIDTH - calls_width - len(titles) * 10
-    columns = "".join(f"{title:>10}" for title in titles)
+    calls_width = max(len("  Calls"), *(len(count(span.calls)) + 2 for span in shown))
+    name_width = WIDTH - calls_width - len(titles) * _TIME_WIDTH
+    columns = "".join(f"{title:>{_TIME_WIDTH}}" for title in titles)
     yield Text(f"{'Span':<{name_width}}{'Calls':>{calls_width}}{columns}", "bold")
     for span in shown:
         yield Text(
             padded(layout.safe(span.name), name_width)
             + f"{count(span.calls):>{calls_width}}"
-            + "".join(f"{duration(getattr(span, key)):>10}" for key in titles.values())
+            + "".join(f"{duration(getattr(span, key)):>{_TIME_WIDTH}}" for key in titles.values())
         )
     yield from layout.more(len(spans) - len(shown))
 
