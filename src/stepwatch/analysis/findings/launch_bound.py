@@ -23,9 +23,8 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
     not_launching = (
         ledger.activity.host | (device.calls.is_long | device.calls.is_held)[: len(samples)]
     )
-    launching_s = idle_s[MODEL_WORK].sum() - ledger.cost_s(
-        samples.in_phases(*MODEL_WORK) & not_launching
-    )
+    in_model = samples.in_phases(*MODEL_WORK)
+    launching_s = idle_s[MODEL_WORK].sum() - ledger.cost_s(in_model & not_launching)
     total_s = float(idle_s[_ONCE_A_BATCH].sum())
     if launching_s < max(ledger.floor_s, _A_LARGE_PART * total_s):
         return

@@ -81,7 +81,7 @@ class ResourceSampler:
             free_memory_bytes=max(0, self._room_bytes - own_bytes - worker_memory_bytes),
             thread_cpu_s=thread_s[0] if thread_s else None,
             thread_queued_s=thread_s[1] if thread_s else None,
-            reference_ns=_time_reference_work(),
+            reference_ns=time_reference_work(),
         )
         return self._with_device(sample, accelerator) if accelerator else sample
 
@@ -132,7 +132,7 @@ def _worker_pids() -> list[int]:
     return [launcher.pid for launcher in launchers if launcher and launcher.returncode is None]
 
 
-def _time_reference_work() -> int | None:
+def time_reference_work() -> int | None:
     """How fast this machine runs Python just now, in ns. None if the clock is too coarse."""
     times_ns = []
     for _ in range(_TRIES):
