@@ -4,15 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from stepwatch.analysis.run.device.times import DeviceTimes
 from stepwatch.analysis.run.loop import Floats, Loop
 from stepwatch.analysis.run.rank_loops import ProcessLoop, RankLoops
+from stepwatch.analysis.run.resources import growth_in_loop
 from stepwatch.analysis.run.samples import Samples, loop_samples
 from stepwatch.analysis.run.trainer_options import OPTIONS, TrainerOptions
-from stepwatch.analysis.run.workers import Workers, main_loader, training_passes
-from stepwatch.analysis.stacks import StackTree
+from stepwatch.analysis.run.workers import Workers, training_passes
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import LoaderPass, LoaderSettings
 
@@ -43,7 +41,8 @@ class LoopData:
 
     @property
     def loader(self) -> LoaderSettings | None:
-        return main_loader(self.passes)
+        settings = [each.settings for each in self.passes]
+        return max(dict.fromkeys(settings), key=settings.count, default=None)
 
     @property
     def options(self) -> TrainerOptions:
@@ -63,7 +62,7 @@ class LoopData:
     @cached_property
     def other_threads(self) -> Samples:
         rows = self.process.samples
-        return Samples.of(rows[rows["thread"] != self.thread], StackTree(self.process.stacks))
+        return Samples.of(rows[rows["thread"] != self.thread], self.process.stacks)
 
     @property
     def cores(self) -> float | None:
@@ -82,16 +81,6 @@ class LoopData:
 
     def growth_in_loop(self, total: str) -> float | None:
         return growth_in_loop(self.process, self.loop, total)
-
-
-def growth_in_loop(process: StoredProcess, loop: Loop, total: str) -> float | None:
-    """How much one of the running totals in the resource records grew during the loop."""
-    known = [x for x in process.resources if getattr(x, total) is not None]
-    if len(known) < 2:
-        return None
-    times, values = [x.time_ns for x in known], [getattr(x, total) for x in known]
-    first, last = np.interp([loop.start_ns, loop.end_ns], times, values)
-    return float(last - first)
 
 
 def gather_loop_data(

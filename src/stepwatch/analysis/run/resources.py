@@ -1,14 +1,17 @@
-"""The CPU, memory and disk that the training processes used, from their first step on."""
+"""What the readings of resources say: the CPU, memory and disk used, and the machine's speed."""
 
 from collections.abc import Iterable
 
+import numpy as np
+
+from stepwatch.analysis.run.loop import Floats, Loop
 from stepwatch.analysis.run.steps import mean_or_none
 from stepwatch.analysis.schema.parts import Resources
 from stepwatch.store.reader import StoredProcess
-from stepwatch.store.records import ResourceReading
 
-# The system counts CPU time in hundredths of a second, so a briefer interval gives no rate.
-MIN_RATE_INTERVAL_NS = 250_000_000
+# What the fixed piece of work in each reading takes on the machine whose costs count as usual.
+USUAL_REFERENCE_S = 14e-6
+_MAX_FACTOR = 4.0  # either way. So small a piece of work is no guide to a machine that different
 
 
 def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
@@ -19,8 +22,8 @@ def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
     ends = [(samples[0], samples[-1]) for samples in series]
     read_bytes = mean_or_none(_growth(first.read_bytes, last.read_bytes) for first, last in ends)
     return Resources(
-        cpu_cores=mean_or_none(cores_used(*pair, "cpu_s") for pair in ends),
-        worker_cpu_cores=mean_or_none(cores_used(*pair, "worker_cpu_s") for pair in ends),
+        cpu_cores=mean_or_none(last.cores_since(first) for first, last in ends),
+        worker_cpu_cores=mean_or_none(y.cores_since(x, "worker_cpu_s") for x, y in ends),
         memory_bytes=max(sample.memory_bytes for sample in samples),
         worker_memory_bytes=max(sample.worker_memory_bytes for sample in samples),
         workers=max(sample.workers for sample in samples),
@@ -36,17 +39,41 @@ def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
     )
 
 
-def cores_used(first: ResourceReading, last: ResourceReading, total: str) -> float | None:
-    """How fast one of the totals of CPU time grew, unless the readings are too close to say."""
-    interval_ns = last.time_ns - first.time_ns
-    if interval_ns < MIN_RATE_INTERVAL_NS:
-        return None
-    return float(getattr(last, total) - getattr(first, total)) * 1e9 / interval_ns
-
-
 def _growth(first: int | None, last: int | None) -> int | None:
     return None if first is None or last is None else max(0, last - first)
 
 
 def _peak(values: Iterable[int | None]) -> int | None:
     return max((value for value in values if value is not None), default=None)
+
+
+def reference_times_s(process: StoredProcess, loop: Loop | None = None) -> Floats:
+    """The fixed work's times: all, or those during the loop. Early releases took none."""
+    times_ns = [
+        each.reference_ns
+        for each in process.resources
+        if (each.reference_ns or 0) > 0
+        and (not loop or loop.start_ns <= each.time_ns <= loop.end_ns)
+    ]
+    return np.array(times_ns, np.float64) / 1e9
+
+
+def machine_slowness(process: StoredProcess) -> float:
+    """What to multiply a usual cost of Python's or torch's overhead by. 1 if it was not measured.
+
+    It says nothing of kernels, memory, disks or networks.
+    """
+    times_s = reference_times_s(process)
+    if not len(times_s):
+        return 1.0
+    return float(np.clip(np.median(times_s) / USUAL_REFERENCE_S, 1 / _MAX_FACTOR, _MAX_FACTOR))
+
+
+def growth_in_loop(process: StoredProcess, loop: Loop, total: str) -> float | None:
+    """How much one of the running totals in the resource records grew during the loop."""
+    known = [x for x in process.resources if getattr(x, total) is not None]
+    if len(known) < 2:
+        return None
+    times, values = [x.time_ns for x in known], [getattr(x, total) for x in known]
+    first, last = np.interp([loop.start_ns, loop.end_ns], times, values)
+    return float(last - first)
