@@ -65,7 +65,7 @@ def passes(*above, forward=90):
 
 def report_with(profiler, seen):
     run = read_run(profiler.report().run.path)
-    (subject,) = RunAnalysis(run).subjects
+    (subject,) = RunAnalysis(run).training_loops
     functions, nodes, names = {}, {}, {"": 0}
     starts_ns = subject.loop.step_start_ns[1:].tolist()
     draw, rows = random.Random(0), []

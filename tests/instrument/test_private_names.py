@@ -127,7 +127,7 @@ OTHERS = {
     "_bootstrap _nb_ops "
     "_Decompress _frozen_importlib_external _identity _lsprof _main_thread _native_id _operator "
     "_popen _replace _run_module_as_main _signal",
-    "ours": "_read_view _signals",
+    "ours": "_errors _read_view _report _signals _trace_report _trainer_recorder",
     "Lightning's": "_batches_that_stepped _early_exit _interrupt _run _run_stage "
     "_wrapping_function",
     "transformers'": "_clip_grad_norm _evaluate _finalize_training _inner_training_loop "

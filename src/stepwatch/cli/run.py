@@ -73,7 +73,7 @@ def _limit_option(name: str, kind: type, text: str) -> Callable[[_Command], _Com
     "--sample-rate",
     type=float,
     metavar="HZ",
-    help="Stack samples a second; 0 for none. Default: 100, falling as the run goes on.",
+    help="Stack samples a second; 0 for none. Default: up to 125, as the run needs.",
 )
 @click.option(
     "--functions",

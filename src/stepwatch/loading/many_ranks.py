@@ -105,7 +105,7 @@ def survey_of(processes: list[StoredProcess]) -> RankSurvey:
         for name, part in split_by_stage(StoredRun(processes[0].folder, [], processes, [])).items():
             analysis = RunAnalysis(part)
             trainers = list(map(_in_outline, analysis.ranks.trainers))
-            stage = survey.stages[name] = _StageSurvey(analysis.digests, {}, trainers)
+            stage = survey.stages[name] = _StageSurvey(analysis.summaries, {}, trainers)
             for each in part.processes:
                 add_spans(stage.spans, list(each.spans.values()))
     return survey

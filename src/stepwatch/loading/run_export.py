@@ -122,7 +122,7 @@ class RunExport:
                 phase_s = loop.step_phase_ns[steps].sum(axis=0, dtype=np.float64) / 1e9
             found += list(stacks.in_order(samples, mask, phase_s)) if mask.any() else []
         yield f"rank {rank}", found
-        loops = [] if self._steps.text else analysis.subjects  # these samples span many steps
+        loops = [] if self._steps.text else analysis.training_loops  # these samples span many steps
         for name, stacks_of in (
             ("loader workers", stacks.of_workers),
             ("other threads", stacks.of_threads),

@@ -51,7 +51,7 @@ class MeasuredSide:
 
 def of_run(analysis: RunAnalysis, report: RunReport, path: str) -> MeasuredSide:
     """A run as a side, without warm-up, validation and the steps that windows slowed."""
-    loops = [each for each in analysis.subjects if each.has_steps]
+    loops = [each for each in analysis.training_loops if each.has_steps]
 
     def by_step(seconds: Callable[[Loop], Floats]) -> list[Floats]:
         return [

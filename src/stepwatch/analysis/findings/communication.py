@@ -119,8 +119,8 @@ def _in_run(job: RecordedJob) -> Iterator[Cause]:
     name, culprit = _main_collective(data) if data else (None, None)
     # A device's marks would have placed the gradients' all-reduce in the backward pass.
     would_be_known = data and data.device and data.device.timeline.knows_backlog
-    stepless_s = fmean(sum(loop.stepless_wait_s for loop in each.loops) for each in grid.digests)
-    phases = [each.phases["sync"] for each in grid.digests]
+    stepless_s = fmean(sum(loop.stepless_wait_s for loop in each.loops) for each in grid.summaries)
+    phases = [each.phases["sync"] for each in grid.summaries]
     waited_s = fmean(x.total_s if x.device_s is None else x.device_s for x in phases)
     evidence = CommunicationEvidence(
         share=shared_s.sum(dtype=float) / grid.total_s,

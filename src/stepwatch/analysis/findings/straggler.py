@@ -159,7 +159,10 @@ def _in_run(job: RecordedJob) -> Iterator[Cause]:
     # The rank's own finding also sees into its loader's workers.
     if job.reason and job.reason.where and (late.main_phase == rows.DATA or not where):
         where, code = job.reason.where, located(job.reason.where)
-    ranks, example = [grid.digests[row] for row in sorted(late.rows)], grid.digests[late.example]
+    ranks, example = (
+        [grid.summaries[row] for row in sorted(late.rows)],
+        grid.summaries[late.example],
+    )
     seen = LateSteps(
         lag=_lag(grid, late) if ranks else f"{duration(late.late_s.mean())} behind",
         hosts=sorted({each.host for each in ranks}),
@@ -179,7 +182,7 @@ def _lag(grid: RankStepGrid, late: Lateness) -> str:
     large_s = np.average(late_s, weights=np.maximum(late_s, 0) ** 2 + 1e-30)
     is_late = late_s > large_s / _A_LATE_STEP
     if is_late.mean() >= _MOST_STEPS or not is_late.any():
-        since = "in all the latest steps" if grid.digests[0].loops[0].first else "from the start"
+        since = "in all the latest steps" if grid.summaries[0].loops[0].first else "from the start"
         since = f"since step {numbers[0]:,}" if late.since else since
         return f"{duration(max(0, late_s.mean()))} a step behind the other ranks, {since}"
     steps, unit = numbers[is_late], "timed step" if grid.is_sampled else "step"

@@ -25,7 +25,7 @@ _PASSES = [FORWARD, BACKWARD]
 def could_be_drift(grid: RankStepGrid, late: Lateness) -> bool:
     if late.main_phase not in (None, *_PASSES):
         return False
-    if grid.digests[late.example].runs_behind:  # its device sets the pace, and no core
+    if grid.summaries[late.example].runs_behind:  # its device sets the pace, and no core
         return False
     late_s, passes_s, queued_s = float(late.late_s.mean()), _passes_s(grid, late), 0.0
     if _is_measured(grid, late):
@@ -39,7 +39,7 @@ def could_be_drift(grid: RankStepGrid, late: Lateness) -> bool:
 
 def drift_note(grid: RankStepGrid, late: Lateness) -> str:
     """What is said in place of a finding, where uneven cores could be the cause."""
-    who = f"rank {grid.digests[late.example].rank}" if len(late.rows) == 1 else "some ranks"
+    who = f"rank {grid.summaries[late.example].rank}" if len(late.rows) == 1 else "some ranks"
     reason = "Over so short a time, uneven cores do that too"
     if (length_s := _needed_s(grid, late)) > _UNMEASURED_DRIFT_S:
         spell = duration(_longest_spell_s(grid, late))
@@ -52,7 +52,7 @@ def drift_note(grid: RankStepGrid, late: Lateness) -> str:
 
 def _is_measured(grid: RankStepGrid, late: Lateness) -> bool:
     rows = late.example, late.typical
-    return all(len(grid.digests[row].reference_s) >= _MIN_READINGS for row in rows)
+    return all(len(grid.summaries[row].reference_s) >= _MIN_READINGS for row in rows)
 
 
 def _needed_s(grid: RankStepGrid, late: Lateness) -> float:
@@ -95,12 +95,12 @@ def _unevenness(grid: RankStepGrid, late: Lateness) -> float | None:
     passes_s = block_s[:, :, _PASSES].sum(axis=2)
     # The same work on every rank whatever its batch, and done on the very cores in question.
     optimizer_s = block_s[:, :, OPTIMIZER].mean(axis=1)
-    is_known = all(grid.digests[row].queued_share is not None for row in rows)
+    is_known = all(grid.summaries[row].queued_share is not None for row in rows)
     if not (is_known and optimizer_s.min() > 0 and passes_s.min() > 0):
         return None
     return max(
         float(optimizer_s.max() / optimizer_s.min()) - 1,
-        _spread(np.concatenate([grid.digests[row].reference_s for row in rows])),
+        _spread(np.concatenate([grid.summaries[row].reference_s for row in rows])),
         *map(_spread, passes_s),
         _queued_s(grid, late.example) / float(passes_s[1].mean()),
     )
@@ -118,4 +118,4 @@ def _passes_s(grid: RankStepGrid, late: Lateness) -> float:
 
 def _queued_s(grid: RankStepGrid, row: int) -> float:
     """How long a rank's training thread waits for a core in a step."""
-    return (grid.digests[row].queued_share or 0.0) * float(grid.step_s.mean())
+    return (grid.summaries[row].queued_share or 0.0) * float(grid.step_s.mean())

@@ -28,7 +28,7 @@ _IN_EACH_PASS, _IN_BOTH_PASSES = 0.2, 0.6
 class RankStepGrid:
     """Each rank's waiting and work in the steps that all share: a row a rank, a column a step."""
 
-    digests: list[RankSummary]  # a row each
+    summaries: list[RankSummary]  # a row each
     numbers: NDArray[np.intp]  # of the columns' steps
     wait_s: NDArray[np.float32]
     work_s: NDArray[np.float32]
@@ -75,22 +75,22 @@ class Lateness(NamedTuple):
         return None if is_both else int(self.phase_s.argmax())
 
 
-def grid_of(digests: list[RankSummary]) -> RankStepGrid | None:
+def grid_of(summaries: list[RankSummary]) -> RankStepGrid | None:
     """The grid of the ranks whose files go about as far as the rest. None if too little is left."""
-    if len({each.rank for each in digests}) < max(2, len(digests)):
+    if len({each.rank for each in summaries}) < max(2, len(summaries)):
         return None
-    typical = median(each.steps.count for each in digests)
-    digests = [
-        each for each in digests if each.loops and each.steps.count >= _NEARLY_AS_FAR * typical
+    typical = median(each.steps.count for each in summaries)
+    summaries = [
+        each for each in summaries if each.loops and each.steps.count >= _NEARLY_AS_FAR * typical
     ]
-    if len(digests) < 2:
+    if len(summaries) < 2:
         return None
     # From the last, since an attempt can fail before some ranks have taken a step.
-    shared = min(len(each.loops) for each in digests)
-    shared = shared if all(len(each.loops) == shared for each in digests) else 1
-    parts, done = list[tuple[Any, ...]](), digests[0].loops[-shared].first
+    shared = min(len(each.loops) for each in summaries)
+    shared = shared if all(len(each.loops) == shared for each in summaries) else 1
+    parts, done = list[tuple[Any, ...]](), summaries[0].loops[-shared].first
     for index in range(-shared, 0):
-        loops = [each.loops[index] for each in digests]
+        loops = [each.loops[index] for each in summaries]
         parts.append(_aligned(loops, done, len(parts)))
         done += min(loop.count for loop in loops)
     numbers, wait_s, work_s, blamed, step_s, block = (
@@ -99,11 +99,11 @@ def grid_of(digests: list[RankSummary]) -> RankStepGrid | None:
     if len(numbers) < _MIN_STEPS or not step_s.sum() > 0:
         return None
     block_s = np.array(
-        [np.concatenate([x.block_s for x in each.loops[-shared:]]) for each in digests]
+        [np.concatenate([x.block_s for x in each.loops[-shared:]]) for each in summaries]
     )
-    is_sampled = any(loop.is_sampled for each in digests for loop in each.loops)
+    is_sampled = any(loop.is_sampled for each in summaries for loop in each.loops)
     return RankStepGrid(
-        digests, numbers, wait_s, work_s, blamed, step_s, block_s, block, is_sampled
+        summaries, numbers, wait_s, work_s, blamed, step_s, block_s, block, is_sampled
     )
 
 
@@ -128,7 +128,7 @@ def each_rank(grid: RankStepGrid) -> list[Outlier]:
     weights = np.bincount(grid.block, minlength=grid.block_s.shape[1]) / len(grid.block)
     work_s = np.maximum(0, np.nan_to_num(grid.block_s.sum(axis=2)) @ weights - sync_s)
     return [
-        Outlier(grid.digests[x].rank, grid.digests[x].host, float(work_s[x]), float(sync_s[x]))
+        Outlier(grid.summaries[x].rank, grid.summaries[x].host, float(work_s[x]), float(sync_s[x]))
         for x in np.argsort(-work_s).tolist()
     ]
 

@@ -21,15 +21,15 @@ _FAR_MORE = 3  # times, which no difference between cores comes to
 class RankComparison:
     """The summaries of a job's ranks, their grid of steps, and which of them are late."""
 
-    digests: list[RankSummary]
+    summaries: list[RankSummary]
 
     @cached_property
     def schemes(self) -> list[str]:
-        return sorted({name for each in self.digests for name in each.schemes})
+        return sorted({name for each in self.summaries for name in each.schemes})
 
     @cached_property
     def grid(self) -> RankStepGrid | None:
-        return None if self.schemes else grid_of(self.digests)
+        return None if self.schemes else grid_of(self.summaries)
 
     @cached_property
     def lateness(self) -> Lateness | None:
@@ -37,15 +37,15 @@ class RankComparison:
 
     @cached_property
     def missing(self) -> list[int]:
-        size = max((each.world_size for each in self.digests), default=1)
-        return sorted(set(range(size)) - {each.rank for each in self.digests}) if size > 1 else []
+        size = max((each.world_size for each in self.summaries), default=1)
+        return sorted(set(range(size)) - {each.rank for each in self.summaries}) if size > 1 else []
 
     def telling_ranks(self, count: int) -> set[int]:
         """The ranks to look at closely: a late one, a typical one, and others from all over."""
-        ranks = sorted(each.rank for each in self.digests)
+        ranks = sorted(each.rank for each in self.summaries)
         chosen = set(ranks[:: -(-len(ranks) // count) or 1])
         if self.grid and (late := self.lateness):
-            chosen |= {self.grid.digests[row].rank for row in (late.example, late.typical)}
+            chosen |= {self.grid.summaries[row].rank for row in (late.example, late.typical)}
         return chosen
 
 
@@ -96,7 +96,7 @@ def _example_and_typical(
 ) -> list[LoopData | None]:
     return [
         max(
-            (x for x in loops if x.process.info.rank == grid.digests[row].rank),
+            (x for x in loops if x.process.info.rank == grid.summaries[row].rank),
             key=lambda each: each.loop.wall_s,
             default=None,
         )

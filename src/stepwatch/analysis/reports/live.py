@@ -26,14 +26,16 @@ class LiveReport(NamedTuple):
     slowest_ranks: list[Outlier]
 
 
-def live_of(study: RunAnalysis, report: RunReport) -> LiveReport:
+def live_of(analysis: RunAnalysis, report: RunReport) -> LiveReport:
     loops = [
-        each.loop for rank in on_devices(study.ranks, study.devices).ranks[:1] for each in rank
+        each.loop
+        for rank in on_devices(analysis.ranks, analysis.devices).ranks[:1]
+        for each in rank
     ]
     step_s = np.concatenate([np.zeros(0), *(loop.step_s for loop in loops)])
     parts = np.array_split(step_s, min(len(step_s), _COLUMNS)) if len(step_s) else []
-    grid = study.comparison.grid if study.comparison else None
-    mean_s = mean_step_s([each.loop for each in study.paced.loops])
+    grid = analysis.comparison.grid if analysis.comparison else None
+    mean_s = mean_step_s([each.loop for each in analysis.paced.loops])
     return LiveReport(
         report=_without_part_cycles(report, loops),
         steps=sum(loop.earlier_steps for loop in loops) + len(step_s),

@@ -19,41 +19,41 @@ from stepwatch.analysis.trace.phases import phase_figures, whole_steps
 from stepwatch.analysis.trace.trace_data import TraceData
 
 
-def reduce_trace(subject: TraceData, by: str = "name") -> ReducedTrace:
-    columns = subject.columns
-    phases, steps = phase_figures(subject)
-    device, devices = device_figures(subject)
+def reduce_trace(trace: TraceData, by: str = "name") -> ReducedTrace:
+    columns = trace.columns
+    phases, steps = phase_figures(trace)
+    device, devices = device_figures(trace)
     summary = TraceSummary(
         file=columns.file,
         rank=columns.rank,
         events=columns.events,
         steps=len(steps),
-        loop_s=subject.timeline.loop.seconds,
+        loop_s=trace.timeline.loop.seconds,
         median_step_s=statistics.median(each.total_s for each in whole_steps(steps))
         if steps
         else None,
         phases=phases,
         step_phases=steps,
-        flops=subject.flops.total if subject.flops else None,
-        operators=operator_table(subject, by),
-        modules=module_table(subject),
-        kernels=kernel_table(subject),
-        copies=copy_table(subject),
+        flops=trace.flops.total if trace.flops else None,
+        operators=operator_table(trace, by),
+        modules=module_table(trace),
+        kernels=kernel_table(trace),
+        copies=copy_table(trace),
         device=device,
         devices=devices,
-        memory=memory_peaks(subject),
+        memory=memory_peaks(trace),
     )
-    costs = TraceCosts(subject, summary)
+    costs = TraceCosts(trace, summary)
     findings = [] if costs.not_judged else list(map(_with_its_place, findings_in(costs)))
     return ReducedTrace(
         summary,
         findings,
-        [*damage_notes(columns.damage), *coverage_notes(subject, by), *costs.notes],
+        [*damage_notes(columns.damage), *coverage_notes(trace, by), *costs.notes],
         columns.world_size,
-        collectives_of(subject),
+        collectives_of(trace),
         costs.wall_s,
         costs.communication_s,
-        subject.timeline.outside_operators().seconds,
+        trace.timeline.outside_operators().seconds,
         costs.not_judged,
     )
 

@@ -21,7 +21,10 @@ _UNEXPLAINED = 2 * WORTH_A_FINDING
 
 
 def with_ranks(
-    report: RunReport, comparison: RankComparison, subjects: list[LoopData], diagnosis: Diagnosis
+    report: RunReport,
+    comparison: RankComparison,
+    training_loops: list[LoopData],
+    diagnosis: Diagnosis,
 ) -> RunReport:
     grid, findings = comparison.grid, report.findings
     notes = [*_notes(comparison), *report.notes]
@@ -33,16 +36,16 @@ def with_ranks(
     if not diagnosis.is_judged:
         return report
     late, reason = comparison.lateness, None
-    if late and late.may_be_drift and not has_work_of_its_own(grid, late, subjects):
+    if late and late.may_be_drift and not has_work_of_its_own(grid, late, training_loops):
         report, late = replace(report, notes=[drift_note(grid, late), *report.notes]), None
     if late:
-        own = diagnosis.by_rank.get(grid.digests[late.example].rank, [])
+        own = diagnosis.by_rank.get(grid.summaries[late.example].rank, [])
         reason = next((each for each in own if _could_explain(each, late)), None)
-        slow = {grid.digests[row].rank for row in late.rows}
+        slow = {grid.summaries[row].rank for row in late.rows}
         others = [x for rank, found in diagnosis.by_rank.items() if rank not in slow for x in found]
         findings = [_as_on(others, x) if slow else x for x in _not_explained(findings, late)]
-    is_whole = not comparison.missing and len(grid.digests) == len(comparison.digests)
-    for found in findings_in(RecordedJob(grid, subjects, is_whole, late, reason)):
+    is_whole = not comparison.missing and len(grid.summaries) == len(comparison.summaries)
+    for found in findings_in(RecordedJob(grid, training_loops, is_whole, late, reason)):
         if found.kind != straggler.KIND.name:
             findings = [*findings, found]
         elif late and late.rows and reason and KINDS[reason.kind].advises_a_straggler:
@@ -89,7 +92,7 @@ def _as_on(other_ranks: list[Finding], shared: Finding) -> Finding:
 
 
 def _notes(comparison: RankComparison) -> Iterator[str]:
-    grid, digests = comparison.grid, comparison.digests
+    grid, summaries = comparison.grid, comparison.summaries
     if comparison.schemes:
         yield (
             f"Not yet covered: {listed(comparison.schemes)}. Ranks differ by design there, or "
@@ -100,7 +103,7 @@ def _notes(comparison: RankComparison) -> Iterator[str]:
             f"There are no steps from {named_ranks(missing)}. The report is on the rest. To add "
             "another node's, name its folder too, or give the job's URL."
         )
-    if grid and (short := sorted({x.rank for x in digests} - {x.rank for x in grid.digests})):
+    if grid and (short := sorted({x.rank for x in summaries} - {x.rank for x in grid.summaries})):
         yield f"There are too few steps from {named_ranks(short)} to compare with the other ranks."
     if grid and not grid.wait_s.any():
         yield "No rank was seen to wait for another."

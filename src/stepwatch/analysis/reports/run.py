@@ -26,32 +26,32 @@ if TYPE_CHECKING:
 
 
 def analyse(
-    study: RunAnalysis, windows: "Sequence[ReadWindow]" = (), status: Status | None = None
+    analysis: RunAnalysis, windows: "Sequence[ReadWindow]" = (), status: Status | None = None
 ) -> RunReport:
     """`status` is given for a part of a run, as that of the whole."""
-    run, everyone, ranks, steady = study.run, study.everyone, study.ranks, study.paced
-    trainers, devices, subjects = study.trainers, study.devices, study.subjects
+    run, all_ranks, ranks, steady = analysis.run, analysis.all_ranks, analysis.ranks, analysis.paced
+    trainers, devices, training_loops = analysis.trainers, analysis.devices, analysis.training_loops
     status = status or run_status(run, trainers)
-    functions, lines = hottest(subjects, len(ranks.ranks))
-    worker_functions, worker_lines = hottest_in_workers([x.workers for x in subjects])
-    diagnosis = diagnose(subjects)
-    notes = collect_notes(run, ranks, devices, status, everyone.outline if everyone else run)
+    functions, lines = hottest(training_loops, len(ranks.ranks))
+    worker_functions, worker_lines = hottest_in_workers([x.workers for x in training_loops])
+    diagnosis = diagnose(training_loops)
+    notes = collect_notes(run, ranks, devices, status, all_ranks.outline if all_ranks else run)
     notes += diagnosis.notes
     count = max(1, len(ranks.ranks))
-    if everyone and (digests := everyone.comparison.digests):
+    if all_ranks and (summaries := all_ranks.comparison.summaries):
         notes.append(
             f"Functions, windows and the findings on single ranks come from {count:,} of the "
-            f"{len(digests):,} ranks, any straggler among them."
+            f"{len(summaries):,} ranks, any straggler among them."
         )
-        count, spans, measured = len(digests), [everyone.spans], everyone.trainers
-        phases = mean_phases([each.phases for each in digests])
-        steps = mean_steps([each.steps for each in digests])
-        parts_s = [each.critical_s for each in digests]
+        count, spans, measured = len(summaries), [all_ranks.spans], all_ranks.trainers
+        phases = mean_phases([each.phases for each in summaries])
+        steps = mean_steps([each.steps for each in summaries])
+        parts_s = [each.critical_s for each in summaries]
     else:
         spans, measured = [each.spans for each in run.processes], trainers
         phases = summarise_phases(ranks.ranks, devices)
         steps = summarise_steps(ranks.ranks, steady.ranks)
-        parts_s = [critical_s(each.loop, each.device) for each in subjects]
+        parts_s = [critical_s(each.loop, each.device) for each in training_loops]
     inputs = [each for each in diagnosis.findings if each.kind == INPUT.name]
     report = RunReport(
         status=status,
@@ -79,8 +79,8 @@ def analyse(
         notes=notes,
         run=_describe(run, trainers[0] if trainers else None),
     )
-    if study.comparison:
-        report = with_ranks(report, study.comparison, subjects, diagnosis)
+    if analysis.comparison:
+        report = with_ranks(report, analysis.comparison, training_loops, diagnosis)
     if not any(process.windows for process in run.processes):
         return report
     from stepwatch.analysis.reports.windows import with_windows  # and with it trace analysis

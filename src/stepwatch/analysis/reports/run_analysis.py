@@ -27,7 +27,7 @@ class RunAnalysis:
     """A stored run's loops, device times and ranks, each worked out when it is first needed."""
 
     run: StoredRun
-    everyone: AllRanks | None = None
+    all_ranks: AllRanks | None = None
 
     @cached_property
     def ranks(self) -> RankLoops:
@@ -57,12 +57,12 @@ class RunAnalysis:
         return on_devices(self.steady, self.steady_devices)
 
     @cached_property
-    def subjects(self) -> list[LoopData]:
+    def training_loops(self) -> list[LoopData]:
         """Each rank's training loop, without the steps that a window slowed."""
         return gather_loop_data(self.run, self.steady, self.steady_devices)
 
     @cached_property
-    def digests(self) -> list[RankSummary]:
+    def summaries(self) -> list[RankSummary]:
         devices = iter(self.devices)
         return [
             summarise_rank(rank, rest, [next(devices) for _ in rank])
@@ -72,8 +72,8 @@ class RunAnalysis:
     @cached_property
     def comparison(self) -> RankComparison | None:
         """None for a job of one rank."""
-        if self.everyone:
-            return self.everyone.comparison
+        if self.all_ranks:
+            return self.all_ranks.comparison
         if all(each.info.world_size == 1 for each in self.trainers):
             return None
-        return RankComparison(self.digests)
+        return RankComparison(self.summaries)

@@ -16,7 +16,7 @@ from stepwatch.system.units import count, counted
 _COMMIT_DIGITS = 12  # which tell commits apart even in a very large repository
 
 
-def settings_of(study: RunAnalysis, report: RunReport) -> dict[str, str]:
+def settings_of(analysis: RunAnalysis, report: RunReport) -> dict[str, str]:
     info = report.run
     program, *arguments = info.command or [""]
     found = {
@@ -26,26 +26,26 @@ def settings_of(study: RunAnalysis, report: RunReport) -> dict[str, str]:
         "ranks": count(report.ranks),
         **info.versions,
         **info.environment,
-        **dict(_of_the_loop(study.subjects[0]) if study.subjects else ()),
-        **dict(_of_stepwatch(study.run.launches[0].settings) if study.run.launches else ()),
+        **dict(_of_the_loop(analysis.training_loops[0]) if analysis.training_loops else ()),
+        **dict(_of_stepwatch(analysis.run.launches[0].settings) if analysis.run.launches else ()),
         "stepwatch's core": info.core,
     }
     return {name: str(value) for name, value in found.items() if value is not None}
 
 
-def batch_size(subject: LoopData) -> float | None:
-    sizes = subject.loop.step_samples
+def batch_size(data: LoopData) -> float | None:
+    sizes = data.loop.step_samples
     return float(np.median(sizes)) or None if len(sizes) else None
 
 
-def _of_the_loop(subject: LoopData) -> Iterator[tuple[str, object]]:
-    size, loop = batch_size(subject), subject.loop
+def _of_the_loop(data: LoopData) -> Iterator[tuple[str, object]]:
+    size, loop = batch_size(data), data.loop
     yield "samples a step", size and count(size)
     if loop.updates and round(len(loop.step_s) / loop.updates) > 1:
         yield "steps an update", round(len(loop.step_s) / loop.updates)
-    yield "cores a rank", subject.cores and count(subject.cores)
-    yield "torch threads", subject.torch_threads
-    if loader := subject.loader:
+    yield "cores a rank", data.cores and count(data.cores)
+    yield "torch threads", data.torch_threads
+    if loader := data.loader:
         yield "dataset", loader.dataset
         yield "num_workers", loader.workers
         yield "pin_memory", loader.pin_memory
@@ -60,10 +60,10 @@ def _of_the_loop(subject: LoopData) -> Iterator[tuple[str, object]]:
                 *(f"{name}={value}" for name, value in each.options.items() if value is not None),
             ]
         )
-        for each in subject.process.optimizers
+        for each in data.process.optimizers
     )
     yield "optimizer", "; ".join(dict.fromkeys(optimizers)) or None
-    yield "torch.compile", "used" if subject.process.compiles else None
+    yield "torch.compile", "used" if data.process.compiles else None
 
 
 def _of_stepwatch(settings: Settings) -> Iterator[tuple[str, object]]:

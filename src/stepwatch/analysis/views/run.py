@@ -174,7 +174,7 @@ def _flames(analysis: RunAnalysis, max_nodes: int) -> Iterator[FlameChoice]:
         found = stacks.by_phase(samples, np.ones(len(samples), bool), data.host_s, cut)
         return found | stacks.waiting(float((data.loop.phase_s - data.host_s).sum()))
 
-    loops, ranks = analysis.subjects, max(1, len(analysis.ranks.ranks))
+    loops, ranks = analysis.training_loops, max(1, len(analysis.ranks.ranks))
     averaged = f" Averaged over {ranks:,} ranks." * (ranks > 1)
     for title, about, stacks_of in (
         ("Training loop", "Each phase's exact time, divided by its stack samples.", in_loop),
@@ -193,5 +193,5 @@ def _flames(analysis: RunAnalysis, max_nodes: int) -> Iterator[FlameChoice]:
 def _heat(analysis: RunAnalysis) -> Heat | None:
     if not (grid := analysis.comparison and analysis.comparison.grid):
         return None
-    ranks, hosts = [x.rank for x in grid.digests], [x.host for x in grid.digests]
+    ranks, hosts = [x.rank for x in grid.summaries], [x.host for x in grid.summaries]
     return heat_of(ranks, hosts, grid.numbers, grid.work_s, grid.wait_s)
