@@ -30,6 +30,7 @@ import msgspec
 from stepwatch.analysis.compare import sides
 from stepwatch.analysis.compare.changes import compare
 from stepwatch.analysis.trace.totals import total_of
+from stepwatch.analysis.views.run import views_of
 from stepwatch.analysis.views.selection import Selection
 from stepwatch.loading.live import LiveReader
 from stepwatch.loading.run_export import RunExport
@@ -41,7 +42,7 @@ from stepwatch.render.exports.chrome import chrome_trace
 from stepwatch.render.exports.csv import as_csv
 from stepwatch.render.exports.speedscope import speedscope
 from stepwatch.render.json import as_json
-from stepwatch.render.page import trace_page
+from stepwatch.render.page import run_page, trace_page
 from stepwatch.render.terminal import comparison, run, traces
 from stepwatch.render.terminal.layout import page
 from stepwatch.render.terminal.top import top_lines
@@ -141,7 +142,10 @@ def fuzz_run(draw: random.Random, scratch: Path) -> None:
     def watched() -> None:
         page(lambda layout: [top_lines(LiveReader([folder], 0.1).look(), layout, 24)])
 
-    draw.choice([lambda: opened.page(report), compared, watched, *_exports(export, "python")])()
+    def drawn() -> None:
+        run_page(report, views_of(opened.stages, report))
+
+    draw.choice([drawn, compared, watched, *_exports(export, "python")])()
 
 
 @functools.cache

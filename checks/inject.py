@@ -203,8 +203,9 @@ def main() -> int:
     if "transformers" in scenarios:
         __import__("transformers.trainer")
     gc.freeze()
-    for module in ("attach.session", "_report", "_remote", "_metrics", "windows.controller"):
+    for module in ("instrument.session", "api.reports", "api.metrics", "capture.controller"):
         __import__(f"stepwatch.{module}")
+    __import__("stepwatch.record.lifecycle.upload")
 
     tried, failures = set[str](), 0
     with tempfile.TemporaryDirectory() as scratch:

@@ -15,9 +15,10 @@ def pytest_configure():
     os.register_at_fork(before=lambda: _starts.append("fork"))
     start = subprocess.Popen._execute_child
 
-    def noted(*arguments, **options):
-        _starts.append("subprocess")
-        return start(*arguments, **options)
+    def noted(process, command, *arguments, **options):
+        if command[0] != "git":  # which every recording asks for the commit, in milliseconds
+            _starts.append("subprocess")
+        return start(process, command, *arguments, **options)
 
     subprocess.Popen._execute_child = noted
 

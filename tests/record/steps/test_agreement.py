@@ -231,11 +231,15 @@ def shapes(draw):
     )
     # Nothing shows where such work passes from one batch to the next, even with hindsight.
     assume(not (shape.reuses_batches and (shape.group > 1 or source == "fresh")))
-    # The report takes the batches of a group that is cut short for one step each, or for none.
+    # The rest are the report's guesses that docs/steps-and-phases.md states.
     is_cut = (shape.validation and shape.validates_at) or (
         shape.stops_early and shape.optimizers > 1
     )
     assume(not (shape.group > 1 and is_cut))
+    has_two_groups = shape.depth and shape.batches < shape.depth + 2 * shape.group
+    assume(not (shape.optimizers > 1 and shape.group > 1 and has_two_groups))
+    has_closures = shape.optimizers > 1 and update_by == "closure"
+    assume(not (has_closures and not shape.is_fetched and shape.validation == "eval"))
     return shape
 
 
@@ -357,6 +361,12 @@ def with_zipped_loaders_fetched_ahead(parts, look):
     for x, y in ahead(zip(parts.loader(8), parts.loader(8), strict=True), 2):
         look()
         parts.train_on(x + y)
+
+
+def with_a_break_among_batches_fetched_together(parts, look):
+    for x in itertools.islice(together(parts.loader(20), 5), 8):
+        look()
+        parts.train_on(x)
 
 
 def with_loaders_in_turn(parts, look):

@@ -59,6 +59,7 @@ class Stepper:
         self._first_group: _Group | None = None
         self._rounds_per_step = 1.0
         self._lookahead: list[int] = []
+        self._work_per_shared_batch = 0  # in the last group, if its batches were fetched together
 
     @property
     def is_undecided(self) -> bool:
@@ -273,6 +274,7 @@ class Stepper:
         elif group.ahead or len(group.work) > 1:
             self._emit_group(group)
         else:
+            self._work_per_shared_batch = 0
             self._emit(group.work[0], RowFlag.STEP if group.sizes else _NOT_A_STEP)
         self._is_first_group = False
 
@@ -285,7 +287,11 @@ class Stepper:
 
     def _emit_group(self, group: _Group) -> None:
         ahead, work, sizes = group
+        if self._work_per_shared_batch and len(work) < len(sizes):
+            # The loop was left part of the way through the batches that it had fetched together.
+            sizes = sizes[: max(1, round(len(work) / self._work_per_shared_batch))]
         count = len(sizes)
+        self._work_per_shared_batch = len(work) // count if count > 1 else 0
         if count <= 1:
             steps = [joined(ahead + work).copy()]
         elif len(work) >= count:
