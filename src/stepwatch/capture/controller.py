@@ -69,7 +69,11 @@ class WindowController:
                 self._action, is_open = NONE, False
                 self.recorder.drop("the first step() set the count back")
         elif step <= self._step and not (is_first_mark and step):
-            return  # no step has ended, or the counter has taken back a guess
+            return
+        if is_first_mark:
+            self._scheduled.delay = 0
+        elif now.late > self._at_edge.late:
+            self._scheduled.catch_up(self._step, step)
         watch = None if is_open or self._was_disturbed or self._step < 0 else self._slowdown
         if watch and watch.has_slowed(now_ns - self._edge_ns, now_ns):
             self.waiting.append(WindowRequest("slowdown", step, _CHOSEN_STEPS))

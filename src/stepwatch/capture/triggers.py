@@ -25,6 +25,7 @@ class ScheduleFollower:
         self.function = function
         self.is_sitting_out = False
         self._previous = NONE
+        self.delay = 0  # steps by which it runs behind the count
 
     @classmethod
     def stored_in(cls, settings: WindowSettings) -> "ScheduleFollower":
@@ -43,7 +44,13 @@ class ScheduleFollower:
             return self.function.repeat or None
         return 0 if self.function is None else 1 if self.trigger == "block" else None
 
+    def catch_up(self, before: int, step: int) -> None:
+        """The count has jumped from `before`. What was due meanwhile starts now."""
+        if (due := self.next_busy(before + 1)) is not None:
+            self.delay += max(0, step - due)
+
     def action_at(self, step: int) -> Action:
+        step -= self.delay
         action = self._first if step == 0 else None
         action = action or (action_of(self.function(step)) if self.function else NONE)
         if action is NONE or self._previous is SAVE or (self._previous, action) == (RECORD, WARMUP):
@@ -54,7 +61,8 @@ class ScheduleFollower:
     def next_busy(self, step: int) -> int | None:
         """The first step from this one on at which the schedule may do something, if any."""
         if isinstance(self.function, Schedule):
-            return self.function.next_busy(step)
+            due = self.function.next_busy(step - self.delay)
+            return None if due is None else due + self.delay
         is_over = self.function is None or (self.is_sitting_out and self.trigger == "block")
         return None if is_over else step
 

@@ -288,7 +288,7 @@ def test_steps_are_counted_by_the_rules_and_ring_at_the_alarm(core, monkeypatch)
         core.set_alarm(None)
         core.set_hook("on_step", None)
     assert rings == [0, 18, 7]  # before the first fetch and the fourth, and after the mark
-    assert [a - b for a, b in zip(counting.counts(), start, strict=True)] == [3, 1, 4, 4, 0, 0]
+    assert [a - b for a, b in zip(counting.counts(), start, strict=True)] == [3, 1, 4, 4, 0, 0, 0]
 
 
 CALLS = [Event.ITERATE, Event.FETCH, Event.BACKWARD, Event.OPTIMIZER, Event.SCALER, Event.BATCH]

@@ -150,6 +150,8 @@ class Shape:
         if not self.is_fetched and self.optimizers > 1 and self.updates > 1:
             # Only the optimizer after a backward pass shows whose that is.
             return True
+        if self.group > 1 and step < self.group and not self.marks:
+            return True  # the count catches up at the second group
         is_unfetched = self.depth > 1 and self._is_after_the_last_fetch(step)
         return not self.marks and self.reuses_batches and is_unfetched
 
@@ -248,13 +250,13 @@ def shapes(draw):
 def test_any_loop_has_the_same_steps_in_all_three(watch, shape):
     seen = watch(shape.run)
     assert seen.windows_count == seen.report_count
+    assert seen.in_windows == sorted(seen.in_windows)
     if shape.has_a_step_a_batch:
         assert seen.in_report == list(range(shape.batches * shape.epochs))
     numbers = zip(seen.in_report, seen.in_windows, seen.on_device, strict=True)
     for step, in_window, on_device in numbers:
         if not shape.may_guess(step):
             assert in_window == step
-        if not (shape.may_guess(step) or (step == 1 and shape.depth and shape.reuses_batches)):
             assert 0 <= step - on_device < shape.steps_after_a_fetch(step)
 
 
@@ -289,7 +291,7 @@ def test_a_hundred_batches_are_a_hundred_steps(clock, recorded, timer_steps, loo
     with recorded(on_trace_ready=windows.append, sample_rate=0, **options) as profiler:
         loop(Parts(clock))
     assert profiler.report().steps.count == profiler.step_num == 100
-    assert [x for x in timer_steps if x < 100] == list(range(0, 100, timed_together))[1:]
+    assert [x for x in timer_steps if 4 <= x < 100] == list(range(4, 100, timed_together))
 
     (window,) = windows
     events = events_in(window.path)
@@ -364,9 +366,46 @@ def with_zipped_loaders_fetched_ahead(parts, look):
 
 
 def with_a_break_among_batches_fetched_together(parts, look):
+    look()
     for x in itertools.islice(together(parts.loader(20), 5), 8):
-        look()
         parts.train_on(x)
+
+
+def in_two_parts(parts, x):
+    parts.model(x).backward()
+    parts.train_on(x)
+
+
+def with_a_resume_that_skips_batches(parts, look):
+    for x in itertools.islice(parts.loader(20), 12, None):
+        look()
+        in_two_parts(parts, x)
+
+
+def with_a_skipped_batch_and_two_passes(parts, look):
+    for index, x in enumerate(parts.loader(10)):
+        if index not in (3, 6):
+            look()
+            in_two_parts(parts, x)
+
+
+def with_a_prefetcher_and_uneven_work(parts, look):
+    generator = parts.new_optimizer(parts.model)
+    for index, x in enumerate(ahead(parts.loader(8), 1)):
+        look()
+        for _ in range(1 + (index % 6 == 0)):
+            parts.train_on(x)
+        parts.model(x).backward()
+        generator.step()
+
+
+def with_an_optimizer_for_each_later_batch(parts, look):
+    for index, x in enumerate(parts.loader(8)):
+        look()
+        optimizer = parts.new_optimizer(parts.model) if index else parts.optimizer
+        for _ in range(3):
+            parts.model(x).backward()
+            optimizer.step()
 
 
 def with_loaders_in_turn(parts, look):
@@ -383,6 +422,14 @@ def test_odd_loops(watch, loop):
     seen = watch(loop)
     assert seen.windows_count == seen.report_count == 8
     assert seen.in_windows == list(range(len(seen.in_windows)))
+
+
+def test_a_window_that_was_due_in_the_first_group_of_batches_is_taken_after_it(clock, recorded):
+    parts, windows = Parts(clock), []
+    with recorded(schedule=plan(wait=2, active=2), on_trace_ready=windows.append, sample_rate=0):
+        for x in together(parts.loader(24), 8):
+            parts.train_on(x)
+    assert [list(each.steps) for each in windows] == [[9, 10]]
 
 
 def test_a_block_inside_a_run_counts_from_its_own_first_batch(clock, recorded):

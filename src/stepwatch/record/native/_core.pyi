@@ -165,7 +165,7 @@ def set_rules(table: bytes, /) -> None:
     """Count steps by these packed rules, whose form counter.py gives."""
 
 def get_counts() -> tuple[int, int, int, int, int, int]:
-    """The counts that the rules add to, and then how many threads have an unfinished step."""
+    """The counts that the rules add to, then the steps that were paid, then those unfinished."""
 
 def set_alarm(at: int | None, /) -> None:
     """Call `on_step` at each step's end, from when the first two counts add up to `at`."""

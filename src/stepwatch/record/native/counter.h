@@ -6,8 +6,9 @@
 
 enum {
     SEEN_SAME_ID, SEEN_RAISED = SEEN_SAME_ID + ID_SLOTS, SEEN_NONZERO, SEEN_ODD, SEEN_HOLDS_ONE,
-    SEEN_HOLDS_MORE, DO_COUNT, DO_KEEP_ID = DO_COUNT + COUNTS, DO_RING = DO_KEEP_ID + ID_SLOTS,
-    DO_RING_EARLY, DO_FORGET, DO_HOLD, DO_GUESS, DO_TAKE_BACK, UNFINISHED = 32
+    SEEN_HOLDS_MORE, SEEN_OWES, DO_COUNT, DO_KEEP_ID = DO_COUNT + COUNTS,
+    DO_RING = DO_KEEP_ID + ID_SLOTS, DO_RING_EARLY, DO_OWE, DO_FORGIVE_ONE, DO_PAY, DO_FORGIVE,
+    DO_FORGET, DO_HOLD, UNFINISHED = 32
 };
 #define FLAG(bit) ((uint64_t)1 << (bit))
 #define HAS(flags, bit) ((int)((flags) >> (bit) & 1))
@@ -27,7 +28,7 @@ static Rule rules[MAX_RULES];
 static int rule_count;
 static Outcome outcomes[64][REMEMBERED];
 static uint64_t counted_codes;
-static long long counts[COUNTS], unfinished, alarm_at = LLONG_MAX;
+static long long counts[COUNTS], paid, unfinished, alarm_at = LLONG_MAX;
 
 RARE static uint64_t apply_rules(int code, uint64_t before)
 {
@@ -50,14 +51,14 @@ static inline uint64_t outcome_of(int code, uint64_t before)
 
 RARE static void revise_tallies(Counter *counter, uint64_t flags)
 {
-    if (HAS(flags, DO_FORGET))
-        counter->held = counter->guessed = 0;
-    counter->guessed += HAS(flags, DO_GUESS);
-    if (HAS(flags, DO_TAKE_BACK)) {
-        counts[0] -= counter->guessed;
-        counter->held += counter->guessed;
-        counter->guessed = 0;
-    }
+    int64_t before = counter->owed;
+    int64_t owed = before + HAS(flags, DO_OWE) - (HAS(flags, DO_FORGIVE_ONE) && before);
+    int64_t paying = HAS(flags, DO_PAY) ? owed : 0;
+    counter->owed = flags & (FLAG(DO_PAY) | FLAG(DO_FORGIVE) | FLAG(DO_FORGET)) ? 0 : owed;
+    counter->held = HAS(flags, DO_FORGET) ? 0 : counter->held + before - counter->owed - paying;
+    counts[0] += paying;
+    paid += paying;
+    unfinished += counter->owed - before;
 }
 
 /* Returns RINGS if the hook is to be called, and EARLY if that is before the event is logged. */
@@ -67,7 +68,8 @@ static inline int count_event(Counter *counter, int code, int64_t detail)
         return 0;
     uint64_t before = counter->flags | (detail == RAISED) << SEEN_RAISED |
                       (detail != 0) << SEEN_NONZERO | (detail & 1) << SEEN_ODD |
-                      (counter->held > 0) << SEEN_HOLDS_ONE | (counter->held > 1) << SEEN_HOLDS_MORE;
+                      (counter->held > 0) << SEEN_HOLDS_ONE | (counter->held > 1) << SEEN_HOLDS_MORE |
+                      (counter->owed > 0) << SEEN_OWES;
     for (int slot = 0; slot < ID_SLOTS; slot++)
         before |= (detail == counter->ids[slot]) << (SEEN_SAME_ID + slot);
     uint64_t flags = outcome_of(code, before);
@@ -79,10 +81,10 @@ static inline int count_event(Counter *counter, int code, int64_t detail)
     for (int slot = 0; slot < ID_SLOTS; slot++)
         if (HAS(flags, DO_KEEP_ID + slot))
             counter->ids[slot] = detail;
-    if (flags & (FLAG(DO_FORGET) | FLAG(DO_GUESS) | FLAG(DO_TAKE_BACK)))
+    if (flags & (FLAG(DO_HOLD) - FLAG(DO_OWE)))
         revise_tallies(counter, flags);
     counter->held += HAS(flags, DO_HOLD) - (HAS(flags, DO_COUNT) && counter->held);
-    int is_due = flags & 3 << DO_COUNT && counts[0] + counts[1] >= alarm_at;
+    int is_due = flags & (3 << DO_COUNT | FLAG(DO_PAY)) && counts[0] + counts[1] >= alarm_at;
     return (int)(flags & (RINGS | EARLY)) | (is_due ? RINGS : 0);
 }
 
@@ -102,7 +104,7 @@ static PyObject *set_rules(PyObject *Py_UNUSED(module), PyObject *table)
 
 static PyObject *get_counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    return Py_BuildValue("LLLLLL", counts[0], counts[1], counts[2], counts[3], counts[4],
+    return Py_BuildValue("LLLLLLL", counts[0], counts[1], counts[2], counts[3], counts[4], paid,
                          unfinished);
 }
 

@@ -25,24 +25,27 @@ class Seen:
     ODD: Final = 1 << 6
     HOLDS_ONE: Final = 1 << 7  # or more, by the thread's tally of batches
     HOLDS_MORE: Final = 1 << 8
+    OWES: Final = 1 << 9  # by its tally of steps that may have ended
 
 
 class Do:
     """What the rules ask of the core. The flags last for that event only."""
 
-    COUNT: Final = tuple(1 << 9 + index for index in range(COUNTS))  # add 1 to that count
-    KEEP_ID: Final = tuple(1 << 14 + slot for slot in range(ID_SLOTS))  # put the detail there
-    RING: Final = 1 << 18  # call `on_step`, as do the first two counts once they reach the alarm
-    RING_EARLY: Final = 1 << 19  # any such call comes before the event is logged
-    # The thread's two tallies.
-    FORGET: Final = 1 << 20  # no batch is held, and no step was a guess
-    HOLD: Final = 1 << 21  # one more batch. Adding to the first count uses one up
-    GUESS: Final = 1 << 22  # one more step was a guess
-    TAKE_BACK: Final = 1 << 23  # take the guesses off the first count, and hold their batches again
+    COUNT: Final = tuple(1 << 10 + index for index in range(COUNTS))  # add 1 to that count
+    KEEP_ID: Final = tuple(1 << 15 + slot for slot in range(ID_SLOTS))  # put the detail there
+    RING: Final = 1 << 19  # call `on_step`, as do the first two counts once they reach the alarm
+    RING_EARLY: Final = 1 << 20  # any such call comes before the event is logged
+    # The thread's two tallies, in the order in which they are applied.
+    OWE: Final = 1 << 21  # one more step may have ended, and used up a batch
+    FORGIVE_ONE: Final = 1 << 22  # one fewer, whose batch is held again
+    PAY: Final = 1 << 23  # those that are owed did end, so add them to the first count
+    FORGIVE: Final = 1 << 24  # none of them did
+    FORGET: Final = 1 << 25  # nothing is held or owed
+    HOLD: Final = 1 << 26  # one more batch. Adding to the first count uses one up
 
 
-# Eight flags from here are the rules' own for one event. The rest are kept until the next.
-FIRST_PASSING_BIT, FIRST_KEPT_BIT = 24, 32
+# The flags from here are the rules' own: a few for one event, and the rest kept until the next.
+FIRST_PASSING_BIT, FIRST_KEPT_BIT = 27, 32
 UNFINISHED: Final = 1 << FIRST_KEPT_BIT  # the core counts the threads that have this one
 
 

@@ -15,12 +15,13 @@ from stepwatch.record.native.counter import (
 from stepwatch.record.native.events import RAISED
 
 _REMEMBERED = 1024  # outcomes, which is many more than a loop has
-_ENDS_A_STEP = Do.COUNT[0] | Do.COUNT[1]
+_ENDS_A_STEP = Do.COUNT[0] | Do.COUNT[1] | Do.PAY
 _KEEPS_AN_ID = sum(Do.KEEP_ID)
-_REVISES = Do.FORGET | Do.GUESS | Do.TAKE_BACK
+_SETTLES = Do.PAY | Do.FORGIVE | Do.FORGET
+_REVISES = Do.OWE | Do.FORGIVE_ONE | _SETTLES
 
 _rules: list[tuple[int, ...]] = []
-_counted_codes = _unfinished = 0
+_counted_codes = _paid = _unfinished = 0
 _counts = [0] * COUNTS
 _alarm: int | None = None
 
@@ -38,7 +39,7 @@ class ThreadCounter:
     """One thread's flags, ids and tallies."""
 
     def __init__(self) -> None:
-        self._flags = self._held = self._guessed = 0
+        self._flags = self._held = self._owed = 0
         self._ids = [0] * ID_SLOTS
 
     def count_event(self, code: int, detail: int) -> int:
@@ -51,6 +52,8 @@ class ThreadCounter:
             before |= Seen.NONZERO | Seen.ODD * (detail & 1) | Seen.RAISED * (detail == RAISED)
         if self._held:
             before |= Seen.HOLDS_ONE | Seen.HOLDS_MORE * (self._held > 1)
+        if self._owed:
+            before |= Seen.OWES
         if detail in ids:
             for slot, flag in enumerate(Seen.SAME_ID):
                 before |= flag * (detail == ids[slot])
@@ -71,12 +74,15 @@ class ThreadCounter:
         return flags & (Do.RING | Do.RING_EARLY) | (Do.RING if is_due else 0)
 
     def _revise_tallies(self, flags: int) -> None:
-        if flags & Do.FORGET:
-            self._held = self._guessed = 0
-        self._guessed += bool(flags & Do.GUESS)
-        if flags & Do.TAKE_BACK:
-            _counts[0] -= self._guessed
-            self._held, self._guessed = self._held + self._guessed, 0
+        global _paid, _unfinished
+        before = self._owed
+        owed = before + bool(flags & Do.OWE) - bool(flags & Do.FORGIVE_ONE and before)
+        paying = owed if flags & Do.PAY else 0
+        self._owed = 0 if flags & _SETTLES else owed
+        self._held = 0 if flags & Do.FORGET else self._held + before - self._owed - paying
+        _counts[0] += paying
+        _paid += paying
+        _unfinished += self._owed - before
 
 
 def set_rules(table: bytes, /) -> None:
@@ -89,7 +95,7 @@ def set_rules(table: bytes, /) -> None:
 
 
 def get_counts() -> tuple[int, ...]:
-    return *_counts, _unfinished
+    return *_counts, _paid, _unfinished
 
 
 def set_alarm(at: int | None, /) -> None:

@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct { /* for counter.h */
     uint64_t flags;
-    int64_t ids[ID_SLOTS], held, guessed;
+    int64_t ids[ID_SLOTS], held, owed;
 } Counter;
 
 typedef struct Thread {

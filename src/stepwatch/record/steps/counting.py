@@ -15,7 +15,8 @@ class Counts(NamedTuple):
     updates: int = 0
     backwards: int = 0
     shared: int = 0  # detected steps that were followed by one with the same fetch
-    unfinished: int = 0  # steps that have been trained on, and have not ended
+    late: int = 0  # detected steps that were only known to be steps afterwards
+    unfinished: int = 0  # steps that have been trained on, and are not counted yet
 
     @property
     def edges(self) -> int:

@@ -10,8 +10,9 @@ A step is one training batch consumed, with its fetch and all that follows until
 5. With no fetch, a step is one turn of the optimizers: it lasts until one of them steps again.
 
 Windows and the device timer must know at once, on the training thread, so the core counts by
-`LIVE_RULES`. The report can wait to see what a batch was for, and asks the functions at the end.
-tests/record/steps/test_agreement.py holds the two to the same steps.
+`LIVE_RULES`. The report can wait to see what a batch was for: stepper.py holds batches until then,
+and asks the functions at the end. tests/record/steps/test_agreement.py holds the two to the same
+steps.
 """
 
 from collections.abc import Iterable
@@ -37,9 +38,9 @@ UPDATE_ENDS: Final = (Event.OPTIMIZER_END, Event.SCALER_END)
 # As it happens
 #
 # Each thread has a set of flags, and at each event the rules for it apply in order. For example,
-# `Rule(TURNS_TO_A_BATCH, UNFINISHED, unless=_INSIDE_A_CALL, sets=END_STEP)` reads: at a fetch, if
-# the last batch was trained on and we are not within another call, a step ends. That one is all
-# that a simple loop needs. The others are for points 1, 2, 4 and 5, and for zipped loaders.
+# `Rule(TURNS_TO_A_BATCH, UNFINISHED, sets=END_STEP)` reads: at a fetch, if the last batch was
+# trained on, a step ends. That is how every step of a simple loop ends. The rest are for points 1,
+# 2, 4 and 5, and for zipped loaders.
 
 # The counts are those of `counting.Counts`, in its order.
 END_STEP, COUNT_MARK, COUNT_UPDATE, COUNT_BACKWARD, COUNT_SHARED = Do.COUNT
@@ -77,9 +78,7 @@ NO_GRAD = Seen.ODD  # at the end of a fetch
     FROM_SOURCE,  # the fetch in progress is
     GOT_ONE,  # since the last training
     GOT_SEVERAL,  # or it has run out, so held batches follow with no fetch between them
-    FIRST_GROUP,  # these are the first fetches of its pass
-    SECOND_GROUP,
-    HAS_ENDED_ONE,  # of its pass's steps
+    ENDED_IN_DOUBT,  # a step has, since the last fetch
     # The optimizers' turn
     KNOWS_FIRST,
     KNOWS_LAST,
@@ -91,14 +90,14 @@ NO_GRAD = Seen.ODD  # at the end of a fetch
     DIFFERENTIATES,
     ACCUMULATES,  # held batches get a backward pass each, with no optimizer between them
     REUSES_BATCHES,  # one batch gets several rounds of work
-    FETCHES_SINGLY,  # so several fetches at the start of a pass are no group
-) = (UNFINISHED << 1 + index for index in range(31))
+    FETCHES_TOGETHER,  # several batches at a time, which are a step each
+) = (UNFINISHED << 1 + index for index in range(29))
 
 _INSIDE_A_CALL = IN_BATCH | IN_FETCH | IN_BACKWARD | IN_CLOSURE
 _OF_THE_STEP = UNFINISHED | HAS_BATCH | AWAITS_UPDATE | HAS_UPDATED
-_OF_THE_SOURCE = SOURCE_TRAINED | GOT_ONE | GOT_SEVERAL | SECOND_GROUP | HAS_ENDED_ONE
+_OF_THE_SOURCE = SOURCE_TRAINED | GOT_ONE | GOT_SEVERAL
 _OF_THE_TURN = KNOWS_FIRST | KNOWS_OTHER | TURN_ENDED
-_HABITS = ACCUMULATES | REUSES_BATCHES | FETCHES_SINGLY
+_HABITS = ACCUMULATES | REUSES_BATCHES | FETCHES_TOGETHER
 _ALL_KEPT = (1 << 64) - (1 << FIRST_KEPT_BIT)
 
 _CALLS = (
@@ -122,12 +121,25 @@ _IN_ANY_LOOP = [
     Rule(_SIGNS_OF_A_LOOP, unless=STARTED, sets=STARTED | Do.RING | Do.RING_EARLY),  # step 0
     Rule(_BACKWARD_END, unless=Seen.RAISED, sets=COUNT_BACKWARD),
     Rule(UPDATE_ENDS, sets=COUNT_UPDATE),
-    Rule(TURNS_TO_A_BATCH, UNFINISHED, unless=_INSIDE_A_CALL, sets=END_STEP | Do.RING_EARLY),
+    *_only(
+        [
+            Rule(TURNS_TO_A_BATCH, UNFINISHED, sets=END_STEP | Do.RING_EARLY),
+            # At least one step lies between two fetches with training between them.
+            Rule(
+                TURNS_TO_A_BATCH,
+                ENDED_IN_DOUBT,
+                unless=UNFINISHED,
+                sets=END_STEP | Do.RING_EARLY | Do.FORGIVE_ONE,
+            ),
+            Rule(TURNS_TO_A_BATCH, clears=ENDED_IN_DOUBT),
+        ],
+        unless=_INSIDE_A_CALL,
+    ),
 ]
 
 _MARKS = [
     Rule((Event.STEP,), unless=MARKED, sets=Do.RING),
-    Rule((Event.STEP,), clears=UNFINISHED, sets=STARTED | MARKED | COUNT_MARK),
+    Rule((Event.STEP,), clears=UNFINISHED | ENDED_IN_DOUBT, sets=STARTED | MARKED | COUNT_MARK),
 ]
 
 _TRAINERS = [
@@ -142,8 +154,8 @@ _TRAINERS = [
 # with it, or is for a validation.
 _FETCHES = [
     # What was read before set-up or another pass, and never trained on, was only looked at.
-    Rule((Event.ITERATE, Event.SETUP), unless=SOURCE_TRAINED, clears=SOURCE_OPEN, sets=Do.FORGET),
-    Rule((Event.SETUP,), unless=SOURCE_TRAINED, clears=HAS_BATCH),
+    Rule((Event.ITERATE,), unless=SOURCE_TRAINED, clears=SOURCE_OPEN, sets=Do.FORGET),
+    Rule((Event.SETUP,), unless=DIFFERENTIATES, clears=SOURCE_OPEN | HAS_BATCH, sets=Do.FORGET),
     Rule((Event.DROPPED,), SOURCE_OPEN | IS_SOURCE, clears=SOURCE_OPEN, sets=Do.FORGET),
     Rule((Event.FETCH,), clears=FROM_SOURCE | IN_UPDATE | _OF_THE_TURN),
     Rule((Event.FETCH,), IS_SOURCE, sets=FROM_SOURCE),
@@ -153,18 +165,15 @@ _FETCHES = [
     *_only(
         [
             Rule(_FETCHED, unless=SOURCE_TRAINED, sets=Do.FORGET),
-            Rule(_FETCHED, clears=SOURCE_OPEN, sets=GOT_SEVERAL),
+            Rule(_FETCHED, clears=SOURCE_OPEN, sets=GOT_SEVERAL | Do.FORGIVE),
         ],
         when=Seen.RAISED | FROM_SOURCE | SOURCE_OPEN,
     ),
-    Rule(_FETCHED, unless=FROM_SOURCE | NO_GRAD | GOT_ONE, clears=FIRST_GROUP),
     *_only(
         [
-            Rule(_FETCHED, unless=GOT_ONE, clears=GOT_SEVERAL | SECOND_GROUP),
-            Rule(_FETCHED, FIRST_GROUP, unless=GOT_ONE, clears=FIRST_GROUP, sets=SECOND_GROUP),
-            Rule(_FETCHED, unless=SOURCE_OPEN, clears=_OF_THE_SOURCE, sets=FIRST_GROUP | Do.FORGET),
-            Rule(_FETCHED, GOT_ONE, unless=FIRST_GROUP, clears=FETCHES_SINGLY),
-            Rule(_FETCHED, GOT_ONE, unless=FETCHES_SINGLY, sets=GOT_SEVERAL),
+            Rule(_FETCHED, clears=GOT_SEVERAL),
+            Rule(_FETCHED, unless=SOURCE_OPEN, clears=_OF_THE_SOURCE, sets=Do.FORGET),
+            Rule(_FETCHED, GOT_ONE, sets=GOT_SEVERAL),
             Rule(_FETCHED, sets=SOURCE_OPEN | GOT_ONE | Do.HOLD),
         ],
         when=FROM_SOURCE,
@@ -219,16 +228,35 @@ _BACKWARD_PASSES = [
     Rule(_BACKWARD_END, UNFINISHED | ACCUMULATES | BY_WORK | Seen.HOLDS_MORE, sets=END_STEP),
 ]
 
-# Several fetches at the start of a pass may be a group of steps, or one step of a loop that fetches
-# ahead and reuses its batches. It is taken for a group, until the next step has a single fetch.
-_FETCHING_AHEAD = [
+# Four fetches and then four backward passes may be four steps. They may also be one, of a loop that
+# has skipped or prefetched three batches and gives each batch several passes. So until it is known
+# to fetch together, the steps are only owed. They are paid if it next fetches several again, and
+# forgiven if it fetches one. A count that is late can catch up, but a window can't be undone.
+_STEPS_IN_DOUBT = [
     Rule(_WORK_ENDS, UNFINISHED | SOURCE_OPEN, sets=SOURCE_TRAINED),
-    Rule(_WORK, END_STEP | Seen.HOLDS_MORE, sets=COUNT_SHARED),
-    Rule(_EDGES, END_STEP | SOURCE_OPEN | FIRST_GROUP | HAS_ENDED_ONE, sets=Do.GUESS),
-    Rule(_EDGES, END_STEP, sets=HAS_ENDED_ONE),
     Rule(_WORK_BEGINS, NEW_ROUND | SOURCE_OPEN, unless=BY_WORK, sets=REUSES_BATCHES),
-    Rule(_WORK_BEGINS, NEW_ROUND | SOURCE_OPEN, unless=GOT_SEVERAL, sets=FETCHES_SINGLY),
-    Rule(_WORK_BEGINS, SECOND_GROUP, unless=GOT_SEVERAL, clears=ACCUMULATES, sets=Do.TAKE_BACK),
+    Rule(
+        _WORK,
+        END_STEP | SOURCE_OPEN,
+        unless=FETCHES_TOGETHER,
+        clears=END_STEP | _OF_THE_STEP,
+        sets=ENDED_IN_DOUBT | Do.OWE,
+    ),
+    Rule(_WORK_ENDS, Do.OWE, clears=HAS_GRADIENTS),
+    Rule(_WORK, END_STEP | Seen.HOLDS_MORE, sets=COUNT_SHARED),
+    Rule(
+        (Event.FETCH,),
+        FROM_SOURCE | SOURCE_OPEN | GOT_ONE | Seen.OWES,
+        sets=FETCHES_TOGETHER | Do.PAY | Do.RING_EARLY,
+    ),
+    *_only(
+        [
+            Rule(_WORK_BEGINS, Seen.OWES, clears=ACCUMULATES, sets=REUSES_BATCHES | Do.FORGIVE),
+            Rule(_WORK_BEGINS, clears=FETCHES_TOGETHER),
+        ],
+        when=SOURCE_OPEN | GOT_ONE,
+        unless=GOT_SEVERAL,
+    ),
 ]
 
 _PLAIN_LOOPS = [
@@ -242,7 +270,7 @@ _PLAIN_LOOPS = [
             *_only(_OPTIMIZERS_END, when=IN_UPDATE, unless=Seen.RAISED),
             Rule(UPDATE_ENDS, clears=IN_UPDATE | AWAITS_UPDATE),
             *_BACKWARD_PASSES,
-            *_FETCHING_AHEAD,
+            *_STEPS_IN_DOUBT,
         ],
         unless=_INSIDE_A_CALL,
     ),

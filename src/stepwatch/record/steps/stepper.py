@@ -59,6 +59,7 @@ class Stepper:
         self._first_group: _Group | None = None
         self._rounds_per_step = 1.0
         self._lookahead: list[int] = []
+        self._rounds_on_a_single_batch = 0  # in the last group, if it had only one
         self._work_per_shared_batch = 0  # in the last group, if its batches were fetched together
 
     @property
@@ -260,12 +261,14 @@ class Stepper:
         group, self._group = self._group, None
         if not group:
             return
+        source = self._source
         if self._first_group:
             if group.sizes:
                 self._rounds_per_step = group.rounds / len(group.sizes)
-            self._release_first_group()
-        source = self._source
-        if self._lookahead and source and source.exhausted and group.rounds > len(group.sizes):
+            fetches_singly = len(group.sizes) == 1 and not (source and source.exhausted)
+            self._release_first_group(is_one_step=fetches_singly)
+        is_last = self._work_per_shared_batch and source and source.exhausted
+        if self._lookahead and is_last and group.rounds > len(group.sizes):
             # The last group of a pass also works off what was fetched ahead.
             group = group._replace(sizes=self._lookahead + group.sizes)
             self._is_first_group = True
@@ -276,12 +279,13 @@ class Stepper:
         else:
             self._work_per_shared_batch = 0
             self._emit(group.work[0], RowFlag.STEP if group.sizes else _NOT_A_STEP)
+        self._rounds_on_a_single_batch = group.rounds if len(group.sizes) == 1 else 0
         self._is_first_group = False
 
-    def _release_first_group(self) -> None:
+    def _release_first_group(self, is_one_step: bool = False) -> None:
         group, self._first_group = self._first_group, None
         if group:
-            steps = max(1, round(group.rounds / self._rounds_per_step))
+            steps = 1 if is_one_step else max(1, round(group.rounds / self._rounds_per_step))
             self._lookahead = group.sizes[steps:]
             self._emit_group(group._replace(sizes=group.sizes[:steps]))
 
@@ -294,7 +298,7 @@ class Stepper:
         self._work_per_shared_batch = len(work) // count if count > 1 else 0
         if count <= 1:
             steps = [joined(ahead + work).copy()]
-        elif len(work) >= count:
+        elif len(work) >= count and group.rounds > self._rounds_on_a_single_batch:
             steps = _share_fetch(ahead, work, count)
         else:  # the batches' losses were summed, or some were skipped
             steps = [segment.copy(RowFlag.NO_ROUND) for segment in ahead[: count - 1]]
