@@ -45,7 +45,7 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
 def _advice(guard: str, gain: float) -> Advice:
     if "size" in guard or "stride" in guard:
         pad = edit("Pad batches to one shape", changes_results=True, saving_share=gain)
-        dynamic = option("torch.compile.dynamic", None, True, saving_share=gain, is_at_cause=True)
+        dynamic = option("torch.compile.dynamic", None, True, saving_share=gain)
         return [pad, ", or compile with ", dynamic, "."]
     words = "Call torch.compile once, outside the loop, and don't reset it."
     if guard:
