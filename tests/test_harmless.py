@@ -36,6 +36,7 @@ def compare(*arguments):
 
 
 @pytest.mark.parametrize("script", QUICK, ids=lambda script: script.name)
+@pytest.mark.process
 def test_a_script_ends_as_it_does_alone(script):
     if absent := runner["missing"](script):
         pytest.skip(f"needs {', '.join(absent)}")
@@ -45,6 +46,7 @@ def test_a_script_ends_as_it_does_alone(script):
     assert f"{script.name}: 0 of 1 differ" in done.stdout
 
 
+@pytest.mark.process
 def test_the_runner_reports_each_kind_of_difference(tmp_path):
     (tmp_path / "two_faced.py").write_text("# report: complete" + TWO_FACED)
     (tmp_path / "fails_alone.py").write_text("raise SystemExit(5)")

@@ -32,6 +32,7 @@ def window(recorded):
     return take
 
 
+@pytest.mark.process
 def test_any_name_survives_in_strict_json(window):
     taken = window()
     found, table = names_in(taken.path), calls(taken.key_averages())
@@ -40,6 +41,7 @@ def test_any_name_survives_in_strict_json(window):
     assert re.fullmatch(r"[\w.-]{1,60}\.pt\.trace\.json", taken.path.name)
 
 
+@pytest.mark.process
 def test_the_table_takes_torchs_keys_and_ours(window):
     averages = window(record_shapes=True, profile_memory=True).key_averages()
     product = next(each for each in averages if each.key == "aten::addmm")
@@ -52,6 +54,7 @@ def test_the_table_takes_torchs_keys_and_ours(window):
         averages.table(sort_by="speed")
 
 
+@pytest.mark.process
 def test_grouping_by_shape_and_stack(window):
     taken = window(record_shapes=True, with_stack=True)
     rows = [x for x in taken.key_averages(True, group_by_stack_n=2) if x.key == "aten::addmm"]
@@ -60,6 +63,7 @@ def test_grouping_by_shape_and_stack(window):
 
 
 @pytest.mark.parametrize("with_stack", [False, True])
+@pytest.mark.process
 def test_stacks_are_real_folded_ones(window, tmp_path, with_stack):
     taken = window(with_stack=with_stack)
     taken.export_stacks(tmp_path / "stacks.txt")
@@ -72,6 +76,7 @@ def test_stacks_are_real_folded_ones(window, tmp_path, with_stack):
         taken.export_stacks(tmp_path / "stacks.txt", "self_cuda_time_total")
 
 
+@pytest.mark.process
 def test_stacks_with_loader_workers_and_an_import_in_the_window(recorded):
     trainer = Trainer()
     with recorded(operators=True, with_stack=True) as profiler:
@@ -82,6 +87,7 @@ def test_stacks_with_loader_workers_and_an_import_in_the_window(recorded):
     assert calls(profiler.key_averages())["aten::addmm"] == 6
 
 
+@pytest.mark.process
 def test_training_never_waits_for_a_handler_and_the_exit_does(recorded):
     trained, seen = threading.Event(), []
 
@@ -95,6 +101,7 @@ def test_training_never_waits_for_a_handler_and_the_exit_does(recorded):
     assert threading.get_ident() not in {thread for _, thread, _ in seen}
 
 
+@pytest.mark.process
 def test_a_handler_that_raises_is_reported_and_called_again(recorded, capfd):
     def handler(window):
         raise (SystemExit if window.step_num == 3 else KeyError)("oops")
@@ -107,6 +114,7 @@ def test_a_handler_that_raises_is_reported_and_called_again(recorded, capfd):
     assert re.search(r"KeyError: 'oops' at .*test_handlers.py:\d+", notes_of(report))
 
 
+@pytest.mark.process
 def test_the_training_process_never_builds_torchs_events(recorded, monkeypatch):
     monkeypatch.setattr(torch.autograd.profiler.profile, "_parse_kineto_results", pytest.fail)
     with recorded(
@@ -116,6 +124,7 @@ def test_the_training_process_never_builds_torchs_events(recorded, monkeypatch):
     assert "aten::addmm" in profiler.key_averages().table()
 
 
+@pytest.mark.process
 def test_the_ready_handlers(window, tmp_path, capsys):
     taken = window()
     handlers = [
@@ -141,6 +150,7 @@ def test_a_bad_destination_is_refused_at_once(folder):
         stepwatch.save_traces(folder)
 
 
+@pytest.mark.process
 def test_a_report_needs_no_summaries_and_survives_a_lost_trace(recorded):
     with recorded(schedule=plan(repeat=2), peak_flops=1e9) as profiler:
         Trainer().fit(30)

@@ -113,6 +113,7 @@ def test_each_pair_of_actions_saves_what_torch_would(recorded, capfd, first, the
     assert ours == theirs
 
 
+@pytest.mark.process
 def test_a_window_can_follow_one_that_was_dropped(recorded):
     actions, windows = ["RECORD", "WARMUP", "RECORD_AND_SAVE", "NONE"], []
     asked = []
@@ -130,6 +131,7 @@ def test_a_window_can_follow_one_that_was_dropped(recorded):
 
 @pytest.mark.filterwarnings("ignore:With no warmup")
 @pytest.mark.parametrize("steps", [6, 7])
+@pytest.mark.process
 def test_without_waits_it_saves_every_two_steps_and_the_rest_at_the_end(recorded, steps):
     windows = []
     with recorded(schedule=plan(warmup=0, repeat=0), on_trace_ready=windows.append) as profiler:
@@ -145,6 +147,7 @@ def test_without_waits_it_saves_every_two_steps_and_the_rest_at_the_end(recorded
 
 
 @pytest.mark.parametrize("make", [stepwatch.schedule, torch.profiler.schedule])
+@pytest.mark.process
 def test_repeat_gives_that_many_windows_with_no_call_of_step(recorded, make):
     trainer, windows = Trainer(), []
     schedule = make(wait=2, warmup=1, active=2, repeat=5, skip_first=1)
@@ -166,6 +169,7 @@ def test_a_schedule_that_outlasts_the_run_says_so(recorded):
     assert profiler.key_averages() == []
 
 
+@pytest.mark.process
 def test_a_users_schedule_is_followed_even_between_updates(recorded):
     windows = []
     with recorded(schedule=plan(), on_trace_ready=windows.append) as profiler:
@@ -181,6 +185,7 @@ def test_a_schedule_that_raises_later_stops_only_the_windows(recorded, capfd):
     assert profiler.report().steps.count == 10
 
 
+@pytest.mark.process
 def test_a_running_profiler_can_be_copied(recorded):
     with recorded(schedule=plan(), on_trace_ready=lambda window: None) as profiler:
         Trainer().fit(2)

@@ -85,6 +85,7 @@ def test_ours_steps_aside_for_the_scripts_own_profiler(workspace, case):
     assert "its own profiler" in notes_of(report) and report.steps.count == 15
 
 
+@pytest.mark.process
 def test_windows_and_the_scripts_threads_do_not_race_for_the_environment(recorded, monkeypatch):
     variables, removed = type(os.environ), []
     names = variables.__iter__
@@ -111,6 +112,7 @@ def test_a_range_that_spans_two_windows(workspace):
     assert done.returncode == 0 and workspace.report().windows.captured == 3
 
 
+@pytest.mark.process
 def test_two_of_ours(recorded):
     with recorded(schedule=plan(active=5)) as outer, recorded(schedule=plan(wait=1)) as inner:
         Trainer().fit(8)
@@ -137,12 +139,14 @@ def test_a_worker_that_is_forked_in_a_window_records_nothing(workspace, options)
     assert int(done.stdout) < 15e6, done.stderr  # recording would take 60 MB
 
 
+@pytest.mark.process
 def test_operators_on_another_thread_are_named_as_not_covered(recorded):
     with recorded(operators=True) as profiler:
         Trainer().fit(2)
     assert "other threads are not covered" in notes_of(profiler.report())
 
 
+@pytest.mark.process
 def test_what_this_torch_lacks_is_a_note(recorded):
     if torch.cuda.is_available():
         pytest.skip("needs a machine with no GPU")

@@ -80,6 +80,7 @@ LOOPS = [value for name, value in list(globals().items()) if name.startswith("wi
 
 
 @pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop.__name__)
+@pytest.mark.process
 def test_steps_are_counted_as_the_report_does_and_hold_whole_updates(recorded, loop):
     trainer, windows = Trainer(), []
     with recorded(schedule=plan(wait=3, active=4), on_trace_ready=windows.append) as profiler:
@@ -100,6 +101,7 @@ def test_steps_are_counted_as_the_report_does_and_hold_whole_updates(recorded, l
     }
 
 
+@pytest.mark.process
 def test_a_source_has_its_phase_in_the_trace(recorded):
     with recorded(schedule=plan()) as profiler:
         with_a_source(Trainer())
@@ -110,6 +112,7 @@ def test_a_source_has_its_phase_in_the_trace(recorded):
 @pytest.mark.parametrize(
     ("accumulation", "steps"), [(1, [4, 5, 6]), (2, [4, 5, 6, 7]), (8, [*range(8, 16)])]
 )
+@pytest.mark.process
 def test_a_window_that_we_choose_covers_whole_accumulation_cycles(recorded, accumulation, steps):
     trainer, windows = Trainer(), []
     with recorded(on_trace_ready=windows.append) as profiler:
@@ -121,6 +124,7 @@ def test_a_window_that_we_choose_covers_whole_accumulation_cycles(recorded, accu
     assert calls(profiler.key_averages())["Optimizer.step#SGD.step"] == len(steps) // accumulation
 
 
+@pytest.mark.process
 def test_the_schedule_comes_before_a_request(recorded):
     trainer, windows = Trainer(), []
     with recorded(schedule=plan(wait=4), on_trace_ready=windows.append) as profiler:
@@ -129,6 +133,7 @@ def test_the_schedule_comes_before_a_request(recorded):
     assert [each.steps for each in windows] == [[2, 3], [5, 6]]
 
 
+@pytest.mark.process
 def test_steps_in_windows_and_the_stall_are_in_no_statistic_or_finding(
     recorded, clock, monkeypatch
 ):
@@ -146,6 +151,7 @@ def test_steps_in_windows_and_the_stall_are_in_no_statistic_or_finding(
     assert (report.phases["data"].total_s, report.phases["other"].total_s) == pytest.approx((0, 30))
 
 
+@pytest.mark.process
 def test_operators_alone_records_the_whole_block(recorded):
     with recorded(operators=True) as profiler:
         torch.ones(8, 8) @ torch.ones(8, 8)
@@ -156,6 +162,7 @@ def test_operators_alone_records_the_whole_block(recorded):
     assert [(x.first_step, x.steps) for x in profiler.report().windows.kept] == [(0, 5)]
 
 
+@pytest.mark.process
 def test_steps_that_are_all_in_a_window_are_not_called_healthy(recorded):
     # With a loader or an optimizer, one slow moment would be a finding of the window's own.
     with recorded(operators=True) as profiler:
@@ -165,6 +172,7 @@ def test_steps_that_are_all_in_a_window_are_not_called_healthy(recorded):
     assert "Too few steps ran outside" in profiler.report().verdict
 
 
+@pytest.mark.process
 def test_a_window_is_capped_in_steps(recorded):
     with recorded(operators=True, max_window_steps=20) as profiler:
         for _ in range(15):
@@ -174,6 +182,7 @@ def test_a_window_is_capped_in_steps(recorded):
     assert [x.steps for x in report.windows.kept] == [20] and "max_window_steps" in notes_of(report)
 
 
+@pytest.mark.process
 def test_a_capped_schedule_goes_on_with_its_next_cycle(recorded, clock):
     trainer, windows = Trainer(), []
     options = {"schedule": plan(active=5, repeat=2), "max_window_s": 1.5}
@@ -205,6 +214,7 @@ def test_a_block_with_no_steps_is_capped_too(workspace, cap):
     assert report.windows.captured == 1 and cap.partition("=")[0] in notes_of(report)
 
 
+@pytest.mark.process
 def test_of_an_endless_schedule_the_newest_are_kept_and_all_are_averaged(recorded):
     with recorded(schedule=plan(repeat=0), keep_windows=2) as profiler:
         Trainer().fit(18)
@@ -231,6 +241,7 @@ def test_only_a_lasting_rise_is_a_slowdown_and_they_are_spaced():
     assert len(slowdowns_in(([20] * 100 + [60] * 100) * 100)) == 4  # in 13 minutes
 
 
+@pytest.mark.process
 def test_a_slowdown_takes_a_window_which_is_set_against_a_normal_one(recorded):
     class Drag(torch.nn.Module):
         seconds = 0.015
@@ -252,6 +263,7 @@ def test_a_slowdown_takes_a_window_which_is_set_against_a_normal_one(recorded):
 
 
 @pytest.mark.parametrize("has_loader", [True, False])
+@pytest.mark.process
 def test_steps_that_use_autograd_grad_are_counted(recorded, has_loader):
     trainer = Trainer()
     with recorded(schedule=plan()) as profiler:
@@ -265,6 +277,7 @@ def test_steps_that_use_autograd_grad_are_counted(recorded, has_loader):
     assert [(x.first_step, x.steps) for x in profiler.report().windows.kept] == [(1, 2)]
 
 
+@pytest.mark.process
 def test_a_window_that_begins_after_the_last_step_is_missed(recorded):
     with recorded(schedule=plan(wait=3)) as profiler:
         Trainer().fit(4)
@@ -274,6 +287,7 @@ def test_a_window_that_begins_after_the_last_step_is_missed(recorded):
 
 
 @pytest.mark.parametrize("is_block", [False, True])
+@pytest.mark.process
 def test_a_late_first_step_call(recorded, is_block):
     trainer = Trainer()
     with recorded(**{"operators": True} if is_block else {"schedule": plan()}) as profiler:

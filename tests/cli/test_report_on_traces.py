@@ -133,6 +133,7 @@ def pid_unless_fatal(item, on_progress):
     return os.getpid() if item else os._exit(1)
 
 
+@pytest.mark.process
 def test_a_process_that_dies_costs_one_item(tmp_path, monkeypatch):
     import inspect
 

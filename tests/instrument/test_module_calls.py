@@ -75,6 +75,7 @@ def modules_of(recorded, model, **options):
 
 @pytest.mark.parametrize("with_stack", [False, True])
 @pytest.mark.parametrize(("slow", "quick"), [("forward", "backward"), ("backward", "forward")])
+@pytest.mark.process
 def test_a_slow_layer_is_named_by_its_path(recorded, slow, quick, with_stack):
     model = Transformer()
     model.encoder.layers[3].attn.slow_in = slow
@@ -88,6 +89,7 @@ def test_a_slow_layer_is_named_by_its_path(recorded, slow, quick, with_stack):
     assert "Costliest   Transformer.encoder.layers.3.attn" in str(report)
 
 
+@pytest.mark.process
 def test_flops_and_memory(recorded):
     modules, _ = modules_of(recorded, Transformer(), with_flops=True, profile_memory=True)
     linear = modules["Transformer.encoder.layers.1.mlp"]
@@ -97,6 +99,7 @@ def test_flops_and_memory(recorded):
 MODEL = Transformer()
 
 
+@pytest.mark.process
 def test_parts_of_a_model_and_several_models(recorded):
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
     with recorded(operators=True) as profiler:
@@ -105,6 +108,7 @@ def test_parts_of_a_model_and_several_models(recorded):
     assert paths == {"Transformer.encoder.layers.2.mlp", "Linear", "Linear#2", "ReLU"}
 
 
+@pytest.mark.process
 def test_a_step_makes_the_same_calls_after_a_window_as_before(recorded, no_collections):
     model, batch = Transformer(), torch.ones(2, 4)
 
@@ -125,6 +129,7 @@ def test_a_step_makes_the_same_calls_after_a_window_as_before(recorded, no_colle
     assert later[-1] == before and max(map(len, later)) > len(before)
 
 
+@pytest.mark.process
 def test_the_model_holds_nothing_of_ours_and_the_patch_ends_with_the_window(recorded):
     model, untouched = Transformer(), nn.Module._call_impl
 
@@ -201,6 +206,7 @@ class Checkpointed(Encoder):
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.process
 def test_a_checkpointed_layer_keeps_its_backward_and_its_recomputing(recorded, is_reentrant):
     model = Checkpointed(is_reentrant)
     model.layers[1].attn.slow_in, model.layers[3].attn.slow_in = "forward", "backward"
@@ -214,6 +220,7 @@ def test_a_checkpointed_layer_keeps_its_backward_and_its_recomputing(recorded, i
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.process
 def test_a_scripted_module_does_not_cost_the_others_their_rows(recorded):
     teacher, trainer = torch.jit.script(nn.Sequential(nn.Linear(4, 4))), Trainer()
     with recorded(schedule=plan()) as profiler:
@@ -223,6 +230,7 @@ def test_a_scripted_module_does_not_cost_the_others_their_rows(recorded):
 
 
 @pytest.mark.parametrize(("epoch_steps", "is_given"), [(12, True), (2, False)])
+@pytest.mark.process
 def test_flops_are_not_taken_from_a_window_with_a_validation(recorded, epoch_steps, is_given):
     trainer = Trainer()
     with recorded(schedule=plan(active=3), record_shapes=True) as profiler:

@@ -244,6 +244,7 @@ def run_script(folder, source, *arguments):
     return done.stdout
 
 
+@pytest.mark.process
 def test_training_ends_as_it_would_have(tmp_path, subtests):
     source = """
 import stepwatch.instrument.session
@@ -303,6 +304,7 @@ def test_training_goes_on_while_a_real_file_system_stalls(workspace, mounted):
     assert len(report.function_profiles) == 1 and "too fast" not in notes_of(report)
 
 
+@pytest.mark.process
 def test_sigkill_at_fifty_random_moments_loses_nothing_that_was_written(tmp_path):
     """Each step leaves a dot in a file, and each finished write a bar."""
     source = """
@@ -346,12 +348,14 @@ def run_check(name, *arguments):
     return done.stdout
 
 
+@pytest.mark.process
 def test_an_exception_in_some_of_our_functions():
     """`make faults` tries them all."""
     assert "12 functions tried" in run_check("inject.py", "--some", "12", "plain")
 
 
 @pytest.mark.parametrize("reader", ["run", "trace"])
+@pytest.mark.process
 def test_a_little_fuzzing(reader):
     """`make fuzz` goes on for ten minutes."""
     assert "100 cases, 0 failures" in run_check("fuzz.py", reader, "--cases", "100")

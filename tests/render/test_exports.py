@@ -68,6 +68,7 @@ def test_a_runs_timeline(export, exact_run):
     assert len(slices(cut, cat="span")) == 5
 
 
+@pytest.mark.process
 def test_windows_and_counters_lie_on_the_runs_clock(export, recorded):
     trainer = Trainer()
     with recorded(schedule=plan(wait=2, active=2)) as profiler:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from harness import ROOT, STORED, notes_of
 from loop_parts import Parts
 
@@ -45,6 +46,7 @@ def test_a_check_that_fails_is_noted_and_the_others_still_run(monkeypatch):
     assert [each.kind for each in report.findings] == ["launch_bound"]
 
 
+@pytest.mark.process
 def test_the_contributing_pages_kind_needs_only_its_file_and_its_line(clock, recorded, tmp_path):
     with recorded(sample_rate=0) as profiler:
         parts = Parts(clock, lambda phase, ms: clock.tick(15 if phase == "backward" else ms))

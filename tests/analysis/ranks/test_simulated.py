@@ -112,6 +112,7 @@ def test_a_slow_host_names_its_ranks_and_no_single_one(tmp_path):
     assert text.count("on node-2") < 8 and max(map(len, text.splitlines())) <= 80
 
 
+@pytest.mark.process
 def test_one_among_many_is_found_before_it_costs_much(tmp_path):
     def fault(rank, ms):
         ms *= 1.1 if rank == 77 else 1

@@ -121,6 +121,7 @@ class Costly:
         return spin, (self.receiving_s,)
 
 
+@pytest.mark.process
 def test_with_workers_sending_is_measured(recorded):
     def slowly(batches):
         for batch in batches:
@@ -135,6 +136,7 @@ def test_with_workers_sending_is_measured(recorded):
     assert 0.007 < handover_s(data_of(profiler)) < 0.03
 
 
+@pytest.mark.process
 def test_with_workers_receiving_is_measured(recorded):
     with recorded() as profiler:
         train_on(DataLoader(range(30), collate_fn=lambda _: Costly(0, 0.02), num_workers=1))

@@ -38,6 +38,7 @@ def test_figures_are_the_expected_ones_exactly(file):
         assert launched_s == pytest.approx(durations_ns.sum() / 1e9)
 
 
+@pytest.mark.process
 def test_eight_ranks_are_matched_and_the_last_is_named():
     report = stepwatch.report_traces(FOLDER / "dlrm-8rank")
     assert [each.rank for each in report.traces] == list(range(8))

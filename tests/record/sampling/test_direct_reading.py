@@ -40,6 +40,7 @@ def output_of(script):
     return done.stdout.split()
 
 
+@pytest.mark.process
 def test_only_the_first_thread_is_read_directly():
     script = """
 print(stack_sources._is_under_the_program(), can_read_directly())
@@ -48,6 +49,7 @@ threading.Thread(target=lambda: print(can_read_directly())).start()
     assert output_of(script) == ["True", "True", "False"]
 
 
+@pytest.mark.process
 def test_python_may_end_and_fork_while_deep_stacks_are_read():
     script = """
 source = sample()
@@ -64,6 +66,7 @@ for _ in range(20):
     assert output_of(script) == ["200"]
 
 
+@pytest.mark.process
 def test_sampling_may_begin_in_a_greenlet_that_ends():
     pytest.importorskip("greenlet")
     script = """

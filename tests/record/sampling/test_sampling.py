@@ -91,6 +91,7 @@ def test_a_loop_whose_phases_are_each_at_one_place_gets_fewer_samples(recorded):
     assert weights_ms[:10].min() == pytest.approx(8) and weights_ms[-10:].min() > 12
 
 
+@pytest.mark.process
 def test_a_thread_that_waits_for_a_core_is_not_blocked(recorded):
     cores = os.sched_getaffinity(0)
     rivals = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]

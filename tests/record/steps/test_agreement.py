@@ -286,6 +286,7 @@ def prefetching(parts):
 
 
 @pytest.mark.parametrize(("loop", "timed_together"), [(gan, 1), (zipped, 1), (prefetching, 4)])
+@pytest.mark.process
 def test_a_hundred_batches_are_a_hundred_steps(clock, recorded, timer_steps, loop, timed_together):
     windows, options = [], {"schedule": plan(wait=5, active=5), "record_shapes": True}
     with recorded(on_trace_ready=windows.append, sample_rate=0, **options) as profiler:
@@ -424,6 +425,7 @@ def test_odd_loops(watch, loop):
     assert seen.in_windows == list(range(len(seen.in_windows)))
 
 
+@pytest.mark.process
 def test_a_window_that_was_due_in_the_first_group_of_batches_is_taken_after_it(clock, recorded):
     parts, windows = Parts(clock), []
     with recorded(schedule=plan(wait=2, active=2), on_trace_ready=windows.append, sample_rate=0):

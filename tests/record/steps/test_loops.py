@@ -111,6 +111,7 @@ class TestLoaders:
         assert counts(profiler.report()) == (12, 12, 0)
         assert "no backward pass of their own" in notes_of(profiler.report())
 
+    @pytest.mark.process
     def test_stopping_workers_is_data_time(self, parts, recorded, monkeypatch):
         iterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
         stop = iterator._mark_worker_as_unavailable
