@@ -29,7 +29,7 @@ test: .venv/installed .venv/speedscope
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-quick: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not process' $(ONLY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not (process or slow or hypothesis)' $(ONLY)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -17,7 +17,6 @@ BENCHMARKS = (
     "real_instructions",
     "fixed_cost",
     "child_cost",
-    "handover",
     "long_run",
     "demo_advice",
     "trace_table",

@@ -78,6 +78,7 @@ def test_the_table_has_every_pair():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("then", [*Action.__members__, None])
 @pytest.mark.parametrize("first", Action.__members__)
+@pytest.mark.slow
 def test_each_pair_of_actions_saves_what_torch_would(recorded, capfd, first, then):
     def run(profiler):
         torch.ones(2).sin()

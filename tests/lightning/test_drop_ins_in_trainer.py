@@ -19,6 +19,8 @@ from window_parts import is_kineto_off, names_in
 from stepwatch import lightning as ours
 from stepwatch.lightning import PyTorchProfiler, SimpleProfiler
 
+pytestmark = pytest.mark.slow
+
 STAGES = {"fit": "training", "validate": "validation", "test": "test", "predict": "predict"}
 KINDS = ["PassThrough", "Simple", "Advanced", "PyTorch", "Stepwatch"]
 TRACE = "{}-x-[Strategy]SingleDeviceStrategy.{}_step.T.pt.trace.json"

@@ -17,6 +17,8 @@ from simulated_device import SimulatedDevice
 import stepwatch
 from stepwatch.lightning import StepwatchProfiler
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def profiler():

@@ -14,6 +14,8 @@ from action_parts import changes
 from harness import TINY_MODEL, notes_of
 from torch.utils.data import DataLoader
 
+pytestmark = pytest.mark.slow
+
 STEPS = 60
 
 

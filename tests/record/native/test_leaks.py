@@ -17,6 +17,8 @@ from stepwatch.record.native.events import Event, bits
 from stepwatch.record.sampling.frame_layouts import known_layout
 from stepwatch.record.spans.span import make_span
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = 150
 HOOKS = ("make_span", "on_wake", "on_edge", "grad_enabled", "wrap_closure", "on_step", "on_span")
 GIVEN = np.ones(3)

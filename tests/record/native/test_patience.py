@@ -10,6 +10,8 @@ import pytest
 from stepwatch.record.native import _core as core
 from stepwatch.record.native.events import Event
 
+pytestmark = pytest.mark.slow
+
 MINUTE_NS = 60 * 10**9
 
 

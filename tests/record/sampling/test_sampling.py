@@ -16,6 +16,8 @@ import stepwatch
 from stepwatch.analysis.stacks import StackTree
 from stepwatch.store.reader import read_run
 
+pytestmark = pytest.mark.slow
+
 WORKERS = """
 import sys, time, torch
 class Remote(torch.utils.data.Dataset):
