@@ -15,6 +15,11 @@ def test_no_package_hides_a_public_name():
     }
 
 
+def test_names_are_looked_up_the_fast_way():
+    """A module's `__getattr__` slows every use of `stepwatch.span`."""
+    assert "__getattr__" not in vars(stepwatch)
+
+
 def test_a_class_name_means_one_thing():
     names = Counter(
         node.name

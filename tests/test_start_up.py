@@ -22,7 +22,7 @@ def command(*arguments):
 
 
 START_UPS = {
-    "import": ("import stepwatch", [*NOT_FOR_RECORDING, *RECORDER, "msgspec", "stepwatch.api"]),
+    "import": ("import stepwatch", [*NOT_FOR_RECORDING, *RECORDER, "msgspec"]),
     "lightning": ("import stepwatch.lightning", [*NOT_FOR_RECORDING, *RECORDER]),
     "unstarted": ("import stepwatch; stepwatch.profile()", [*NOT_FOR_RECORDING, *RECORDER]),
     "block": ("import stepwatch\nwith stepwatch.profile(quiet=True): pass", NOT_FOR_RECORDING),
@@ -52,7 +52,7 @@ def test_a_start_up_loads_only_what_it_needs(workspace, name):
 def test_a_process_that_joins_a_run_loads_only_the_recorder(workspace):
     names = loaded(workspace.run(workspace.write(listing("import stepwatch"))))
     assert "stepwatch.record.collector" in names
-    assert not names & {*NOT_FOR_RECORDING, "stepwatch.api"}
+    assert not names & set(NOT_FOR_RECORDING)
 
 
 def test_a_report_on_a_run_without_windows_loads_no_trace_reader_and_no_page(workspace):

@@ -3,10 +3,16 @@
 The names here, in `lightning` and in `transformers` are the public API. The rest is private.
 """
 
-import importlib as _importlib
 import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+# Each of these loads its heavy parts at first use. A module `__getattr__` could do that for them,
+# but Python then looks `stepwatch.span` up the slow way, which adds a seventh to a span's cost.
+from stepwatch.api.handlers import print_table, save_traces
+from stepwatch.api.profiler import Profiler, profile
+from stepwatch.api.run import Run, load
+from stepwatch.api.trace import Trace, load_trace, report_traces
+from stepwatch.api.window import Window
 from stepwatch.capture.schedule import Action, schedule
 from stepwatch.launch import startup as _startup
 from stepwatch.record.spans.span import span
@@ -15,39 +21,6 @@ from stepwatch.system.package import __version__
 
 if _TYPE_CHECKING:
     from importlib.machinery import ModuleSpec as _ModuleSpec
-
-    from stepwatch.api.handlers import print_table, save_traces
-    from stepwatch.api.profiler import Profiler, profile
-    from stepwatch.api.run import Run, load
-    from stepwatch.api.trace import Trace, load_trace, report_traces
-    from stepwatch.api.window import Window
-else:
-    # These load at their first use, so that a script with only spans pays for none of them. Those
-    # that `__all__` lacks are private, and are here for pickles, which name them `stepwatch.NAME`.
-    _LAZY_NAMES = {
-        "api.handlers": ("print_table", "save_traces", "_PrintTable", "_SaveTraces"),
-        "api.key_averages": ("Average", "KeyAverages"),
-        "api.profiler": ("Profiler", "profile"),
-        "api.reports": ("Report", "TracesReport"),
-        "api.run": ("Run", "load"),
-        "api.trace": ("Trace", "load_trace", "report_traces"),
-        "api.trainer_recorder": ("TrainerRecorder",),
-        "api.window": ("Window",),
-        "capture.schedule": ("Schedule",),
-        "record.steps.sources": ("TimedSource", "_TimedIterator"),
-        "system.errors": ("InputError",),
-    }
-
-    def __getattr__(name: str) -> object:
-        for module, names in _LAZY_NAMES.items():
-            if name in names:
-                value = getattr(_importlib.import_module(f"stepwatch.{module}"), name)
-                return globals().setdefault(name, value) if name in __all__ else value
-        raise AttributeError(f"module 'stepwatch' has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
-
 
 __all__ = [
     "Action",

@@ -195,10 +195,11 @@ def test_every_old_name_leads_somewhere():
 def test_old_names_cost_other_programs_nothing(workspace):
     script = """
     import importlib.util, sys, stepwatch
-    assert not importlib.util.find_spec("no_such_module") and "stepwatch.api" not in sys.modules
+    assert not importlib.util.find_spec("no_such_module")
+    assert "stepwatch.api.old_names" not in sys.modules
     assert not importlib.util.find_spec("stepwatch.no_such_module")
     assert not hasattr(importlib.import_module("stepwatch._profiler"), "no_such_name")
-    assert not {"stepwatch.api.profiler", "stepwatch.windows"} & set(sys.modules)
+    assert not {"stepwatch.api.reports", "stepwatch.windows"} & set(sys.modules)
     """
     done = workspace.python(workspace.write(script))
     assert done.returncode == 0, done.stderr

@@ -8,7 +8,6 @@ import time
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 from stepwatch.capture.schedule import closure_of
-from stepwatch.store.folder import safe_name
 from stepwatch.system.locations import writable_folder
 from stepwatch.system.package import stable_name
 
@@ -20,7 +19,6 @@ _Handler = TypeVar("_Handler")
 _MAX_HOST_LENGTH = 24  # so that a long host name leaves room for the process id in a file's name
 
 
-@stable_name
 class _PrintTable(NamedTuple):
     """The handler that `print_table()` returns."""
 
@@ -34,7 +32,6 @@ class _PrintTable(NamedTuple):
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
-@stable_name
 class _SaveTraces(NamedTuple):
     """The handler that `save_traces()` returns."""
 
@@ -43,7 +40,9 @@ class _SaveTraces(NamedTuple):
     use_gzip: bool
 
     def __call__(self, window: Window) -> None:
-        import socket  # slow to import, and every profiler that is built loads this module
+        import socket  # slow to import
+
+        from stepwatch.store.folder import safe_name  # and with it msgspec
 
         worker = safe_name(
             self.worker_name or f"{socket.gethostname()[:_MAX_HOST_LENGTH]}_{os.getpid()}"

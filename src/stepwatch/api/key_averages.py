@@ -9,7 +9,6 @@ from stepwatch.analysis.schema.trace import Operator
 from stepwatch.analysis.trace import table_rows
 from stepwatch.system.errors import InputError
 from stepwatch.system.helper_processes import call_in_a_process
-from stepwatch.system.package import stable_name
 
 _TORCHS_KEYS = {
     "count": "calls",
@@ -27,7 +26,6 @@ _GROUPED_OPERATORS = "stepwatch.api.window_queries:grouped_operators"
 _MEANS = ("cpu_time", "device_time")
 
 
-@stable_name
 @dataclass(frozen=True)
 class Average:
     """One operator's totals, like torch's `FunctionEventAvg`.
@@ -97,7 +95,6 @@ def check_table_options(
     return key, limit
 
 
-@stable_name
 class KeyAverages(list[Average]):
     """The operators' totals, one `Average` for each, like torch's `EventList`."""
 

@@ -28,23 +28,23 @@ _SCHEMA = "stepwatch.analysis.schema"
 # By old module and old name, the full name of the same thing today.
 OLD_NAMES: dict[str, dict[str, str]] = {
     # Spans, profilers and what they hold, which end up in checkpoints.
-    "stepwatch._errors": _now_in("stepwatch", "InputError"),
+    "stepwatch._errors": _now_in("stepwatch.system.errors", "InputError"),
     "stepwatch._profiler": _now_in("stepwatch", "Profiler"),
-    "stepwatch._trainer_recorder": _now_in("stepwatch", "TrainerRecorder"),
+    "stepwatch._trainer_recorder": _now_in("stepwatch.api.trainer_recorder", "TrainerRecorder"),
     "stepwatch.attach.lightning_hooks": _now_in("stepwatch.instrument.lightning.trainer", "Timers"),
     "stepwatch.attach.patches": _now_in("stepwatch.instrument.patches", "Patches"),
     "stepwatch.record.sources": _now_in(
-        "stepwatch", "iterate", "step", "TimedSource", "_TimedIterator"
+        "stepwatch.record.steps.sources", "iterate", "step", "TimedSource", "_TimedIterator"
     ),
-    "stepwatch.windows.actions": _now_in("stepwatch", "schedule", "Schedule"),
+    "stepwatch.windows.actions": _now_in("stepwatch.capture.schedule", "schedule", "Schedule"),
     "stepwatch.windows.handlers": _now_in(
-        "stepwatch", "print_table", "save_traces", "_PrintTable", "_SaveTraces"
+        "stepwatch.api.handlers", "print_table", "save_traces", "_PrintTable", "_SaveTraces"
     ),
     # Runs, windows and reports.
-    "stepwatch._report": _now_in("stepwatch", "Report"),
+    "stepwatch._report": _now_in("stepwatch.api.reports", "Report"),
     "stepwatch._run": _now_in("stepwatch", "Run", "load"),
-    "stepwatch._trace_report": _now_in("stepwatch", "TracesReport"),
-    "stepwatch.windows.averages": _now_in("stepwatch", "Average", "KeyAverages"),
+    "stepwatch._trace_report": _now_in("stepwatch.api.reports", "TracesReport"),
+    "stepwatch.windows.averages": _now_in("stepwatch.api.key_averages", "Average", "KeyAverages"),
     "stepwatch.windows.window": _now_in("stepwatch", "Window"),
     "stepwatch.analysis.report": _now_in(
         f"{_SCHEMA}.parts",

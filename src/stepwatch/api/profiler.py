@@ -6,26 +6,25 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
-
 from stepwatch.api.handlers import as_plain_handler
-from stepwatch.api.metrics import MetricsFeed
-from stepwatch.api.options import check_count, check_metrics, check_settings, check_window_settings
+from stepwatch.api.run import load
+from stepwatch.api.window import given_a_window
 from stepwatch.capture.schedule import action_of, as_plain_data
-from stepwatch.record import faults, identity
+from stepwatch.record import faults
 from stepwatch.record.lifecycle.environment import is_disabled
 from stepwatch.record.steps.sources import step
-from stepwatch.store.folder import wait_for_launches
 from stepwatch.system.errors import InputError
 from stepwatch.system.package import stable_name
 
 # The recorder is imported when a profiler starts, and the reading side when it reports. So one that
 # is only built, unpickled or switched off loads neither, and nor does `import stepwatch.lightning`.
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from stepwatch.api.key_averages import KeyAverages
+    from stepwatch.api.metrics import MetricsFeed
     from stepwatch.api.reports import Report
     from stepwatch.api.window import Window
     from stepwatch.capture.dispatcher import RunWindows
@@ -74,8 +73,10 @@ class Profiler:
         whole block with `operators`, by `capture()`, or on a slowdown. Options that
         torch.profiler has too mean the same.
         """
+        from stepwatch.api import options  # and with it msgspec
+
         schedule, on_trace_ready = as_plain_data(schedule), as_plain_handler(on_trace_ready)
-        windows = check_window_settings(
+        windows = options.check_window_settings(
             schedule=schedule,
             capture_on_slowdown=capture_on_slowdown,
             activities=activities,
@@ -95,11 +96,11 @@ class Profiler:
             raise InputError(
                 f"on_trace_ready can't be {on_trace_ready!r}. Give a function of a window"
             )
-        check_metrics(on_metrics, metrics_interval_s)
+        options.check_metrics(on_metrics, metrics_interval_s)
         self._on_metrics, self._metrics_interval_s = on_metrics, metrics_interval_s
         self._metrics: MetricsFeed | None = None
         self._first_action = action_of(schedule(0)) if schedule else None
-        self._settings = check_settings(sample_rate, functions, windows)
+        self._settings = options.check_settings(sample_rate, functions, windows)
         self._schedule, self._on_trace_ready = schedule, on_trace_ready
         self._windows: RunWindows | None = None
         self._requested_out = None if out is None else os.fspath(out)
@@ -144,7 +145,9 @@ class Profiler:
 
     def capture(self, steps: int = 3) -> None:
         """Take a window of at least this many steps, after a warm-up that begins with the next."""
-        check_count("steps", steps)
+        from stepwatch.api import options  # and with it msgspec
+
+        options.check_count("steps", steps)
         if self._running_in is None:
             raise ValueError(
                 "capture() was called on a profiler that is not running: start() it first"
@@ -170,7 +173,7 @@ class Profiler:
 
     def report(self, stage: str | None = None) -> Report:
         """The same as `stepwatch.load(profiler.out).report(stage)`."""
-        from stepwatch.api import reports, run  # the reading side
+        from stepwatch.api import reports  # the reading side
 
         if self.out is None and (self._fault or is_disabled()):
             return reports.empty_report(self._fault or "STEPWATCH_DISABLE is set")
@@ -180,7 +183,7 @@ class Profiler:
             from stepwatch.instrument import session  # the recorder
 
             session.write_now()
-        return run.load(self.out).report(stage)
+        return load(self.out).report(stage)
 
     def __enter__(self) -> Profiler:
         return self.start()
@@ -205,6 +208,8 @@ class Profiler:
 
     def _choose_windows(self) -> None:
         """Have `operators` mean one window, since a trainer's whole call is too long to trace."""
+        from msgspec.structs import replace  # slow to import
+
         windows = self._settings.windows
         if windows.operators and not windows.emit_nvtx:
             self._settings = replace(self._settings, windows=replace(windows, operators="window"))
@@ -215,7 +220,9 @@ class Profiler:
         self.start()
 
     def _begin(self) -> None:
+        from stepwatch.api.metrics import MetricsFeed
         from stepwatch.instrument import session  # the recorder
+        from stepwatch.record import identity
         from stepwatch.record.lifecycle.launch import claim_folder, describe_launch
 
         launch = describe_launch(
@@ -228,11 +235,7 @@ class Profiler:
             self._upload.start()
         is_rank_0 = identity.is_rank_0()
         self._prints = not self._quiet and is_rank_0
-        handler = None
-        if self._on_trace_ready:
-            from stepwatch.api.window import given_a_window  # the reading side
-
-            handler = given_a_window(self._on_trace_ready)
+        handler = given_a_window(self._on_trace_ready) if self._on_trace_ready else None
         self._windows = session.begin(
             self._launch_file, launch, self._schedule, self._first_action, handler
         )
@@ -281,6 +284,8 @@ profile = Profiler
 
 def print_report(folder: Path, report: Callable[[], Report]) -> None:
     """Print a run's report to stderr, once its other ranks and nodes have ended."""
+    from stepwatch.store.folder import wait_for_launches  # and with it msgspec
+
     with contextlib.suppress(InputError):
         wait_for_launches(folder)
         report()._print()
@@ -291,7 +296,7 @@ def _script() -> str:
 
 
 def script_label() -> str:
-    return Path(_script()).stem.strip("-") or "python"
+    return os.path.splitext(os.path.basename(_script().rstrip(os.sep)))[0].strip("-") or "python"
 
 
 def pickles(value: object) -> bool:

@@ -21,7 +21,6 @@ from stepwatch.render.terminal.traces import trace_text
 from stepwatch.store.reader import StoredRun
 from stepwatch.store.records import LaunchEnd, Settings
 from stepwatch.system.errors import InputError
-from stepwatch.system.package import stable_name
 from stepwatch.system.stderr import write_stderr
 
 if TYPE_CHECKING:
@@ -72,7 +71,6 @@ class ReportMethods:
         )
 
 
-@stable_name
 class Report(ReportMethods, RunReport, frozen=True, kw_only=True, dict=True):
     """The report on a run. Its attributes are the keys of `stepwatch report --json`."""
 
@@ -114,7 +112,6 @@ def empty_report(cause: str) -> Report:
     )
 
 
-@stable_name
 class TracesReport(ReportMethods, TraceReport, frozen=True, kw_only=True, dict=True):
     """The report on traces. Its attributes are the keys of `stepwatch report --json`."""
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from stepwatch.api.reports import Report, report_on
-from stepwatch.loading.folders import local_run_folder
 from stepwatch.system.package import stable_name
+
+if TYPE_CHECKING:
+    from stepwatch.api.reports import Report
 
 _Location = str | os.PathLike[str]
 
@@ -17,11 +19,15 @@ class Run:
     """A run folder, finished or not. Made by `load()`."""
 
     def __init__(self, path: _Location, *others: _Location) -> None:
+        from stepwatch.loading.folders import local_run_folder  # the reading side
+
         self._folders = [local_run_folder(each) for each in (path, *others)]
         self.path: Path = self._folders[0]
 
     def report(self, stage: str | None = None) -> Report:
         """Read the folder as it is now, and analyse it, or just one stage of a trainer's."""
+        from stepwatch.api.reports import report_on  # the reading side
+
         return report_on(self._folders, stage=stage)
 
     def __repr__(self) -> str:

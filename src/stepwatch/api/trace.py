@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import os
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stepwatch.analysis.reports.one_trace import reduce_trace
-from stepwatch.analysis.reports.traces import combine
-from stepwatch.analysis.schema.trace import Kernel, Module, Operator
-from stepwatch.analysis.trace import device, modules, operators, table_rows, tables
-from stepwatch.analysis.trace.tables import Table
-from stepwatch.analysis.trace.trace_data import TraceData
-from stepwatch.analysis.views.traces import detail_of, view_of
-from stepwatch.api.reports import TracesReport
-from stepwatch.loading.sources import find_sources
-from stepwatch.loading.traces import open_trace, report_on_files, report_with_view
-from stepwatch.system.errors import InputError
-from stepwatch.system.locations import shown
 from stepwatch.system.package import stable_name
-from stepwatch.traces.errors import Unreadable
+
+if TYPE_CHECKING:
+    from stepwatch.api.reports import TracesReport
+
+Table = dict[str, Any]  # by column
 
 
 @stable_name
@@ -30,51 +22,43 @@ class Trace:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        source, *others = find_sources([os.fspath(path)])
-        if others:
-            raise InputError(
-                f"{shown(os.fspath(path))} names {len(others) + 1:,} files. Give one, or use "
-                "stepwatch.report_traces()"
-            )
-        try:
-            self._subject = open_trace(source)
-        except Unreadable as error:
-            raise InputError(f"{source.name} {error}") from None
-        self.path: str = source.name
+        from stepwatch.api.loaded_trace import read_one  # the reading side
+
+        self._trace, name = read_one(os.fspath(path))
+        self.path: str = name
 
     def report(self) -> TracesReport:
-        report = combine([reduce_trace(self._subject)], [])
-        return TracesReport._of(report, lambda: view_of(report, [detail_of(self._subject)]))
+        return self._trace.report()
 
     def operators(
         self, by: str = "name", sort_by: str = "total_s", row_limit: int | None = None
     ) -> Table:
         """The operators' totals by "name", "shape", "stack" or "module", sorted by a column."""
-        table_rows.check(by, sort_by, row_limit)
-        rows = table_rows.arranged(operators.operator_table(self._subject, by), sort_by, row_limit)
-        return tables.as_columns(rows, Operator)
+        return self._trace.operators(by, sort_by, row_limit)
 
     def modules(self) -> Table:
-        return tables.as_columns(modules.module_table(self._subject), Module)
+        return self._trace.table("modules")
 
     def kernels(self) -> Table:
-        return tables.as_columns(device.kernel_table(self._subject), Kernel)
+        return self._trace.table("kernels")
 
     def steps(self) -> Table:
-        return tables.steps(self._subject)
+        return self._trace.table("steps")
 
     def host_events(self) -> Table:
-        return tables.host_events(self._subject)
+        return self._trace.table("host_events")
 
     def device_events(self) -> Table:
-        return tables.device_events(self._subject)
+        return self._trace.table("device_events")
 
     def __getstate__(self) -> dict[str, Any]:
         # The rest is worked out from the columns, by classes that are free to change.
-        return vars(self) | {"_subject": SimpleNamespace(columns=self._subject.columns)}
+        return {"path": self.path, "_subject": SimpleNamespace(columns=self._trace.data.columns)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _subject=TraceData(state["_subject"].columns))
+        from stepwatch.api.loaded_trace import LoadedTrace  # the reading side
+
+        self.path, self._trace = state["path"], LoadedTrace(state["_subject"].columns)
 
     def __repr__(self) -> str:
         return f"stepwatch.load_trace({self.path!r})"
@@ -89,8 +73,6 @@ def load_trace(path: str | os.PathLike[str]) -> Trace:
 @stable_name
 def report_traces(*paths: str | os.PathLike[str], by: str = "name") -> TracesReport:
     """Report on files, folders, patterns or URLs. Raise ValueError if none holds a trace."""
-    table_rows.check(by)
-    if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
-        raise InputError("report_traces() takes one or more paths, as in report_traces(*paths)")
-    sources = find_sources(os.fspath(each) for each in paths)
-    return TracesReport._of(report_on_files(sources, by), lambda: report_with_view(sources, by)[1])
+    from stepwatch.api.loaded_trace import report_on_paths  # the reading side
+
+    return report_on_paths(paths, by)

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from stepwatch.api.options import parse_schedule
 from stepwatch.api.profiler import Profiler, print_report, script_label
+from stepwatch.api.run import load
 from stepwatch.record import faults
 from stepwatch.record.identity import attempt, is_rank_0
 from stepwatch.record.lifecycle.environment import is_disabled
 from stepwatch.store import folder
-from stepwatch.system.package import stable_name
 
 if TYPE_CHECKING:
     from stepwatch.api.reports import Report
@@ -25,7 +25,6 @@ _RANK_0_S = 20  # the wait for rank 0's choice of folder, since that rank may no
 _agreements = itertools.count()
 
 
-@stable_name
 class TrainerRecorder:
     """The profiler behind the Lightning and transformers adapters, started for each call.
 
@@ -84,8 +83,6 @@ class TrainerRecorder:
         self.end(stage, None)
 
     def report(self, stage: str | None) -> "Report":
-        from stepwatch.api.run import load  # the reading side, which training does without
-
         if self.is_running or is_disabled():
             return self.profiler.report(stage)
         if not (self.out.is_dir() and folder.holds_run(self.out)):

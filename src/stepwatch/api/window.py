@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import gzip
 import os
-import shutil
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stepwatch.api.key_averages import KeyAverages, key_averages
-from stepwatch.api.options import check_metric
-from stepwatch.capture.delivery import Handler, SavedWindow
 from stepwatch.system.errors import InputError
-from stepwatch.system.helper_processes import call_in_a_process
 from stepwatch.system.locations import create
 from stepwatch.system.package import stable_name
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from stepwatch.api.key_averages import KeyAverages
+    from stepwatch.capture.delivery import Handler, SavedWindow
 
 _FOLDED_STACKS = "stepwatch.api.window_queries:folded_stacks"
 _CHUNK_BYTES = 1 << 20  # so that a large trace is never in memory whole
@@ -42,6 +41,8 @@ class Window:
     def key_averages(
         self, group_by_input_shape: bool = False, group_by_stack_n: int = 0
     ) -> KeyAverages:
+        from stepwatch.api.key_averages import key_averages  # the reading side
+
         paths = [self._trace()] if group_by_input_shape or group_by_stack_n else []
         return key_averages(self._operators, paths, group_by_input_shape, group_by_stack_n)
 
@@ -52,6 +53,8 @@ class Window:
 
         `use_python_export` does nothing, and is here because torch's handlers pass it.
         """
+        import shutil  # slow to import
+
         with open(self._trace(), "rb") as source, _created(path) as target:
             shutil.copyfileobj(source, target, _CHUNK_BYTES)
 
@@ -59,6 +62,9 @@ class Window:
         self, path: str | os.PathLike[str], metric: str = "self_cpu_time_total"
     ) -> None:
         """Write folded stacks, in microseconds: Python's under with_stack, or else operators'."""
+        from stepwatch.api.options import check_metric  # and with it msgspec
+        from stepwatch.system.helper_processes import call_in_a_process
+
         on_device = check_metric(metric) != "self_cpu_time_total"
         text: str = call_in_a_process(_FOLDED_STACKS, (self._trace(), on_device))
         if not text:
@@ -89,6 +95,8 @@ def given_a_window(handler: Callable[[Window], object]) -> Handler:
 
 @contextlib.contextmanager
 def _created(path: str | os.PathLike[str]) -> Iterator[Any]:
+    import gzip  # slow to import
+
     with create(os.fspath(path)) as file:
         if os.fspath(path).endswith(".gz"):
             with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=_GZIP_LEVEL) as packed:

@@ -35,7 +35,6 @@ class Action(enum.Enum):
 NONE, WARMUP, RECORD, SAVE = Action
 
 
-@stable_name
 class Schedule(NamedTuple):
     """A function from a step's number to its action, as plain data. Made by `schedule()`."""
 

@@ -2,13 +2,10 @@
 
 import errno
 
-from stepwatch.system.package import stable_name
-
 _PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO}
 _PASSING |= {errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT}  # of network file systems
 
 
-@stable_name
 class InputError(ValueError):
     """A path or setting that can't be used. The message names the cause and the fix."""
 

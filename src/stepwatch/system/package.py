@@ -12,9 +12,6 @@ _Named = TypeVar("_Named", bound=Callable[..., object])
 
 
 def stable_name(value: _Named) -> _Named:
-    """Have pickles call a class or function `stepwatch.NAME`, so that it is free to move.
-
-    `stepwatch/__init__.py` must give it under that name, in this release and every later one.
-    """
+    """Have pickles call a public class or function `stepwatch.NAME`, so that it is free to move."""
     value.__module__ = "stepwatch"
     return value

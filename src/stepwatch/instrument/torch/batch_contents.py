@@ -11,7 +11,7 @@ from stepwatch.record import facts, faults
 from stepwatch.record.native.uncompiled import uncompiled_wrapper
 from stepwatch.record.steps.batches import shape_of_tensor
 from stepwatch.store.records import BatchContents
-from stepwatch.system.attributes import stored
+from stepwatch.system.attributes import defined, stored
 
 _MAX_OBJECTS = 256  # that are looked at, since a batch may hold lists of any length
 _MAX_BYTES = 2**40  # a broadcast tensor can have any shape
@@ -19,10 +19,15 @@ _MAX_BYTES = 2**40  # a broadcast tensor can have any shape
 
 def note_first_batch(iterator: object, pass_ns: int) -> None:
     """For a loader's iterator with no workers. Its later batches pass no code of ours."""
-    fetcher = stored(iterator).get("_dataset_fetcher")
-    attributes = stored(fetcher)
-    if "collate_fn" in attributes:
-        attributes["collate_fn"] = _FirstCollate(fetcher, attributes["collate_fn"], pass_ns)
+    fetcher = _torchs_attribute(iterator, "_dataset_fetcher")
+    if (collate := _torchs_attribute(fetcher, "collate_fn")) is not None:
+        fetcher.collate_fn = _FirstCollate(fetcher, collate, pass_ns)
+
+
+def _torchs_attribute(owner: object, name: str) -> Any:
+    """Not through `__dict__`, since asking for that slows each later use of the attributes."""
+    is_torchs_own = str(defined(type(owner), "__module__")).startswith("torch.")
+    return getattr(owner, name, None) if is_torchs_own else None
 
 
 class _FirstCollate:
@@ -46,10 +51,10 @@ class _FirstCollate:
 
     @faults.guarded("looking into a batch")
     def _step_aside(self) -> bool:
-        attributes = stored(self._fetcher())
-        if attributes.get("collate_fn") is not self:
+        fetcher: Any = self._fetcher()
+        if _torchs_attribute(fetcher, "collate_fn") is not self:
             return False
-        attributes["collate_fn"] = self._collate
+        fetcher.collate_fn = self._collate
         return True
 
 

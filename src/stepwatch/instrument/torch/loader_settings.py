@@ -74,7 +74,9 @@ def _loader_settings(patches: Patches, torch: ModuleType, passes: _Passes) -> No
     @faults.guarded("reading a loader's settings")
     def note(loader: object, iterator: object, time_ns: int, is_reused: bool) -> None:
         given = stored(loader)
-        workers = [] if is_reused else stored(iterator).get("_workers", [])
+        # Asking for an iterator's `__dict__` slows its attributes, which a fast loop would feel.
+        has_new_workers = given.get("num_workers") and not is_reused
+        workers = stored(iterator).get("_workers", []) if has_new_workers else []
         settings = LoaderSettings(
             dataset=storable(type(given.get("dataset")).__name__),
             is_iterable=given.get("_dataset_kind") == 1,

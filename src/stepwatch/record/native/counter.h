@@ -12,6 +12,7 @@ enum {
 };
 #define FLAG(bit) ((uint64_t)1 << (bit))
 #define HAS(flags, bit) ((int)((flags) >> (bit) & 1))
+#define BETWEEN(first, end) (FLAG(end) - FLAG(first))
 #define KEPT_FLAGS (~(FLAG(UNFINISHED) - 1))
 #define RINGS (1 << DO_RING)
 #define EARLY (1 << DO_RING_EARLY)
@@ -27,7 +28,7 @@ typedef struct {
 static Rule rules[MAX_RULES];
 static int rule_count;
 static Outcome outcomes[64][REMEMBERED];
-static uint64_t counted_codes;
+static uint64_t counted_codes, codes_that_read_ids;
 static long long counts[COUNTS], paid, unfinished, alarm_at = LLONG_MAX;
 
 RARE static uint64_t apply_rules(int code, uint64_t before)
@@ -61,29 +62,38 @@ RARE static void revise_tallies(Counter *counter, uint64_t flags)
     unfinished += counter->owed - before;
 }
 
-/* Returns RINGS if the hook is to be called, and EARLY if that is before the event is logged. */
+/* Returns RINGS if the hook is to be called, and EARLY if that is before the event is logged.
+   Every event passes here, so each part is skipped where the flags don't ask for it. */
 static inline int count_event(Counter *counter, int code, int64_t detail)
 {
     if (!HAS(counted_codes, code))
         return 0;
-    uint64_t before = counter->flags | (detail == RAISED) << SEEN_RAISED |
-                      (detail != 0) << SEEN_NONZERO | (detail & 1) << SEEN_ODD |
-                      (counter->held > 0) << SEEN_HOLDS_ONE | (counter->held > 1) << SEEN_HOLDS_MORE |
-                      (counter->owed > 0) << SEEN_OWES;
-    for (int slot = 0; slot < ID_SLOTS; slot++)
-        before |= (detail == counter->ids[slot]) << (SEEN_SAME_ID + slot);
+    uint64_t before = counter->flags;
+    if (detail)
+        before |= FLAG(SEEN_NONZERO) | (detail == RAISED) << SEEN_RAISED | (detail & 1) << SEEN_ODD;
+    if (HAS(codes_that_read_ids, code))
+        for (int slot = 0; slot < ID_SLOTS; slot++)
+            before |= (detail == counter->ids[slot]) << (SEEN_SAME_ID + slot);
     uint64_t flags = outcome_of(code, before);
 
-    counter->flags = flags & KEPT_FLAGS;
+    counter->flags = flags & (KEPT_FLAGS | BETWEEN(SEEN_HOLDS_ONE, DO_COUNT));
     unfinished += HAS(flags, UNFINISHED) - HAS(before, UNFINISHED);
-    for (int i = 0; i < COUNTS; i++)
-        counts[i] += HAS(flags, DO_COUNT + i);
-    for (int slot = 0; slot < ID_SLOTS; slot++)
-        if (HAS(flags, DO_KEEP_ID + slot))
-            counter->ids[slot] = detail;
-    if (flags & (FLAG(DO_HOLD) - FLAG(DO_OWE)))
+    if (!(flags & BETWEEN(DO_COUNT, DO_HOLD + 1)))
+        return 0;
+    if (flags & BETWEEN(DO_COUNT, DO_KEEP_ID))
+        for (int i = 0; i < COUNTS; i++)
+            counts[i] += HAS(flags, DO_COUNT + i);
+    if (flags & BETWEEN(DO_KEEP_ID, DO_RING))
+        for (int slot = 0; slot < ID_SLOTS; slot++)
+            if (HAS(flags, DO_KEEP_ID + slot))
+                counter->ids[slot] = detail;
+    if (flags & BETWEEN(DO_OWE, DO_HOLD))
         revise_tallies(counter, flags);
-    counter->held += HAS(flags, DO_HOLD) - (HAS(flags, DO_COUNT) && counter->held);
+    if (flags & (FLAG(DO_COUNT) | BETWEEN(DO_OWE, DO_HOLD + 1))) {
+        counter->held += HAS(flags, DO_HOLD) - (HAS(flags, DO_COUNT) && counter->held);
+        counter->flags = (flags & KEPT_FLAGS) | (counter->held > 0) << SEEN_HOLDS_ONE |
+                         (counter->held > 1) << SEEN_HOLDS_MORE | (counter->owed > 0) << SEEN_OWES;
+    }
     int is_due = flags & (3 << DO_COUNT | FLAG(DO_PAY)) && counts[0] + counts[1] >= alarm_at;
     return (int)(flags & (RINGS | EARLY)) | (is_due ? RINGS : 0);
 }
@@ -96,9 +106,12 @@ static PyObject *set_rules(PyObject *Py_UNUSED(module), PyObject *table)
     memcpy(rules, PyBytes_AsString(table), size);
     rule_count = (int)(size / sizeof(Rule));
     memset(outcomes, 0xff, sizeof outcomes); /* no state is like that */
-    counted_codes = 0;
-    for (int i = 0; i < rule_count; i++)
-        counted_codes |= rules[i].codes;
+    counted_codes = codes_that_read_ids = 0;
+    for (const Rule *rule = rules; rule < rules + rule_count; rule++) {
+        counted_codes |= rule->codes;
+        if ((rule->when | rule->unless) & BETWEEN(SEEN_SAME_ID, SEEN_RAISED))
+            codes_that_read_ids |= rule->codes;
+    }
     Py_RETURN_NONE;
 }
 

@@ -70,7 +70,6 @@ def _describe_sampler(loader: dict[str, Any]) -> int:
     return stored_length(settings.get("sampler")) // size if is_plain else 0
 
 
-@stable_name
 class _TimedIterator(Generic[_Batch]):
     """One pass over a source of `iterate()`, which logs each `next()` as a fetch."""
 
@@ -111,7 +110,6 @@ def annotate_fetches(annotate: Callable[[bool], None] | None) -> None:
 _fetch = core.Probe(_next_batch, Event.FETCH, fetches=True)
 
 
-@stable_name
 class TimedSource(Generic[_Batch]):
     """What `iterate()` returns. It loops as often as its source, and has its attributes."""
 
