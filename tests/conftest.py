@@ -102,12 +102,15 @@ def cli(capfd, monkeypatch, tmp_path):
     def run(*arguments, exit_code=0):
         monkeypatch.setattr(sys, "argv", ["stepwatch", *map(str, arguments)])
         capfd.readouterr()
+        thresholds = gc.get_threshold()  # which the command sets for its whole process
         try:
             main()
         except SystemExit as ending:
             assert ending.code == exit_code, capfd.readouterr().err
         else:
             assert exit_code == 0
+        finally:
+            gc.set_threshold(*thresholds)
         out, err = capfd.readouterr()
         assert exit_code != 2 or (out, err.count("\n")) == ("", 1)
         return err if exit_code == 2 else out

@@ -13,6 +13,9 @@ from stepwatch.system.package import __version__
 from stepwatch.system.stderr import say
 
 _BAD_USAGE, _INTERRUPTED = 2, 130  # the exit statuses that shells use for those
+# New objects between two garbage collections. Most of a command's come from its imports and are
+# never garbage, yet searching them at Python's own pace takes a twentieth of a small report.
+_COLLECT_EVERY = 100_000
 # Each is a function in the module of its name, whose docstring begins with this sentence.
 _COMMANDS = {
     "run": "Run a training script, unchanged, and report where its time went.",
@@ -59,6 +62,7 @@ def stepwatch(context: click.Context) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(_COLLECT_EVERY)  # a script has an interpreter of its own
     atexit.register(gc.freeze)  # or Python searches all that was imported for garbage as it exits
     try:
         stepwatch.main(prog_name="stepwatch", standalone_mode=False)

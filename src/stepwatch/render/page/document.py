@@ -54,6 +54,7 @@ def document(title: str, status: str, parts: list[Part]) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        optimized=False,  # each template is used once
     )
     environment.globals["WAITING"] = WAITING
     environment.filters |= {
