@@ -12,11 +12,13 @@ import psutil
 from stepwatch.store.records import WindowSettings
 from stepwatch.system.units import count, counted, duration
 
-_MOST_BYTES_PER_S = 200e6  # that one thread's events come to
+_MOST_BYTES_PER_S = 1.5e9  # that events come to: twice what tiny operators give on a fast core
+_SLOW_BYTES_PER_S = 200e6  # above which growth within a step may well be a forward pass's tensors
 _FILE_PER_MEMORY = 0.9  # a trace's size, for each byte that Kineto takes while it records
 _READING_EVERY_NS = 100_000_000  # at most, since reading the heap's size holds up the allocator
 _READINGS_AT_EDGES = 64  # that are kept, which bounds the cost of their median
-_READINGS_BETWEEN = 4  # that are kept, so that a long step is judged by its latest growth
+_LATEST_RATES = 3  # by which slow growth within a step is judged
+_LASTING_RATES = 5  # that fast growth must last: a tick each, so longer than most forward passes
 _MIN_RATES_AT_EDGES = 3  # the fewest whose median ignores one jump
 _MIN_RATES_BETWEEN = 2  # one alone may be a tensor that has just been made
 
@@ -36,7 +38,10 @@ class WindowLimits:
         self.bytes_per_s: float | None = None  # of the last window
         self._start_ns = 0
         self._at_edges = deque[_Reading](maxlen=_READINGS_AT_EDGES)
-        self._between = deque[_Reading](maxlen=_READINGS_BETWEEN)
+        self._between = deque[_Reading](maxlen=_LASTING_RATES + 1)
+        # A small limit must not be passed before there are enough readings to see it coming.
+        soonest_ns = settings.max_window_mb * 1e6 / _MOST_BYTES_PER_S * 1e9
+        self._edge_every_ns = min(soonest_ns / _MIN_RATES_AT_EDGES, _READING_EVERY_NS)
 
     def begin(self, now_ns: int) -> None:
         self._start_ns = now_ns
@@ -60,13 +65,15 @@ class WindowLimits:
 
     def _growth_per_s(self, now_ns: int, steps: int) -> float:
         readings = self._at_edges if steps else self._between
-        if now_ns - readings[-1][0] >= _READING_EVERY_NS:
+        if now_ns - readings[-1][0] >= (self._edge_every_ns if steps else _READING_EVERY_NS):
             readings.append((now_ns, _bytes_in_use()))
         if len(rates := _rates(self._at_edges)) >= _MIN_RATES_AT_EDGES:
             return min(median(rates), _MOST_BYTES_PER_S)
         rates = _rates(self._between)
-        is_steady = len(rates) >= _MIN_RATES_BETWEEN and max(rates) <= _MOST_BYTES_PER_S
-        return min(rates) if is_steady else 0.0
+        latest = rates[-_LATEST_RATES:]
+        if len(latest) >= _MIN_RATES_BETWEEN and max(latest) <= _SLOW_BYTES_PER_S:
+            return min(latest)
+        return min(*rates, _MOST_BYTES_PER_S) if len(rates) == _LASTING_RATES else 0.0
 
 
 def _rates(readings: deque[_Reading]) -> list[float]:
