@@ -15,7 +15,7 @@ from stepwatch.system.units import count, counted, duration
 _MOST_BYTES_PER_S = 1.5e9  # that events come to: twice what tiny operators give on a fast core
 _SLOW_BYTES_PER_S = 200e6  # above which growth within a step may well be a forward pass's tensors
 _FILE_PER_MEMORY = 0.9  # a trace's size, for each byte that Kineto takes while it records
-_READING_EVERY_NS = 100_000_000  # at most, since reading the heap's size holds up the allocator
+_READING_EVERY_NS = 100_000_000  # unless a limit needs more: a reading holds up the allocator
 _READINGS_AT_EDGES = 64  # that are kept, which bounds the cost of their median
 _LATEST_RATES = 3  # by which slow growth within a step is judged
 _LASTING_RATES = 5  # that fast growth must last: a tick each, so longer than most forward passes
