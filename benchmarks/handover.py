@@ -14,9 +14,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import stepwatch
+from stepwatch.analysis.run.discovery import find_ranks
 from stepwatch.analysis.run.handover import handover_s
 from stepwatch.analysis.run.loop_data import gather_loop_data
-from stepwatch.analysis.run.rank_loops import find_ranks
 from stepwatch.analysis.run.resources import machine_slowness
 from stepwatch.store.reader import read_run
 

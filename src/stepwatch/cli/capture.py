@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from stepwatch.analysis.run.rank_loops import find_ranks
+from stepwatch.analysis.run.discovery import find_ranks
 from stepwatch.analysis.run.status import run_status
 from stepwatch.analysis.trace.totals import total_of
 from stepwatch.loading.folders import local_run_folder

@@ -9,6 +9,7 @@ from typing import Any
 from stepwatch.instrument import versions
 from stepwatch.instrument.import_hooks import when_imported
 from stepwatch.record import faults
+from stepwatch.record.native.uncompiled import uncompiled_wrapper
 
 AnyFunction = Callable[..., Any]
 Wrap = Callable[[Any], Any]  # from an attribute to what takes its place
@@ -62,6 +63,7 @@ class Patches:
 
         def wrap(original: AnyFunction) -> AnyFunction:
             @functools.wraps(original)
+            @uncompiled_wrapper
             def call(*args: Any, **kwargs: Any) -> Any:
                 hook(*args, **kwargs)
                 return original(*args, **kwargs)

@@ -15,29 +15,40 @@ from typing import TYPE_CHECKING, Any
 from stepwatch.capture.dispatcher import RunWindows, WindowDispatcher
 from stepwatch.capture.schedule import Action
 from stepwatch.capture.triggers import ScheduleFollower, ScheduleFunction
-from stepwatch.instrument import exits, trainer_stages, transformers
+from stepwatch.instrument import environments, exits, generation, trainer_stages, transformers
 from stepwatch.instrument.lightning import trainer as lightning_trainer
 from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.instrument.torch import distributed, loader_settings, training_loop
+from stepwatch.instrument.torch.model_watch import ModelWatch
 from stepwatch.instrument.torch.profiler import share_kineto
+from stepwatch.instrument.torch.weights import Weights
 from stepwatch.instrument.versions import is_too_old
 from stepwatch.record import facts, faults, identity
 from stepwatch.record.collector import Collector
 from stepwatch.record.lifecycle.environment import ChildEnvironment, inherited_launch_files
 from stepwatch.record.loader_worker import WorkerMeter
 from stepwatch.record.native.core import core
-from stepwatch.record.native.events import NO_SIGN_OF_A_LOOP, bits
+from stepwatch.record.native.events import NO_SIGN_OF_A_LOOP, NOTHING_FOR_A_HELPER, bits
 from stepwatch.record.recording import Recording
+from stepwatch.record.sampling.data_flow import forget_flows
 from stepwatch.record.steps.live_totals import Meter
+from stepwatch.record.steps.tokens import fetched_tokens
 from stepwatch.store.folder import read_launch
-from stepwatch.store.records import Launch, Outcome, Settings, WindowSettings
+from stepwatch.store.records import (
+    EnvironmentSteps,
+    Launch,
+    Outcome,
+    Settings,
+    Stage,
+    WindowSettings,
+)
 from stepwatch.system.unpatched import thread
 
 if TYPE_CHECKING:
     from stepwatch.capture.delivery import Handler
     from stepwatch.capture.recorder import Annotator
 
-_NOTHING_TO_RECORD = bits(*NO_SIGN_OF_A_LOOP)
+_NOTHING_TO_RECORD = bits(*NOTHING_FOR_A_HELPER)
 
 
 def _annotator(settings: WindowSettings) -> Callable[[], Annotator]:
@@ -68,7 +79,8 @@ class _Session:
         self._worker: WorkerMeter | None = None
         self._leaving = thread.RLock()
         self._environment = ChildEnvironment()
-        self._patches = Patches()
+        self._patches, self._model_watch = Patches(), ModelWatch()
+        self._write_generated: Callable[[], object] = int
 
     @property
     def collector(self) -> Collector:
@@ -85,15 +97,33 @@ class _Session:
             exits.install(self._patches, self._finish_all, self._before_exec)
         # First, so that these wrappers lie inside the others, and their times inside the phases.
         loader_settings.install(self._patches, self._become_a_worker)
-        training_loop.install(self._patches)
+        weights = Weights(self._begin_model)
+        training_loop.install(self._patches, weights)
+        for hook in (weights.install, self._model_watch.install):
+            self._patches.after_import("torch", hook)
+        environments.install(self._patches)
+        self._write_generated = generation.install(self._patches)
         distributed.install(self._patches)
-        trainer_stages.install(self._patches, lambda stage: self.collector.change_stage(stage))
+        trainer_stages.install(self._patches, self._change_stage)
         lightning_trainer.install(self._patches)
         transformers.install(self._patches)
         for name in ("get_threshold", "set_threshold"):
             self._patches.wrap_everywhere(gc, name, _with_usual_thresholds)
         self._patches.after_import("torch", self._device_timing)
         self._patches.after_import("torch", self._sharing_the_profiler)
+        if identity.may_be_helper():
+            core.ignore_until_awake(bits(*NOTHING_FOR_A_HELPER - NO_SIGN_OF_A_LOOP))
+
+    def _begin_model(self) -> None:
+        self._write_generated()
+        if any(counts := core.get_environment_counts()):
+            facts.add(EnvironmentSteps(core.now_ns(), *counts))
+        self._model_watch.begin_with_new_model()
+        fetched_tokens.begin_again()
+
+    def _change_stage(self, stage: Stage) -> None:
+        self._write_generated()
+        self.collector.change_stage(stage)
 
     def _sharing_the_profiler(self, patches: Patches, torch: ModuleType) -> None:
         share_kineto(self.windows.kineto, patches, torch)
@@ -108,11 +138,16 @@ class _Session:
         handler: Handler | None = None,
     ) -> RunWindows:
         self.collector.add(recording)
+        forget_flows()
+        fetched_tokens.begin_again()
+        if not recording.inherited or identity.is_script():
+            self.collector.sample_from_now()
         self.update_environment()
         return self.windows.add(recording, scheduled, handler)
 
     def finish(self, ending: list[Recording], outcome: Outcome, *, even_if_empty: bool) -> None:
         try:
+            self._write_generated()
             self.windows.finish(ending)
         finally:
             self.collector.finish(ending, outcome, even_if_empty=even_if_empty)
@@ -139,6 +174,7 @@ class _Session:
             self.collector.write_before_exec()
 
     def _become_a_worker(self, worker_id: int, worker_count: int, is_first: bool) -> WorkerMeter:
+        self._model_watch.retire()  # its transforms may be modules
         meter = self._worker = WorkerMeter(worker_id, worker_count, is_first, self._wake)
         if meter.is_kept or not self.is_idle_fork:
             meter.is_start_sampled = True
@@ -188,6 +224,8 @@ class _Session:
         self._collector.close()
         self._windows.restart_after_fork()
         self._collector = Collector()
+        core.ignore_until_awake(bits(*NOTHING_FOR_A_HELPER - NO_SIGN_OF_A_LOOP))
+        forget_flows()
         for each in inherited:
             recording = Recording(each.launch_file, each.settings, age_s=age_s)
             self._collector.add(recording)

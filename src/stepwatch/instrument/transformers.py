@@ -18,8 +18,9 @@ from stepwatch.record import facts, faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import Event
 from stepwatch.record.steps.batches import look_into
+from stepwatch.record.steps.tokens import TokenTally, fetched_tokens
 from stepwatch.store import rows
-from stepwatch.store.records import Note, Tokens
+from stepwatch.store.records import Note
 from stepwatch.system.attributes import defined, stored
 
 _CALLS = {
@@ -37,8 +38,13 @@ _IF_MISSING = {
     "_clip_grad_norm": None,
 }
 
-# Tokens are written once their batches are this share of those before, and so ever less often.
-_UNWRITTEN_SHARE = 1 / 4
+# TRL's online trainers make each batch inside `training_step`, where it would pass for forward.
+_CALLS_OF_TRL = {
+    "_generate_and_score_completions": (rows.OTHER, Event.PART),
+    "_generate_single_turn": (rows.ROLLOUT, Event.PART),  # which may ask vLLM, and not `generate`
+    "_calculate_rewards": (rows.OTHER, Event.PART),
+    "_get_per_token_logps_and_entropies": (rows.FORWARD, Event.PART),
+}
 
 _shared = Patches()  # for recordings and callbacks alike, since the order of the two matters
 _users: set[Patches] = set()
@@ -113,6 +119,7 @@ def _watch_stage(patches: Patches, name: str, trainer: Any) -> None:
         "prediction_step": (rows.FORWARD, Event.EXTRA_BATCH if trains else Event.BATCH)
     }
     if trains:
+        calls |= {name: call for name, call in _CALLS_OF_TRL.items() if hasattr(owner, name)}
         calls["_evaluate"] = rows.VALIDATION, Event.VALIDATE  # for an evaluate() of the user's own
         _count_tokens(patches, owner)
     else:
@@ -203,24 +210,16 @@ class _HandlerWithCallbacks:
 
 
 def _count_tokens(patches: Patches, owner: type) -> None:
-    """Count tokens by shapes, padding included. Reading a mask would wait for the device."""
-    batches = tokens = written = 0
-
-    def write() -> None:
-        nonlocal batches, tokens, written
-        if batches:
-            facts.add(Tokens(core.now_ns(), batches, tokens))
-        batches, tokens, written = 0, 0, written + batches
+    tally = TokenTally()
 
     @faults.guarded("counting tokens")
     def count(trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:
-        nonlocal batches, tokens
         held: Any = inputs if issubclass(type(inputs), dict) else look_into(inputs)
         ids = dict.get(held, "input_ids") if issubclass(type(held), dict) else None
         if type(array := look_into(ids)) is tuple:
-            batches, tokens = batches + 1, tokens + math.prod(array[0])
-            if batches > written * _UNWRITTEN_SHARE:
-                write()
+            tally.add(math.prod(array[0]))
 
     patches.before(owner, "training_step", count)
-    patches.on_undo(write)
+    patches.on_undo(tally.write)
+    fetched_tokens.is_counted_elsewhere = True
+    patches.on_undo(lambda: setattr(fetched_tokens, "is_counted_elsewhere", False))

@@ -13,6 +13,7 @@ from stepwatch.record.lifecycle.frozen_stacks import FrozenStackDumper
 from stepwatch.record.lifecycle.watchdog import Watchdog
 from stepwatch.record.memory.resources import ResourceSampler
 from stepwatch.record.native.core import core
+from stepwatch.record.native.events import Event
 from stepwatch.record.native.signals import signals
 from stepwatch.record.python_profilers import PythonProfilers
 from stepwatch.record.recording import Recording
@@ -30,7 +31,8 @@ _FULL_LOG_TIMEOUT_S = 5.0  # a loop's wait for room in the log, after which even
 class Collector:
     """Gathers events, spans, samples and resources for all of a process's recordings.
 
-    There is one while anything records. Its thread starts at the first span or event.
+    There is one while anything records. Its thread starts at the first span or event, or earlier
+    in a script that may have none.
     """
 
     def __init__(self) -> None:
@@ -39,7 +41,7 @@ class Collector:
         self._background = CollectorThread(
             self._tick, self._read_resources, self._finish_interrupted
         )
-        self._has_failed = self._samples_resources = False
+        self._has_failed = self._samples_resources = self._may_sample = False
         self._resources: ResourceSampler | None = None
         self._sampled_ns, self._open = 0, builtins.open
         self._notes: list[str] = []
@@ -135,14 +137,25 @@ class Collector:
         return core.now_ns()
 
     def _apply_settings(self) -> None:
-        self._profilers.fit(self.recordings, may_sample=self._training_thread_id is not None)
+        self._profilers.fit(self.recordings, may_sample=self._may_sample)
+
+    @faults.guarded("starting to record")
+    def sample_from_now(self) -> None:
+        """Sample this thread before any event, so that a run with no step has something to show."""
+        for recording in self.recordings:
+            recording.sampled_since_ns = recording.sampled_since_ns or core.now_ns()
+        core.mark_for(core.thread_number(), Event.WAKE, 0)
+        self._may_sample = True
+        self._apply_settings()
+        self._background.start()
 
     @faults.guarded("starting to record")
     def wake(self) -> None:
         """Start sampling and collecting. The core calls this at the first span or event."""
         self._samples_resources = not any(each.worker for each in self.recordings)
         self._training_thread_id = thread.get_native_id()
-        self._watchdog.start_ns = core.now_ns()
+        self._watchdog.start_ns, self._may_sample = core.now_ns(), True
+        self._profilers.begin_again()
         self._apply_settings()
         self._background.start(hurry=True)
 

@@ -30,6 +30,19 @@ def is_helper() -> bool:
     return getpid() != _first_process or bool(processes and processes.parent_process())
 
 
+def is_script() -> bool:
+    """Whether the program is the user's own, and no launcher, nor a helper that is starting."""
+    program = "".join(sys.argv[:1])
+    is_own = program == "-c" or (program.endswith(".py") and "-packages" not in program)
+    return is_own and not may_be_helper()
+
+
+def may_be_helper() -> bool:
+    """Whether it is one, or is importing the script on its way to becoming one."""
+    processes = sys.modules.get("multiprocessing.process")
+    return is_helper() or bool(processes and hasattr(processes.current_process(), "_inheriting"))
+
+
 def attempt() -> int:
     """How often a launcher has restarted the job."""
     counts = (

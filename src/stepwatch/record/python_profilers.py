@@ -52,6 +52,10 @@ class PythonProfilers:
             self._functions.stop()
         self.fit([], may_sample=False)
 
+    def begin_again(self) -> None:
+        if self._sampler:
+            self._sampler.begin_again()
+
     def count_fork(self) -> None:
         if self._sampler:
             self._sampler.count_fork()

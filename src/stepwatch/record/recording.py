@@ -13,6 +13,7 @@ from stepwatch.record.native.core import CORE_NAME, core
 from stepwatch.record.sampling.samples import Sample, SampleLog
 from stepwatch.record.spans.call_log import Call, CallLog
 from stepwatch.record.spans.profile_files import CallCounts, ProfileFiles
+from stepwatch.record.steps.model_updates import UpdateLog
 from stepwatch.record.steps.timeline import StepTimeline
 from stepwatch.record.writer_thread import WriterThread
 from stepwatch.store import records
@@ -27,6 +28,7 @@ _INTERVAL_SHARE_OF_AGE = 1 / 30
 # A young run's are not written at every reading, and a kill loses five minutes of them at most.
 _MIN_INTERVAL_NS, _MAX_INTERVAL_NS = 150_000_000, 300_000_000_000
 _MERGING_SHARE_OF_AGE = 1 / 5  # for the samples of workers and other threads
+_WORTH_KEEPING_NS = 10_000_000_000  # of samples with no loop, in case the process is killed
 _MAX_UNSENT = 4096  # records, so that memory stays flat in a process that never gets a file
 
 
@@ -53,6 +55,8 @@ class Recording:
         self._id = own_launch.owner if own_launch else this_process(self._started_at)
         self._timeline = StepTimeline(core.now_ns())
         self.totals, self.position = self._timeline.totals, self._timeline.position
+        self._updates, self._environment_counts = UpdateLog(), (0, 0)
+        self.sampled_since_ns: int | None = None  # if that was before any sign of a loop
         self._writer: WriterThread | None = None
         self._info: records.Process | None = None
         self._pending: list[Record] = []
@@ -76,6 +80,7 @@ class Recording:
         for sample in self._timeline.feed(events, wanted):
             self.samples.merge(sample)
         core.make_way()
+        self._updates.feed(events)
         self.samples.add_single(self._timeline.take_samples())
         if self._timeline.left_out_threads:
             self.add_note("Too many threads ran a loop. The latest ones are not covered.")
@@ -130,6 +135,7 @@ class Recording:
         rows = list(self._timeline.changes())
         core.make_way()
         self._add_rows(rows)
+        self._has_content |= now_ns - (self.sampled_since_ns or now_ns) > _WORTH_KEEPING_NS
         if self._is_worth_a_file(rows):
             if everything or self._is_due(self._summarised_ns, _INTERVAL_SHARE_OF_AGE, now_ns):
                 self._summarise(now_ns)
@@ -202,6 +208,10 @@ class Recording:
         if self._resources:
             self._pending.append(self._resources)
         self._spans, self._resources = {}, None
+        self._pending += self._updates.take()
+        if (counts := core.get_environment_counts()) != self._environment_counts:
+            self._environment_counts = counts
+            self._pending.append(records.EnvironmentSteps(now_ns, *counts))
         if self.settings.functions:
             self._pending += self._profiles.prepare(self._describe().rank)
 

@@ -18,9 +18,11 @@ PHASE_COLOURS: Final = {
     "gc": "#874b1c",
     "hooks": "#b9ffbb",
     "other": "#cacaca",
+    "rollout": "#a3005a",
+    "environment": "#1d3b2a",
 }
 NO_PHASE: Final = "#8a9bb0"
 
 
 def ink_on(phase: str) -> str:
-    return "#fff" if phase in ("backward", "compile", "gc") else "#000"
+    return "#fff" if phase in ("backward", "compile", "gc", "rollout", "environment") else "#000"

@@ -21,7 +21,14 @@ from stepwatch.store.folder import (
     runs_in,
 )
 from stepwatch.store.frozen import read_frozen
-from stepwatch.store.rows import DEVICE_ROW_COLUMNS, DEVICE_SLICE_COLUMNS, ROW, ROW_COLUMNS
+from stepwatch.store.rows import (
+    DEVICE_ROW_COLUMNS,
+    DEVICE_SLICE_COLUMNS,
+    PHASES,
+    PHASES_IN_FORMAT_1,
+    ROW,
+    ROW_COLUMNS,
+)
 from stepwatch.store.samples import SAMPLE_COLUMNS
 from stepwatch.system.errors import InputError
 
@@ -45,6 +52,12 @@ _LISTS = {
     records.SpanCalls: "span_calls",
     records.Suspension: "suspensions",
     records.BatchContents: "first_batches",
+    records.EnvironmentSteps: "environment_steps",
+    records.Generated: "generated",
+    records.ModelCalls: "model_calls",
+    records.DataFlow: "flows",
+    records.Model: "models",
+    records.ModelUpdates: "model_updates",
 }
 # The field that keeps only the latest record of each of these kinds.
 _LATEST = {
@@ -119,6 +132,13 @@ class StoredProcess:
     excerpts: list[records.Excerpt] = field(default_factory=list)
     span_calls: list[records.SpanCalls] = field(default_factory=list)
     suspensions: list[records.Suspension] = field(default_factory=list)
+    environment_steps: list[records.EnvironmentSteps] = field(default_factory=list)
+    generated: list[records.Generated] = field(default_factory=list)
+    model_calls: list[records.ModelCalls] = field(default_factory=list)
+    flows: list[records.DataFlow] = field(default_factory=list)
+    models: list[records.Model] = field(default_factory=list)
+    model_updates: list[records.ModelUpdates] = field(default_factory=list)
+    format: int = records.FORMAT_VERSION
     stall: records.Stall | None = None  # in which it was when it last wrote
     progress: records.Progress | None = None
     folder: Path = Path()
@@ -227,12 +247,13 @@ def read_on(
             content = memoryview(file.read())
     except OSError:
         return process, offset
-    end, unread_bytes = offset + len(content), 0
+    end, unread_bytes, version = offset + len(content), 0, records.FORMAT_VERSION
     if not offset:
         header_size = len(frames.FILE_HEADER)
         if bytes(content[: len(frames.MAGIC)]) != frames.MAGIC:
             return None, 0
-        check_version(path, int.from_bytes(content[len(frames.MAGIC) : header_size], "little"))
+        version = int.from_bytes(content[len(frames.MAGIC) : header_size], "little")
+        check_version(path, version)
         content = content[header_size:]
     try:
         for record in frames.decode(content):
@@ -240,6 +261,7 @@ def read_on(
                 _add(process, record)
             elif isinstance(record, records.Process):
                 process = StoredProcess(record, path.name, modified_at, folder=path.parent)
+                process.format = version
     except frames.TornFrameError as torn:
         unread_bytes = torn.unread_bytes
     if not process:
@@ -280,7 +302,8 @@ def _first_impossible(table: Table) -> int:
 
 def _add(process: StoredProcess, record: records.Record) -> None:
     if isinstance(record, records.Rows):
-        _thread(process, record.thread).put(record.first, record.packed)
+        packed = _widened(record.packed) if process.format == 1 else record.packed
+        _thread(process, record.thread).put(record.first, packed)
         process.end = None  # it has gone on, after an exec that failed
 
     elif isinstance(record, records.DeviceRows):
@@ -308,6 +331,14 @@ def _add(process: StoredProcess, record: records.Record) -> None:
             process.function_profiles.append(record)
     else:
         getattr(process, _LISTS[type(record)]).append(record)
+
+
+def _widened(packed: bytes) -> bytes:
+    """Rows of format 1, with no time in the phases that it lacks."""
+    added = len(PHASES) - PHASES_IN_FORMAT_1
+    width = ROW.size // 4 - added  # in words, of which the start takes two
+    words = np.frombuffer(packed, np.uint32, len(packed) // 4 // width * width).reshape(-1, width)
+    return np.insert(words, [2 + PHASES_IN_FORMAT_1] * added, 0, axis=1).tobytes()
 
 
 def _thread(process: StoredProcess, number: int) -> ThreadRows:

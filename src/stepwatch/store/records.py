@@ -7,7 +7,7 @@ from typing import Annotated, Final, Literal, get_args
 
 from msgspec import Meta, Struct
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 SANITY_CHECK: Final = "sanity_check"  # the name of that stage
 
 # The system counts CPU time in hundredths of a second, so a briefer interval gives no rate.
@@ -411,6 +411,88 @@ class BatchContents(Struct, frozen=True, array_like=True):
     size_bytes: Whole  # of tensors and numpy arrays
 
 
+class EnvironmentSteps(Struct, frozen=True, array_like=True):
+    """The calls of environments' `step` so far, and the transitions that those made."""
+
+    time_ns: Whole
+    calls: Whole
+    steps: Whole
+
+
+class Generated(Struct, array_like=True):
+    """The calls of `generate` that ended since the previous such record, added up."""
+
+    time_ns: Whole
+    calls: Whole = 0
+    uncached_calls: Whole = 0
+    sequences: Whole = 0
+    prompt_tokens: Whole = 0  # with padding
+    tokens: Whole = 0  # up to each sequence's end
+    prefill_ns: Whole = 0
+    decode_ns: Whole = 0
+    waiting_ns: Whole = 0  # the part of decoding that a sequence spent finished, on average
+
+
+class CallSite(Struct, array_like=True):
+    """The calls of a model from one place, with the mean size of their input. 0 is unknown."""
+
+    callers: list[tuple[str, Whole]]  # the user's files and lines, the outermost first
+    has_gradients: bool
+    takes_a_batch: bool  # as a loss function or a head does not, whose input has gradients
+    calls: Whole = 0
+    samples: Real = 0.0
+    tokens: Real = 0.0
+    takes_sequences: bool = False  # mostly, and not single tokens, as a decoder with a cache does
+
+
+class ModelCalls(Struct, frozen=True, array_like=True):
+    """What a loop with no loader has called so far. It replaces any with the same `since_ns`."""
+
+    since_ns: Whole
+    time_ns: Whole
+    backwards: Whole
+    sites: list[CallSite]
+    backward_callers: list[tuple[str, Whole]]
+
+
+class Statement(Struct, frozen=True, array_like=True):
+    """Which variables a statement uses. Each is a number, and negative if it outlives the call."""
+
+    line: Whole
+    last_line: Whole
+    reads: list[int]
+    writes: list[int]
+    receiver: int  # whose method it calls first, as `env` in `env.step(action)`, or 0
+    is_conditional: bool  # it may be passed over in a turn of its innermost loop
+
+
+class DataFlow(Struct, frozen=True, array_like=True):
+    """The statements of one of the user's functions that lead to the model, and its loops."""
+
+    file: str
+    line: Whole
+    name: str
+    statements: list[Statement]
+    loops: list[tuple[Whole, Whole]]  # their first and last lines
+
+
+class Model(Struct, frozen=True, array_like=True):
+    """An optimizer was built for weights that had none, or that have been set anew."""
+
+    time_ns: Whole
+    number: Whole
+    parameters: Whole
+    settings: dict[str, bool | int | float | str]  # the optimizer's
+
+
+class ModelUpdates(Struct, frozen=True, array_like=True):
+    """The first and the latest update of a `Model`."""
+
+    number: Whole
+    first_ns: Whole
+    last_ns: Whole
+
+
 Record = (
     Process
     | Rows
@@ -439,6 +521,12 @@ Record = (
     | DeviceSlices
     | Progress
     | BatchContents
+    | EnvironmentSteps
+    | Generated
+    | ModelCalls
+    | DataFlow
+    | Model
+    | ModelUpdates
 )
 
 # A frame's kind is its type's index here.

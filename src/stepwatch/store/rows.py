@@ -16,10 +16,14 @@ PHASES: Final = (
     "gc",
     "hooks",
     "other",
+    "rollout",
+    "environment",
 )
+PHASES_IN_FORMAT_1: Final = 11
 DATA, FORWARD, BACKWARD, OPTIMIZER, SYNC, VALIDATION, CHECKPOINT, COMPILE, GC, HOOKS, OTHER = range(
-    len(PHASES)
+    PHASES_IN_FORMAT_1
 )
+ROLLOUT, ENVIRONMENT = range(PHASES_IN_FORMAT_1, len(PHASES))
 END_OF_TIME_NS: Final = 2**62  # later than any time in a run, with room left to add to it
 
 
@@ -44,6 +48,9 @@ class RowFlag:
     EVALUATED_MID_STEP: Final = 1 << 15  # eval() and train() were called between fetch and backward
     OTHER_BATCH_USED: Final = 1 << 16  # another loader's batch was worked on before its fetch
     GUIDED: Final = 1 << 17  # a trainer said where its edges and phases are
+    ROLLED_OUT: Final = 1 << 18  # an environment was stepped, or `generate` was called
+    REQUEST: Final = 1 << 19  # begins with a call of the model, before any fetch or training
+    NEW_BLOCK: Final = 1 << 20  # and a `no_grad` block was entered just before that call
 
 
 # 32-bit floats keep seven digits, at any duration.
@@ -80,7 +87,7 @@ DEVICE_SLICE_COLUMNS: Final = [
 DEVICE_ROW_COLUMNS: Final = [
     ("start_ns", "<i8"),
     ("weight", "<f4"),  # how many steps it stands for; 0 for a stretch that is always timed
-    ("phase_ns", "<f4", (len(PHASES),)),
+    ("phase_ns", "<f4", (PHASES_IN_FORMAT_1,)),
     ("idle_ns", "<f4", (2,)),  # in data and in gc, the phases that queue no work
     ("host_ns", "<f4", (2,)),  # the host's time in those two
 ]

@@ -11,7 +11,7 @@ from rank_parts import LEAVE, LOOPBACK, RANK, kinds, torchrun
 from simulated_device import SimulatedDevice
 
 from stepwatch.analysis.ranks.summary import summarise_rank
-from stepwatch.analysis.run.rank_loops import find_ranks
+from stepwatch.analysis.run.discovery import find_ranks
 from stepwatch.instrument.versions import version_of
 from stepwatch.store.reader import read_run
 

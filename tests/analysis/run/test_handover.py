@@ -12,9 +12,9 @@ from loop_parts import Parts
 from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
+from stepwatch.analysis.run.discovery import find_ranks
 from stepwatch.analysis.run.handover import handover_s
 from stepwatch.analysis.run.loop_data import gather_loop_data
-from stepwatch.analysis.run.rank_loops import find_ranks
 from stepwatch.analysis.run.resources import USUAL_REFERENCE_S, machine_slowness
 from stepwatch.store.reader import read_run
 

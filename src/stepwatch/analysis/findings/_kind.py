@@ -28,8 +28,9 @@ class Cause(NamedTuple):
 class Check(Generic[_Source]):
     """How a kind is looked for in one type of source, with its row in the docs' tables.
 
-    The sources are a run's loop (`Ledger`), its ranks side by side (`RecordedJob`), their last
-    positions (`UnfinishedJob`), one trace (`TraceCosts`) and a job's traces (`TracedJob`).
+    The sources are a run's loop (`Ledger`), the set-up between its trainings (`Sweep`), its ranks
+    side by side (`RecordedJob`), their last positions (`UnfinishedJob`), one trace
+    (`TraceCosts`) and a job's traces (`TracedJob`).
     """
 
     source: type[_Source]

@@ -1,23 +1,29 @@
 """Runs the checks on each loop, and puts what they find into one verdict."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from stepwatch.analysis.findings import KINDS, findings_in, straggler
-from stepwatch.analysis.reports.no_finding import MIN_SAMPLES, all_is_well
+from stepwatch.analysis.reports.no_finding import MIN_SAMPLES, all_is_well, without_steps
 from stepwatch.analysis.run.ledger import Ledger
 from stepwatch.analysis.run.loop_data import LoopData
+from stepwatch.analysis.run.rank_loops import ProcessLoop
+from stepwatch.analysis.run.rollouts import split_in_words
+from stepwatch.analysis.run.trainings import Setup, Sweep
 from stepwatch.analysis.savings import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.schema.parts import Finding, FindingAction
+from stepwatch.store.rows import ENVIRONMENT
 from stepwatch.system.units import counted, duration
 
 _MIN_STEPS, _MIN_LOOP_S = 10, 0.5  # in less, the warm-up and one pause would decide the verdict
 _LONG_ENOUGH_S, _MIN_LONG_STEPS = 5.0, 3  # a few long steps say as much as many short ones
 _MIN_STEPLESS_SAMPLES = 2 * MIN_SAMPLES  # so that half of a loop with no steps can be a finding
 _MAX_SHORT_LOOPS = 32  # each needs a ledger, and more would say the same
+_OF_A_SWEEP = 0.8 * WORTH_A_FINDING  # less, as each training's warm-up is in the whole too
 _WELL_ABOVE = 1.25  # times the ranks' mean, from which one rank's figures are said to be its own
 _OFTEN_QUEUED = 0.15  # of the loop spent waiting for a core, from which the phases are inflated
 
@@ -30,14 +36,15 @@ class Diagnosis(NamedTuple):
     notes: list[str]
     is_judged: bool = False
     by_rank: Mapping[int, list[Finding]] = {}
+    by_loop: Sequence[tuple[ProcessLoop, list[Finding]]] = ()
 
 
-def diagnose(loops: list[LoopData]) -> Diagnosis:
+def diagnose(loops: list[LoopData], setups: Sequence[Setup] = ()) -> Diagnosis:
     ledgers = [Ledger(each) for each in _worth_judging(loops)]
     if not ledgers:
         steps = max((len(each.loop.step_s) for each in loops if each.has_steps), default=0)
         if not steps:
-            return Diagnosis("No step was found, so there is nothing to judge.", [], [])
+            return Diagnosis(without_steps(loops), [], [])
         wall_s = max(each.loop.wall_s for each in loops)
         verdict = (
             f"Too little data to name a cause: {counted(steps, 'step')} in {duration(wall_s)}."
@@ -46,15 +53,35 @@ def diagnose(loops: list[LoopData]) -> Diagnosis:
 
     notes: list[str] = []
     found = [(ledger, list(findings_in(ledger, notes))) for ledger in ledgers]
-    findings = in_order(_merged(found))
+    findings = _of_the_whole_run(found, loops, setups, notes)
     verdict = verdict_on(findings) if findings else all_is_well(ledgers)
+    if any(each.loop.trains or each.loop.phase_s[ENVIRONMENT] for each in loops):
+        phase_s = np.sum([each.paced_s for each in loops], axis=0)
+        wall_s = float(phase_s.sum()) + sum(each.total_s for each in setups)
+        verdict = f"{verdict} {split_in_words(phase_s, wall_s)}".rstrip()
     if notes and not findings:
         verdict = "Nothing to change was found, but not every check could be made."
     by_rank: dict[int, list[Finding]] = {}
     for ledger, own in found:
         by_rank.setdefault(ledger.data.process.info.rank, []).extend(in_order(own))
     notes = list(dict.fromkeys([*notes, *_notes(ledgers[0])]))
-    return Diagnosis(verdict, findings, notes, True, by_rank)
+    by_loop = [(ledger.data.source, in_order(own)) for ledger, own in found]
+    return Diagnosis(verdict, findings, notes, True, by_rank, by_loop)
+
+
+def _of_the_whole_run(
+    found: list[tuple[Ledger, list[Finding]]],
+    loops: list[LoopData],
+    setups: Sequence[Setup],
+    notes: list[str],
+) -> list[Finding]:
+    if len({each.source.training for each in loops}) == 1:
+        return in_order(_merged(found, 1.0))
+    loops_s, setup_s = sum(x.loop.wall_s for x in loops), sum(x.total_s for x in setups)
+    merged = _merged(found, loops_s / (loops_s + setup_s))
+    # What only a few trainings have stays with those.
+    kept = [x for x in merged if x.saving_share is None or x.saving_share >= _OF_A_SWEEP]
+    return in_order([*kept, *findings_in(Sweep(list(setups), loops_s + setup_s), notes)])
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
@@ -94,8 +121,8 @@ def _has_enough(data: LoopData) -> bool:
     )
 
 
-def _merged(found: list[tuple[Ledger, list[Finding]]]) -> Iterator[Finding]:
-    """A cause that several ranks or loops have is one finding."""
+def _merged(found: list[tuple[Ledger, list[Finding]]], in_loops: float) -> Iterator[Finding]:
+    """A cause that several ranks or loops have is one finding. The loops are a share of the run."""
     rank_s: dict[int, float] = {}
     alike: dict[tuple[object, ...], list[tuple[Ledger, Finding]]] = {}
     for ledger, findings in found:
@@ -110,7 +137,7 @@ def _merged(found: list[tuple[Ledger, list[Finding]]]) -> Iterator[Finding]:
             alike.setdefault((*key, seen[key]), []).append((ledger, each))
     for group in alike.values():
         ranks = {ledger.data.process.info.rank for ledger, _ in group}
-        wall_s = sum(rank_s[rank] for rank in ranks)
+        wall_s = sum(rank_s[rank] for rank in ranks) / in_loops
         worst, largest = max(group, key=lambda each: each[1].saving_share or 0)
         shares = {
             name: sum((getattr(x, name) or 0) * ledger.loop.wall_s for ledger, x in group) / wall_s

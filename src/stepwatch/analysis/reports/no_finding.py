@@ -7,13 +7,25 @@ import numpy as np
 
 from stepwatch.analysis.run.culprit import find_culprit
 from stepwatch.analysis.run.device.times import DeviceTimes
+from stepwatch.analysis.run.functions import MIN_RANKED_SAMPLES
 from stepwatch.analysis.run.ledger import Ledger
 from stepwatch.analysis.run.loop import BETWEEN_PASSES, MODEL_WORK, Mask
+from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.samples import share_bounds
 from stepwatch.analysis.run.span_places import PlacedSpan
 from stepwatch.analysis.savings import WORTH_A_FINDING
-from stepwatch.store.rows import BACKWARD, DATA, FORWARD, HOOKS, OPTIMIZER, OTHER, PHASES
-from stepwatch.system.units import listed
+from stepwatch.store.rows import (
+    BACKWARD,
+    DATA,
+    ENVIRONMENT,
+    FORWARD,
+    HOOKS,
+    OPTIMIZER,
+    OTHER,
+    PHASES,
+    ROLLOUT,
+)
+from stepwatch.system.units import duration, listed
 
 MIN_SAMPLES = 40  # to say anything of what a phase holds
 
@@ -28,6 +40,8 @@ _PHASE_NAMES = {
     DATA: "waiting for data",
     HOOKS: "the trainer's hooks",
     OTHER: "code between the steps",
+    ROLLOUT: "acting or generating",
+    ENVIRONMENT: "the environment",
 }
 
 
@@ -52,8 +66,27 @@ def all_is_well(ledgers: list[Ledger]) -> str:
     return _from_samples(ledger)
 
 
+def without_steps(loops: list[LoopData]) -> str:
+    """No cause can be named then, but where the time went can."""
+    text = "No step was found, so no cause is named."
+    if not (data := max(loops, key=lambda each: each.loop.wall_s, default=None)):
+        return text
+    text += f" The script ran for {duration(data.loop.wall_s)} after its imports."
+    samples = data.samples
+    if len(samples) >= MIN_RANKED_SAMPLES and (
+        culprit := find_culprit(samples, np.ones(len(samples), bool))
+    ):
+        text += f" {culprit.with_its_share}.{culprit.on_its_calls}"
+    return text
+
+
+def _model_work(ledger: Ledger) -> list[int]:
+    """Where nothing is learned, generating is the model's own work too."""
+    return MODEL_WORK if ledger.loop.trains else [*MODEL_WORK, ROLLOUT]
+
+
 def _from_phases(ledger: Ledger) -> str:
-    share = ledger.left_s[MODEL_WORK].sum() / ledger.steady_s
+    share = ledger.left_s[_model_work(ledger)].sum() / ledger.steady_s
     text = (
         f"No phase stands out: forward, backward and optimizer are {share:.0%} of the loop. "
         "There are too few stack samples to say whether all of that is the model's own work."
@@ -63,7 +96,7 @@ def _from_phases(ledger: Ledger) -> str:
             f" Before the backward pass, the largest span{'s are' if spans[1:] else ' is'} "
             f"{listed(spans[:_MAX_PARTS])}. Start with any that is not the model's."
         )
-    large = [x for x in _whole_phases(ledger, MODEL_WORK) if x.share >= WORTH_A_FINDING]
+    large = [x for x in _whole_phases(ledger, _model_work(ledger)) if x.share >= WORTH_A_FINDING]
     return f"{text} {_on_the_rest(large)}" if large else text
 
 
@@ -86,6 +119,7 @@ def _models_s(ledger: Ledger) -> float:
     samples = ledger.samples
     unsampled = [x for x in (BACKWARD, OPTIMIZER) if not samples.seconds(samples.in_phases(x))]
     seen_s = samples.seconds(ledger.activity.model) + float(ledger.left_s[unsampled].sum())
+    seen_s += 0 if ledger.loop.trains else float(ledger.left_s[ROLLOUT])
     for span in _spans_beside_the_model(ledger):
         seen_s -= max(
             0.0, span.total_s - samples.seconds(span.holds(samples) & ~ledger.activity.model)
@@ -109,7 +143,7 @@ def _rest(ledger: Ledger, count: int) -> Iterator[_Part]:
         return _Part(name, share, min(share_bounds(share, count)[1], phases_s / ledger.steady_s))
 
     sampled = [x for x in (FORWARD, OTHER) if samples.seconds(samples.in_phases(x))]
-    yield from _whole_phases(ledger, [BACKWARD, OPTIMIZER, *sampled])
+    yield from _whole_phases(ledger, [*set(_model_work(ledger)) - {FORWARD}, *sampled])
     trainers = rest & samples.where(lambda stack: stack.is_trainers_own)
     yield part("the trainer's own work on each batch, which larger ones shrink", trainers)
     rest &= ~trainers
@@ -156,7 +190,7 @@ def _on_a_device(device: DeviceTimes, ledger: Ledger) -> str:
         if device.queued_share < _NEARLY_ALL:
             return f"No cause was found. {queued}, and what it did in the rest is not known."
         return f"Nothing to change was found. {queued}, be it kernels or copies."
-    share = device.kernel_s[MODEL_WORK].sum() / ledger.steady_s
+    share = device.kernel_s[_model_work(ledger)].sum() / ledger.steady_s
     text = f"The run is bound by the model's own computation, which is {share:.0%} of the loop"
     text += " after its warm-up." if ledger.steady_s < _NO_WARMUP * ledger.loop.wall_s else "."
     if share < _BOUND:
@@ -164,10 +198,10 @@ def _on_a_device(device: DeviceTimes, ledger: Ledger) -> str:
     beside = device.kernel_s[BETWEEN_PASSES].sum() / ledger.steady_s
     if beside >= WORTH_A_FINDING:
         return f"{text} Kernels between the passes, as for clipping or metrics, are {beside:.0%}."
-    idle = float(ledger.idle_s[MODEL_WORK].sum()) / ledger.steady_s
+    idle = float(ledger.idle_s[_model_work(ledger)].sum()) / ledger.steady_s
     parts = [
         _Part("the GPU's idle time in the passes", idle, idle),
-        *_whole_phases(ledger, MODEL_WORK),
+        *_whole_phases(ledger, _model_work(ledger)),
     ]
     parts.sort(key=lambda each: -each.share)
     if parts[0].share < WORTH_A_FINDING and share >= _BOUND:

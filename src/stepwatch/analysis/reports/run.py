@@ -7,12 +7,14 @@ from stepwatch.analysis.findings.input import KIND as INPUT
 from stepwatch.analysis.reports.diagnosis import diagnose
 from stepwatch.analysis.reports.ranks import with_ranks
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
+from stepwatch.analysis.reports.trainings import summarise_trainings
 from stepwatch.analysis.run.bound import bound_of, critical_s
 from stepwatch.analysis.run.functions import hottest, hottest_in_workers
 from stepwatch.analysis.run.notes import collect_notes
 from stepwatch.analysis.run.phases import busy_share, mean_phases, summarise_phases
 from stepwatch.analysis.run.rank_loops import RankLoops
 from stepwatch.analysis.run.resources import summarise_resources
+from stepwatch.analysis.run.rollouts import environment_of, generation_of
 from stepwatch.analysis.run.spans import summarise_spans
 from stepwatch.analysis.run.status import run_status
 from stepwatch.analysis.run.steps import mean_or_none, mean_step_s, mean_steps, summarise_steps
@@ -32,9 +34,9 @@ def analyse(
     run, all_ranks, ranks, steady = analysis.run, analysis.all_ranks, analysis.ranks, analysis.paced
     trainers, devices, training_loops = analysis.trainers, analysis.devices, analysis.training_loops
     status = status or run_status(run, trainers)
-    functions, lines = hottest(training_loops, len(ranks.ranks))
+    functions, lines = hottest(training_loops, len(ranks.ranks), analysis.setups)
     worker_functions, worker_lines = hottest_in_workers([x.workers for x in training_loops])
-    diagnosis = diagnose(training_loops)
+    diagnosis = diagnose(training_loops, analysis.setups)
     notes = collect_notes(run, ranks, devices, status, all_ranks.outline if all_ranks else run)
     notes += diagnosis.notes
     count = max(1, len(ranks.ranks))
@@ -49,9 +51,10 @@ def analyse(
         parts_s = [each.critical_s for each in summaries]
     else:
         spans, measured = [each.spans for each in run.processes], trainers
-        phases = summarise_phases(ranks.ranks, devices)
+        phases = summarise_phases(ranks.ranks, devices, sum(x.total_s for x in analysis.setups))
         steps = summarise_steps(ranks.ranks, steady.ranks)
         parts_s = [critical_s(each.loop, each.device) for each in training_loops]
+    first_rank = ranks.ranks[0] if ranks.ranks else []
     inputs = [each for each in diagnosis.findings if each.kind == INPUT.name]
     report = RunReport(
         status=status,
@@ -63,6 +66,9 @@ def analyse(
         device_busy_share=busy_share(phases),
         steps=steps,
         phases=phases,
+        trainings=summarise_trainings(analysis, diagnosis),
+        environment=environment_of(first_rank),
+        generation=generation_of(first_rank),
         spans=summarise_spans(spans, devices),
         resources=summarise_resources(measured),
         verdict=diagnosis.verdict,

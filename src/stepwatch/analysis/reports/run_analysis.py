@@ -7,8 +7,10 @@ from typing import NamedTuple
 from stepwatch.analysis.ranks.job import RankComparison
 from stepwatch.analysis.ranks.summary import RankSummary, summarise_rank
 from stepwatch.analysis.run.device.times import DeviceTimes, device_times, on_devices
+from stepwatch.analysis.run.discovery import find_ranks
 from stepwatch.analysis.run.loop_data import LoopData, gather_loop_data
-from stepwatch.analysis.run.rank_loops import RankLoops, find_ranks
+from stepwatch.analysis.run.rank_loops import RankLoops
+from stepwatch.analysis.run.trainings import Setup, setups_between
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import SpanTotals
 
@@ -32,6 +34,10 @@ class RunAnalysis:
     @cached_property
     def ranks(self) -> RankLoops:
         return find_ranks(self.run.processes)
+
+    @cached_property
+    def setups(self) -> list[Setup]:
+        return setups_between(self.ranks, self.run.processes)
 
     @cached_property
     def steady(self) -> RankLoops:

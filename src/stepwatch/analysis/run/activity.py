@@ -11,12 +11,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from stepwatch.analysis.run.loop import Loop, Mask, has
+from stepwatch.analysis.run.loop import Loop, Mask
 from stepwatch.analysis.run.plain_code import LOGGING, is_logging, plain_code, tensor_work
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.records import Function
-from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, RowFlag
+from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 from stepwatch.store.samples import Trait
 
 # Part of every update, though they run outside the optimizer's step.
@@ -210,7 +210,7 @@ class Activity:
         """
         samples = self._samples
         forward = samples.in_phases(FORWARD)
-        if has(loop.step_flags, RowFlag.FETCHED).mean() > 0.5:
+        if loop.has_fetches:
             return forward & False, forward & False
         first = _extreme_lines(self._model_calls, min)
         last = _extreme_lines(self._training_calls, max)

@@ -1,7 +1,7 @@
 """The hottest functions and lines in each phase, and in loader workers."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +10,7 @@ from stepwatch.analysis.run.calls import TimedStacks, calls_in, seconds_of
 from stepwatch.analysis.run.loop import Mask
 from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.samples import Samples
+from stepwatch.analysis.run.trainings import Setup
 from stepwatch.analysis.run.workers import Workers
 from stepwatch.analysis.schema.parts import HotFunction, HotLine, WorkerFunction, WorkerLine
 from stepwatch.analysis.stacks import Frame, Stack
@@ -48,14 +49,17 @@ class _FunctionTimes:
 _ByFunction = defaultdict[Function, _FunctionTimes]
 
 
-def hottest(loops: list[LoopData], rank_count: int) -> tuple[list[HotFunction], list[HotLine]]:
-    if sum(len(each.samples) for each in loops) < MIN_RANKED_SAMPLES:
+def hottest(
+    loops: list[LoopData], rank_count: int, setups: Sequence[Setup] = ()
+) -> tuple[list[HotFunction], list[HotLine]]:
+    sampled = [*(each.samples for each in loops), *(each.samples for each in setups)]
+    if sum(map(len, sampled)) < MIN_RANKED_SAMPLES:
         return [], []
     tallies = defaultdict[str, _ByFunction](lambda: defaultdict(_FunctionTimes))
-    for each in loops:
-        for phase in np.unique(each.samples.phase).tolist():
-            _add(tallies[PHASES[phase]], each.samples, each.samples.phase == phase)
-    wall_s = sum(each.loop.wall_s for each in loops)
+    for samples in sampled:
+        for phase in np.unique(samples.phase).tolist():
+            _add(tallies[PHASES[phase]], samples, samples.phase == phase)
+    wall_s = sum(each.loop.wall_s for each in loops) + sum(each.total_s for each in setups)
     functions, lines = [], []
     for name, by_function in tallies.items():
         for function, tally in by_function.items():

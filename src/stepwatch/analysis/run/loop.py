@@ -2,22 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stepwatch.store.reader import Table
-from stepwatch.store.records import Suspension
+from stepwatch.store.records import CallSite, Model, Suspension
 from stepwatch.store.rows import (
     BACKWARD,
     CHECKPOINT,
     COMPILE,
     DATA,
+    ENVIRONMENT,
     FORWARD,
     HOOKS,
     OPTIMIZER,
     OTHER,
+    ROLLOUT,
     VALIDATION,
     RowFlag,
 )
@@ -26,7 +28,8 @@ Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 MODEL_WORK = [FORWARD, BACKWARD, OPTIMIZER]
-BETWEEN_PASSES = [DATA, HOOKS, OTHER]
+BETWEEN_PASSES = [DATA, HOOKS, OTHER, ENVIRONMENT]
+COLLECTING = [ROLLOUT, ENVIRONMENT]
 STEP_WORK = [DATA, *MODEL_WORK, OTHER]
 # In a run that trains, these phases of an evaluation batch are validation.
 _EVALUATION_WORK = [DATA, FORWARD, BACKWARD]
@@ -38,6 +41,7 @@ _TYPICAL_OF_FIRST = 20  # steps, which are near enough to the first to say how l
 _NONE = np.zeros(0, np.int64)
 _HOLDS_A_PAUSE = 0.99  # of a suspension's length, since a row's times are rounded
 _UNUSED_BATCH = 0.25  # of a typical batch's forward time, under which the loop did no work on it
+_LEAST_REQUESTS = 3  # fewer calls of a model are a check of it, and no loop
 _LONGEST_TYPICAL = 2  # times the typical time, beyond which a batch or step holds something else
 
 
@@ -54,6 +58,13 @@ def ratio(part: Floats, whole: Floats) -> Floats:
     return found
 
 
+class Acting(NamedTuple):
+    """The model's calls in rollouts, as far as they were watched."""
+
+    site: CallSite
+    calls_per_s: float | None  # of the loop's time
+
+
 @dataclass(frozen=True)
 class Loop:
     """One thread's training or inference loop: its time by phase, and columns for its steps."""
@@ -67,25 +78,41 @@ class Loop:
     step_flags: NDArray[np.uint32]
     step_samples: NDArray[np.int64]
     step_compiled: Mask
-    updates: int
-    checkpoints: int  # rows that hold any
-    validation_batches: int
-    validation_ns: tuple[NDArray[np.int64], NDArray[np.int64]]  # starts and ends
-    setup_batches: int  # read before the loop
-    unexplained_batches: int  # counted as validation only for want of a backward pass
-    stepless_training_s: float
-    batches_without_round: int
-    steps_with_validation: int
-    unbounded_s: float  # of a last evaluation that ran until recording ended
-    eval_is_forward: bool
-    trains: bool
-    is_marked: bool
+    updates: int = 0
+    checkpoints: int = 0  # rows that hold any
+    validation_batches: int = 0
+    validation_ns: tuple[NDArray[np.int64], NDArray[np.int64]] = (_NONE, _NONE)  # starts and ends
+    setup_batches: int = 0  # read before the loop
+    unexplained_batches: int = 0  # counted as validation only for want of a backward pass
+    stepless_training_s: float = 0.0
+    batches_without_round: int = 0
+    steps_with_validation: int = 0
+    unbounded_s: float = 0.0  # of a last evaluation that ran until recording ended
+    eval_is_forward: bool = False
+    trains: bool = False
+    is_marked: bool = False
     left_out_ns: tuple[NDArray[np.int64], NDArray[np.int64]] = (_NONE, _NONE)  # steps in windows
     earlier_steps: int = 0  # whose rows are not at hand
+    models: tuple[Model, ...] = ()  # that it trains together
+    updates_ns: tuple[int, int] | None = None  # the first and the last
+    # The samples whose stacks showed another phase than the hooks did: their times, and that phase.
+    rebooked: tuple[NDArray[np.int64], NDArray[np.int64]] = (_NONE, _NONE)
+    acting: Acting | None = None
+    tokens_per_step: float | None = None  # by the model's input, where there is no loader
+    fill_s: float = 0.0  # of rollouts and the environment, before the first update
 
     @property
     def wall_s(self) -> float:
         return float(self.phase_s.sum())
+
+    @property
+    def has_fetches(self) -> bool:
+        return len(self.step_flags) > 0 and has(self.step_flags, RowFlag.FETCHED).mean() > 0.5
+
+    @property
+    def serves_requests(self) -> bool:
+        """Whether its steps are calls of the model, or of `generate`, with no training."""
+        return not self.trains and bool(has(self.step_flags, RowFlag.REQUEST).any())
 
     def is_validating(self, times_ns: NDArray[np.int64]) -> Mask:
         return _lie_in(times_ns, *self.validation_ns, slack_ns=0)
@@ -140,13 +167,16 @@ def find_loop(
     flags = np.array(rows["flags"])
     trains = bool(has(flags, RowFlag.TRAINED).any())
     is_marked = bool(has(flags, RowFlag.MARKED).any())
+    batches = rows["batches"].astype(np.int64)
+    if not (trains or is_marked):
+        _take_requests_for_batches(flags, batches)
     bounds = _bounds(flags, trains, is_marked)
     if not bounds:
         return None
     before, rows, flags = rows[: bounds.start], rows[bounds], flags[bounds]
     phase_ns = np.array(rows["phase_ns"])
     suspended_ns = sum(_remove_suspension(each, rows["start_ns"], phase_ns) for each in suspensions)
-    batches = rows["batches"].astype(np.int64)
+    batches = batches[bounds]
     evaluation = has(flags, RowFlag.EVALUATION)
     is_unexplained = evaluation[-1] and not flags[-1] & (_EVALUATED | RowFlag.MARKED)
     if trains and is_unexplained and batches[-1] == 1:
@@ -223,6 +253,19 @@ def find_loop(
     )
 
 
+def _take_requests_for_batches(flags: NDArray[np.uint32], batches: NDArray[np.int64]) -> None:
+    """Where nothing was fetched, calls of the model are an inference loop's batches. In place."""
+    requests = has(flags, RowFlag.REQUEST)
+    if has(flags, RowFlag.EVALUATION).any():
+        return
+    if (generating := requests & has(flags, RowFlag.ROLLED_OUT)).any():
+        requests[: generating.argmax()] = False
+    elif requests.sum() < _LEAST_REQUESTS:
+        return
+    flags[requests] |= np.uint32(RowFlag.EVALUATION)
+    batches[requests] = 1
+
+
 def _remove_suspension(
     pause: Suspension, starts_ns: NDArray[np.int64], phase_ns: NDArray[Any]
 ) -> int:
@@ -255,7 +298,12 @@ def _first(mask: Mask) -> int | None:
 
 def _bounds(flags: NDArray[np.uint32], trains: bool, is_marked: bool) -> slice | None:
     """The loop's rows. Batches read before it, for a look or for statistics, are set-up."""
-    for kind in (RowFlag.STEP | RowFlag.MARKED, RowFlag.TRAINED, RowFlag.EVALUATION):
+    for kind in (
+        RowFlag.STEP | RowFlag.MARKED,
+        RowFlag.TRAINED,
+        RowFlag.EVALUATION,
+        RowFlag.ROLLED_OUT,
+    ):
         first = _first(has(flags, kind))
         if first is not None:
             break
@@ -264,7 +312,7 @@ def _bounds(flags: NDArray[np.uint32], trains: bool, is_marked: bool) -> slice |
     if trains or is_marked:
         leads = np.flatnonzero(has(flags[:first], RowFlag.LEAD))
         after_setup = int(leads[-1]) + 1 if len(leads) else 0
-        opening = RowFlag.FETCHED if not trains else _EVALUATED
+        opening = RowFlag.ROLLED_OUT | (_EVALUATED if trains else RowFlag.FETCHED | RowFlag.REQUEST)
         early = _first(has(flags[after_setup:first], opening))
         first = first if early is None else after_setup + early
     else:
@@ -309,7 +357,9 @@ def _unseen_start_ns(
 
     With no fetch, nothing marks its start, so it is taken to have been typical.
     """
-    if flags[0] & RowFlag.FETCHED or not (len(step_ns) and len(before)):
+    if flags[0] & (RowFlag.FETCHED | RowFlag.ROLLED_OUT | RowFlag.REQUEST) or not (
+        len(step_ns) and len(before)
+    ):
         return 0
     if not before["flags"][-1] & RowFlag.LEAD:
         return 0

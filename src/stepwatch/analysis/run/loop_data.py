@@ -30,6 +30,10 @@ class LoopData:
     ranks_on_host: int
 
     @property
+    def source(self) -> ProcessLoop:
+        return ProcessLoop(self.process, self.process.threads[self.thread], self.loop)
+
+    @property
     def host_s(self) -> Floats:
         """The host's time by phase, without its waiting for a device."""
         return self.device.host_s if self.device else self.loop.phase_s

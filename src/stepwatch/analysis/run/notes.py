@@ -7,7 +7,7 @@ from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Loop, has
 from stepwatch.analysis.run.rank_loops import RankLoops
 from stepwatch.analysis.schema.parts import Status
 from stepwatch.store.reader import StoredRun
-from stepwatch.store.rows import DATA, RowFlag
+from stepwatch.store.rows import DATA, ENVIRONMENT, RowFlag
 from stepwatch.system.units import counted, duration, listed
 
 _MOST_STEPS = 0.9  # where fewer were timed on the device, a note says that its times are scaled up
@@ -15,6 +15,7 @@ _MARK_STEPS = "call stepwatch.step() at the end of each step"
 _TIME_SOURCE = "wrap the source of batches in stepwatch.iterate()"
 _NOTICEABLE = 0.01  # of the loop, under which a doubtful stretch changes no figure that is read
 _MUCH_STEPLESS = 0.1  # of the loop in backward passes outside any step, which puts steps in doubt
+_MUCH_FILLING = 0.03  # of the loop, which a first rollout of many does not reach
 _FEW_VALIDATIONS = 3  # so many are plausible even in a run of very few steps
 _STRAY_BATCHES = 0.001  # of the steps, up to which a second loader's batch is a one-off
 
@@ -51,7 +52,7 @@ def _on_missing_steps(run: StoredRun, loops: list[Loop], status: Status) -> Iter
         yield "No step was found: the run ended before one was finished."
         return
     elif any("torch" in process.info.versions for process in run.processes):
-        cause = "no DataLoader batch, backward pass or optimizer step was seen"
+        cause = "no DataLoader batch, backward pass, optimizer step or loop over a model was seen"
     elif any(launch.in_process for launch in run.launches):
         cause = "torch was never imported"
     else:
@@ -84,7 +85,17 @@ def _on_steps(loop: Loop) -> Iterator[str]:
     unfetched = ~has(flags, RowFlag.FETCHED)
     # One step can lose its fetch to set-up that comes after it.
     fetches_in_closure = unfetched.all() and loop.phase_s[DATA] > _NOTICEABLE * loop.wall_s
-    if (unfetched.all() or unfetched.sum() > 1) and not fetches_in_closure:
+    if loop.serves_requests:
+        yield (
+            "No fetch or training was seen, so this is taken as an inference loop: each call of "
+            "the model or of generate() begins a step, whose time is a request's latency."
+        )
+    elif len(loop.rebooked[0]) and not loop.has_fetches:
+        yield (
+            "No fetch was seen, so stack samples divide the time between the passes into phases. "
+            f"To time batches exactly, {_TIME_SOURCE}."
+        )
+    elif (unfetched.all() or unfetched.sum() > 1) and not fetches_in_closure:
         which = "No fetch was seen" if unfetched.all() else "Some steps had no fetch to see"
         booked = "forward" if loop.trains else "other"
         yield (
@@ -106,6 +117,11 @@ def _on_steps(loop: Loop) -> Iterator[str]:
             "Work on single batches from a second loader counts as forward. If it is validation, "
             "call eval() before it, or fetch under no_grad()."
         )
+    if loop.phase_s[ENVIRONMENT] and loop.fill_s > _MUCH_FILLING * loop.wall_s:
+        yield (
+            f"Filling the buffer before the first update took {duration(loop.fill_s)}. That is in "
+            "the phases, and in the first step."
+        )
     if loop.is_marked:
         return
     if loop.batches_without_round:
@@ -126,7 +142,7 @@ def _on_steps(loop: Loop) -> Iterator[str]:
         )
     if has(flags, RowFlag.SHARED_FETCH).any():
         yield "Batches were fetched ahead in groups. A group's steps share its data time evenly."
-    if not loop.trains and not has(flags, RowFlag.GUIDED).any():
+    if not loop.trains and not has(flags, RowFlag.GUIDED | RowFlag.REQUEST).any():
         yield (
             "No backward pass or optimizer step was seen, so this is taken as an inference loop: "
             "each batch is a step, and all the work on it is forward."
@@ -154,6 +170,8 @@ def _on_ranks(ranks: RankLoops) -> Iterator[str]:
         yield "Several loops ran at once with no rank of their own. Each is counted as a rank."
     if restarts := max((each.process.info.attempt for each in ranks.loops), default=0):
         yield f"The job was restarted. The steps of its {restarts + 1:,} attempts are added up."
+    elif any(len({each.training for each in rank}) > 1 for rank in ranks.ranks):
+        yield "Several models were trained in turn. The loop has their steps, and the set-up between."
     elif any(len(rank) > 1 for rank in ranks.ranks):
         yield "Several loops ran one after another. Their steps are added up."
     if ranks.left_out:

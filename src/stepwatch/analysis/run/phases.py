@@ -8,16 +8,21 @@ from stepwatch.analysis.run.device.times import DeviceTimes
 from stepwatch.analysis.run.loop import Floats
 from stepwatch.analysis.run.rank_loops import Rank
 from stepwatch.analysis.schema.parts import Phase
-from stepwatch.store.rows import PHASES
+from stepwatch.store.rows import OTHER, PHASES
 
 _ON_DEVICE = ("device_s", "device_idle_s", "device_busy_s", "device_wait_s")  # as in `Phase`
 
 
-def summarise_phases(ranks: list[Rank], devices: list[DeviceTimes | None]) -> dict[str, Phase]:
+def summarise_phases(
+    ranks: list[Rank], devices: list[DeviceTimes | None], setup_s: float = 0.0
+) -> dict[str, Phase]:
+    """`setup_s` is all ranks' time between trainings, which counts as other."""
     count = max(1, len(ranks))
     loops = zip((each for rank in ranks for each in rank), devices, strict=True)
     total_s = sum(((times or each).loop.phase_s for each, times in loops), np.zeros(len(PHASES)))
     on_device = np.sum([_on_device(each) for each in devices or [None]], axis=0)
+    total_s[OTHER] += setup_s
+    on_device[_ON_DEVICE.index("device_s"), OTHER] += setup_s
     return _largest_first(total_s / count, on_device / count)
 
 

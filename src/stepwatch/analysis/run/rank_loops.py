@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Loop, find_loop, has
+from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Loop, has
 from stepwatch.store.reader import StoredProcess, ThreadRows
 from stepwatch.store.records import WindowRecord
 from stepwatch.store.rows import END_OF_TIME_NS, RowFlag
@@ -21,6 +21,11 @@ class ProcessLoop(NamedTuple):
     @property
     def thread_number(self) -> int:
         return next(key for key, rows in self.process.threads.items() if rows is self.thread)
+
+    @property
+    def training(self) -> tuple[object, ...]:
+        """The same for all loops that train one model, on any rank and in any attempt."""
+        return tuple(each.number for each in self.loop.models[:1])
 
     @property
     def started_at(self) -> float:
@@ -59,13 +64,7 @@ class RankLoops:
         return RankLoops(ranks, self.left_out)
 
 
-def find_ranks(processes: list[StoredProcess]) -> RankLoops:
-    found = [
-        ProcessLoop(process, thread, replace(loop, earlier_steps=thread.earlier_steps))
-        for process in processes
-        for thread in process.threads.values()
-        if (loop := _loop_of(process, thread))
-    ]
+def group_by_rank(found: list[ProcessLoop]) -> RankLoops:
     best = max(map(_precedence, found), default=None)
     chosen = [each for each in found if _precedence(each) == best]
     left_out = [each for each in found if _precedence(each) != best]
@@ -79,11 +78,6 @@ def find_ranks(processes: list[StoredProcess]) -> RankLoops:
         else:  # it ran alongside, without a process group to give it a rank
             same_number.append([each])
     return RankLoops([rank for number in sorted(by_number) for rank in by_number[number]], left_out)
-
-
-def _loop_of(process: StoredProcess, thread: ThreadRows) -> Loop | None:
-    ended = process.end is not None and process.end.outcome == "complete"
-    return find_loop(thread.rows, ended_normally=ended, suspensions=process.suspensions)
 
 
 def _precedence(each: ProcessLoop) -> tuple[bool, bool, bool]:

@@ -58,7 +58,8 @@ def _precedence(thread: ThreadRows) -> tuple[bool, int]:
 
 def _step_rows(rows: Table) -> NDArray[np.intp]:
     kinds = (
-        has(rows["flags"], flag) for flag in (RowFlag.MARKED, RowFlag.STEP, RowFlag.EVALUATION)
+        has(rows["flags"], flag)
+        for flag in (RowFlag.MARKED, RowFlag.STEP, RowFlag.EVALUATION, RowFlag.REQUEST)
     )
     return np.flatnonzero(next((each for each in kinds if each.any()), []))
 

@@ -13,7 +13,7 @@ from stepwatch.analysis.run.library_loops import with_library_loops
 from stepwatch.analysis.run.loop import Floats, Loop, Mask
 from stepwatch.analysis.run.rank_loops import ProcessLoop
 from stepwatch.analysis.stacks import Stack, StackTree
-from stepwatch.store.reader import Table
+from stepwatch.store.reader import StoredProcess, Table
 from stepwatch.store.records import Stacks
 from stepwatch.store.rows import PHASES
 from stepwatch.store.samples import State
@@ -56,6 +56,20 @@ class Samples:
             span=np.where(rows["span"] < len(tree.names), rows["span"], 0),
             span_names=tree.names,
         )
+
+    @classmethod
+    def joined(cls, parts: "list[Samples]") -> "Samples":
+        """One after another, without their spans."""
+        firsts = np.cumsum([0, *(len(each.stacks) for each in parts)])
+        columns = {
+            name: np.concatenate([getattr(each, name) for each in parts])
+            for name in ("weight_s", "state", "phase", "step", "time_ns")
+        }
+        stack = np.concatenate(
+            [each.stack + first for each, first in zip(parts, firsts, strict=False)]
+        )
+        stacks = [stack for each in parts for stack in each.stacks]
+        return cls(stacks, stack, span=np.zeros(len(stack), np.uint16), span_names=[""], **columns)
 
     def __len__(self) -> int:
         return len(self.stack)
@@ -126,9 +140,27 @@ def loop_samples(source: ProcessLoop, loop: Loop) -> Samples:
     samples.stacks = with_library_loops(samples.stacks)
     validating = loop.is_validating(samples.time_ns)
     samples.phase = loop.as_reported(samples.phase, validating)
+    samples.phase = _rebooked(samples, *loop.rebooked)
     samples.step = np.where(validating, -1, loop.step_at(samples.time_ns))
     samples.scale_to(loop.phase_s)
     return samples
+
+
+def _rebooked(
+    samples: Samples, times_ns: NDArray[np.int64], phases: NDArray[np.int64]
+) -> NDArray[np.uint8]:
+    if not len(times_ns):
+        return samples.phase
+    at = np.minimum(np.searchsorted(times_ns, samples.time_ns), len(times_ns) - 1)
+    return np.where(times_ns[at] == samples.time_ns, phases[at], samples.phase).astype(np.uint8)
+
+
+def thread_samples(process: StoredProcess, thread: int, since_ns: int, until_ns: int) -> Samples:
+    """One thread's samples between two moments, with the phases and weights that were recorded."""
+    rows = process.samples
+    is_own = (rows["thread"] == thread) & (rows["phase"] < len(PHASES))
+    is_inside = (rows["time_ns"] >= since_ns) & (rows["time_ns"] <= until_ns)
+    return Samples.of(rows[is_own & is_inside], process.stacks)
 
 
 def share_bounds(share: float, count: int) -> tuple[float, float]:

@@ -7,8 +7,10 @@ from typing import Final
 import numpy as np
 
 from stepwatch.analysis.run.loop import Loop
-from stepwatch.analysis.run.rank_loops import Rank
+from stepwatch.analysis.run.rank_loops import ProcessLoop, Rank
+from stepwatch.analysis.run.rollouts import generation_of
 from stepwatch.analysis.schema.parts import Steps
+from stepwatch.store.rows import ROLLOUT
 
 _MAX_WARMUP_STEPS = 10  # steps that stay slow for longer are the run's own pace
 _SLOW_WHEN_WARMING_UP = 1.5  # times the typical step, which ordinary noise stays under
@@ -65,14 +67,35 @@ def mean_steps(each: list[Steps]) -> Steps:
         samples_per_s=mean_or_none(steps.samples_per_s for steps in each),
         tokens_per_s=mean_or_none(steps.tokens_per_s for steps in each),
         validation_batches=mean_count(steps.validation_batches for steps in each),
+        p99_s=mean_or_none(steps.p99_s for steps in each),
     )
 
 
 def _tokens_per_step(rank: Rank) -> float | None:
-    counts = [each for loop in rank for each in loop.process.tokens]
-    if not counts or any(each.loop.is_marked for each in rank):
+    known = [(x, len(each.loop.step_s)) for each in rank if (x := _tokens_in_a_step(each))]
+    steps = sum(count for _, count in known)
+    if not steps or steps < _MOSTLY_SIZED * sum(len(each.loop.step_s) for each in rank):
         return None
-    return sum(each.tokens for each in counts) / max(1, sum(each.batches for each in counts))
+    return sum(tokens * count for tokens, count in known) / steps
+
+
+def _tokens_in_a_step(each: ProcessLoop) -> float | None:
+    """Those that it takes in; or in a loop that only generates, those that it gives."""
+    loop = each.loop
+    if loop.is_marked or not len(loop.step_s):
+        return None
+    if not loop.trains and (generation := generation_of([each])):
+        rate = generation.tokens_per_s or 0
+        return (generation.tokens or rate * float(loop.phase_s[ROLLOUT])) / len(loop.step_s)
+    since_ns = int(loop.step_start_ns[0])
+    counts = [
+        x
+        for x in each.process.tokens
+        if each.process.trainer or since_ns <= x.time_ns <= loop.end_ns
+    ]
+    if not counts:
+        return loop.tokens_per_step
+    return sum(x.tokens for x in counts) / max(1, sum(x.batches for x in counts))
 
 
 def _steps_of(loops: list[Loop], undisturbed: list[Loop], tokens: float | None) -> Steps:
@@ -80,9 +103,9 @@ def _steps_of(loops: list[Loop], undisturbed: list[Loop], tokens: float | None) 
     typical_s = np.concatenate([loop.step_s[count:] for loop, count in warming])
     samples = np.concatenate([loop.step_samples[count:] for loop, count in warming])
     compiled = np.concatenate([loop.step_compiled[count:] for loop, count in warming])
-    median_s = p95_s = samples_per_s = tokens_per_s = None
+    median_s = p95_s = p99_s = samples_per_s = tokens_per_s = None
     if len(typical_s):
-        median_s, p95_s = map(float, np.percentile(typical_s, [50, 95]))
+        median_s, p95_s, p99_s = map(float, np.percentile(typical_s, [50, 95, 99]))
         counted = (samples > 0) & ~compiled
         if (samples > 0).mean() >= _MOSTLY_SIZED and typical_s[counted].sum() > 0:
             samples_per_s = float(samples[counted].sum() / typical_s[counted].sum())
@@ -99,4 +122,5 @@ def _steps_of(loops: list[Loop], undisturbed: list[Loop], tokens: float | None) 
         samples_per_s=samples_per_s,
         tokens_per_s=tokens_per_s,
         validation_batches=sum(loop.validation_batches for loop in loops),
+        p99_s=p99_s,
     )

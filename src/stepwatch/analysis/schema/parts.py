@@ -25,6 +25,7 @@ class Steps(Struct, frozen=True):
     samples_per_s: float | None
     tokens_per_s: float | None
     validation_batches: int | float
+    p99_s: float | None = None
 
 
 class Phase(Struct, frozen=True):
@@ -129,6 +130,43 @@ class Finding(Struct, frozen=True):
     def __hash__(self) -> int:
         """msgspec's own would fail on the list."""
         return hash((self.kind, self.rank, self.where, self.evidence))
+
+
+class Training(Struct, frozen=True):
+    """One model, or a few that are trained together, of those that a run trains in turn."""
+
+    steps: int
+    median_s: float | None
+    loop_s: float
+    parameters: int | None  # that its optimizers update
+    p95_s: float | None
+    samples_per_s: float | None
+    setup_s: float | None  # since the training before it
+    settings: dict[str, bool | int | float | str]
+    findings: list[Finding]  # with shares of its own loop
+
+
+class Environment(Struct, frozen=True):
+    """How fast one rank steps its environments."""
+
+    steps: int | None  # transitions. Not counted in a hand-written environment
+    steps_per_s: float | None  # of the loop's time. In a hand-written one, the model's actions
+    at_once: float | None  # environments in one call
+    fill_s: float  # of acting and stepping, before the first update
+
+
+class Generation(Struct, frozen=True):
+    """What one rank generates. Of a hand-written decoder, only the rate and the cache are known."""
+
+    tokens_per_s: float | None  # of the time spent generating
+    at_once: float | None  # sequences in one call
+    uses_cache: bool
+    calls: int | None = None
+    tokens: int | None = None  # up to each sequence's end
+    prompt_tokens: int | None = None  # with padding
+    prefill_s: float | None = None
+    decode_s: float | None = None
+    waiting_s: float | None = None  # of decoding, for which a sequence had finished, on average
 
 
 class HotFunction(Struct, frozen=True):

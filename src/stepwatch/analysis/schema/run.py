@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from stepwatch.analysis.schema.parts import (
     Bound,
+    Environment,
     Finding,
+    Generation,
     HotFunction,
     HotLine,
     Phase,
@@ -16,6 +18,7 @@ from stepwatch.analysis.schema.parts import (
     SpanSummary,
     Status,
     Steps,
+    Training,
     Where,
     WorkerFunction,
     WorkerLine,
@@ -123,6 +126,9 @@ class RunReport(Struct, frozen=True, kw_only=True):
     device_busy_share: float | None = None
     steps: Steps
     phases: dict[str, Phase]
+    trainings: list[Training] = []
+    environment: Environment | None = None
+    generation: Generation | None = None
     spans: list[SpanSummary]
     resources: Resources | None
     verdict: str

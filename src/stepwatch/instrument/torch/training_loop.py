@@ -10,6 +10,7 @@ from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.instrument.torch import checkpoints
 from stepwatch.instrument.torch.compile_events import before_compiling, compiling
 from stepwatch.instrument.torch.dynamo import optimizer_hooks
+from stepwatch.instrument.torch.weights import Weights
 from stepwatch.record import faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import RAISED, Event
@@ -18,10 +19,14 @@ from stepwatch.record.steps.sources import open_iterator
 from stepwatch.system.attributes import stored
 
 
-def install(patches: Patches) -> None:
+def install(patches: Patches, weights: Weights) -> None:
     gc.callbacks.append(core.on_gc)
     patches.on_undo(lambda: gc.callbacks.remove(core.on_gc) if core.on_gc in gc.callbacks else None)
-    for hook in (_fetching, _backward, _optimizers, _grad_scaler, _modes):
+
+    def optimizers(patches: Patches, torch: ModuleType) -> None:
+        _optimizers(patches, torch, weights)
+
+    for hook in (_fetching, _backward, optimizers, _grad_scaler, _modes):
         patches.after_import("torch", hook)
     patches.after_import("torch._dynamo", compiling)
     checkpoints.install(patches)
@@ -71,6 +76,7 @@ def _fetching(patches: Patches, torch: ModuleType) -> None:
     core.set_hook("in_function_mode", torch._C._is_torch_function_mode_enabled)
     core.set_hook("grad_enabled", torch.is_grad_enabled)
     patches.on_undo(lambda: core.set_hook("grad_enabled", None))
+    patches.on_undo(lambda: core.set_hook("on_batch", None))
     patches.wrap(loading.DataLoader, "__iter__", wrap_iter)
     patches.wrap(loading._BaseDataLoaderIter, "__next__", wrap_next)
     before_compiling(patches, lambda: patches.wrap(loading._BaseDataLoaderIter, "__next__", front))
@@ -104,17 +110,18 @@ def _is_closure(value: object) -> bool:
     return callable(value) and not issubclass(type(value), type | sys.modules["torch"].nn.Module)
 
 
-def _optimizers(patches: Patches, torch: ModuleType) -> None:
+def _optimizers(patches: Patches, torch: ModuleType, weights: Weights) -> None:
     module = sys.modules["torch.optim.optimizer"]
     is_compiling = torch.compiler.is_dynamo_compiling
 
     def wrap_setup(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)
         @uncompiled_wrapper
-        def __init__(*args: Any, **kwargs: Any) -> None:
-            original(*args, **kwargs)
+        def __init__(optimizer: object, /, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
             if not is_compiling():
-                core.mark(Event.SETUP)
+                weights.note(optimizer)
+                core.mark(Event.SETUP, id(optimizer))
 
         return __init__
 

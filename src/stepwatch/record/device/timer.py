@@ -11,7 +11,15 @@ from stepwatch.record.accelerator import Accelerator, initialised_check
 from stepwatch.record.device.pace import DevicePace
 from stepwatch.record.device.slices import Edge, Slicer
 from stepwatch.record.native.core import core
-from stepwatch.record.native.events import CODE_COUNT, IN_BACKWARD, RAISED, Event, Guide, bits
+from stepwatch.record.native.events import (
+    CODE_COUNT,
+    IN_BACKWARD,
+    OF_ENVIRONMENTS,
+    RAISED,
+    Event,
+    Guide,
+    bits,
+)
 from stepwatch.record.native.uncompiled import uncompiled
 from stepwatch.record.steps.counting import counts
 from stepwatch.record.steps.definition import TURNS_TO_A_BATCH, UPDATE_ENDS
@@ -28,15 +36,21 @@ _RARE = (
     Event.STAGE,
     Event.VALIDATE,
     Event.VALIDATE_END,
+    Event.GENERATE,
 )
 _ON_THE_MODELS_STREAM = (Event.BACKWARD, Event.OPTIMIZER, Event.BATCH, Event.EXTRA_BATCH)
 # They are logged for the training thread, which is blocked meanwhile.
 _ON_AUTOGRADS_THREAD = (Event.SYNC, Event.COMPILE, Event.COMPILE_END)
 # The events at which the pace may change.
-_BETWEEN_STEPS = frozenset({*TURNS_TO_A_BATCH, *UPDATE_ENDS, Event.STEP})
+_BETWEEN_STEPS = frozenset(
+    {*TURNS_TO_A_BATCH, *UPDATE_ENDS, Event.STEP, Event.BACKWARD, Event.MODEL}
+)
+_OTHER_BATCHES = (Event.FETCH, Event.MODEL)
 _WHILE_SKIPPING = bits(*_BETWEEN_STEPS, Event.FETCH_END, *_RARE)
 _WHILE_DORMANT = bits(Event.ITERATE, Event.SETUP, Event.TRAIN_MODE, Event.STAGE)
-_WHILE_TIMING = bits(*range(CODE_COUNT)) & ~bits(Event.BATCH_SIZE)
+# An environment's steps are too many to mark, and the host has waited for the action before each.
+_UNMARKED = (Event.BATCH_SIZE, Event.WEIGHTS, Event.BY_BACKWARD, Event.WAKE, *OF_ENVIRONMENTS)
+_WHILE_TIMING = bits(*range(CODE_COUNT)) & ~bits(*_UNMARKED)
 
 _EDGES_BEFORE_DORMANT = 1000  # a script that will use a device has started it long before
 _MAX_UNREAD = 512  # bounds the events that we hold, where the host runs far ahead
@@ -103,6 +117,8 @@ class DeviceTimer:
                 return
             if code in (Event.GC, Event.GC_END) and not detail:
                 return  # the youngest generation is collected often, in less time than a mark takes
+            if code == Event.MODEL and counts().backwards > self._origin.backwards:
+                return  # it begins a step only in a loop that does not train
             self._follow(code, time_ns, detail)
             if (self._is_open or self._pace.is_timing) and (device := self._find(time_ns)):
                 with device.selected():
@@ -142,7 +158,7 @@ class DeviceTimer:
         if ended and (is_fetch or ended > now.shared - before.shared):
             self._at_step = now
             self._pace.start_step(time_ns, now.steps_since(self._origin))
-        elif code == (Event.FETCH if self._guide == Guide.NOBODY else Event.EXTRA_BATCH) or (
+        elif code in (_OTHER_BATCHES if self._guide == Guide.NOBODY else (Event.EXTRA_BATCH,)) or (
             code == Event.OPTIMIZER_END and now.updates - before.updates > _UPDATES_IN_A_STEP
         ):
             self._pace.start_other_batch(time_ns)

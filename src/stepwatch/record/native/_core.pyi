@@ -46,6 +46,18 @@ class Probe:
 class MethodProbe(Probe):
     """Binds as a function does. Dynamo would call it without `self`, and so must not meet it."""
 
+class EnvironmentProbe(MethodProbe):
+    """Logs no call inside another of its kind. With `fetches`, it counts the transitions."""
+
+class ModelProbe(Probe):
+    """For `__call__`. It logs `code` and calls `on_model_call`, unless another probe is running.
+
+    Only a call of the instance passes it: the attribute is the function itself. The twin has none.
+    """
+
+class BlockProbe(Probe):
+    """For `__enter__`. It adds 1 to the next `ModelProbe`'s detail. The twin has none."""
+
 @overload
 def span(name: str, *, sync: bool = False) -> Span:
     """Return the span in `span_cache`, or else what the `make_span` hook gives."""
@@ -142,6 +154,10 @@ def set_hook(
         "tensor_type",  # whose instances' shapes are read directly, unless:
         "in_function_mode",  # () -> bool
         "look_into",  # (value) for any other part of a batch; see batches.py
+        "on_batch",  # (batch) after each fetch
+        "on_backward",  # () before each backward pass that accumulates gradients
+        "on_model_call",  # (args[, kwargs]) from a ModelProbe
+        "array_type",  # whose instances are rewards of several environments
     ],
     hook: Callable[..., Any] | None,
     /,
@@ -178,6 +194,9 @@ def skip_measuring(iterator_id: int, full_batches: int = ..., /) -> None:
 
     Reading a shape costs a microsecond or more. Only the latest call counts.
     """
+
+def get_environment_counts() -> tuple[int, int]:
+    """The calls and the transitions that `EnvironmentProbe`s have counted since `start()`."""
 
 def thread_number() -> int: ...
 def thread_tags() -> dict[int, tuple[int, str | None]]:

@@ -51,15 +51,25 @@ class Event:
 
     SYNC: Final = 34  # waiting for other ranks
     SYNC_END: Final = 35
+    ENVIRONMENT: Final = 36  # its `step`. The end's detail is the number of transitions
+    ENVIRONMENT_END: Final = 37
+    RESET: Final = 38  # an environment's
+    RESET_END: Final = 39
+    GENERATE: Final = 40
+    GENERATE_END: Final = 41
 
     # These have no duration.
     STEP: Final = 48
-    SETUP: Final = 49  # an optimizer was built
+    SETUP: Final = 49  # an optimizer was built. Detail: its id
     EVAL_MODE: Final = 50
     TRAIN_MODE: Final = 51
     BATCH_SIZE: Final = 52  # detail: twice the loader's batch size, plus 1 if all are that size
     DROPPED: Final = 53  # detail: the id of an iterator that no longer exists
     STAGE: Final = 54  # a trainer's loop may begin, or has ended. Detail: a Guide
+    MODEL: Final = 55  # a module is called from outside any other. Detail: its id, plus NEW_BLOCK
+    WEIGHTS: Final = 56  # before SETUP. Detail: twice the number of its `Model`, plus 1 if new
+    BY_BACKWARD: Final = 57  # detail: whether, with no fetch, each backward pass has its own batch
+    WAKE: Final = 58  # there is something to sample, though no loop has shown itself
 
 
 class Guide:
@@ -69,7 +79,7 @@ class Guide:
 
 
 FIRST_INSTANT: Final = Event.STEP
-CODE_COUNT: Final = Event.STAGE + 1
+CODE_COUNT: Final = Event.WAKE + 1
 ENDS_OF_BACKWARD: Final = (Event.BACKWARD_END, Event.GRAD_END)
 # The core relies on each end's code being the next after its call's.
 END_OF: Final = {code: code + 1 for code in range(0, FIRST_INSTANT, 2)}
@@ -81,6 +91,12 @@ _BESIDE_LOOPS = (Event.CHECKPOINT, Event.STOP_WORKERS, Event.STALL, Event.SYNC)
 NO_SIGN_OF_A_LOOP: Final = frozenset(
     {*_BESIDE_LOOPS, *(END_OF[code] for code in _BESIDE_LOOPS), Event.DROPPED}
 )
+
+OF_ENVIRONMENTS: Final = frozenset(
+    {Event.ENVIRONMENT, Event.ENVIRONMENT_END, Event.RESET, Event.RESET_END}
+)
+# A helper that only steps environments, or calls modules to transform data, has no loop to record.
+NOTHING_FOR_A_HELPER: Final = NO_SIGN_OF_A_LOOP | OF_ENVIRONMENTS | {Event.MODEL, Event.WAKE}
 
 PHASE_OF: Final = {
     Event.ITERATE: rows.DATA,
@@ -96,6 +112,9 @@ PHASE_OF: Final = {
     Event.STOP_WORKERS: rows.DATA,
     Event.STALL: rows.OTHER,
     Event.SYNC: rows.SYNC,
+    Event.ENVIRONMENT: rows.ENVIRONMENT,
+    Event.RESET: rows.ENVIRONMENT,
+    Event.GENERATE: rows.ROLLOUT,
 }
 
 ALL_THREADS: Final = -1  # the thread of a collection, which stops them all
@@ -103,6 +122,7 @@ RAISED: Final = -1  # the detail of a call that ended in an exception
 
 # The detail of a SYNC that lasts until its backward pass ends, and of a COMPILE within one.
 IN_BACKWARD: Final = 1
+NEW_BLOCK: Final = 1  # in the detail of MODEL: a `no_grad` block was entered since the last
 UNKNOWN_SIZE: Final = -2  # the detail of BATCH_SIZE for a loader that does not state one
 
 # The detail of a fetch that gave a batch.

@@ -1,11 +1,13 @@
 /* The Python functions that the core calls, and whether it records. */
 enum {
     MAKE_SPAN, ON_WAKE, ON_FULL, ON_EDGE, GRAD_ENABLED, WRAP_CLOSURE, CLOCK,
-    ON_STEP, ON_SPAN, SOON, TENSOR_TYPE, IN_FUNCTION_MODE, LOOK_INTO, HOOK_COUNT
+    ON_STEP, ON_SPAN, SOON, TENSOR_TYPE, IN_FUNCTION_MODE, LOOK_INTO,
+    ON_BATCH, ON_BACKWARD, ON_MODEL_CALL, ARRAY_TYPE, HOOK_COUNT
 };
 static const char *const hook_names[HOOK_COUNT] = {
     "make_span", "on_wake", "on_full", "on_edge", "grad_enabled", "wrap_closure", "clock",
     "on_step", "on_span", "soon", "tensor_type", "in_function_mode", "look_into",
+    "on_batch", "on_backward", "on_model_call", "array_type",
 };
 static PyObject *hooks[HOOK_COUNT];
 

@@ -115,6 +115,8 @@ static int64_t describe_fetch(PyObject *iterator, PyObject *batch)
         detail |= enabled == Py_False;
         Py_XDECREF(enabled);
     }
+    if (hooks[ON_BATCH] && !PyErr_Occurred())
+        call_python(hooks[ON_BATCH], batch, NULL, NULL);
     return detail;
 }
 
@@ -152,6 +154,8 @@ static PyObject *probe_call(PyObject *self, PyObject *args, PyObject *keywords)
     int code = is_false ? probe->code_if_false : probe->code;
     PyObject *subject = probe->fetches && Py_SIZE(args) > 0 ? PyTuple_GetItem(args, 0) : NULL;
     PyObject *result = NULL;
+    if (code == backward_code && call_hook(ON_BACKWARD, NULL, NULL, NULL) < 0)
+        return NULL;
     if (log_event_of(thread, code, (intptr_t)subject) == 0) {
         thread->inside |= bit;
         if (probe->code == backward_code)
@@ -286,16 +290,22 @@ static PyType_Spec method_probe_spec = {
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_METHOD_DESCRIPTOR, method_probe_slots,
 };
 
+#include "loop_probes.h"
+
 static int add_probe_types(PyObject *module)
 {
-    PyObject *types = PyImport_ImportModule("types"), *plain = NULL, *method = NULL;
+    PyType_Spec *methods[] = {&method_probe_spec, &environment_probe_spec, &model_probe_spec,
+                              &block_probe_spec};
+    PyObject *types = PyImport_ImportModule("types"), *plain = NULL;
     int ready = types && (method_type = PyObject_GetAttrString(types, "MethodType")) &&
                 (plain = PyType_FromSpec(&probe_spec)) &&
-                (method = PyType_FromSpecWithBases(&method_probe_spec, plain)) &&
-                PyModule_AddType(module, (PyTypeObject *)plain) == 0 &&
-                PyModule_AddType(module, (PyTypeObject *)method) == 0;
+                PyModule_AddType(module, (PyTypeObject *)plain) == 0;
+    for (size_t i = 0; ready && i < sizeof methods / sizeof *methods; i++) {
+        PyObject *method = PyType_FromSpecWithBases(methods[i], plain);
+        ready = method && PyModule_AddType(module, (PyTypeObject *)method) == 0;
+        Py_XDECREF(method);
+    }
     Py_XDECREF(types);
     Py_XDECREF(plain);
-    Py_XDECREF(method);
     return ready ? 0 : -1;
 }

@@ -26,7 +26,7 @@ typedef struct Thread {
     unsigned long ident;
     int32_t number;
     uint64_t inside; /* a bit for the code of each probe that is running */
-    int in_edge_hook;
+    int in_edge_hook, entered_block;
     Counter counter;
     int64_t changed_ns;
     Py_ssize_t depth, capacity;

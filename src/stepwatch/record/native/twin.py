@@ -24,6 +24,7 @@ _LOG_FULL, _MAX_CALLS = 65536, 16384
 _LOG_LIMIT = 4 * _LOG_FULL
 _BATCH_DEPTH = 3
 _BATCH_BREADTH = 8
+_IN_ENVIRONMENT = 1 << 63
 
 span_cache: dict[str, Any] = {}
 
@@ -38,6 +39,8 @@ set_rules, get_counts, set_alarm = _counter.set_rules, _counter.get_counts, _cou
 _hooks: dict[str, Any] = dict.fromkeys(
     ("make_span", "on_wake", "on_full", "on_edge", "grad_enabled", "wrap_closure", "clock")
 ) | dict.fromkeys(("on_step", "on_span", "soon", "tensor_type", "in_function_mode", "look_into"))
+_hooks |= dict.fromkeys(("on_batch", "on_backward", "on_model_call", "array_type"))
+_environment_counts, _backward_code = [0, 0], -1
 _now: Callable[[], int] = time.perf_counter_ns
 _recording = _awake = False
 _edge_codes = _ignored_codes = _optimizer_code = _gc_code = _lost_events = _shortest_call_ns = 0
@@ -277,6 +280,7 @@ def _describe_fetch(iterator_id: int, batch: object) -> int:
     skipped_id, fetched, full_batches = _unmeasured
     measures = iterator_id != skipped_id or not 0 < next(fetched) < full_batches
     no_grad = BATCH_NO_GRAD if _call_hook("grad_enabled") is False else 0
+    _call_hook("on_batch", batch)
     return (_describe_batch(batch, _BATCH_DEPTH) if measures or _edge_codes else 0) << 1 | no_grad
 
 
@@ -326,6 +330,8 @@ class Probe:
             return self.__wrapped__(*args, **kwargs)
         code = code_if_false if kwargs.get(keyword) is False else code
         subject = id(args[0]) if fetches and args else 0
+        if code == _backward_code:
+            _call_hook("on_backward")
         try:
             mark(code, subject)
             thread.inside |= bit
@@ -345,6 +351,44 @@ class MethodProbe(Probe):
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+
+class EnvironmentProbe(MethodProbe):
+    """A probe on an environment's `step` or `reset`, of which only the outermost is logged."""
+
+    @uncompiled_wrapper
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        code, counts, *_ = self._probe_settings
+        thread, detail = _this_thread(), RAISED
+        if not _recording or thread.inside & _IN_ENVIRONMENT:
+            return self.__wrapped__(*args, **kwargs)
+        try:
+            mark(code)
+            thread.inside |= _IN_ENVIRONMENT
+            result, detail = self.__wrapped__(*args, **kwargs), 0
+            if counts:
+                _environment_counts[0] += 1
+                _environment_counts[1] += _count_transitions(result)
+            return result
+        finally:
+            thread.inside &= ~_IN_ENVIRONMENT
+            mark(END_OF[code], detail)
+
+    __call__._torchdynamo_disable = True  # type: ignore[attr-defined]
+
+
+@uncompiled
+def _count_transitions(result: Any) -> int:
+    rewards = result[1] if type(result) is tuple and len(result) > 1 else None
+    if type(rewards) is list:
+        return len(rewards) or 1
+    is_array = type(rewards) is _hooks["array_type"] or type(rewards) is _hooks["tensor_type"]
+    seen = _hooks["look_into"](rewards) if is_array else None
+    return (seen[0][0] if seen and seen[0] else 1) or 1
+
+
+def get_environment_counts() -> tuple[int, ...]:
+    return tuple(_environment_counts)
 
 
 def now_ns() -> int:
@@ -368,8 +412,8 @@ def make_way() -> bool:
 
 
 def set_codes(optimizer: int, gc: int, backward: int, /) -> None:
-    global _optimizer_code, _gc_code
-    _optimizer_code, _gc_code = optimizer, gc
+    global _optimizer_code, _gc_code, _backward_code
+    _optimizer_code, _gc_code, _backward_code = optimizer, gc, backward
 
 
 def watch_edges(code_bits: int, /) -> None:
@@ -406,6 +450,7 @@ def start() -> None:
         thread.stack, thread.open, thread.inside = [], {}, 0
         thread.counter = _counter.ThreadCounter()
     _counter.forget_unfinished()
+    _environment_counts[:] = 0, 0
     drain_spans()
     drain_calls(0)
     drain_events()

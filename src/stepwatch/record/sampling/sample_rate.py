@@ -45,6 +45,12 @@ class SampleRate:
         self._is_fixed = hz is not None
         self.period_ns = 1e9 / hz if hz else self.period_ns
 
+    def begin_again(self) -> None:
+        """Count the run's age from now, since imports and set-up are no part of its loop."""
+        self._started_s, self._credit_ns = self._clock(), _CREDIT_NS
+        if not self._is_fixed:
+            self.period_ns = 1e9 / _YOUNG_HZ
+
     def count_fork(self) -> None:
         """Charge a fork to the credit, so that a loop that keeps forking is sampled less."""
         self._credit_ns -= _FORK_NS

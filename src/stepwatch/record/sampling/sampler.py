@@ -50,6 +50,9 @@ class StackSampler:
         self._turn = 0
         self._source.next_turn()
 
+    def begin_again(self) -> None:
+        self._rate.begin_again()
+
     def count_fork(self) -> None:
         self._rate.count_fork()
 

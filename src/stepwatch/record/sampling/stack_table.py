@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from stepwatch.record.accelerator import initialised_check
 from stepwatch.record.native.core import core
 from stepwatch.record.sampling.code_facts import callee_at, describe_function, line_at
+from stepwatch.record.sampling.data_flow import note_flow
 from stepwatch.store.records import Function, Stacks, storable
 from stepwatch.store.samples import COPYING_CALLS, NODE, READING_CALLS
 
@@ -118,6 +119,8 @@ class StackTable:
             described = self._describe(key)
             place = described and self._place(key, offset, described)
             if described and place:
+                if described.function.name == "_wrapped_call_impl":
+                    self._note_callers(packed[at + _FRAME.size :])
                 is_ended = described.is_last
                 if described.function.package != "stepwatch":
                     child = self._child(0 if described.is_first else node, described, place)
@@ -128,6 +131,14 @@ class StackTable:
                 self._stacks[packed[at:]] = node, is_ended
                 self._remembered_bytes += len(packed) - at
         return node
+
+    def _note_callers(self, outer: bytes) -> None:
+        """Record the data flow of the user's functions that lead to the outermost module."""
+        callers = {key: x for key, _ in _FRAME.iter_unpack(outer) if (x := self._describe(key))}
+        if not any(each.function.name == "_wrapped_call_impl" for each in callers.values()):
+            for key, each in callers.items():
+                if not each.function.package and (found := self._codes.get(key)):
+                    note_flow(*found)
 
     def _child(self, parent: int, described: _Described, place: tuple[int, int]) -> int:
         """The node of a frame under its parent, or 0 if it is new and the table is full."""

@@ -1,11 +1,15 @@
 """Looks into a batch that is no plain tensor or container, and runs none of the script's code."""
 
+import math
 import sys
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
+from itertools import chain, islice
 from typing import Any, cast
 
 from stepwatch.record import faults
 from stepwatch.system.attributes import defined, stored
+
+_DEPTH, _BREADTH = 3, 8  # of the containers that are looked into, as in the core
 
 
 @faults.guarded("measuring batches")
@@ -19,8 +23,41 @@ def look_into(value: object) -> tuple[Any, bool] | dict[Any, Any] | None:
     attributes = stored(value)
     if "shape" in attributes:
         return attributes["shape"], False
+    if type(graphs := graphs_in(attributes)) is int:
+        return (graphs,), False
     data = attributes.get("data")
     return data if issubclass(type(data), dict) else None
+
+
+def graphs_in(attributes: dict[str, Any]) -> object:
+    """The number of graphs in a batch of PyTorch Geometric's, whose arrays count nodes."""
+    store = attributes.get("_store", attributes.get("_global_store"))
+    return attributes.get("_num_graphs", stored(store).get("_num_graphs"))
+
+
+def first_tensor(batch: object, depth: int = _DEPTH) -> Any:
+    """A batch's `input_ids`, or else the first tensor in it. None if it holds none."""
+    kind = type(batch)
+    if issubclass(kind, sys.modules["torch"].Tensor):
+        return batch
+    parts: Iterable[object] = ()
+    if issubclass(kind, tuple | list):
+        parts = (tuple if issubclass(kind, tuple) else list).__iter__(cast(Any, batch))
+    elif issubclass(
+        type(held := batch if issubclass(kind, dict) else stored(batch).get("data")), dict
+    ):
+        parts = chain([dict.get(cast(Any, held), "input_ids")], dict.values(cast(Any, held)))
+    found = (first_tensor(each, depth - 1) for each in islice(parts, _BREADTH if depth else 0))
+    return next((each for each in found if each is not None), None)
+
+
+def tokens_in(tensor: Any) -> int:
+    """Its size if it looks like token ids, padding included: whole numbers in rows. Otherwise 0."""
+    torch, seen = sys.modules["torch"], tensor is not None and shape_of_tensor(tensor)
+    if not seen or len(seen[0]) != 2:
+        return 0
+    with torch._C.DisableTorchFunction():
+        return math.prod(seen[0]) * (torch.Tensor.dtype.__get__(tensor) in (torch.long, torch.int))
 
 
 def stored_length(source: object) -> int:

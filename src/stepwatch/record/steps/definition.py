@@ -8,6 +8,7 @@ A step is one training batch consumed, with its fetch and all that follows until
    optimizers work on it. Batches that are zipped from several loaders are one.
 4. Batches that are fetched together or ahead are a step each.
 5. With no fetch, a step is one turn of the optimizers: it lasts until one of them steps again.
+6. But where one line runs backward pass after backward pass, each has its own batch, and is a step.
 
 Windows and the device timer must know at once, on the training thread, so the core counts by
 `LIVE_RULES`. The report can wait to see what a batch was for: stepper.py holds batches until then,
@@ -91,7 +92,8 @@ NO_GRAD = Seen.ODD  # at the end of a fetch
     ACCUMULATES,  # held batches get a backward pass each, with no optimizer between them
     REUSES_BATCHES,  # one batch gets several rounds of work
     FETCHES_TOGETHER,  # several batches at a time, which are a step each
-) = (UNFINISHED << 1 + index for index in range(29))
+    BY_BACKWARD,  # point 6 applies
+) = (UNFINISHED << 1 + index for index in range(30))
 
 _INSIDE_A_CALL = IN_BATCH | IN_FETCH | IN_BACKWARD | IN_CLOSURE
 _OF_THE_STEP = UNFINISHED | HAS_BATCH | AWAITS_UPDATE | HAS_UPDATED
@@ -225,6 +227,16 @@ _BACKWARD_PASSES = [
         for batch in (HAS_BATCH, SOURCE_OPEN, Seen.HOLDS_ONE)
     ),
     Rule(_BACKWARD_END, clears=GOT_ONE),
+    Rule((Event.BY_BACKWARD,), clears=BY_BACKWARD),
+    Rule((Event.BY_BACKWARD,), Seen.NONZERO, sets=BY_BACKWARD),
+    *_only(
+        [
+            Rule(_BACKWARD, HAS_GRADIENTS, sets=END_STEP | Do.RING_EARLY),
+            Rule(_BACKWARD_END, unless=Seen.RAISED, sets=UNFINISHED),
+        ],
+        when=BY_BACKWARD | BY_WORK,
+        unless=HAS_BATCH | Seen.HOLDS_ONE,
+    ),
     Rule(_BACKWARD_END, UNFINISHED | ACCUMULATES | BY_WORK | Seen.HOLDS_MORE, sets=END_STEP),
 ]
 

@@ -54,11 +54,11 @@ class Rules:
         done = 0
         for index, sample in samples_before(self.unplaced, events):
             if index * EVENT.size > done:
-                self.segmenter.feed(EVENT.iter_unpack(events[done : index * EVENT.size]))
+                self.segmenter.feed_packed(events[done : index * EVENT.size])
             self.segmenter.place(sample)
             done = index * EVENT.size
             core.make_way()
-        self.segmenter.feed(EVENT.iter_unpack(events[done:]))
+        self.segmenter.feed_packed(events[done:])
         return self.stepper.take_rows()
 
     @property

@@ -22,6 +22,7 @@ class Hint:
     UPDATED_LATE: Final = 1 << 28  # and was not skipped
     NEW_OPTIMIZER: Final = 1 << 29
     LEFT: Final = 1 << 30  # the work on its batch is over
+    OWN_BATCH: Final = 1 << 31  # with no fetch, its backward pass shows that it is a step
 
 
 @dataclass(slots=True, eq=False)

@@ -2,9 +2,11 @@
 
 Time inside a hooked call belongs to that call's phase. Time between calls is a gap, and is
 named by what surrounds it: forward if it follows a fetch or leads to a backward pass,
-validation if it lies between `eval()` and `train()`, and otherwise other.
+rollout if it leads to an environment's step, validation if it lies between `eval()` and `train()`,
+and otherwise other.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Final
 
@@ -13,10 +15,13 @@ from stepwatch.record.native.events import (
     BATCH_NO_GRAD,
     BATCH_SIZE_SHIFT,
     CALL_OF,
+    CODE_AT,
     CODE_COUNT,
     END_OF,
     ENDS_OF_BACKWARD,
+    EVENT,
     FIRST_INSTANT,
+    NEW_BLOCK,
     PHASE_OF,
     RAISED,
     Event,
@@ -25,7 +30,7 @@ from stepwatch.record.sampling.samples import Sample
 from stepwatch.record.steps.definition import UPDATE_BEGINS
 from stepwatch.record.steps.segment import Hint, LoaderIteration, Segment
 from stepwatch.store import rows
-from stepwatch.store.rows import FORWARD, OTHER, RowFlag
+from stepwatch.store.rows import FORWARD, OTHER, ROLLOUT, RowFlag
 
 # Slots after the phases, for time whose segment is not known yet.
 _GAP = len(rows.PHASES)
@@ -40,8 +45,9 @@ _HELD_BY = {
 }
 _OUTERMOST_PHASE = list(map((PHASE_OF | _HELD_BY).get, range(CODE_COUNT)))
 
-# Whatever runs inside these is part of them, except for collections and compiling.
+# Whatever runs inside these is part of them, except for the calls that follow.
 _SEALED = frozenset({rows.DATA, rows.CHECKPOINT, rows.COMPILE, _HELD_COMPILE})
+_INTERRUPTING = frozenset({Event.GC, Event.COMPILE, Event.ENVIRONMENT})
 # An optimizer that raises logs no end. These show that the loop has moved on.
 _AFTER_OPTIMIZER = frozenset({Event.ITERATE, Event.FETCH, Event.BACKWARD})
 
@@ -49,6 +55,9 @@ _AFTER_OPTIMIZER = frozenset({Event.ITERATE, Event.FETCH, Event.BACKWARD})
 _MAX_PASSES, _MAX_GAP_SAMPLES = 64, 4096
 _AT_ONCE_NS = 1_000_000  # between two calls, this leaves room for a few lines and no real work
 _OLDEST_GENERATION = 2
+_MAX_MODULES = 256  # in one request, since a loop may build a new one for each call
+# From four steps of an environment in a row, adding up their columns is the faster way.
+_STEPPING = re.compile(b"(?:%s){4,}" % re.escape(bytes([Event.ENVIRONMENT, Event.ENVIRONMENT_END])))
 
 
 class Segmenter:
@@ -70,6 +79,10 @@ class Segmenter:
         self._eval_mode = self._evaluating = False
         self._gap_at_gc_ns: float | None = None
         self._gap_samples: list[Sample] = []
+        self._may_serve = lead  # until there is a fetch or training, calls of the model are steps
+        self._modules: set[int] = set()  # that the request in progress has called
+        self._request_gap = FORWARD  # the phase of the time until the next one
+        self._by_backward = False
 
         handlers: dict[int, Callable[[int], None]] = {
             Event.ITERATE: self._begin_pass,
@@ -82,7 +95,7 @@ class Segmenter:
             **dict.fromkeys(UPDATE_BEGINS, self._begin_optimizer),
             Event.OPTIMIZER_END: self._end_optimizer,
             Event.SCALER_END: self._end_scaler,
-            Event.CHECKPOINT: self._begin_checkpoint,
+            Event.CHECKPOINT: self._settle_as_it_stands,
             Event.COMPILE: self._leave_lead,
             Event.GC: self._begin_gc,
             Event.STEP: self._mark,
@@ -90,8 +103,29 @@ class Segmenter:
             Event.EVAL_MODE: self._enter_eval_mode,
             Event.TRAIN_MODE: self._enter_train_mode,
             Event.DROPPED: self._drop_pass,
+            Event.ENVIRONMENT: self._begin_environment,
+            Event.RESET: self._begin_reset,
+            Event.GENERATE: self._begin_generating,
+            Event.MODEL: self._call_model,
+            Event.WEIGHTS: self._note_weights,
+            Event.BY_BACKWARD: self._count_by_backward,
         }
         self._handlers = list(map(handlers.get, range(CODE_COUNT)))
+
+    def feed_packed(self, events: bytes) -> None:
+        """As `feed`. A rollout's events are too many to take one by one, and so are added up."""
+        done = 0
+        for run in _STEPPING.finditer(events[CODE_AT :: EVENT.size]):
+            start, end = (run.start() + 2) * EVENT.size, run.end() * EVENT.size
+            self.feed(EVENT.iter_unpack(events[done:start]))
+            done = start
+            if not self._calls:
+                times = memoryview(events)[start:end].cast("q")[:: EVENT.size // 8]
+                stepping_ns = sum(times[1::2]) - sum(times[::2])
+                self._segment.times[rows.ENVIRONMENT] += stepping_ns
+                self._segment.times[ROLLOUT] += times[-1] - self.now_ns - stepping_ns
+                self.now_ns, done = times[-1], end
+        self.feed(EVENT.iter_unpack(events[done:]))
 
     def feed(self, events: Iterable[tuple[int, int, int, int]]) -> None:
         calls, handlers, outermost_phase = self._calls, self._handlers, _OUTERMOST_PHASE
@@ -134,13 +168,16 @@ class Segmenter:
         if self._phase != _GAP:
             sample.phase = _HELD.get(self._phase, self._phase)
             return
+        if self._segment.flags & RowFlag.LEAD:
+            sample.phase = OTHER
+            return
         self._gap_samples.append(sample)
         if len(self._gap_samples) > _MAX_GAP_SAMPLES:
             self.guess_gap_samples()
 
     def guess_gap_samples(self) -> None:
-        otherwise = rows.VALIDATION if self._evaluating else OTHER
-        self._place_gap_samples(FORWARD if self._holds_untrained_batch() else otherwise)
+        phase = self._phase_by_what_came_before()
+        self._place_gap_samples(rows.VALIDATION if self._evaluating and phase == OTHER else phase)
 
     def _place_gap_samples(self, phase: int) -> None:
         while self._gap_samples:
@@ -155,7 +192,8 @@ class Segmenter:
         tail = self._segment.copy()
         source = tail.source
         evaluated = source and (not source.trained or tail.flags & RowFlag.NO_GRAD)
-        if evaluated and self._holds_untrained_batch():
+        is_serving = tail.flags & (RowFlag.REQUEST | RowFlag.ROLLED_OUT) == RowFlag.REQUEST
+        if is_serving or (evaluated and self._holds_untrained_batch()):
             tail.flags |= RowFlag.ABANDONED | RowFlag.UNBOUNDED
             if end_ns is not None:
                 tail.times[FORWARD] += times[_GAP] + max(0, end_ns - self.now_ns)
@@ -194,7 +232,7 @@ class Segmenter:
             if code == Event.CLOSURE and self._segment.optimizers:
                 self._cut()  # a round of its own, after another optimizer's
             calls.append((END_OF[code], self._phase))
-            if code in (Event.GC, Event.COMPILE) or self._phase not in _SEALED:
+            if code in _INTERRUPTING or self._phase not in _SEALED:
                 self._phase = PHASE_OF[code]
         elif any(end == code for end, _ in calls):
             end = None
@@ -235,8 +273,13 @@ class Segmenter:
             self._segment.flags & (RowFlag.FETCHED | RowFlag.TRAINED | Hint.LEFT) == RowFlag.FETCHED
         )
 
+    def _phase_by_what_came_before(self) -> int:
+        if self._segment.flags & RowFlag.REQUEST:
+            return self._request_gap
+        return FORWARD if self._holds_untrained_batch() else OTHER
+
     def _settle_by_what_came_before(self) -> None:
-        self._settle(FORWARD if self._holds_untrained_batch() else OTHER)
+        self._settle(self._phase_by_what_came_before())
 
     def _cut(self, flags: int = 0) -> None:
         """Start a new segment now. The gap must have been settled."""
@@ -269,7 +312,7 @@ class Segmenter:
     # Data
 
     def _begin_fetch(self, _: int) -> None:
-        flags = self._segment.flags
+        flags, self._may_serve = self._segment.flags, False
         if flags & (RowFlag.FETCHED | RowFlag.TRAINED | Hint.LEFT) == RowFlag.FETCHED:
             self._settle(FORWARD)
         elif self._evaluating and self._segment.times[_GAP] > _AT_ONCE_NS:
@@ -338,7 +381,45 @@ class Segmenter:
             self._settle(FORWARD)
             self._segment.flags |= Hint.LEFT | RowFlag.ABANDONED
 
+    # Rollouts and requests
+
+    def _begin_environment(self, _: int) -> None:
+        self._leave_lead()
+        self._settle(ROLLOUT)
+        self._segment.flags |= RowFlag.ROLLED_OUT
+        self._request_gap = ROLLOUT
+
+    def _begin_reset(self, _: int) -> None:
+        if not self._segment.flags & RowFlag.LEAD:  # where it is part of set-up
+            self._settle_by_what_came_before()
+
+    def _begin_generating(self, _: int) -> None:
+        if self._may_serve:
+            self._begin_request(0)
+        self._leave_lead()
+        self._settle_by_what_came_before()
+        self._segment.flags |= RowFlag.ROLLED_OUT
+        self._request_gap = OTHER
+
+    def _call_model(self, detail: int) -> None:
+        """A request lasts until one of the modules that it has called is called again."""
+        if not self._may_serve:
+            return
+        module = detail & ~NEW_BLOCK
+        is_first = not self._segment.flags & RowFlag.REQUEST
+        if is_first or module in self._modules or len(self._modules) >= _MAX_MODULES:
+            self._begin_request(RowFlag.NEW_BLOCK if detail & NEW_BLOCK else 0)
+        self._modules.add(module)
+
+    def _begin_request(self, flags: int) -> None:
+        self._settle_by_what_came_before()
+        self._cut(RowFlag.REQUEST | flags)
+        self._modules, self._request_gap = set(), FORWARD
+
     # Training
+
+    def _count_by_backward(self, detail: int) -> None:
+        self._by_backward = bool(detail)
 
     def _begin_backward(self, _: int) -> None:
         segment = self._segment
@@ -353,6 +434,8 @@ class Segmenter:
                 if source and evaluated:
                     source.offered_ns = None
         self._settle(FORWARD)
+        if self._by_backward:
+            self._segment.flags |= Hint.OWN_BATCH
 
     def _end_backward(self, detail: int) -> None:
         if detail != RAISED:
@@ -363,7 +446,8 @@ class Segmenter:
         segment = self._segment
         self._updated = self._eval_mode = False
         if not segment.flags & RowFlag.TRAINED:
-            self._has_trained = True
+            self._has_trained, self._may_serve = True, False
+            segment.flags &= ~RowFlag.REQUEST
             segment.rounds = 1
             source = segment.source
             if not source:
@@ -417,7 +501,7 @@ class Segmenter:
 
     # Everything else
 
-    def _begin_checkpoint(self, _: int) -> None:
+    def _settle_as_it_stands(self, _: int = 0) -> None:
         if self._evaluating and not self._holds_untrained_batch():
             self._settle(rows.VALIDATION)
         else:
@@ -429,12 +513,21 @@ class Segmenter:
             self._gap_at_gc_ns = self._segment.times[_GAP] + self._segment.times[_HELD_OTHER]
 
     def _mark(self, _: int) -> None:
-        self._mark_due = False
+        self._mark_due = self._may_serve = False
         self._has_trained = True
         self._leave_lead()
         self._settle_by_what_came_before()
         self._segment.flags |= RowFlag.MARKED
         self._cut(Hint.PRELUDE)
+
+    def _note_weights(self, detail: int) -> None:
+        """New ones begin another training, unless the loop of this one is still going on."""
+        is_in_a_pass = any(source.trained and source.is_open for source in self._passes.values())
+        if detail & 1 and self._has_trained and not is_in_a_pass:
+            self._settle_as_it_stands()
+            self._cut(RowFlag.LEAD)
+            self._has_trained = self._eval_mode = self._gradients_pending = False
+            self._may_serve = True
 
     def _note_setup(self, _: int) -> None:
         if self._has_trained:
@@ -445,6 +538,7 @@ class Segmenter:
                 source.is_open = False
             self._settle_by_what_came_before()
             self._cut(RowFlag.LEAD)
+            self._may_serve = True
 
     def _hold_gap_as_other(self) -> None:
         times = self._segment.times
@@ -455,7 +549,7 @@ class Segmenter:
 
     def _enter_eval_mode(self, _: int) -> None:
         self._eval_mode = True
-        if self._restart_lead() or self._evaluating:
+        if self._restart_lead() or self._evaluating or self._segment.flags & RowFlag.REQUEST:
             return
         if self._holds_untrained_batch():
             self._settle(FORWARD)
@@ -466,7 +560,7 @@ class Segmenter:
 
     def _enter_train_mode(self, _: int) -> None:
         was_eval_mode, self._eval_mode = self._eval_mode, False
-        if self._restart_lead() or not was_eval_mode:
+        if self._restart_lead() or not was_eval_mode or self._segment.flags & RowFlag.REQUEST:
             return
         segment, holds_batch = self._segment, self._holds_untrained_batch()
         source = segment.source if holds_batch else None

@@ -93,9 +93,9 @@ class Stepper:
                 self._add_work(segment)
         elif segment.source:
             self._wait(segment, segment.source)
-        elif flags & RowFlag.LEAD:
+        elif flags & (RowFlag.LEAD | RowFlag.REQUEST):
             self._flush()
-            self._emit(segment, RowFlag.LEAD)
+            self._emit(segment, _NOT_A_STEP)
         else:
             self._add_idle(segment)
         if flags & RowFlag.MARKED:
@@ -314,6 +314,12 @@ class Stepper:
     def _add_unfetched(self, work: Segment) -> None:
         """A step ends with its optimizer, or with the last of several different ones."""
         self._release_first_group()
+        if work.flags & Hint.OWN_BATCH:
+            if earlier := self._unfetched:  # the pass that this one was seen to repeat
+                self._emit(earlier, RowFlag.STEP)
+            self._unfetched = None
+            self._emit(work, RowFlag.STEP)
+            return
         work = self._unfetched + work if self._unfetched else work
         self._unfetched = None if work.optimizers else work
         if not work.optimizers:

@@ -23,7 +23,7 @@ from stepwatch.store.records import Excerpt, Rows
 from stepwatch.store.rows import ROW
 
 _MAX_THREADS = 256  # bounds the memory of a script that starts a thread for each batch
-_COLLECTIONS = bytes([Event.GC, Event.GC_END])  # which other threads set off too
+_NO_ACTIVITY = bytes([Event.GC, Event.GC_END, Event.WAKE])  # other threads set off collections too
 _COMPILING = (Event.COMPILE, Event.COMPILE_END)
 
 
@@ -44,7 +44,7 @@ class _ThreadTimeline:
         self.excerpts = Excerpts(number)
         self.rules: FastRules | TrainerRules = FastRules(start_ns)
         self.queued = bytearray()
-        self.has_changed = self.has_trained = False
+        self.has_changed = self.has_trained = self.is_active = False
         self.active_ns = start_ns
         self._final: list[bytes] = []
         self._final_count = 0
@@ -55,7 +55,8 @@ class _ThreadTimeline:
         core.make_way()
         codes, done = events[CODE_AT :: EVENT.size], 0
         self.has_trained = self.has_trained or Event.BACKWARD in codes
-        if own := len(codes.rstrip(_COLLECTIONS)):
+        if own := len(codes.rstrip(_NO_ACTIVITY)):
+            self.is_active = True
             self.active_ns = EVENT.unpack_from(events, (own - 1) * EVENT.size)[0]
         while (at := codes.find(Event.STAGE, done)) >= 0:
             self._feed_rules(events[done * EVENT.size : (at + 1) * EVENT.size])
@@ -130,7 +131,8 @@ class StepTimeline:
 
     def position(self) -> LoopPosition | None:
         """Of the thread that trains, or else of the one that last did anything."""
-        ranked = [(x.has_trained, x.active_ns, number) for number, x in self._threads.items()]
+        active = [(number, x) for number, x in self._threads.items() if x.is_active]
+        ranked = [(x.has_trained, x.active_ns, number) for number, x in active]
         if not ranked:
             return None
         _, active_ns, number = max(ranked)

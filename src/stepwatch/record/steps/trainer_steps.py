@@ -50,7 +50,7 @@ def _phase_within(outer: int, code: int, own: int) -> int:
     ):
         return own
     if outer == VALIDATION or (outer in (DATA, HOOKS) and code not in TRAINERS_CALLS):
-        return outer
+        return own if outer == DATA and own == rows.ENVIRONMENT else outer
     return own
 
 
@@ -178,6 +178,8 @@ class TrainerRules:
             self._batches_open += 1
         elif code == Event.VALIDATE:
             self._validations_open += 1
+        elif self._phase in (rows.ROLLOUT, rows.ENVIRONMENT):
+            self._row.flags |= RowFlag.ROLLED_OUT
         elif code in (Event.ITERATE, Event.FETCH, Event.LOAD) and self._phase == DATA:
             if not self._row.has_fetch:
                 self._row.has_fetch = True

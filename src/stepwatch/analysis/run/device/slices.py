@@ -5,14 +5,28 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Floats, Loop, Mask
+from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, COLLECTING, Floats, Loop, Mask, ratio
 from stepwatch.analysis.run.samples import Indices
 from stepwatch.store.reader import Table, ThreadRows
-from stepwatch.store.rows import HOST_ONLY_PHASES, PHASES, SliceFlag
+from stepwatch.store.rows import (
+    DATA,
+    ENVIRONMENT,
+    FORWARD,
+    HOST_ONLY_PHASES,
+    OTHER,
+    PHASES,
+    PHASES_IN_FORMAT_1,
+    ROLLOUT,
+    VALIDATION,
+    SliceFlag,
+)
 
 # A device that is behind by no more than its last kernel or two has kept up with the host.
 _CAUGHT_UP_S = 100e-6
 _CAUGHT_UP_SHARE = 0.03  # of the exposed time, as a longer slice may end in a longer kernel
+# The phases that can share a slice, in the order in which they usually come.
+_UNMARKED = np.array([OTHER, VALIDATION, ROLLOUT, ENVIRONMENT, DATA, FORWARD])
+_ROUNDING = 0.002  # of a slice, by which its time and its row's may differ for no reason
 
 
 @dataclass(frozen=True)
@@ -80,7 +94,49 @@ def slices_of(thread: ThreadRows, loop: Loop) -> Slices:
         for name in ("host_ns", "backlog_ns", "device_ns")
     )
     step = np.where(validating, -1, np.maximum(0, loop.step_at(middle_ns)))
-    return Slices(rows["start_ns"], host_s, backlog_s, device_s, phase, rows["flags"], step)
+    slices = Slices(rows["start_ns"], host_s, backlog_s, device_s, phase, rows["flags"], step)
+    has_unmarked_phases = len(loop.rebooked[0]) or loop.phase_s[COLLECTING].any()
+    return _divided(slices, loop) if has_unmarked_phases or loop.serves_requests else slices
+
+
+def _divided(slices: Slices, loop: Loop) -> Slices:
+    """Cut the slices that hold several phases with no mark between, as their steps' rows say.
+
+    The device is taken to keep up with all parts but one, which gets the rest of its time.
+    """
+    if not len(slices.phase):
+        return slices
+    in_step, row_s = slices.step >= 0, loop.step_phase_ns[:, _UNMARKED].astype(np.float64) / 1e9
+    is_own = (slices.phase[:, None] == _UNMARKED) & in_step[:, None]
+    seen_s = np.zeros_like(row_s)
+    np.add.at(seen_s, slices.step, is_own * slices.host_s[:, None])
+    lacking_s = np.maximum(0, row_s - seen_s)
+    given = (ratio(np.maximum(0, seen_s - row_s), seen_s)[slices.step] * is_own).sum(axis=1)
+    given *= (given > _ROUNDING) & lacking_s.any(axis=1)[slices.step]
+    parts = ratio(lacking_s, lacking_s.sum(axis=1, keepdims=True))[slices.step] * given[:, None]
+    parts += is_own * (1 - given[:, None])
+    parts[parts < _ROUNDING * given[:, None]] = 0
+    parts[given == 0] = np.eye(len(_UNMARKED))[0]
+    host_s = parts / parts.sum(axis=1, keepdims=True) * slices.host_s[:, None]
+
+    ends_s = np.cumsum(host_s, axis=1)
+    device_s = np.diff(np.maximum(0, ends_s - slices.backlog_s[:, None]), axis=1, prepend=0)
+    launches = np.isin(_UNMARKED, [ROLLOUT, VALIDATION, FORWARD])
+    last = len(_UNMARKED) - 1 - ((parts > 0) * (1 + launches))[:, ::-1].argmax(axis=1)
+    device_s *= np.minimum(1, ratio(slices.device_s, device_s.sum(axis=1)))[:, None]
+    device_s[np.arange(len(last)), last] += np.maximum(0, slices.device_s - device_s.sum(axis=1))
+    behind_s = np.cumsum(device_s - host_s, axis=1) - (device_s - host_s)
+
+    at, column = np.nonzero(parts)
+    return Slices(
+        start_ns=slices.start_ns[at] + ((ends_s - host_s)[at, column] * 1e9).astype(np.int64),
+        host_s=host_s[at, column],
+        backlog_s=np.maximum(0, slices.backlog_s[at] + behind_s[at, column]),
+        device_s=device_s[at, column],
+        phase=np.where(given[at] > 0, _UNMARKED[column], slices.phase[at]),
+        flags=np.where((given[at] == 0) | (column == last[at]), slices.flags[at], np.uint8(0)),
+        step=slices.step[at],
+    )
 
 
 def _from_totals(rows: Table, loop: Loop) -> Slices:
@@ -92,7 +148,7 @@ def _from_totals(rows: Table, loop: Loop) -> Slices:
     kept = loop.holds(rows["start_ns"], CLOCK_SLACK_NS) & ~loop.is_validating(times_ns)
     rows, steps = rows[kept], np.maximum(0, loop.step_at(times_ns[kept]))
     device_s, idle_s = np.zeros((2, len(loop.step_s), len(PHASES)))
-    np.add.at(device_s, steps, rows["phase_ns"] / 1e9)
+    np.add.at(device_s[:, :PHASES_IN_FORMAT_1], steps, rows["phase_ns"] / 1e9)
     for column, host_only in enumerate(HOST_ONLY_PHASES):
         np.add.at(idle_s[:, host_only], steps, rows["idle_ns"][:, column] / 1e9)
     host_s = loop.step_phase_ns.astype(np.float64) / 1e9

@@ -1,0 +1,117 @@
+"""Acting or generating that takes longer than it must, or that outweighs the learning."""
+
+from collections.abc import Iterator
+
+from stepwatch.analysis.findings._advice import Advice, edit, option
+from stepwatch.analysis.findings._kind import Cause, Check, Kind
+from stepwatch.analysis.run.culprit import find_culprit, where_of
+from stepwatch.analysis.run.ledger import Ledger
+from stepwatch.analysis.run.loop import MODEL_WORK
+from stepwatch.analysis.run.rollouts import environment_of, generation_of
+from stepwatch.analysis.schema.parts import Environment, Generation
+from stepwatch.store.rows import ENVIRONMENT, OTHER, ROLLOUT
+from stepwatch.system.units import counted, duration, figure
+
+_ONE_AT_A_TIME = 1.5  # inputs in a call on average, under which nearly all calls have one
+_MOSTLY_IDLE = 0.5  # of the rollouts' time, from which a GPU waits for their launches
+_MUCH_WAITING = 0.3  # of decoding. With less, sequences end about as evenly as can be had
+
+
+def detect(ledger: Ledger) -> Iterator[Cause]:
+    total_s, samples, data = ledger.phase_cost_s(ROLLOUT), ledger.samples, ledger.data
+    environment, generation = environment_of([data.source]), generation_of([data.source])
+    if environment:
+        _take_the_bookkeeping(ledger)
+    if total_s < ledger.floor_s:
+        return
+    is_idle = ledger.idle_s[ROLLOUT] > _MOSTLY_IDLE * total_s
+    if generation:
+        evidence, remedies = _on_generation(ledger, generation, total_s)
+    else:
+        evidence, remedies = _on_acting(environment, total_s)
+    if is_idle:
+        evidence += f" The GPU idles for {ledger.idle_s[ROLLOUT] / total_s:.0%} of that."
+        words = "Replay each call as a CUDA graph"
+        words += ", with a static cache." if generation else ", or act with a copy on the CPU."
+        remedies.append([edit(words)])
+    others_s = data.paced_s[MODEL_WORK].sum(), data.paced_s[ENVIRONMENT]
+    if not remedies and not (ledger.loop.trains and total_s > max(others_s)):
+        return
+    if not remedies:
+        words = "Compile the model's call" if environment else "Generate with an inference engine"
+        remedies = [
+            [edit(words), ", or ", edit("run it in other processes.", changes_results=True)]
+        ]
+    culprit = find_culprit(samples, samples.in_phases(ROLLOUT), lambda stack: stack.outside_model)
+    evidence += f" It is called in {culprit}." if culprit else ""
+    ledger.take_phase(ROLLOUT)
+    advice = [part for remedy in remedies for part in (" ", *remedy)][1:]
+    yield Cause(where_of(culprit), ledger.share(total_s), evidence, advice, is_upper_bound=True)
+
+
+def _take_the_bookkeeping(ledger: Ledger) -> None:
+    """Storing transitions is part of the algorithm, and no host code to run less often."""
+    samples = ledger.samples
+    acting = samples.seconds_by(lambda stack: stack, samples.in_phases(ROLLOUT))
+    loops = {frame.function for stack in acting for frame in stack.outside_model.own}
+    in_library = samples.where(lambda x: x.own and x.own[-1].runs_loop)
+    in_loop = samples.where(lambda x: x.own and x.own[-1].function in loops)
+    ledger.take(samples.in_phases(OTHER) & (in_library | (in_loop & ~ledger.activity.plain)))
+
+
+def _on_acting(environment: Environment | None, total_s: float) -> tuple[str, list[Advice]]:
+    evidence, at_once = f"Acting takes {duration(total_s)}", environment and environment.at_once
+    if environment and environment.steps and at_once:
+        evidence += f", {duration(total_s * at_once / environment.steps)} a call"
+    if not at_once:
+        return f"{evidence}.", []
+    evidence += f", on {counted(round(at_once), 'observation')} at a time."
+    words = (
+        "Step several environments together, so that one call acts for all, with as many steps "
+        "between updates as now."
+    )
+    return evidence, [[edit(words)]] * (at_once < _ONE_AT_A_TIME)
+
+
+def _on_generation(
+    ledger: Ledger, generation: Generation, total_s: float
+) -> tuple[str, list[Advice]]:
+    evidence, at_once = f"Generating takes {duration(total_s)}", generation.at_once
+    evidence += (
+        f", at {figure(generation.tokens_per_s)} tokens/s" if generation.tokens_per_s else ""
+    )
+    evidence += f", for {counted(round(at_once), 'sequence')} at a time." if at_once else "."
+    prefill_s, decode_s, waiting_s = generation.prefill_s, generation.decode_s, generation.waiting_s
+    if prefill_s and decode_s:
+        evidence += f" Decoding is {decode_s / (prefill_s + decode_s):.0%} of that."
+    remedies: list[Advice] = []
+    if not generation.uses_cache:
+        evidence += " Each token goes through the whole sequence again."
+        if generation.calls:
+            remedies.append(["Pass ", option("use_cache", False, True, is_at_cause=True), "."])
+        else:
+            remedies.append([edit("Keep a KV cache or the state, and feed only the newest token.")])
+    if at_once and at_once < _ONE_AT_A_TIME:
+        remedies.append([edit("Generate for several prompts in one call.")])
+    if waiting_s and decode_s and waiting_s > max(_MUCH_WAITING * decode_s, ledger.floor_s):
+        evidence += f" For {waiting_s / decode_s:.0%} of it, a sequence waits for the longest."
+        words = "Batch prompts whose answers are of like length, or use continuous batching."
+        remedies.append([edit(words)])
+    return evidence, remedies
+
+
+KIND = Kind(
+    name="rollout",
+    title="Acting and generating",
+    checks=[
+        Check(
+            Ledger,
+            detect,
+            when="The model acts or generates for one input at a time, with no KV cache, with "
+            "finished sequences waiting, or with the GPU mostly idle; or that takes longer than "
+            "both the learning and the environment",
+            saving="All of it, as an upper bound",
+        )
+    ],
+    phases=[ROLLOUT],
+)

@@ -1,0 +1,118 @@
+"""Finds hand-written rollouts: loops in which the model's result decides its next input.
+
+Python code on that way round is the environment. With only tensor operations on it, it is decoding.
+"""
+
+from typing import NamedTuple
+
+from stepwatch.analysis.run.flow import Feedback
+from stepwatch.analysis.run.statements import Place, Statements
+from stepwatch.store.rows import ENVIRONMENT, OTHER, ROLLOUT
+
+_PARTLY_PLAIN = 0.3  # of a helper's samples. A simulator often ends by making tensors
+
+
+class ClosedLoop(NamedTuple):
+    """A rollout in one function, with the phase of each statement that belongs to it."""
+
+    call: Place
+    phases: dict[int, int]
+
+    @property
+    def has_environment(self) -> bool:
+        return ENVIRONMENT in self.phases.values()
+
+
+def closed_loops(statements: Statements, trains: bool) -> list[ClosedLoop]:
+    calls = sorted(statements.calling - statements.training, key=lambda each: each.at)
+    found = (_closed_by(call, statements, trains) for call in calls)
+    return [each for each in found if each]
+
+
+def _closed_by(call: Place, statements: Statements, trains: bool) -> ClosedLoop | None:
+    flow = call.flow
+    calling = {each.at for each in statements.calling if each.flow is flow}
+    training = {each.at for each in statements.training if each.flow is flow}
+    feedback = flow.feedback(call.at, {flow.statements[at].receiver for at in calling})
+    if not feedback:
+        return _in_one_statement(call, statements)
+    body, lacks_gradients = feedback.body, statements.lacks_gradients(call)
+    # What reaches the loss only as a later call's input, as through a replay buffer, is data.
+    inputs = {x for at in calling if at > call.at for x in flow.feeders_of(at)} - calling
+    is_trained = not training.isdisjoint(flow.users_of([call.at], body.stop, barriers=inputs))
+    is_used = not training.isdisjoint(feedback.consumers)
+    closing = [at for at in feedback.carried if at in feedback.consumers]
+    if is_trained:  # as in an actor-critic that learns at every step
+        closing = [x for x in closing if x < min(training) and x not in feedback.only_mutates]
+    may_ignore_the_action = trains and not (is_used or flow.statements[call.at].is_conditional)
+    if not (closing or may_ignore_the_action):
+        return None
+
+    candidates = [
+        x for x in (closing if is_trained else feedback.carried) if x not in calling | training
+    ]
+    may_use_tensors = lacks_gradients and not is_trained and bool(closing or trains)
+    stepping = _environment(call, candidates, feedback, statements, may_use_tensors)
+    if is_trained:
+        return ClosedLoop(call, dict.fromkeys(stepping, ENVIRONMENT)) if stepping else None
+    if not stepping:
+        is_decoding = closing and (lacks_gradients or not trains) and training.isdisjoint(body)
+        return ClosedLoop(call, dict.fromkeys(body, ROLLOUT)) if is_decoding else None
+    observing = [
+        at
+        for at in feedback.feeders
+        if at not in calling
+        and statements.calls_a_helper(place := Place(flow, at))
+        and statements.plain_share(place) >= _PARTLY_PLAIN
+    ]
+    acting = [call.at, *(at for at in feedback.consumers if at < stepping[0])]
+    acting += [at for at in feedback.feeders if at in calling]
+    phases = dict.fromkeys(() if not training.isdisjoint(body) else body, OTHER)
+    phases |= dict.fromkeys((*acting, *(calling & phases.keys())), ROLLOUT)
+    return ClosedLoop(call, phases | dict.fromkeys([*stepping, *observing], ENVIRONMENT))
+
+
+def _environment(
+    call: Place,
+    candidates: list[int],
+    feedback: Feedback,
+    statements: Statements,
+    may_use_tensors: bool,
+) -> list[int]:
+    """The statement with most of the Python code, and those that go on from its result."""
+
+    def may_simulate(place: Place) -> bool:
+        is_plain = statements.plain_share(place) >= _PARTLY_PLAIN
+        if statements.calls_a_helper(place):
+            return is_plain or may_use_tensors
+        return is_plain and place.at in feedback.consumers
+
+    places = [x for at in candidates if may_simulate(x := Place(call.flow, at))]
+    if not places or statements.takes_tokens(call):
+        return []
+    main = max(places, key=lambda each: (statements.plain[each], each.at))
+    # Inline physics is many statements, and a helper before it may only choose the action.
+    is_inline = not statements.calls_a_helper(main)
+    return [
+        x.at for x in places if x.at >= main.at or (is_inline and not statements.calls_a_helper(x))
+    ]
+
+
+def _in_one_statement(call: Place, statements: Statements) -> ClosedLoop | None:
+    """As in `state = simulate(policy(state))`. Its samples in the model are told apart later."""
+    flow, statement = call.flow, call.flow.statements[call.at]
+    loops = flow.loops_around(call.at)
+    is_closed = loops and not set(statement.reads).isdisjoint(statement.writes)
+    if not is_closed or loops[0].start in flow.feeders_of(call.at) or statements.takes_tokens(call):
+        return None
+    is_innermost = any(
+        x.callers[-1][1] in range(statement.line, statement.last_line + 1)
+        for x in statements.sites.get(call, ())
+    )
+    if (
+        is_innermost
+        and statements.lacks_gradients(call)
+        and statements.has_helper_beside_the_model(call)
+    ):
+        return ClosedLoop(call, {call.at: ENVIRONMENT})
+    return None

@@ -1,0 +1,86 @@
+"""The rates of a run's environments and of its generation, and how its time falls on RL's parts."""
+
+import numpy as np
+
+from stepwatch.analysis.run.loop import COLLECTING, MODEL_WORK, Floats
+from stepwatch.analysis.run.rank_loops import ProcessLoop
+from stepwatch.analysis.schema.parts import Environment, Generation
+from stepwatch.store.records import EnvironmentSteps, Generated
+from stepwatch.store.rows import ENVIRONMENT, ROLLOUT
+
+_LATE_NS = 1_000_000  # a call's own end is read just after the one that ends the loop
+
+
+def environment_of(loops: list[ProcessLoop]) -> Environment | None:
+    stepping = [each for each in loops if each.loop.phase_s[ENVIRONMENT]]
+    if not stepping:
+        return None
+    wall_s, fill_s = (sum(getattr(x.loop, name) for x in stepping) for name in ("wall_s", "fill_s"))
+    calls, steps = np.sum([_counted_in(each) for each in stepping], axis=0).tolist()
+    if calls:
+        return Environment(round(steps), steps / wall_s, steps / calls, fill_s)
+    acting = stepping[-1].loop.acting
+    at_once = (acting and acting.site.samples) or None
+    rate = acting.calls_per_s * at_once if acting and acting.calls_per_s and at_once else None
+    return Environment(None, rate, at_once, fill_s)
+
+
+def _counted_in(each: ProcessLoop) -> tuple[float, float]:
+    loop = each.loop
+    counts = sorted(each.process.environment_steps, key=lambda count: count.time_ns)
+    first = EnvironmentSteps(loop.start_ns, 0, 0)
+    first = next((x for x in reversed(counts) if x.time_ns <= loop.start_ns), first)
+    last = next((x for x in counts if x.time_ns >= loop.end_ns), counts[-1] if counts else first)
+    scale = 1.0
+    # Counts are written less often than rows, so a live run's are of another stretch.
+    if (loop.earlier_steps or last.time_ns < loop.end_ns) and not each.process.end:
+        scale = (loop.end_ns - loop.start_ns) / max(1, last.time_ns - first.time_ns)
+    return max(0, last.calls - first.calls) * scale, max(0, last.steps - first.steps) * scale
+
+
+def generated_in(each: ProcessLoop) -> list[Generated]:
+    since_ns, until_ns = each.loop.start_ns, each.loop.end_ns + _LATE_NS
+    return [x for x in each.process.generated if since_ns <= x.time_ns <= until_ns]
+
+
+def generation_of(loops: list[ProcessLoop]) -> Generation | None:
+    records = [record for each in loops for record in generated_in(each)]
+
+    def total(name: str) -> int:
+        return sum(getattr(each, name) for each in records)
+
+    if (calls := total("calls")) > 0 and (busy_ns := total("prefill_ns") + total("decode_ns")) > 0:
+        return Generation(
+            tokens_per_s=total("tokens") * 1e9 / busy_ns,
+            at_once=total("sequences") / calls,
+            uses_cache=total("uncached_calls") < calls / 2,
+            calls=calls,
+            tokens=total("tokens"),
+            prompt_tokens=total("prompt_tokens"),
+            prefill_s=total("prefill_ns") / 1e9,
+            decode_s=total("decode_ns") / 1e9,
+            waiting_s=total("waiting_ns") / 1e9,
+        )
+    for loop in (each.loop for each in loops if not each.loop.phase_s[ENVIRONMENT]):
+        if loop.acting and loop.acting.site.tokens and loop.phase_s[ROLLOUT]:
+            site, rate = loop.acting
+            at_once = (site.samples if site.takes_sequences else site.tokens) or None
+            share = float(loop.phase_s[ROLLOUT]) / loop.wall_s
+            rate = rate * at_once / share if rate and at_once else None
+            return Generation(rate, at_once, uses_cache=not site.takes_sequences)
+    return None
+
+
+def split_in_words(phase_s: Floats, wall_s: float) -> str:
+    """The answer to the first question in RL, or nothing for any other loop."""
+    acting = "acting" if phase_s[ENVIRONMENT] else "generation"
+    parts_s = {
+        "the environment": float(phase_s[ENVIRONMENT]),
+        acting: float(phase_s[ROLLOUT]),
+        "learning": float(phase_s[MODEL_WORK].sum()),
+    }
+    if not phase_s[COLLECTING].any():
+        return ""
+    (first, largest_s), *others = sorted(parts_s.items(), key=lambda each: -each[1])
+    rest = " and ".join(f"{name} {s / wall_s:.0%}" for name, s in others if s)
+    return f"Of the loop, {first} takes {largest_s / wall_s:.0%}{f', {rest}' * bool(rest)}."
