@@ -39,12 +39,14 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
 
     is_quick = bool(steps and total_s / steps < _WORTH_A_PROCESS_S)
     cheaper = edit("Make its step cheaper, as by computing on arrays and not in Python loops")
+    in_turn = "DummyVecEnv" if is_sb3 else "SyncVectorEnv"
     advice: Advice
     if in_processes and is_quick:
         words = "Steps this quick may cost less than passing them on. Try {value} in its place."
-        advice = [option("vector_env", None, "DummyVecEnv" if is_sb3 else "SyncVectorEnv", words)]
+        advice = [option("vector_env", None, in_turn, words)]
     elif in_processes:
-        advice = [cheaper, ". All of them wait for the slowest, so look at resets too."]
+        words = "If a step takes under 0.1 ms by itself, {value} is faster than processes."
+        advice = [cheaper, ". ", option("vector_env", None, in_turn, words)]
     elif is_quick and not is_blocked:
         batched = edit("use one that steps many copies in each call, as EnvPool's do.")
         advice = [cheaper, ", or ", batched]

@@ -9,7 +9,7 @@ from stepwatch.analysis.findings._advice import Advice, edit, larger_batches, ma
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
 from stepwatch.analysis.run.ledger import MOSTLY_BLOCKED, Ledger
-from stepwatch.analysis.run.loop import MODEL_WORK, Mask
+from stepwatch.analysis.run.loop import COLLECTING, MODEL_WORK, Mask
 from stepwatch.analysis.run.span_places import PlacedSpan
 from stepwatch.analysis.savings import FAR_BELOW
 from stepwatch.analysis.schema.parts import Scaled
@@ -136,6 +136,9 @@ def _cause(ledger: Ledger, own: Mask, whole: Mask, span: PlacedSpan | None = Non
     elif in_model and not in_other:
         evidence += ". It runs inside the model, but is no tensor operation."
         advice = [edit("Move it out of the forward pass, or write it with tensor operations.")]
+    elif in_other and (not ledger.loop.trains or ledger.loop.phase_s[COLLECTING].any()):
+        evidence += "."  # a reward, or a request's own work, which can't be left out
+        advice = [edit("Make it cheaper"), ", or ", edit("spread it over other processes.")]
     elif in_other and every_step:
         evidence += ", after the backward pass." if ledger.loop.phase_s[BACKWARD] else "."
         words = f"Run it every {_RARER}th step, if it only measures or logs."

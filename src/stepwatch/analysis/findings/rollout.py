@@ -6,7 +6,7 @@ from stepwatch.analysis.findings._advice import Advice, edit, option
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import find_culprit, where_of
 from stepwatch.analysis.run.ledger import Ledger
-from stepwatch.analysis.run.loop import MODEL_WORK
+from stepwatch.analysis.run.rl_split import learning_s
 from stepwatch.analysis.run.rollouts import environment_of, generation_of
 from stepwatch.analysis.schema.parts import Environment, Generation
 from stepwatch.store.rows import ENVIRONMENT, OTHER, ROLLOUT
@@ -34,11 +34,13 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
         words = "Replay each call as a CUDA graph"
         words += ", with a static cache." if generation else ", or act with a copy on the CPU."
         remedies.append([edit(words)])
-    others_s = data.paced_s[MODEL_WORK].sum(), data.paced_s[ENVIRONMENT]
+    others_s = learning_s(data), data.paced_s[ENVIRONMENT]
     if not remedies and not (ledger.loop.trains and total_s > max(others_s)):
         return
     if not remedies:
-        words = "Compile the model's call" if environment else "Generate with an inference engine"
+        words = "Generate with an inference engine"
+        if environment:
+            words = "Act for more environments in each call, with as many steps between updates"
         remedies = [
             [edit(words), ", or ", edit("run it in other processes.", changes_results=True)]
         ]

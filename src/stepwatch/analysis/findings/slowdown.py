@@ -29,7 +29,7 @@ _NO_TIME_S, _NO_PASS_S = 1e-9, 1e-6  # below which a phase, or a pass, is taken 
 def detect(ledger: Ledger) -> Iterator[Cause]:
     steps = ledger.steps - ledger.warmup
     blocks = min(_MAX_BLOCKS, steps // _MIN_BLOCK_STEPS)
-    if blocks < _MIN_BLOCKS:
+    if blocks < _MIN_BLOCKS or ledger.loop.follows_its_episodes:
         return
     edges = ledger.warmup + np.arange(blocks + 1) * steps // blocks
     block_s = np.array([_typical(ledger.step_s[a:b]) for a, b in pairwise(edges)])

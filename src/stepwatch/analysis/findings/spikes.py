@@ -32,7 +32,7 @@ _RARER = 5  # times, which saves most of it
 
 
 def detect(ledger: Ledger) -> Iterator[Cause]:
-    if ledger.steps < _MIN_STEPS:
+    if ledger.steps < _MIN_STEPS or ledger.loop.follows_its_episodes:
         return
     samples, activity = ledger.samples, ledger.activity
     step_s = ledger.step_s[:, _PHASES].sum(axis=1)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
 from stepwatch.analysis.findings import KINDS, findings_in, straggler
@@ -12,11 +11,11 @@ from stepwatch.analysis.reports.no_finding import MIN_SAMPLES, all_is_well, with
 from stepwatch.analysis.run.ledger import Ledger
 from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.rank_loops import ProcessLoop
-from stepwatch.analysis.run.rollouts import split_in_words
+from stepwatch.analysis.run.rl_split import split_in_words
 from stepwatch.analysis.run.trainings import Setup, Sweep
 from stepwatch.analysis.savings import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.schema.parts import Finding, FindingAction
-from stepwatch.store.rows import ENVIRONMENT
+from stepwatch.store.rows import ENVIRONMENT, ROLLOUT
 from stepwatch.system.units import counted, duration
 
 _MIN_STEPS, _MIN_LOOP_S = 10, 0.5  # in less, the warm-up and one pause would decide the verdict
@@ -56,9 +55,8 @@ def diagnose(loops: list[LoopData], setups: Sequence[Setup] = ()) -> Diagnosis:
     findings = _of_the_whole_run(found, loops, setups, notes)
     verdict = verdict_on(findings) if findings else all_is_well(ledgers)
     if any(each.loop.trains or each.loop.phase_s[ENVIRONMENT] for each in loops):
-        phase_s = np.sum([each.paced_s for each in loops], axis=0)
-        wall_s = float(phase_s.sum()) + sum(each.total_s for each in setups)
-        verdict = f"{verdict} {split_in_words(phase_s, wall_s)}".rstrip()
+        wall_s = sum(each.loop.wall_s for each in loops) + sum(each.total_s for each in setups)
+        verdict = f"{verdict} {split_in_words(loops, wall_s)}".rstrip()
     if notes and not findings:
         verdict = "Nothing to change was found, but not every check could be made."
     by_rank: dict[int, list[Finding]] = {}
@@ -116,6 +114,8 @@ def _has_enough(data: LoopData) -> bool:
     steps, wall_s = len(data.loop.step_s), data.loop.wall_s
     if not data.has_steps:
         return data.loop.trains and len(data.samples) >= _MIN_STEPLESS_SAMPLES
+    if not data.loop.trains and data.loop.phase_s[ROLLOUT] >= _MIN_LOOP_S:
+        return True  # each token is like a step
     return (steps >= _MIN_STEPS and wall_s >= _MIN_LOOP_S) or (
         steps >= _MIN_LONG_STEPS and wall_s >= _LONG_ENOUGH_S
     )

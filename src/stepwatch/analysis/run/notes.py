@@ -90,6 +90,11 @@ def _on_steps(loop: Loop) -> Iterator[str]:
             "No fetch or training was seen, so this is taken as an inference loop: each call of "
             "the model or of generate() begins a step, whose time is a request's latency."
         )
+    elif loop.phase_s[ENVIRONMENT] and not loop.has_fetches:
+        yield (
+            "A step is one batch that is learned from, with any rollout beside it. Stack samples "
+            "tell acting from the rest of a rollout's loop, which counts as other."
+        )
     elif len(loop.rebooked[0]) and not loop.has_fetches:
         yield (
             "No fetch was seen, so stack samples divide the time between the passes into phases. "
@@ -119,7 +124,7 @@ def _on_steps(loop: Loop) -> Iterator[str]:
         )
     if loop.phase_s[ENVIRONMENT] and loop.fill_s > _MUCH_FILLING * loop.wall_s:
         yield (
-            f"Filling the buffer before the first update took {duration(loop.fill_s)}. That is in "
+            f"It took {duration(loop.fill_s)} to fill the buffer for the first update. That is in "
             "the phases, and in the first step."
         )
     if loop.is_marked:

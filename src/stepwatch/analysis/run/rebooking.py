@@ -15,7 +15,7 @@ from stepwatch.analysis.run.statements import Place, Statements, is_training
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.reader import StoredProcess
 from stepwatch.store.records import CallSite, ModelCalls
-from stepwatch.store.rows import OTHER, PHASES, ROLLOUT, VALIDATION, RowFlag
+from stepwatch.store.rows import ENVIRONMENT, OTHER, PHASES, ROLLOUT, VALIDATION, RowFlag
 
 _LEAST_EARLY_SAMPLES = 2  # before the first step, for the loop to have begun by then
 _MOST_PASSES_A_STEP = 4  # so a place with fewer calls than that allows runs only in some steps
@@ -26,7 +26,8 @@ def with_roles(process: StoredProcess, thread: int, loop: Loop, since_ns: int) -
     """`since_ns` is the earliest that the loop may turn out to have begun."""
     if not (process.flows or loop.phase_s[COLLECTING].any()):
         return loop
-    since_ns = loop.start_ns if process.trainer or loop.is_marked else since_ns
+    if process.trainer or loop.is_marked or loop.phase_s[ENVIRONMENT]:
+        since_ns = loop.start_ns  # which hooks have seen
     samples = thread_samples(process, thread, since_ns, loop.end_ns)
     validating = loop.is_validating(samples.time_ns)
     samples.phase = loop.as_reported(samples.phase, validating)
@@ -44,9 +45,6 @@ def with_roles(process: StoredProcess, thread: int, loop: Loop, since_ns: int) -
         loop = _begun_earlier(loop, samples, phase, early)
     changed = (is_inside | early) & (phase != samples.phase)
     loop = replace(loop, rebooked=(samples.time_ns[changed], phase[changed]))
-    if loop.updates_ns:
-        filling = (is_inside | early) & (samples.time_ns < loop.updates_ns[0])
-        loop = replace(loop, fill_s=samples.seconds(filling & np.isin(phase, COLLECTING)))
     acting = [site for each in roles.closed for site in statements.sites.get(each.call, ())]
     if roles.closed and not any(x.has_environment for x in roles.closed) and loop.serves_requests:
         return _with_whole_requests(_with_acting(loop, acting, calls))

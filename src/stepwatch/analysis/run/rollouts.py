@@ -1,8 +1,7 @@
-"""The rates of a run's environments and of its generation, and how its time falls on RL's parts."""
+"""The rates of a run's environments and of its generation."""
 
 import numpy as np
 
-from stepwatch.analysis.run.loop import COLLECTING, MODEL_WORK, Floats
 from stepwatch.analysis.run.rank_loops import ProcessLoop
 from stepwatch.analysis.schema.parts import Environment, Generation
 from stepwatch.store.records import EnvironmentSteps, Generated
@@ -69,18 +68,3 @@ def generation_of(loops: list[ProcessLoop]) -> Generation | None:
             rate = rate * at_once / share if rate and at_once else None
             return Generation(rate, at_once, uses_cache=not site.takes_sequences)
     return None
-
-
-def split_in_words(phase_s: Floats, wall_s: float) -> str:
-    """The answer to the first question in RL, or nothing for any other loop."""
-    acting = "acting" if phase_s[ENVIRONMENT] else "generation"
-    parts_s = {
-        "the environment": float(phase_s[ENVIRONMENT]),
-        acting: float(phase_s[ROLLOUT]),
-        "learning": float(phase_s[MODEL_WORK].sum()),
-    }
-    if not phase_s[COLLECTING].any():
-        return ""
-    (first, largest_s), *others = sorted(parts_s.items(), key=lambda each: -each[1])
-    rest = " and ".join(f"{name} {s / wall_s:.0%}" for name, s in others if s)
-    return f"Of the loop, {first} takes {largest_s / wall_s:.0%}{f', {rest}' * bool(rest)}."

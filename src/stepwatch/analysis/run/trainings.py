@@ -28,6 +28,7 @@ from stepwatch.store.rows import (
 
 # Shorter trainings are the inner loops of one, as in meta-learning. More would take minutes to judge.
 _LEAST_STEPS, _MAX_TRAININGS = 5, 512
+_UNDECIDED = 0.1  # of a vote for set-up, since a library that runs the sweep shows no side
 _GAPS = [OTHER, VALIDATION, FORWARD, GC]  # where set-up is booked until it is known for that
 
 
@@ -164,7 +165,7 @@ def _is_setup(
         return _side(stack, (earlier if stack.in_model else later) or earlier or later)
 
     sides = np.array([side(stack) for stack in gap.stacks], np.int64)[gap.stack]
-    votes = np.cumsum(-sides[::-1])[::-1]
+    votes = np.cumsum(np.where(sides, -sides, _UNDECIDED)[::-1])[::-1]
     is_setup: Mask = (np.arange(len(gap)) >= votes.argmax()) & (votes.max() > 0)
     return is_setup
 
@@ -179,8 +180,8 @@ def _training_stack(process: StoredProcess, thread: int, since: int, until: int)
 def _side(stack: Stack, loop: Stack | None) -> int:
     """-1 on a line above the one that leads to the loop, 1 below it, and 0 if that is not known."""
     for frame, other in zip(stack.own, loop.own if loop else (), strict=False):
-        if frame.function != other.function:
-            break
+        if frame.function != other.function:  # on one line, as in `train(load())`
+            return 1 if stack.in_model else -1
         if frame.line != other.line:
             return -1 if frame.line < other.line else 1
     return 0

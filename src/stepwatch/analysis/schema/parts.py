@@ -152,7 +152,7 @@ class Environment(Struct, frozen=True):
     steps: int | None  # transitions. Not counted in a hand-written environment
     steps_per_s: float | None  # of the loop's time. In a hand-written one, the model's actions
     at_once: float | None  # environments in one call
-    fill_s: float  # of acting and stepping, before the first update
+    fill_s: float  # from the start of the loop to the first update
 
 
 class Generation(Struct, frozen=True):
