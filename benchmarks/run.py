@@ -13,6 +13,7 @@ BENCHMARKS = (
     "span_cost",
     "step_cost",
     "real_step",
+    "rl_overhead",
     "step_instructions",
     "real_instructions",
     "fixed_cost",

@@ -17,6 +17,16 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Parts:
+    """What a loop is made of: how many trainings, and which phases it has. None is not judged."""
+
+    trainings: int = 1
+    environment: bool | None = False
+    rollout: bool | None = False
+    validation: bool | None = False
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     # None for a healthy script. Running a faulty script with --fixed removes this cause.
@@ -30,6 +40,7 @@ class Case:
     # For a case that shares another's script: that case's name, and the arguments that differ.
     script_name: str | None = None
     arguments: tuple[str, ...] = ()
+    parts: Parts | None = None
     # The rest is for the CUDA cases. The emulator's settings for the run, and for its twin.
     environment: tuple[tuple[str, str], ...] = ()
     fixed_environment: tuple[tuple[str, str], ...] = ()

@@ -13,7 +13,7 @@ from cases import Case
 from reading import Run, RunFailed, observe
 from running import execute
 from scoring import Result, describe, summarise
-from suites import CPU, EMULATED, Suite, quick_without_nvml, without_nvml
+from suites import CPU, EMULATED, LOOPS, Suite, quick_without_nvml, without_nvml
 
 
 def plan(suite: Suite, case: Case, root: Path, repeats: int, twins: bool) -> list[Run]:
@@ -68,6 +68,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("names", nargs="*", metavar="NAME", help="cases to run (default: all)")
     parser.add_argument(
         "--emulated", action="store_true", help="the CUDA cases, on the emulated GPU"
+    )
+    parser.add_argument(
+        "--loops", action="store_true", help="the cases of RL, generation, sweeps and inference"
     )
     parser.add_argument("--no-nvml", action="store_true", help="with the emulator's NVML off")
     parser.add_argument(
@@ -126,7 +129,9 @@ def main() -> int:
         parser.error("--rescore needs --keep DIR")
     if args.no_nvml and not args.emulated:
         parser.error("--no-nvml needs --emulated")
-    suite = EMULATED if args.emulated else CPU
+    if args.loops and args.emulated:
+        parser.error("--loops and --emulated are two suites: choose one")
+    suite = EMULATED if args.emulated else LOOPS if args.loops else CPU
     known = [case.name for case in suite.cases]
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"no case named {', '.join(unknown)}; choose from {', '.join(known)}")

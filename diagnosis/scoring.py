@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from cases import Case
+from cases import Case, Parts
 from suites import Suite
 
 Report = dict[str, Any]
@@ -19,6 +19,7 @@ MEDIAN_ERROR_POINTS = 5.0
 NINE_IN_TEN_ERROR_POINTS = 10.0
 BUSY_ERROR_POINTS = 5.0
 PHASES_TOLERANCE = 0.01
+MADE_UP_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,12 @@ class Result:
         return [run.get("bound") == bound for run in self.runs] if bound else []
 
     @property
+    def wrong_parts(self) -> list[list[str]]:
+        """For each run: the phases that are missing or made up, and a wrong count of trainings."""
+        parts = self.case.parts
+        return [_wrong_parts(parts, run) for run in self.runs] if parts else []
+
+    @property
     def second_found(self) -> list[bool]:
         second = self.case.second
         if second is None:
@@ -178,6 +185,16 @@ class Result:
             return []
         raised = (alarms(twin, self.suite.alarm_share) for twin in self.twins)
         return [any(f["kind"] == fault.kind for f in findings) for findings in raised]
+
+
+def _wrong_parts(parts: Parts, report: Report) -> list[str]:
+    count = len(report["trainings"])
+    wrong = [f"{count} trainings"] * (count != parts.trainings)
+    for name in ("environment", "rollout", "validation"):
+        share, is_there = report["phases"][name]["share"], getattr(parts, name)
+        if (is_there and not share) or (is_there is False and share > MADE_UP_SHARE):
+            wrong.append(f"{name} {share:.0%}")
+    return wrong
 
 
 @dataclass(frozen=True)
@@ -240,6 +257,7 @@ def _hit_figures(suite: Suite, results: Sequence[Result]) -> list[Figure]:
             ("top finding's kind", [hit for r in results for hit in r.right_kind], KIND_TARGET),
             ("right function", functions, FUNCTION_TARGET),
             ("right rank", [hit for r in results for hit in r.right_rank], RANK_TARGET),
+            ("right trainings and phases", [not x for r in results for x in r.wrong_parts], None),
         ]
     return [_hit_figure(label, hits, target) for label, hits, target in rows if hits]
 
@@ -263,6 +281,8 @@ def describe(result: Result) -> str:
         fault = case.fault
         expected = _cause(fault.kind, fault.function, fault.rank, result.measured_saving)
         detail = f"{expected:34}  got {'; '.join(_finding(top_finding(x)) for x in result.runs)}"
+    if wrong := {each for run in result.wrong_parts for each in run}:
+        detail += f"; wrong parts: {', '.join(sorted(wrong))}"
     if case.second:
         detail += f"; second fault in {_count(result.second_found)}"
     if any(result.twin_alarms):
@@ -280,7 +300,9 @@ def _mark(result: Result) -> str:
     if any(result.false_alarms) or not all(needed):
         return "MISS"
     is_close = all(error <= NINE_IN_TEN_ERROR_POINTS for error in result.errors)
-    return "ok" if is_close and all(result.right_function) else "off"
+    return (
+        "ok" if is_close and all(result.right_function) and not any(result.wrong_parts) else "off"
+    )
 
 
 def _device(result: Result) -> str:

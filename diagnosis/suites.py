@@ -1,4 +1,4 @@
-"""The three suites: which cases each has, where they run, and how strictly they are judged."""
+"""The suites: which cases each has, where they run, and how strictly they are judged."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cases import CASES, HERE, Case
 from cuda_cases import CUDA_CASES
+from loop_cases import LOOP_CASES
 
 NO_NVML = ("EMULATED_NVML", "0")
 # NVML tells idle time from short kernels, so these are the verdicts that its absence can change.
@@ -25,6 +26,7 @@ class Suite:
 
 
 CPU = Suite(CASES, HERE, alarm_share=0.15, repeats=3, healthy_repeats=5)
+LOOPS = replace(CPU, cases=LOOP_CASES, folder=HERE / "loops")
 EMULATED = Suite(
     tuple(case for case in CUDA_CASES if not case.real_only),
     HERE / "cuda",

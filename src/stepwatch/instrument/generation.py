@@ -1,6 +1,6 @@
 """Logs transformers' `generate`, with its tokens, its prefill and its finished sequences' wait.
 
-The stopping criteria are asked once for each token, and their answers say where each sequence ended.
+The stopping criteria are asked once for each token, and say where each sequence has ended.
 """
 
 import functools
@@ -55,7 +55,7 @@ class _Call:
             ends = [row.index(True) if True in row else len(row) - 1 for row in by_row]
         first_ns = times_ns[0]
         if self.is_on_device and len(times_ns) > 2:
-            # The host waits for the prefill only after the first answer, so go back from the second.
+            # The host waits for the prefill only after the first answer. So go by the second.
             usual_ns = (times_ns[-1] - times_ns[1]) // (len(times_ns) - 2)
             first_ns = max(first_ns, times_ns[1] - usual_ns)
         totals.time_ns = self.end_ns

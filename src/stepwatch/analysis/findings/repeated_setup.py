@@ -1,6 +1,5 @@
 """Set-up that a sweep does again for each training."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,10 +8,12 @@ from stepwatch.analysis.findings._advice import edit
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import find_culprit
 from stepwatch.analysis.run.ledger import MIN_SAMPLES
+from stepwatch.analysis.run.loop import Mask
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.run.trainings import Sweep
 from stepwatch.analysis.savings import WORTH_A_FINDING
 from stepwatch.analysis.stacks import Stack
+from stepwatch.store.records import Function
 from stepwatch.system.units import duration
 
 _MAX_CAUSES = 3  # functions, after which the rest is too small to be one
@@ -29,10 +30,9 @@ def detect(sweep: Sweep) -> Iterator[Cause]:
     for _ in range(_MAX_CAUSES):
         if samples.seconds(left) < floor_s or not (culprit := find_culprit(samples, left)):
             return
-        function = culprit.frame.function
-        own = left & samples.where(lambda x, f=function: any(y.function == f for y in x.own))
+        own = left & _under(samples, culprit.frame.function)
         left &= ~own
-        total_s, turns = samples.seconds(own), len(Counter(turn[own].tolist()))
+        total_s, turns = samples.seconds(own), len(np.unique(turn[own]))
         is_repeated = turns >= _MOST_TRAININGS * len(sweep.setups)
         if total_s < floor_s or own.sum() < MIN_SAMPLES or not is_repeated:
             continue
@@ -46,6 +46,10 @@ def detect(sweep: Sweep) -> Iterator[Cause]:
             "Build it once and reuse it, as far as it does not depend on what the trainings vary."
         )
         yield Cause(culprit.where, share, evidence, [edit(words, saving_share=share)])
+
+
+def _under(samples: Samples, function: Function) -> Mask:
+    return samples.where(lambda stack: any(frame.function == function for frame in stack.own))
 
 
 def _must_be_repeated(stack: Stack) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepwatch.analysis.run.loop import Loop, find_loop
 from stepwatch.analysis.run.rank_loops import ProcessLoop, RankLoops, group_by_rank
-from stepwatch.analysis.run.rebooking import with_roles
+from stepwatch.analysis.run.roles.rebooking import with_roles
 from stepwatch.analysis.run.samples import thread_samples
 from stepwatch.analysis.run.trainings import split_by_training
 from stepwatch.store.reader import StoredProcess

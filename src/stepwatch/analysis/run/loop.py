@@ -121,7 +121,7 @@ class Loop:
         backward_ns = self.step_phase_ns[1:, BACKWARD].astype(np.float64)
         if len(backward_ns) < _TYPICAL_OF_FIRST or not (collecting_ns.std() and backward_ns.std()):
             return False
-        # A hook's rollout comes at the end of the step before, and one that samples show at its start.
+        # A hooked rollout ends the step before, and one that samples show begins its own.
         pairs = (collecting_ns[:-1], backward_ns[1:]), (collecting_ns, backward_ns)
         with np.errstate(invalid="ignore"):
             return any(np.corrcoef(*pair)[0, 1] > _CORRELATED for pair in pairs)

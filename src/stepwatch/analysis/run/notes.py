@@ -176,7 +176,7 @@ def _on_ranks(ranks: RankLoops) -> Iterator[str]:
     if restarts := max((each.process.info.attempt for each in ranks.loops), default=0):
         yield f"The job was restarted. The steps of its {restarts + 1:,} attempts are added up."
     elif any(len({each.training for each in rank}) > 1 for rank in ranks.ranks):
-        yield "Several models were trained in turn. The loop has their steps, and the set-up between."
+        yield "Several models were trained in turn. The set-up between them counts as other."
     elif any(len(rank) > 1 for rank in ranks.ranks):
         yield "Several loops ran one after another. Their steps are added up."
     if ranks.left_out:

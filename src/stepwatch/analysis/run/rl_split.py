@@ -4,7 +4,6 @@ import numpy as np
 
 from stepwatch.analysis.run.loop import COLLECTING, MODEL_WORK
 from stepwatch.analysis.run.loop_data import LoopData
-from stepwatch.store.records import Function
 from stepwatch.store.rows import BACKWARD, DATA, ENVIRONMENT, GC, OPTIMIZER, OTHER, ROLLOUT
 
 
@@ -26,12 +25,8 @@ def split_in_words(loops: list[LoopData], wall_s: float) -> str:
 def learning_s(data: LoopData) -> float:
     """The passes and the optimizer, with their batches and the rest of the update's function."""
     samples = data.samples
-
-    def functions(*phases: int) -> set[Function]:
-        stacks = samples.seconds_by(lambda stack: stack, samples.in_phases(*phases))
-        return {frame.function for stack in stacks for frame in stack.frames}
-
-    own = functions(BACKWARD, OPTIMIZER) - functions(*COLLECTING)
+    own = samples.functions(samples.in_phases(BACKWARD, OPTIMIZER))
+    own -= samples.functions(samples.in_phases(*COLLECTING))
     updating = samples.where(
         lambda x: any(y.function in own or y.is_torch("clip_grad.py") for y in x.frames)
     )

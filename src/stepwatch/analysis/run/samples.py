@@ -14,7 +14,7 @@ from stepwatch.analysis.run.loop import Floats, Loop, Mask
 from stepwatch.analysis.run.rank_loops import ProcessLoop
 from stepwatch.analysis.stacks import Stack, StackTree
 from stepwatch.store.reader import StoredProcess, Table
-from stepwatch.store.records import Stacks
+from stepwatch.store.records import Function, Stacks
 from stepwatch.store.rows import PHASES
 from stepwatch.store.samples import State
 
@@ -102,6 +102,11 @@ class Samples:
             for index in np.flatnonzero(by_stack > 0).tolist()
             if (found := key(self.stacks[index])) is not None
         )
+
+    def functions(self, mask: Mask) -> set[Function]:
+        """All that are on the masked samples' stacks."""
+        stacks = (self.stacks[index] for index in np.unique(self.stack[mask]).tolist())
+        return {frame.function for stack in stacks for frame in stack.frames}
 
     def count_by(self, keys: Callable[[Stack], Iterable[_Key]], mask: Mask) -> Counter[_Key]:
         """How many samples have each key, which is what says how sure a share is."""

@@ -26,7 +26,7 @@ from stepwatch.store.rows import (
     RowFlag,
 )
 
-# Shorter trainings are the inner loops of one, as in meta-learning. More would take minutes to judge.
+# Shorter trainings are the inner loops of one, as in meta-learning. More take minutes to judge.
 _LEAST_STEPS, _MAX_TRAININGS = 5, 512
 _UNDECIDED = 0.1  # of a vote for set-up, since a library that runs the sweep shows no side
 _GAPS = [OTHER, VALIDATION, FORWARD, GC]  # where set-up is booked until it is known for that

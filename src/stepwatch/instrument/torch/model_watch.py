@@ -61,7 +61,7 @@ class _Site:
 
 
 class ModelWatch:
-    """Keeps the probes on for as long as they tell anything, and counts the calls by their place."""
+    """Keeps the probes on while they tell anything, and counts the calls by their place."""
 
     def __init__(self) -> None:
         self._probes: Patches | None = None

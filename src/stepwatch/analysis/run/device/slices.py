@@ -112,7 +112,7 @@ def _divided(slices: Slices, loop: Loop) -> Slices:
     np.add.at(seen_s, slices.step, is_own * slices.host_s[:, None])
     lacking_s = np.maximum(0, row_s - seen_s)
     given = (ratio(np.maximum(0, seen_s - row_s), seen_s)[slices.step] * is_own).sum(axis=1)
-    given *= (given > _ROUNDING) & lacking_s.any(axis=1)[slices.step]
+    given *= (given > _ROUNDING) & (lacking_s.sum(axis=1)[slices.step] > 0)
     parts = ratio(lacking_s, lacking_s.sum(axis=1, keepdims=True))[slices.step] * given[:, None]
     parts += is_own * (1 - given[:, None])
     parts[parts < _ROUNDING * given[:, None]] = 0

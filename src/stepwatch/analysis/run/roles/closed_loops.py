@@ -5,8 +5,8 @@ Python code on that way round is the environment. With only tensor operations on
 
 from typing import NamedTuple
 
-from stepwatch.analysis.run.flow import Feedback
-from stepwatch.analysis.run.statements import Place, Statements
+from stepwatch.analysis.run.roles.flow import Feedback
+from stepwatch.analysis.run.roles.statements import Place, Statements, within
 from stepwatch.store.rows import ENVIRONMENT, OTHER, ROLLOUT
 
 _PARTLY_PLAIN = 0.3  # of a helper's samples. A simulator often ends by making tensors
@@ -31,8 +31,8 @@ def closed_loops(statements: Statements, trains: bool) -> list[ClosedLoop]:
 
 def _closed_by(call: Place, statements: Statements, trains: bool) -> ClosedLoop | None:
     flow = call.flow
-    calling = {each.at for each in statements.calling if each.flow is flow}
-    training = {each.at for each in statements.training if each.flow is flow}
+    calling = within(flow, statements.calling)
+    training = within(flow, statements.training)
     feedback = flow.feedback(call.at, {flow.statements[at].receiver for at in calling})
     if not feedback:
         return _in_one_statement(call, statements)
@@ -106,8 +106,7 @@ def _in_one_statement(call: Place, statements: Statements) -> ClosedLoop | None:
     if not is_closed or loops[0].start in flow.feeders_of(call.at) or statements.takes_tokens(call):
         return None
     is_innermost = any(
-        x.callers[-1][1] in range(statement.line, statement.last_line + 1)
-        for x in statements.sites.get(call, ())
+        flow.statement_at(site.callers[-1][1]) == call.at for site in statements.sites.get(call, ())
     )
     if (
         is_innermost

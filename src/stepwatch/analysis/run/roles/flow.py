@@ -1,4 +1,4 @@
-"""Follows values through one function's statements: what feeds a call, and what its result feeds."""
+"""Follows values through a function's statements: what feeds a call, and what that feeds."""
 
 from collections.abc import Collection, Iterable
 from functools import cache
@@ -55,7 +55,7 @@ class FunctionFlow:
         return users - set(sources)
 
     def feeders_of(self, at: int) -> set[int]:
-        """The statements whose results this one uses, in this turn of its loops or an earlier one."""
+        """The statements whose results this one uses, in this turn of its loops or before."""
         body = (self.loops_around(at) or [range(at + 1)])[-1]
         order = [*reversed(range(body.start, at)), *reversed(range(at + 1, body.stop))]
         return set(self._slice(order, set(self.statements[at].reads)))

@@ -2,22 +2,24 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.analysis.run.flow import FunctionFlow
-from stepwatch.analysis.run.loop import Mask
+from stepwatch.analysis.run.loop import COLLECTING, Mask
 from stepwatch.analysis.run.plain_code import is_logging, plain_code
+from stepwatch.analysis.run.roles.flow import FunctionFlow
 from stepwatch.analysis.run.samples import Samples
-from stepwatch.analysis.stacks import Stack
+from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.records import CallSite, DataFlow, Function, ModelCalls
-from stepwatch.store.rows import BACKWARD, ENVIRONMENT, FORWARD, OPTIMIZER, OTHER, ROLLOUT
+from stepwatch.store.rows import BACKWARD, OPTIMIZER, OTHER
 from stepwatch.store.samples import Trait
 
-# A stack is read while it changes, so a few show a line that the loop has only just reached. Under
-# both of these shares, of the line's own samples and of the function's commonest line, they may all.
+# A stack is read while it changes, so a few show a line that the loop has only just reached. That
+# may be all there is below both of these shares: of a line's own samples, and of the commonest's.
 _OF_ITS_OWN, _OF_THE_COMMONEST = 0.25, 0.1
 _TRAINING_FILES = ("autograd/__init__.py", "autograd/graph.py", "optim/optimizer.py")
 
@@ -29,38 +31,36 @@ class Place(NamedTuple):
     at: int
 
 
+def within(flow: FunctionFlow, places: Iterable[Place]) -> set[int]:
+    return {each.at for each in places if each.flow is flow}
+
+
 class Statements:
-    """Which statements lead to the model or to training, and what the others spend their time in."""
+    """Which statements lead to the model, to training or to a rollout, and what the others do."""
 
     def __init__(self, samples: Samples, flows: list[DataFlow], calls: list[ModelCalls]) -> None:
         self._samples = samples
         self._flows = {(x.file, x.line, x.name): FunctionFlow(x) for x in flows}
         self.path = cache(self._path)
         self._all = self._count(np.ones(len(samples), bool))
-        in_model = samples.where(lambda stack: stack.in_model and not is_logging(stack))
-        in_model &= ~samples.in_phases(BACKWARD, OPTIMIZER)
+        in_passes = samples.in_phases(BACKWARD, OPTIMIZER)
+        in_model = samples.where(lambda x: x.in_model and not is_logging(x)) & ~in_passes
 
         self.sites: defaultdict[Place, list[CallSite]] = defaultdict(list)
         for site in (site for each in calls for site in each.sites):
             for place in self._places(site.callers):
                 self.sites[place].append(site)
         self.calling = self._sure(in_model) | set(self.sites)
-        training = samples.in_phases(BACKWARD, OPTIMIZER) & samples.where(is_training)
-        self.training = self._sure(training)
+        self.training = self._sure(in_passes & samples.where(is_training))
         self.training |= {x for each in calls for x in self._places(each.backward_callers)}
-        self.collecting = self._sure(
-            samples.in_phases(ROLLOUT, ENVIRONMENT) & samples.where(is_in_a_rollout_call)
-        )
-        self.forward = self._sure(in_model & samples.in_phases(FORWARD))
+        hooked = samples.where(lambda x: is_generating(x) or any(map(is_environments, x.frames)))
+        self.collecting = self._sure(samples.in_phases(*COLLECTING) & hooked)
         self._without_gradients = self._count(in_model & samples.where(_shows_no_grad))
 
-        # The test for Python code goes by the phases that hold the model's work.
-        as_gaps = Samples(**{**vars(samples), "phase": np.full(len(samples), OTHER, np.uint8)})
-        self.plain = self._count(plain_code(as_gaps) & ~in_model)
+        # Python code is looked for only in a step's phases, and a rollout may pass for validation.
+        in_a_step = replace(samples, phase=np.full(len(samples), OTHER, np.uint8))
+        self.plain = self._count(plain_code(in_a_step) & ~in_model)
         self._helping = samples.count_by(self._callers_of_a_helper, ~in_model)
-
-    def count(self, place: Place) -> int:
-        return self._all[place]
 
     def plain_share(self, place: Place) -> float:
         return self.plain[place] / max(1, self._all[place])
@@ -79,23 +79,22 @@ class Statements:
     def takes_tokens(self, place: Place) -> bool:
         return any(each.tokens for each in self.sites.get(place, ()))
 
-    def helper_of(self, stack: Stack, place: Place) -> tuple[str, str] | None:
-        """The file and the class, or else the function, that a statement has called."""
-        for frame, called in zip(stack.frames, stack.frames[1:], strict=False):
-            function = called.function
-            if self._place_of(frame.function, frame.line) == place and function.package != "torch":
-                return function.file, function.qualified_name.rpartition(".")[0] or function.name
+    def helper_of(self, stack: Stack, place: Place) -> Function | None:
+        """The function, other than torch's, that a stack shows a statement to have called."""
+        for frame, called in pairwise(stack.frames):
+            if called.function.package != "torch" and self.place_of(frame) == place:
+                return called.function
         return None
+
+    def place_of(self, frame: Frame) -> Place | None:
+        function = frame.function
+        flow = self._flows.get((function.file, function.line, function.name))
+        at = flow.statement_at(frame.line) if flow else None
+        return Place(flow, at) if flow and at is not None else None
 
     def _path(self, stack: Stack) -> tuple[Place, ...]:
         """The statements that a stack passes through above the model, the outermost first."""
-        places = (self._place_of(x.function, x.line) for x in stack.outside_model.frames)
-        return tuple(filter(None, places))
-
-    def _place_of(self, function: Function, line: int) -> Place | None:
-        flow = self._flows.get((function.file, function.line, function.name))
-        at = flow.statement_at(line) if flow else None
-        return Place(flow, at) if flow and at is not None else None
+        return tuple(filter(None, map(self.place_of, stack.outside_model.frames)))
 
     def _places(self, lines: Iterable[tuple[str, int]]) -> set[Place]:
         return {
@@ -129,14 +128,13 @@ def is_training(stack: Stack) -> bool:
 
 
 def is_generating(stack: Stack) -> bool:
-    return any(
-        (frame.function.package, frame.function.name) == ("transformers", "generate")
-        for frame in stack.frames
-    )
+    names = ((frame.function.package, frame.function.name) for frame in stack.frames)
+    return ("transformers", "generate") in names
 
 
-def is_in_a_rollout_call(stack: Stack) -> bool:
-    return is_generating(stack) or any(x.function.name in ("step", "reset") for x in stack.frames)
+def is_environments(frame: Frame) -> bool:
+    """For a sample that a hook has put in the environment: whether this is a hooked method."""
+    return frame.function.name in ("step", "reset")
 
 
 def _shows_no_grad(stack: Stack) -> bool:
