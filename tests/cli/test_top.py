@@ -13,8 +13,10 @@ import pytest
 from harness import STEPWATCH, TINY_MODEL, wait_until
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from shown_loops import ppo, serve, sweep
 from simulated_ranks import write_job
 
+import stepwatch
 from stepwatch.loading.live import GrowingFiles, LiveReader
 from stepwatch.store.folder import rank_files
 from stepwatch.store.reader import read_run
@@ -132,6 +134,36 @@ def test_only_what_is_new_is_read(job, tmp_path):
     read_bytes = psutil.Process().io_counters().read_chars
     assert watch.look().steps == 2000
     assert psutil.Process().io_counters().read_chars - read_bytes < before / 10
+
+
+def test_the_environments_rate(cli, clock, recorded):
+    with recorded(sample_rate=0) as profiler:
+        ppo(clock, environments=4)
+    assert re.search(
+        r"\nEnvironment 42\d steps/s, 4 environments at once\n", cli("top", profiler.out)
+    )
+
+
+def test_the_training_keeps_its_number_when_earlier_ones_are_dropped(cli, clock, recorded):
+    with recorded(sample_rate=0) as profiler:
+        sweep(clock, [40] * 4)
+        stepwatch.instrument.session.write_now()
+        live = LiveReader([profiler.out], 0.1).look()
+        assert (live.training, len(live.report.trainings)) == (3, 1)
+        text = cli("top", profiler.out, "--last", "0.1")
+    assert "Training    Number 3 is in progress: median 17.0 ms, 5 parameters" in text
+    assert "lr=0.04" in text and "Number 3 was the last" in cli("top", profiler.out)
+
+
+def test_a_single_training_has_no_line(cli, exact_run):
+    assert "\nTraining" not in cli("top", exact_run)
+
+
+def test_requests(cli, clock, recorded):
+    with recorded(sample_rate=0) as profiler:
+        serve(clock)
+    text = cli("top", profiler.out)
+    assert "requests/s" in text and "Latency     p50 3.00 ms, p95 3.00 ms, p99" in text
 
 
 def test_many_ranks_and_no_terminal(cli, tmp_path):

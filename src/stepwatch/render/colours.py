@@ -1,7 +1,7 @@
 """One colour for each phase, everywhere.
 
 The first seven are Okabe and Ito's. The others were chosen to stay apart from them, and from each
-other, under the three kinds of colour blindness.
+other, under the three kinds of colour blindness, and to show on both a light and a dark page.
 """
 
 from typing import Final
@@ -18,11 +18,11 @@ PHASE_COLOURS: Final = {
     "gc": "#874b1c",
     "hooks": "#b9ffbb",
     "other": "#cacaca",
-    "rollout": "#a3005a",
-    "environment": "#1d3b2a",
+    "rollout": "#a50f69",
+    "environment": "#87c369",
 }
 NO_PHASE: Final = "#8a9bb0"
 
 
 def ink_on(phase: str) -> str:
-    return "#fff" if phase in ("backward", "compile", "gc", "rollout", "environment") else "#000"
+    return "#fff" if phase in ("backward", "compile", "gc", "rollout") else "#000"

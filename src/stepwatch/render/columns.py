@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from rich.cells import cell_len
 
-from stepwatch.system.units import count, duration, flop_count, percent, size
+from stepwatch.system.units import count, duration, figure, flop_count, percent, size
 
 
 def _signed_size(byte_count: float) -> str:
@@ -40,6 +40,11 @@ COLUMNS: Final[dict[str, tuple[str, Callable[[Any], str]]]] = {
     "waiting_s": ("Waiting", duration),
     "delay_s": ("Others waited", duration),
     "times_last": ("Came last", count),
+    "steps": ("Steps", count),
+    "loop_s": ("Loop", duration),
+    "setup_s": ("Set-up", duration),
+    "parameters": ("Parameters", count),
+    "samples_per_s": ("Samples/s", figure),
 }
 
 

@@ -4,10 +4,10 @@ import os
 import shlex
 
 from stepwatch.analysis.findings import KINDS
-from stepwatch.analysis.schema.parts import Finding
+from stepwatch.analysis.schema.parts import Environment, Finding, Generation, Steps
 from stepwatch.analysis.schema.run import RunReport, is_on_device
 from stepwatch.analysis.schema.trace import Device, Memory, TraceReport
-from stepwatch.system.units import counted
+from stepwatch.system.units import counted, duration, figure
 
 _PARTLY = 0.2  # a saving from which the GPU alone would be the wrong headline
 _WORTH_NAMING = 20  # collectives are, from one part in so many of the loop: they inflate "busy"
@@ -36,15 +36,49 @@ def bound_in_words(report: RunReport) -> str | None:
     return f"{text}. {subject} busy for {busy:.0%} of the loop{in_collectives}."
 
 
+def latency_in_words(steps: Steps) -> str:
+    times = {"p50": steps.median_s, "p95": steps.p95_s, "p99": steps.p99_s}
+    return ", ".join(f"{name} {duration(x)}" for name, x in times.items() if x is not None)
+
+
+def environment_rate(environment: Environment) -> str | None:
+    """That of a hand-written environment is estimated from the model's actions."""
+    rate = environment.steps_per_s
+    return "about " * (environment.steps is None) + figure(rate) if rate else None
+
+
+def environment_extent(environment: Environment) -> list[str]:
+    steps, at_once = environment.steps, environment.at_once
+    return [
+        "estimated" if steps is None else counted(steps, "step"),
+        *([f"{counted(round(at_once, 1), 'environment')} at once"] if at_once else []),
+    ]
+
+
+def generation_rate(generation: Generation) -> str | None:
+    """That of a hand-written decoder is estimated from the model's calls."""
+    rate = generation.tokens_per_s
+    return "about " * (generation.tokens is None) + figure(rate) if rate else None
+
+
+def generation_extent(generation: Generation) -> list[str]:
+    tokens, calls, at_once = generation.tokens, generation.calls, generation.at_once
+    return [
+        *([f"{counted(tokens, 'token')} in {counted(calls, 'call')}"] if tokens and calls else []),
+        *([f"{counted(round(at_once, 1), 'sequence')} at once"] if at_once else []),
+        f"cache {'on' if generation.uses_cache else 'off'}",
+    ]
+
+
 def cause_of(finding: Finding) -> str:
     title = KINDS[finding.kind].title if finding.kind in KINDS else finding.kind
     return title if finding.rank is None else f"{title} on rank {finding.rank}"
 
 
-def title_of(finding: Finding) -> str:
+def title_of(finding: Finding, whole: str = "the loop") -> str:
     share = finding.saving_share
     up_to = "up to " * finding.is_upper_bound
-    return cause_of(finding) + ("" if share is None else f": {up_to}{share:.0%} of the loop")
+    return cause_of(finding) + ("" if share is None else f": {up_to}{share:.0%} of {whole}")
 
 
 def advice_of(finding: Finding) -> str:

@@ -3,6 +3,8 @@
 import itertools
 import os
 import pickle
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,11 +12,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from loop_parts import Parts
+from shown_loops import sweep
 from simulated_ranks import write_job
 
 import stepwatch
 from stepwatch.analysis.run.step_timelines import StepTimelines, span_calls
 from stepwatch.analysis.schema.parts import Where
+from stepwatch.analysis.views.run import views_of
 from stepwatch.analysis.views.stacks import Name, flame_of
 from stepwatch.analysis.views.steps import steps_view
 from stepwatch.loading.runs import open_run
@@ -39,6 +43,28 @@ def test_phases_colours_stay_apart(vision):
     x, y, z = np.cbrt(seen @ np.transpose(TO_XYZ)).T
     lab = np.column_stack([116 * y, 500 * (x - y), 200 * (y - z)])
     assert min(np.linalg.norm(a - b) for a, b in itertools.combinations(lab, 2)) > 15
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_phases_colour_shows_on_the_dark_page(phase):
+    def brightness(colour):
+        rgb = np.array(list(bytes.fromhex(colour[1:]))) / 255
+        return ((rgb + 0.055) / 1.055) ** 2.4 @ TO_XYZ[1] + 0.05
+
+    assert brightness(PHASE_COLOURS[phase]) / brightness("#14171b") > 2
+
+
+def test_a_sweep_has_marks_in_its_chart_and_a_flame_graph_of_its_set_up(recorded):
+    def prepare_data(*_):
+        time.sleep(0.15)
+
+    with recorded() as profiler:
+        sweep(SimpleNamespace(tick=lambda ms: None), [20, 30, 20], prepare_data)
+    opened = open_run([profiler.out])
+    view = views_of(opened.stages, opened.report())[""]
+    assert [first for first, _ in view.tracks[0].steps.trainings] == [0, 20, 50]
+    flames = {each.title: each.brief for each in view.flames}
+    assert "prepare_data" in [name for name, *_ in flames["Set-up"].names]
 
 
 @given(st.integers(1, 3000), st.integers(0, 99), st.sampled_from([1, 0.01]))

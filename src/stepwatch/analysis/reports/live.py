@@ -10,8 +10,10 @@ from stepwatch.analysis.ranks.grid import each_rank
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.run.device.times import on_devices
 from stepwatch.analysis.run.loop import Loop
-from stepwatch.analysis.run.steps import mean_step_s
+from stepwatch.analysis.run.rank_loops import ProcessLoop, Rank
+from stepwatch.analysis.run.steps import warmup_count
 from stepwatch.analysis.schema.run import Outlier, RunReport
+from stepwatch.store.rows import END_OF_TIME_NS
 
 _COLUMNS, _RANKS = 68, 8  # of the chart of steps, and rows of ranks: what a small terminal holds
 
@@ -24,25 +26,44 @@ class LiveReport(NamedTuple):
     steps_per_s: float | None  # while it trains
     step_s: list[float]  # the slowest of each few steps
     slowest_ranks: list[Outlier]
+    training: int = 0  # the number of the latest, which is the last in the report
 
 
 def live_of(analysis: RunAnalysis, report: RunReport) -> LiveReport:
-    loops = [
-        each.loop
-        for rank in on_devices(analysis.ranks, analysis.devices).ranks[:1]
-        for each in rank
-    ]
+    rank = next(iter(on_devices(analysis.ranks, analysis.devices).ranks), [])
+    loops = [each.loop for each in rank]
     step_s = np.concatenate([np.zeros(0), *(loop.step_s for loop in loops)])
     parts = np.array_split(step_s, min(len(step_s), _COLUMNS)) if len(step_s) else []
     grid = analysis.comparison.grid if analysis.comparison else None
-    mean_s = mean_step_s([each.loop for each in analysis.paced.loops])
+    mean_s = _mean_step_s(analysis.paced.ranks)
     return LiveReport(
         report=_without_part_cycles(report, loops),
         steps=sum(loop.earlier_steps for loop in loops) + len(step_s),
         steps_per_s=1 / mean_s if mean_s else None,
         step_s=[float(each.max()) for each in parts],
         slowest_ranks=each_rank(grid)[:_RANKS] if grid else [],
+        training=max(len(report.trainings) - 1, _trainings_before(rank[-1]) if rank else 0),
     )
+
+
+def _mean_step_s(ranks: list[Rank]) -> float | None:
+    """Over all steps, so that a training that has just begun counts for little."""
+    typical_s = [x.loop.step_s[warmup_count(x.loop) :] for rank in ranks for x in rank]
+    steps = sum(map(len, typical_s))
+    return sum(float(each.sum()) for each in typical_s) / steps if steps else None
+
+
+def _trainings_before(each: ProcessLoop) -> int:
+    """From the times of all models' updates, which are kept when old steps are dropped."""
+    if not each.loop.updates_ns:
+        return 0
+    latest = {x.number: x for x in each.process.model_updates}
+    count, ended_ns = 0, -END_OF_TIME_NS
+    for model in sorted(latest.values(), key=lambda x: x.first_ns):
+        if model.first_ns < each.loop.updates_ns[0]:
+            count += model.first_ns > ended_ns  # models whose updates overlap are one training
+            ended_ns = max(ended_ns, model.last_ns)
+    return count
 
 
 def _without_part_cycles(report: RunReport, loops: list[Loop]) -> RunReport:

@@ -1,4 +1,4 @@
-"""How a run was set up, as text: to show, and to tell two runs apart."""
+"""How a run was set up and what kind of loop it has: to show, and to tell two runs apart."""
 
 import os
 import shlex
@@ -9,9 +9,10 @@ from msgspec.structs import asdict
 
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.run.loop_data import LoopData
+from stepwatch.analysis.schema.parts import Training
 from stepwatch.analysis.schema.run import RunReport
 from stepwatch.store.records import Settings
-from stepwatch.system.units import count, counted
+from stepwatch.system.units import count, counted, listed
 
 _COMMIT_DIGITS = 12  # which tell commits apart even in a very large repository
 
@@ -27,6 +28,8 @@ def settings_of(analysis: RunAnalysis, report: RunReport) -> dict[str, str]:
         **info.versions,
         **info.environment,
         **dict(_of_the_loop(analysis.training_loops[0]) if analysis.training_loops else ()),
+        **dict(_of_rollouts(report)),
+        **dict(_of_trainings(report.trainings)),
         **dict(_of_stepwatch(analysis.run.launches[0].settings) if analysis.run.launches else ()),
         "stepwatch's core": info.core,
     }
@@ -66,9 +69,49 @@ def _of_the_loop(data: LoopData) -> Iterator[tuple[str, object]]:
     yield "torch.compile", "used" if data.process.compiles else None
 
 
+def _of_rollouts(report: RunReport) -> Iterator[tuple[str, object]]:
+    if (environment := report.environment) and environment.at_once:
+        yield "environments at once", count(round(environment.at_once, 1))
+    if generation := report.generation:
+        yield "sequences at once", generation.at_once and count(round(generation.at_once, 1))
+        yield "KV cache", "on" if generation.uses_cache else "off"
+
+
+def _of_trainings(trainings: list[Training]) -> Iterator[tuple[str, object]]:
+    """These take the place of the first loop's own, which say nothing of the others."""
+    if len(trainings) < 2:
+        return
+    yield "trainings", count(len(trainings))
+    for name, key in (("samples a step", "batch_size"), ("optimizer", "optimizer")):
+        if values := {each.settings[key] for each in trainings if key in each.settings}:
+            yield name, listed(sorted(values, key=lambda x: (len(str(x)), str(x))))
+
+
 def _of_stepwatch(settings: Settings) -> Iterator[tuple[str, object]]:
     """Those that are not the default."""
     given, usual = ({**asdict(x), **asdict(x.windows)} for x in (settings, Settings()))
     for name, value in given.items():
         if name != "windows" and value != usual[name]:
             yield f"stepwatch's {name}", value
+
+
+def is_inference(report: RunReport) -> bool:
+    """Whether the steps run a model and train nothing."""
+    seconds = {name: phase.total_s for name, phase in report.phases.items()}
+    runs_a_model = seconds["forward"] or seconds["rollout"]
+    return bool(report.steps.count and runs_a_model) and not (
+        report.steps.updates or seconds["backward"]
+    )
+
+
+def serves_requests(report: RunReport) -> bool:
+    """Whether each step is a request: a call of the model that no loader or environment feeds."""
+    is_fed = any(report.phases[name].total_s for name in ("data", "environment"))
+    return is_inference(report) and not (is_fed or report.stage)
+
+
+def is_stepless(report: RunReport) -> bool:
+    """Whether the report is on all that the script did, as it has no loop."""
+    return not report.steps.count and not any(
+        phase.total_s for name, phase in report.phases.items() if name != "other"
+    )

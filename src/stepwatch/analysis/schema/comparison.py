@@ -1,8 +1,11 @@
-"""A comparison. Field names are the JSON keys, and times are seconds a step."""
+"""A comparison. Field names are the JSON keys, and times are seconds a step, or another unit."""
 
 from typing import Literal
 
 from msgspec import Struct
+
+# What times are given for: a step, unless the two sides' steps are not the same work.
+Unit = Literal["step", "environment step", "generated token", "run"]
 
 
 class Side(Struct, frozen=True):
@@ -11,6 +14,7 @@ class Side(Struct, frozen=True):
     path: str
     steps: int  # that were compared
     ranks: int
+    trainings: int = 0
 
 
 class StepChange(Struct, frozen=True):
@@ -33,12 +37,30 @@ class Change(Struct, frozen=True):
     change_s: float
 
 
+class FigureChange(Struct, frozen=True):
+    """A rate, a latency or another figure of each side's own report. Its noise is not known."""
+
+    name: str  # with its unit, as in "environment_steps_per_s"
+    before: float
+    after: float
+    change_share: float
+    is_estimate: bool = False  # on either side, as a hand-written environment's rate is
+
+
 class Difference(Struct, frozen=True):
     """A setting that is not the same on both sides."""
 
     name: str
     before: str | None
     after: str | None
+
+
+class TrainingChange(Struct, frozen=True):
+    """How much a step's time changed in one training, against the one of the same number."""
+
+    training: int
+    step: StepChange
+    settings: list[Difference]
 
 
 class Gate(Struct, frozen=True):
@@ -68,3 +90,6 @@ class Comparison(Struct, frozen=True, kw_only=True):
     kernels: list[Change]
     settings: list[Difference]
     notes: list[str]
+    unit: Unit = "step"
+    figures: list[FigureChange] = []
+    trainings: list[TrainingChange] = []

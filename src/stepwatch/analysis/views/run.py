@@ -1,12 +1,14 @@
 """The charts of a run's page."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
-from stepwatch.analysis.reports.settings import settings_of
+from stepwatch.analysis.reports.settings import is_inference, is_stepless, settings_of
 from stepwatch.analysis.run.device.times import DeviceTimes, on_devices
 from stepwatch.analysis.run.loop import Floats
 from stepwatch.analysis.run.loop_data import LoopData
@@ -24,6 +26,7 @@ from stepwatch.analysis.schema.run import RunReport, shown_stages
 from stepwatch.analysis.views import stacks
 from stepwatch.analysis.views.stacks import Cut, Stacks, flame_of
 from stepwatch.analysis.views.steps import MAX_TRACKS, heat_of, steps_view
+from stepwatch.analysis.views.trainings import chart_marks
 from stepwatch.analysis.views.usage import usage_of
 from stepwatch.analysis.views.view import (
     Chart,
@@ -57,7 +60,7 @@ def views_of(analyses: dict[str, RunAnalysis], report: RunReport) -> dict[str, V
 def _view_of(analysis: RunAnalysis, report: RunReport, share: float) -> View:
     return View(
         tracks=list(_tracks(analysis, report, share)),
-        flames=list(_flames(analysis, max(_MIN_NODES, round(_MAX_NODES * share)))),
+        flames=list(_flames(analysis, report, max(_MIN_NODES, round(_MAX_NODES * share)))),
         heat=_heat(analysis),
         settings=settings_of(analysis, report),
     )
@@ -76,7 +79,9 @@ def _tracks(analysis: RunAnalysis, report: RunReport, share: float) -> Iterator[
         processes = RankLoops([rank], []).trainers
         info = processes[0].info
         title = f"Rank {info.rank} on {info.id.host}"
-        yield Track(title, _steps(rank, steady, own, share / len(pairs)), _charts(processes))
+        steps = _steps(rank, steady, own, share / len(pairs))
+        steps = steps and replace(steps, trainings=chart_marks(report.trainings))
+        yield Track(title, steps, _charts(processes))
     if not pairs and (charts := _charts(analysis.trainers)):
         yield Track("", None, charts)
 
@@ -168,7 +173,7 @@ def _charts(processes: list[StoredProcess]) -> list[Chart]:
     ]
 
 
-def _flames(analysis: RunAnalysis, max_nodes: int) -> Iterator[FlameChoice]:
+def _flames(analysis: RunAnalysis, report: RunReport, max_nodes: int) -> Iterator[FlameChoice]:
     def in_loop(data: LoopData, cut: Cut) -> Stacks:
         samples = data.samples
         found = stacks.by_phase(samples, np.ones(len(samples), bool), data.host_s, cut)
@@ -176,13 +181,31 @@ def _flames(analysis: RunAnalysis, max_nodes: int) -> Iterator[FlameChoice]:
 
     loops, ranks = analysis.training_loops, max(1, len(analysis.ranks.ranks))
     averaged = f" Averaged over {ranks:,} ranks." * (ranks > 1)
-    for title, about, stacks_of in (
-        ("Training loop", "Each phase's exact time, divided by its stack samples.", in_loop),
-        ("Loader workers", "The sampled workers' time at work, added up.", stacks.of_workers),
-        ("Other threads", "Those that run your code, working or waiting.", stacks.of_threads),
-    ):
+    main = "Inference loop" if is_inference(report) else "Training loop"
+    choices: list[tuple[str, str, Sequence[Any], Callable[[Any, Cut], Stacks]]] = [
+        (
+            "Script" if is_stepless(report) else main,
+            "Each phase's exact time, divided by its stack samples.",
+            loops,
+            in_loop,
+        ),
+        ("Set-up", "What ran between two trainings, added up.", analysis.setups, stacks.of_setup),
+        (
+            "Loader workers",
+            "The sampled workers' time at work, added up.",
+            loops,
+            stacks.of_workers,
+        ),
+        (
+            "Other threads",
+            "Those that run your code, working or waiting.",
+            loops,
+            stacks.of_threads,
+        ),
+    ]
+    for title, about, sources, stacks_of in choices:
         brief, whole = (
-            stacks.added([stacks_of(each, cut) for each in loops], 1 / ranks)
+            stacks.added([stacks_of(each, cut) for each in sources], 1 / ranks)
             for cut in (stacks.brief, stacks.whole)
         )
         if any(name.kind != "phase" for path in whole for name in path):

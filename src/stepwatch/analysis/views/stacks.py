@@ -12,6 +12,7 @@ from stepwatch.analysis.run.calls import native_name
 from stepwatch.analysis.run.loop import Floats, Mask
 from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.samples import Samples
+from stepwatch.analysis.run.trainings import Setup
 from stepwatch.analysis.schema.parts import WAITING
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.analysis.views.view import Flame
@@ -116,6 +117,12 @@ def of_threads(data: LoopData, cut: Cut) -> Stacks:
     """The stacks of the other threads that run the user's code. The rest mostly wait."""
     samples = data.other_threads
     return samples.seconds_by(cut, samples.where(lambda stack: stack.own))
+
+
+def of_setup(setup: Setup, cut: Cut) -> Stacks:
+    """The stacks of the set-up before a training. One too brief for a sample is an empty stack."""
+    found = setup.samples.seconds_by(cut, setup.samples.weight_s > 0)
+    return found or ({(): setup.total_s} if setup.total_s else {})
 
 
 def added(parts: list[Stacks], scale: float = 1.0) -> Stacks:

@@ -54,6 +54,7 @@ class StepsChart(Struct, frozen=True):
     left_out: list[tuple[int, int, str]]  # first step, the one after the last, and why
     slowest: list[int]
     details: list[StepDetail]
+    trainings: list[tuple[int, float | None]] = []  # first step and median, if there are several
 
 
 class Chart(Struct, frozen=True):

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from stepwatch.analysis.reports.settings import is_inference, is_stepless, serves_requests
+from stepwatch.analysis.schema.parts import Environment, Generation
 from stepwatch.analysis.schema.run import RunReport, shown_stages
 from stepwatch.analysis.schema.trace import TraceReport, TraceSummary
 from stepwatch.analysis.views.view import View
@@ -11,7 +13,17 @@ from stepwatch.render.page import tables
 from stepwatch.render.page.document import Figure, Part, document
 from stepwatch.render.page.source import source_at
 from stepwatch.render.phases import table_of
-from stepwatch.render.wording import bound_in_words, command_of, peak_place, status_of, subject_of
+from stepwatch.render.wording import (
+    bound_in_words,
+    command_of,
+    environment_extent,
+    environment_rate,
+    generation_extent,
+    generation_rate,
+    peak_place,
+    status_of,
+    subject_of,
+)
 from stepwatch.system.units import count, counted, duration, figure, flop_count, size
 
 
@@ -24,6 +36,7 @@ def run_page(report: RunReport, views: dict[str, View]) -> str:
             figures=list(_run_figures(each)),
             phases=table_of(each.phases),
             tables=list(tables.of_run(each)),
+            trainings=tables.of_trainings(each.trainings),
             device=each.device,
             notes=each.notes,
             view=views.get(each.stage or "", View()),
@@ -59,16 +72,26 @@ def _run_figures(report: RunReport) -> Iterator[Figure]:
     steps, windows = report.steps, report.windows
     if report.device_busy_share is not None:
         yield "GPU busy", f"{report.device_busy_share:.0%}", "of the loop"
+    are_requests = serves_requests(report)
     if steps.median_s is not None and steps.p95_s is not None:
-        yield "Median step", duration(steps.median_s), f"p95 {duration(steps.p95_s)}"
+        tail = f"p95 {duration(steps.p95_s)}"
+        if is_inference(report) and steps.p99_s is not None:
+            tail += f", p99 {duration(steps.p99_s)}"
+        yield "Latency, p50" if are_requests else "Median step", duration(steps.median_s), tail
     if steps.count:
         updates = counted(steps.updates, "update") * bool(steps.updates)
-        yield "Steps" + " a rank" * (report.ranks > 1), count(steps.count), updates
+        title = "Requests" if are_requests else "Steps"
+        yield title + " a rank" * (report.ranks > 1), count(steps.count), updates
+    if len(report.trainings) > 1:
+        yield "Trainings", count(len(report.trainings)), "one after another"
     if report.loop_s:
-        yield "Loop", duration(report.loop_s), f"after {duration(report.startup_s)} of start-up"
+        title = "Wall time" if is_stepless(report) else "Loop"
+        yield title, duration(report.loop_s), f"after {duration(report.startup_s)} of start-up"
     for title, rate in (("Samples/s", steps.samples_per_s), ("Tokens/s", steps.tokens_per_s)):
         if rate:
             yield title, figure(rate), "a rank" * (report.ranks > 1)
+    yield from _environment_figures(report.environment) if report.environment else ()
+    yield from _generation_figures(report.generation) if report.generation else ()
     if windows.flops_per_s:
         used = "" if windows.utilization is None else f"{windows.utilization:.1%} of the peak"
         yield "FLOP/s", flop_count(windows.flops_per_s), used
@@ -76,6 +99,23 @@ def _run_figures(report: RunReport) -> Iterator[Figure]:
         on_device = used_up.device_memory_bytes
         remark = f"{size(on_device)} on the device" if on_device else ""
         yield "Peak memory", size(used_up.memory_bytes), remark
+
+
+def _environment_figures(environment: Environment) -> Iterator[Figure]:
+    if rate := environment_rate(environment):
+        yield "Environment steps/s", rate, ", ".join(environment_extent(environment))
+    if environment.fill_s:
+        yield "Buffer fill", duration(environment.fill_s), "until the first update"
+
+
+def _generation_figures(generation: Generation) -> Iterator[Figure]:
+    extent = ", ".join(generation_extent(generation))
+    yield "Tokens/s, generating", generation_rate(generation) or "unknown", extent
+    if generation.prefill_s is not None and generation.decode_s is not None:
+        prefill = f"against {duration(generation.prefill_s)} of prefill"
+        yield "Decode", duration(generation.decode_s), prefill
+    if generation.waiting_s:
+        yield "Waiting", duration(generation.waiting_s), "by finished sequences, for the longest"
 
 
 def _trace_figures(total: TraceSummary, traces: int) -> Iterator[Figure]:

@@ -41,6 +41,7 @@ class Part(NamedTuple):
     notes: list[str]
     view: View
     bound: str | None = None
+    trainings: Table | None = None
 
 
 def document(title: str, status: str, parts: list[Part]) -> str:

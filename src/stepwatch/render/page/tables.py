@@ -4,11 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stepwatch.analysis.naming import in_its_file, located
-from stepwatch.analysis.schema.parts import HotFunction, HotLine, WorkerFunction, WorkerLine
+from stepwatch.analysis.schema.parts import (
+    HotFunction,
+    HotLine,
+    Training,
+    WorkerFunction,
+    WorkerLine,
+)
 from stepwatch.analysis.schema.run import RunReport, is_on_device
 from stepwatch.analysis.schema.trace import Module, TraceReport, TraceSummary
 from stepwatch.analysis.trace.table_rows import costliest, main_operator_key
+from stepwatch.analysis.views.trainings import differing_settings, longest
 from stepwatch.render.columns import COLUMNS, cell, fitted
+from stepwatch.render.trainings import settings_in_words, top_finding_of
 from stepwatch.system.units import counted
 
 _MAX_ROWS = 1000  # in a table, which bounds the page's size
@@ -21,6 +29,7 @@ _MODULE_KEYS = (
     *("self_s", "calls", "forward_s", "backward_s", "forward_device_s", "backward_device_s"),
     *("flops", "memory_bytes"),
 )
+_TRAINING_KEYS = ("loop_s", "steps", "median_s", "p95_s", "samples_per_s", "setup_s", "parameters")
 _ON_DEVICE = {"forward_device_s": "Dev. forward", "backward_device_s": "Dev. backward"}
 _MAX_WHOLE_NAME = 4 * _MAX_NAME  # characters in its tooltip
 
@@ -45,6 +54,7 @@ class Table(NamedTuple):
     rows: list[TableRow]
     left_out: int
     is_tree: bool = False
+    is_sorted: bool = True  # by its main figure
 
 
 def of_run(report: RunReport) -> Iterator[Table]:
@@ -91,6 +101,25 @@ def of_run(report: RunReport) -> Iterator[Table]:
     kept = report.windows.kept
     steps = counted(sum(each.steps for each in kept), "step")
     yield from _of_operators(report, f"Summed over {counted(len(kept), 'window')}, with {steps}. ")
+
+
+def of_trainings(trainings: list[Training]) -> Table | None:
+    """In the order in which they ran. A single training is the run itself, and gets no table."""
+    if len(trainings) < 2:
+        return None
+    numbers, differing = longest(trainings, _MAX_ROWS), differing_settings(trainings)
+    shown = [trainings[at] for at in numbers]
+    number_of = dict(zip(map(id, shown), numbers, strict=True))
+
+    def name(each: Training) -> str:
+        return f"{number_of[id(each)]}: {settings_in_words(each, differing)}".removesuffix(": ")
+
+    texts: dict[str, Callable[[Any], str]] = {"Training": name}
+    if any(each.findings for each in shown):
+        texts["Top finding"] = lambda each: top_finding_of(each) or "-"
+    about = "Each with the settings that differ among them, and the set-up since the one before."
+    (table,) = _table("Trainings", about, shown, texts, _TRAINING_KEYS, sorts=False)
+    return table._replace(left_out=len(trainings) - len(shown))
 
 
 def _call(each: HotFunction | HotLine | WorkerFunction | WorkerLine) -> str:
@@ -185,4 +214,4 @@ def _table(
         for each in shown
     ]
     titles = [_ON_DEVICE.get(key, COLUMNS[key][0]) for key in keys]
-    yield Table(title, about, list(texts), titles, rows, len(items) - len(shown))
+    yield Table(title, about, list(texts), titles, rows, len(items) - len(shown), False, sorts)

@@ -21,7 +21,6 @@ _MOSTLY = 0.5  # of a line's time, from which one call is named beside it
 _SHARE_WIDTH = 6  # columns, for "100%" and a gap
 _MIN_CALL_WIDTH = 18  # columns that the main call keeps, however long the places are
 _FILE_WIDTH = 30  # columns at most for the file, in a place that has to be cut
-_ROOM = WIDTH - LABEL_WIDTH - _SHARE_WIDTH
 
 
 class HotRow(NamedTuple):
@@ -80,13 +79,15 @@ def _table(
     if not rows:
         return
     has_calls = any(row.calls for row in rows)
+    label_width = max(LABEL_WIDTH, *(len(label) + 1 for label, group in groups.items() if group))
+    room = WIDTH - label_width - _SHARE_WIDTH
     longest = max(cell_len(layout.safe(each)) for each in (titles[1], *(x.place for x in rows)))
-    width = min(longest, _ROOM - _MIN_CALL_WIDTH - 2) if has_calls else _ROOM - 2
-    call_width = _ROOM - width - 2
+    width = min(longest, room - _MIN_CALL_WIDTH - 2) if has_calls else room - 2
+    call_width = room - width - 2
 
     def line(label: str, place: str, call: str, share: str) -> str:
         call = padded(call, call_width) if call_width else ""
-        return f"{label:<{LABEL_WIDTH}}{padded(place, width)}  {call}{share:>{_SHARE_WIDTH}}"
+        return f"{label:<{label_width}}{padded(place, width)}  {call}{share:>{_SHARE_WIDTH}}"
 
     yield Text(line(*titles, "Mostly in", "Share"), "bold")
     for label, group in groups.items():

@@ -7,6 +7,8 @@ from typing import TextIO
 
 from rich.text import Text
 
+from stepwatch.analysis.reports.settings import is_inference, is_stepless, serves_requests
+from stepwatch.analysis.schema.parts import Environment, Generation
 from stepwatch.analysis.schema.run import (
     Outlier,
     Quantiles,
@@ -28,7 +30,16 @@ from stepwatch.render.terminal.tables import (
     phase_lines,
     verdict,
 )
-from stepwatch.render.wording import command_of, status_of
+from stepwatch.render.terminal.trainings import training_table
+from stepwatch.render.wording import (
+    command_of,
+    environment_extent,
+    environment_rate,
+    generation_extent,
+    generation_rate,
+    latency_in_words,
+    status_of,
+)
 from stepwatch.store.folder import PAGE_NAME
 from stepwatch.store.records import SANITY_CHECK
 from stepwatch.system.locations import is_url
@@ -64,6 +75,20 @@ def heading(report: RunReport, layout: Layout) -> Iterator[Text]:
     )
 
 
+def labels_of(report: RunReport) -> tuple[str, str]:
+    """Those of the lines that count the steps and time them."""
+    return ("Requests", "Latency") if serves_requests(report) else ("Steps", "Step time")
+
+
+def typical_times(report: RunReport) -> str:
+    steps = report.steps
+    if steps.median_s is None or steps.p95_s is None:
+        return ""
+    if is_inference(report):
+        return latency_in_words(steps)
+    return f"median {duration(steps.median_s)}, p95 {duration(steps.p95_s)}"
+
+
 def rank_table(title: str, ranks: list[Outlier], layout: Layout) -> Iterator[Text]:
     cells = [[f"{x.rank} on {x.host}", duration(x.work_s), duration(x.sync_s)] for x in ranks]
     return layout.table([title, "Work", "Waiting"], cells)
@@ -76,6 +101,8 @@ def _sections(
         heading(report, layout),
         chain(bound(report, layout), verdict(report.verdict, report.findings, layout)),
         _steps(report, layout),
+        chain(_environment(report.environment, layout), _generation(report.generation, layout)),
+        training_table(report.trainings, layout, rows),
         phase_lines(table_of(report.phases), layout),
         _rank_spread(report, layout),
         hottest_lines(report, layout),
@@ -88,34 +115,63 @@ def _sections(
 
 def _steps(report: RunReport, layout: Layout) -> Iterator[Text]:
     steps = report.steps
+    counting, timing = labels_of(report)
+    noun = "request" if serves_requests(report) else "step"
     if steps.count:
-        parts = [counted(steps.count, "step"), counted(steps.updates, "update")]
-        if report.stage and not steps.updates:
-            del parts[1]
+        parts = [counted(steps.count, noun)]
+        if len(report.trainings) > 1:
+            parts[0] += f" in {len(report.trainings):,} trainings"
+        if steps.updates or not (report.stage or is_inference(report)):
+            parts.append(counted(steps.updates, "update"))
         if steps.validation_batches:
             parts.append(counted(steps.validation_batches, "validation batch", "es"))
         per_rank = " per rank" if report.ranks > 1 else ""
-        yield from layout.labelled("Steps", ", ".join(parts) + per_rank)
-    if steps.median_s is not None and steps.p95_s is not None:
-        typical = f"median {duration(steps.median_s)}, p95 {duration(steps.p95_s)}"
+        yield from layout.labelled(counting, ", ".join(parts) + per_rank)
+    if typical := typical_times(report):
         if steps.samples_per_s:
             typical += f"; {figure(steps.samples_per_s)} samples/s"
         if steps.tokens_per_s:
             typical += f"; {figure(steps.tokens_per_s)} tokens/s"
-        yield from layout.labelled("Step time", typical)
+        yield from layout.labelled(timing, typical)
     if steps.warmup_count:
-        warmup = f"{counted(steps.warmup_count, 'step')} in {duration(steps.warmup_s)}"
-        yield from layout.labelled("Warm-up", f"{warmup}, left out of step time")
+        warmup = f"{counted(steps.warmup_count, noun)} in {duration(steps.warmup_s)}"
+        yield from layout.labelled("Warm-up", f"{warmup}, left out of {timing.lower()}")
     if steps.window_count:
-        slowed = counted(steps.window_count, "step")
-        slowed += ", left out of step time and findings but not of phases"
+        slowed = counted(steps.window_count, noun)
+        slowed += f", left out of {timing.lower()} and findings but not of phases"
         yield from layout.labelled("In windows", slowed)
     if report.loop_s:
         times = f"{duration(report.loop_s)}, after {duration(report.startup_s)} of start-up"
-        yield from layout.labelled("Loop", times)
+        yield from layout.labelled("Wall time" if is_stepless(report) else "Loop", times)
     for check in (each for each in report.other_stages if each.stage == SANITY_CHECK):
         batches = f"{counted(check.steps.count, 'batch', 'es')} in {duration(check.loop_s)}"
         yield from layout.labelled("Sanity", f"{batches}, as part of start-up")
+
+
+def _environment(environment: Environment | None, layout: Layout) -> Iterator[Text]:
+    if not environment:
+        return
+    if rate := environment_rate(environment):
+        text = f"{rate} steps/s; {', '.join(environment_extent(environment))}"
+        yield from layout.labelled("Environment", text)
+    if environment.fill_s:
+        text = f"{duration(environment.fill_s)} of the loop, until the first update"
+        yield from layout.labelled("Buffer fill", text)
+
+
+def _generation(generation: Generation | None, layout: Layout) -> Iterator[Text]:
+    if not generation:
+        return
+    if rate := generation_rate(generation):
+        yield from layout.labelled("Generation", f"{rate} tokens/s while generating")
+    yield from layout.labelled(
+        "" if rate else "Generation", ", ".join(generation_extent(generation))
+    )
+    if generation.prefill_s is not None and generation.decode_s is not None:
+        text = f"prefill {duration(generation.prefill_s)}, decode {duration(generation.decode_s)}"
+        if generation.waiting_s:
+            text += f"; finished sequences wait {duration(generation.waiting_s)}"
+        yield from layout.labelled("", text)
 
 
 def _rank_spread(report: RunReport, layout: Layout) -> Iterator[Text]:

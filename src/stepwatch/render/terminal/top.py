@@ -2,19 +2,28 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from stepwatch.analysis.findings.input import KIND as INPUT
 from stepwatch.analysis.naming import in_its_file
 from stepwatch.analysis.reports.live import LiveReport
+from stepwatch.analysis.schema.run import RunReport
 from stepwatch.render.columns import fitted
 from stepwatch.render.phases import table_of
 from stepwatch.render.terminal.hottest import row_of
-from stepwatch.render.terminal.layout import WIDTH, Layout, spaced
-from stepwatch.render.terminal.run import heading, rank_table
+from stepwatch.render.terminal.layout import LABEL_WIDTH, WIDTH, Layout, spaced
+from stepwatch.render.terminal.run import heading, labels_of, rank_table, typical_times
 from stepwatch.render.terminal.tables import bound, evidence_and_advice, phase_lines
-from stepwatch.render.wording import title_of
-from stepwatch.system.units import duration, figure
+from stepwatch.render.trainings import settings_in_words
+from stepwatch.render.wording import (
+    environment_extent,
+    environment_rate,
+    generation_extent,
+    generation_rate,
+    title_of,
+)
+from stepwatch.system.units import counted, duration, figure
 
 _MOST_ROWS = 8  # in a section, from which they are cut until the screen fits
 _WORTH_A_ROW = 0.01  # of the loop, under which a share rounds to next to nothing
@@ -36,6 +45,8 @@ def top_lines(
         *heading(live.report, layout),
         *bound(live.report, layout),
         *_pace(live, layout, silent_s),
+        *_rollouts(live.report, layout),
+        *_training(live, layout),
     ]
     for rows in range(_MOST_ROWS, 0, -1):
         slowest = live.slowest_ranks[: max(2, rows - 2)]
@@ -56,20 +67,50 @@ def _pace(live: LiveReport, layout: Layout, silent_s: float) -> Iterator[Text]:
     if not (live.steps_per_s and steps.count):
         yield from layout.labelled("Steps", "None so far.")
         return
+    counting, timing = labels_of(report)
     pace = figure(live.steps_per_s) if live.steps_per_s >= _SLOW_PACE else f"{live.steps_per_s:.2g}"
-    text = f"{live.steps:,} so far. In the last {duration(report.loop_s)}: {pace} steps/s"
-    for rate, unit in ((steps.samples_per_s, "samples"), (steps.tokens_per_s, "tokens")):
+    text = (
+        f"{live.steps:,} so far. In the last {duration(report.loop_s)}: {pace} {counting.lower()}/s"
+    )
+    tokens_per_s = None if report.generation and not steps.updates else steps.tokens_per_s  # below
+    for rate, unit in ((steps.samples_per_s, "samples"), (tokens_per_s, "tokens")):
         text += f", {figure(rate)} {unit}/s" if rate else ""
-    yield from layout.labelled("Steps", text)
-    if steps.median_s is not None and steps.p95_s is not None:
-        text = f"median {duration(steps.median_s)}, p95 {duration(steps.p95_s)}"
+    yield from layout.labelled(counting, text)
+    if (text := typical_times(report)) and steps.p95_s is not None:
         if report.status == "running" and silent_s > max(_SILENT_S, _SILENT_STEPS * steps.p95_s):
-            text += f". No new step for {duration(silent_s)}"
-        yield from layout.labelled("Step time", text)
+            text += f". No new {counting.lower().removesuffix('s')} for {duration(silent_s)}"
+        yield from layout.labelled(timing, text)
         levels = _LEVELS if layout.block in _LEVELS else _ASCII_LEVELS
         top_s = _TOP_OF_BARS * steps.p95_s
         bars = (levels[min(len(levels) - 1, int(x / top_s * len(levels)))] for x in live.step_s)
         yield from layout.labelled("", "".join(bars) if top_s else "")
+
+
+def _rollouts(report: RunReport, layout: Layout) -> Iterator[Text]:
+    if (environment := report.environment) and (rate := environment_rate(environment)):
+        parts = environment_extent(environment)[
+            bool(environment.steps) :
+        ]  # not the stretch's count
+        yield from layout.labelled("Environment", ", ".join([f"{rate} steps/s", *parts]))
+    if (generation := report.generation) and (rate := generation_rate(generation)):
+        parts = generation_extent(replace(generation, calls=None))
+        text = ", ".join([f"{rate} tokens/s while generating", *parts])
+        yield from layout.labelled("Generation", text)
+
+
+def _training(live: LiveReport, layout: Layout) -> Iterator[Text]:
+    """The latest one, once there has been another."""
+    if not (live.training and live.report.trainings):
+        return
+    latest = live.report.trainings[-1]
+    state = "is in progress" if live.report.status == "running" else "was the last"
+    parts = [f"median {duration(latest.median_s)}"] if latest.median_s else []
+    parts += [counted(latest.parameters, "parameter")] if latest.parameters else []
+    yield from layout.labelled(
+        "Training", f"Number {live.training:,} {state}" + ": " * bool(parts) + ", ".join(parts)
+    )
+    text = layout.safe(settings_in_words(latest, latest.settings))
+    yield from layout.labelled("", fitted(text, WIDTH - LABEL_WIDTH - 1)) if text else ()
 
 
 def _findings(live: LiveReport, layout: Layout, rows: int) -> Iterator[Text]:

@@ -9,6 +9,12 @@ function stepsSection(section, tracks) {
   const sum = (values) => values.reduce((a, b) => a + b, 0);
   const whyLeftOut = (index) => steps.left_out.find(([from, to]) => index >= from && index < to)?.[2];
 
+  const trainingOf = (index) => steps.trainings.findLastIndex(([first]) => first <= index);
+  const inTraining = (first, last = first) => {
+    const [from, to] = [first, last].map(trainingOf);
+    return from < 0 ? "" : from === to ? ` in training ${count(from)}` : ` in trainings ${count(from)} to ${count(to)}`;
+  };
+
   function group(at) {
     const row = (values) => values.subarray(at * steps.phases.length, (at + 1) * steps.phases.length);
     const first = at * level.size, stop = Math.min(steps.count, first + level.size);
@@ -53,6 +59,20 @@ function stepsSection(section, tracks) {
       if (sum(slowest) > top) flag(bbox.top, left + width / 2, true);
       else if (opened >= first && opened < stop) flag(y(sum(slowest)), left + width / 2, false);
     }
+    markTrainings(ctx, bbox, x);
+  }
+
+  // A line where each training begins, with its number where there is room. Crowded ones are ticks.
+  function markTrainings(ctx, bbox, x) {
+    const pixel = devicePixelRatio;
+    Object.assign(ctx, { font: `600 ${11 * pixel}px sans-serif`, textAlign: "left", textBaseline: "top" });
+    Object.assign(ctx, { fillStyle: colour("text"), strokeStyle: colour("page"), lineWidth: 3 * pixel, lineJoin: "round" });
+    steps.trainings.forEach(([first], number) => {
+      const left = Math.max(x(first), bbox.left), room = x(steps.trainings[number + 1]?.[0] ?? steps.count) - left;
+      ctx.fillRect(x(first), bbox.top, pixel, room > 12 * pixel ? bbox.height : 6 * pixel);
+      const label = [`Training ${count(number)}`, count(number)].find((text) => ctx.measureText(text).width + 8 * pixel < room);
+      for (const paint of label ? ["strokeText", "fillText"] : []) ctx[paint](label, left + 5 * pixel, bbox.top + 2 * pixel);
+    });
   }
 
   function show(shown) {
@@ -67,19 +87,20 @@ function stepsSection(section, tracks) {
       level.size > 1 ? `A bar is the mean of ${count(level.size)} steps, with the slowest behind it.` : "A bar is one step.",
       highest > top ? "▲ is cut off, and ▼ is open." : "▼ is open.",
       steps.left_out.length ? "Shaded: warm-up and windows." : "",
+      steps.trainings.length ? "A line marks where a training begins." : "",
     ].join(" ");
   }
 
   function tipOf({ first, stop, mean, slowest, index }) {
     const phases = steps.phases.map((name, at) => [name, duration(mean[at]), name]).filter((_, at) => mean[at]).reverse();
     if (level.size === 1) return [titleOf(index, sum(mean)), phases];
-    const title = `Steps ${numberOf(first)} to ${numberOf(stop - 1)}: mean ${duration(sum(mean))}`;
+    const title = `Steps ${numberOf(first)} to ${numberOf(stop - 1)}${inTraining(first, stop - 1)}: mean ${duration(sum(mean))}`;
     return [title, [...phases, [`Slowest: step ${numberOf(index)}`, duration(sum(slowest))]]];
   }
 
   function titleOf(index, seconds) {
     const why = { "warm-up": " (warm-up)", window: " (slowed by a window)" }[whyLeftOut(index)] ?? "";
-    return `Step ${numberOf(index)}${why}: ${duration(seconds)}`;
+    return `Step ${numberOf(index)}${inTraining(index)}${why}: ${duration(seconds)}`;
   }
 
   function totalsOnly(values) {
@@ -90,7 +111,8 @@ function stepsSection(section, tracks) {
 
   function open(index, values) {
     const detail = steps.details.find((each) => each.index === index) ?? totalsOnly(values);
-    const times = steps.count > 2 && steps.median_s ? `, ${figure(detail.total_s / steps.median_s)} × the median` : "";
+    const median = steps.trainings[trainingOf(index)]?.[1] ?? steps.median_s;
+    const times = steps.count > 2 && median ? `, ${figure(detail.total_s / median)} × the median` : "";
     showDetail(titleOf(index, detail.total_s) + times, detail);
     opened = current = index;
     find(".slowest").querySelectorAll("button").forEach((each, at) => each.setAttribute("aria-pressed", steps.slowest[at] === index));
