@@ -26,11 +26,21 @@ from stepwatch.system.units import size
 _Item = TypeVar("_Item")
 
 _STACKS = {
-    "python": "no Python stacks. They need steps and a --sample-rate above 0, or with_stack",
+    "python": "no Python stacks. They need a --sample-rate above 0, or with_stack",
     "operators": "no operators. Record a window of them with `stepwatch run --operators`",
     "kernels": "no kernels. They are in windows and traces that were taken on a GPU",
 }
-_TABLES = ("steps", "phases", "findings", "functions", "spans", "operators", "modules", "kernels")
+_TABLES = (
+    "steps",
+    "phases",
+    "findings",
+    "functions",
+    "spans",
+    "operators",
+    "modules",
+    "kernels",
+    "trainings",
+)
 _OPENS_EASILY_BYTES = 200_000_000  # beyond this, a viewer in a browser may run out of memory
 _MAX_SVG_NODES = 20_000  # so that a browser can still draw the flame graph
 

@@ -21,6 +21,7 @@ from stepwatch.analysis.views.lanes import (
     process_tracks,
     step_intervals,
     trace_groups,
+    whole_loops,
 )
 from stepwatch.analysis.views.selection import Selection
 from stepwatch.analysis.views.stacks import Profile
@@ -80,6 +81,10 @@ class RunExport:
                 beside = own or [x for x in chosen if x.source.process.info.id.host == host]
                 during = ALWAYS if is_whole else _extent(beside, whole=not self._steps.text)
                 title, shift_ns = _title(rank, process, bool(own)), clocks.shift_ns(process)
+                loops = [
+                    x for x in analyses[0].ranks.loops if x.process.file_name == process.file_name
+                ]
+                yield Group(title, shift_ns, [whole_loops(loops, analyses[0].setups, during)])
                 for each in own:
                     yield Group(title, shift_ns, loop_lanes(*each, during))
                 yield Group(title, shift_ns, process_tracks(process, during))
@@ -105,12 +110,15 @@ class RunExport:
                 raise InputError(f"a run's {table} are of all its ranks. Leave out --ranks")
             yield from rows.report_rows(open_run(self._folders).only(self._stage).report(), table)
             return
-        titles = [rows.STEP_TITLES]
+        titles, steps = [rows.STEP_TITLES], 0
         for _, (analysis, *_), _ in self._each_rank():
             for each in self._chosen(analysis):
                 yield from titles
                 titles = []
+                steps += len(each.steps)
                 yield from rows.step_rows(*each, each.source.process.info.started_ns)
+        if not (steps or titles):
+            self.notes.append("The run has no steps. `--table functions` has where its time went.")
 
     def _python_profiles(self, rank: int, analysis: RunAnalysis) -> Iterator[Profile]:
         found = []
@@ -123,11 +131,13 @@ class RunExport:
             found += list(stacks.in_order(samples, mask, phase_s)) if mask.any() else []
         yield f"rank {rank}", found
         loops = [] if self._steps.text else analysis.training_loops  # these samples span many steps
-        for name, stacks_of in (
-            ("loader workers", stacks.of_workers),
-            ("other threads", stacks.of_threads),
+        setups = [] if self._steps.text else [x for x in analysis.setups if found or len(x.samples)]
+        for name, parts in (
+            ("set-up between trainings", [stacks.of_setup(x, stacks.whole) for x in setups]),
+            ("loader workers", [stacks.of_workers(x, stacks.whole) for x in loops]),
+            ("other threads", [stacks.of_threads(x, stacks.whole) for x in loops]),
         ):
-            merged = stacks.added([stacks_of(each, stacks.whole) for each in loops])
+            merged = stacks.added(parts)
             root = stacks.Name(name, "group")
             yield f"rank {rank}, {name}", [((root, *path), x) for path, x in merged.items()]
 

@@ -8,6 +8,7 @@ import numpy as np
 from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Floats
 from stepwatch.analysis.run.rank_loops import ProcessLoop
 from stepwatch.analysis.run.step_timelines import NamedInterval, StepTimelines, span_calls
+from stepwatch.analysis.run.trainings import Setup
 from stepwatch.analysis.trace.arguments import shapes_text
 from stepwatch.analysis.trace.intervals import FOREVER, Intervals
 from stepwatch.analysis.trace.memory import memory_levels
@@ -97,6 +98,28 @@ def loop_lanes(each: ProcessLoop, steps: Ints, first: int, during: Intervals) ->
     yield Lane("phases", phases(in_order=True))
     yield Lane("phases' totals, in their usual order", phases(in_order=False))
     yield Lane("validation", (Slice("validation", *each, "phase") for each in validating.edges()))
+
+
+def whole_loops(loops: list[ProcessLoop], setups: list[Setup], during: Intervals) -> Lane:
+    """A lane of a process's trainings and the set-up between them, or of its time with no steps."""
+    pieces = [
+        NamedInterval("no steps", each.loop.start_ns, each.loop.end_ns)
+        for each in loops
+        if not len(each.loop.step_s)
+    ]
+    numbers = {key: at for at, key in enumerate(dict.fromkeys(each.training for each in loops))}
+    if len(numbers) < 2:
+        return Lane("script", [Slice(*each, "loop") for each in _overlapping(pieces, during)])
+    setups_ns = {id(each.before): round(each.total_s * 1e9) for each in setups}
+    pieces = []
+    for each in loops:
+        start_ns = each.loop.start_ns
+        if setup_ns := setups_ns.get(id(each)):
+            pieces.append(NamedInterval("set-up", start_ns - setup_ns, start_ns))
+        pieces.append(
+            NamedInterval(f"training {numbers[each.training]}", start_ns, each.loop.end_ns)
+        )
+    return Lane("trainings", [Slice(*each, "loop") for each in _overlapping(pieces, during)])
 
 
 def process_tracks(process: StoredProcess, during: Intervals) -> Iterator[Lane | Gauge]:

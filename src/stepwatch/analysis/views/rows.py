@@ -8,15 +8,21 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from stepwatch.analysis.run.rank_loops import ProcessLoop
-from stepwatch.analysis.schema.parts import Finding, Phase, Where
+from stepwatch.analysis.schema.parts import Finding, Phase, Training, Where
 from stepwatch.analysis.schema.run import RunReport
 from stepwatch.analysis.schema.trace import TraceReport, TraceSummary
-from stepwatch.store.rows import PHASES
+from stepwatch.store.rows import PHASES, PHASES_IN_FORMAT_1
 from stepwatch.traces.columns import Ints
 
 Row = Sequence[object]
 
-STEP_TITLES: Final = ("rank", "step", "start_s", "total_s", *(f"{x}_s" for x in PHASES), "samples")
+_PHASE_TITLES = [f"{name}_s" for name in PHASES]
+# A column keeps its place for good, so the phases that came later follow `samples`.
+STEP_TITLES: Final = (
+    *("rank", "step", "start_s", "total_s", *_PHASE_TITLES[:PHASES_IN_FORMAT_1], "samples"),
+    *_PHASE_TITLES[PHASES_IN_FORMAT_1:],
+)
+_TIMES_BEFORE_SAMPLES = STEP_TITLES.index("samples") - STEP_TITLES.index("start_s")
 _BLOCK = 65536  # steps at a time, so that a long run's rows are never all in memory
 
 
@@ -28,7 +34,8 @@ def step_rows(each: ProcessLoop, steps: Ints, first: int, origin_ns: int) -> Ite
         times = np.column_stack([start_s, phase_s.sum(axis=1), phase_s]).round(9).tolist()
         samples = loop.step_samples[block].tolist()
         for step, own, count in zip(block.tolist(), times, samples, strict=True):
-            yield rank, first + step, *own, count or None
+            own.insert(_TIMES_BEFORE_SAMPLES, count or None)
+            yield rank, first + step, *own
 
 
 def report_rows(report: RunReport | TraceReport, table: str) -> list[Row]:
@@ -51,11 +58,16 @@ def _flattened(
     if isinstance(items, dict):
         yield from ({"phase": name} | asdict(phase) for name, phase in items.items())
         return
-    for item in items:
+    settings = dict.fromkeys(name for x in items if isinstance(x, Training) for name in x.settings)
+    for number, item in enumerate(items):
         row = asdict(item)
         if isinstance(item, Finding):
             where, _ = row.pop("where"), row.pop("actions")  # a list fits no cell
             row |= asdict(where) if where else dict.fromkeys(Where.__struct_fields__)
+        elif isinstance(item, Training):
+            own, findings = row.pop("settings"), row.pop("findings")
+            top = {"finding": findings[0].kind if findings else None}
+            row = {"training": number} | row | top | settings | own
         elif table == "step_phases":
             phases = {f"{name}_s": seconds for name, seconds in row.pop("phases").items()}
             row = {"step": row.pop("number")} | row | phases
