@@ -334,7 +334,7 @@ def test_bad_input(cli, exact, recorded, tmp_path):
     for arguments, message in [
         ((run, one_step), "is a run and"),
         ((run, "nowhere"), "nowhere does not exist"),
-        ((run, empty.out), "has no steps to compare"),
+        ((run, empty.out, "--fail-above", "5%"), "has no steps to compare"),
         ((one_step, one_step, "--fail-above", "5%"), "its noise is unknown"),
         ((run, run, "--json", "--markdown"), "Give one"),
         *(((run, run, "--fail-above", x), "such as 5%") for x in ("0.05", "-5%", "nan%", "much")),

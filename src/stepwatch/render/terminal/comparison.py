@@ -6,24 +6,48 @@ from typing import TextIO
 
 from rich.text import Text
 
-from stepwatch.analysis.schema.comparison import Change, Comparison, Side, StepChange
+from stepwatch.analysis.schema.comparison import (
+    Change,
+    Comparison,
+    FigureChange,
+    Side,
+    StepChange,
+    TrainingChange,
+)
+from stepwatch.analysis.views.trainings import most_changed
 from stepwatch.render.columns import fitted
 from stepwatch.render.terminal.layout import Layout, page
 from stepwatch.system.text import plain
-from stepwatch.system.units import counted, duration
+from stepwatch.system.units import counted, duration, figure
 
 _TITLES = {
-    "device_phases": "Phase on the device, a step",
-    "phases": "Phase, a step",
-    "functions": "Function, a step",
+    "device_phases": "Phase on the device, {}",
+    "phases": "Phase, {}",
+    "functions": "Function, {}",
     "worker_functions": "Function in workers, a batch",
-    "operators": "Operator's self time, a step",
-    "kernels": "Kernel, a step",
+    "operators": "Operator's self time, {}",
+    "kernels": "Kernel, {}",
+}
+_FOR_EACH = {
+    "step": "a step",
+    "environment step": "per environment step",
+    "generated token": "per generated token",
+    "run": "in all",
+}
+_FIGURES = {
+    "environment_steps_per_s": "Environment steps/s",
+    "generated_tokens_per_s": "Tokens/s while generating",
+    "p50_s": "Latency, p50",
+    "p95_s": "Latency, p95",
+    "p99_s": "Latency, p99",
+    "setup_s": "Set-up before a training",
+    "loop_s": "Loop, with the set-up",
 }
 _WORTH_A_ROW = 0.005  # of the table's time
 _MAX_NAME = 120  # characters of a name in Markdown, so that a generated one can't bloat a comment
 
-_Table = tuple[list[str], list[list[str]], int]  # titles, rows, and how many are left out
+# Titles, rows, how many are left out, and whether the rows' names are the user's.
+_Table = tuple[list[str], list[list[str]], int, bool]
 
 
 def as_text(comparison: Comparison, for_stream: TextIO | None, rows: int) -> str:
@@ -50,7 +74,7 @@ def as_text(comparison: Comparison, for_stream: TextIO | None, rows: int) -> str
         lambda layout: [
             sides(layout),
             verdict(layout),
-            *(table(layout, *each) for each in _tables(comparison, rows)),
+            *(table(layout, *each[:3]) for each in _tables(comparison, rows)),
             settings(layout),
             layout.notes(comparison.notes),
         ],
@@ -65,8 +89,8 @@ def as_markdown(comparison: Comparison, rows: int) -> str:
         f"From {_code(comparison.before.path)} ({_extent(comparison.before)}) to "
         f"{_code(comparison.after.path)} ({_extent(comparison.after)})."
     )
-    for index, (titles, cells, more) in enumerate(_tables(comparison, rows)):
-        named = [[_code(name, in_table=True) if index else name, *rest] for name, *rest in cells]
+    for titles, cells, more, is_code in _tables(comparison, rows):
+        named = [[_code(name, in_table=True) if is_code else name, *rest] for name, *rest in cells]
         parts.append(_grid(titles, named, "--:") + f"\n\nAnd {more:,} more." * bool(more))
     if comparison.settings:
         differing = [
@@ -79,7 +103,8 @@ def as_markdown(comparison: Comparison, rows: int) -> str:
 
 
 def _extent(side: Side) -> str:
-    return counted(side.steps, "step") + f" of {side.ranks:,} ranks" * (side.ranks > 1)
+    text = counted(side.steps, "step") + f" of {side.ranks:,} ranks" * (side.ranks > 1)
+    return text + f" in {side.trainings:,} trainings" * (side.trainings > 1)
 
 
 def _gate(comparison: Comparison) -> str:
@@ -98,16 +123,28 @@ def _gate(comparison: Comparison) -> str:
 def _tables(comparison: Comparison, limit: int) -> Iterator[_Table]:
     steps = {"mean": comparison.step, "at the quiet pace": comparison.quiet_step}
     rows = [[name, *_of_step(change)] for name, change in steps.items() if change]
-    yield ["Time per step", "Before", "After", "Change", "95% interval"], rows, 0
+    yield (
+        [f"Time per {comparison.unit}", "Before", "After", "Change", "95% interval"],
+        rows,
+        0,
+        False,
+    )
+    if comparison.figures:
+        rows = list(map(_of_figure, comparison.figures))
+        yield ["Figure", "Before", "After", "Change"], rows, 0, False
+    if trainings := most_changed(comparison.trainings, limit):
+        rows = [[_name_of(each), *_of_step(each.step)] for each in trainings]
+        titles = ["Training, a step", "Before", "After", "Change", "95% interval"]
+        yield titles, rows, len(comparison.trainings) - len(rows), False
     for key, title in _TITLES.items():
         changes: list[Change] = getattr(comparison, key)
         if key == "phases" and comparison.device_phases:
-            title = "Phase on the host, a step"
+            title = "Phase on the host, {}"
         least_s = _WORTH_A_ROW * sum(max(each.before_s, each.after_s) for each in changes)
         notable = [each for each in changes if abs(each.change_s) > least_s]
         if shown := notable[:limit]:
-            titles = [title, "Before", "After", "Change"]
-            yield titles, list(map(_of_change, shown)), len(notable) - len(shown)
+            titles = [title.format(_FOR_EACH[comparison.unit]), "Before", "After", "Change"]
+            yield titles, list(map(_of_change, shown)), len(notable) - len(shown), True
 
 
 def _of_step(change: StepChange) -> list[str]:
@@ -115,6 +152,16 @@ def _of_step(change: StepChange) -> list[str]:
     within = "unknown" if low is None or high is None else f"{low:+.1%} to {high:+.1%}"
     times = map(duration, (change.before_s, change.after_s))
     return [*times, f"{change.change_share:+.1%}", within]
+
+
+def _of_figure(change: FigureChange) -> list[str]:
+    written = figure if change.name.endswith("_per_s") else duration
+    name = _FIGURES[change.name] + ", estimated" * change.is_estimate
+    return [name, written(change.before), written(change.after), f"{change.change_share:+.1%}"]
+
+
+def _name_of(change: TrainingChange) -> str:
+    return f"{change.training}" + " (settings differ)" * bool(change.settings)
 
 
 def _of_change(change: Change) -> list[str]:
