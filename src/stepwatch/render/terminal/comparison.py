@@ -186,7 +186,7 @@ def _code(text: str, in_table: bool = False) -> str:
 
 def _prose(text: str) -> str:
     """A sentence as Markdown. It may hold users' names, so any unusual word becomes code."""
-    is_plain = re.compile(r"\(?(?:[A-Za-z][A-Za-z']*|\d[\d.,]*%?)[.,:)]{0,2}").fullmatch
+    is_plain = re.compile(r"\(?(?:[A-Za-z][A-Za-z'-]*|\d[\d.,]*%?)[.,:)]{0,2}").fullmatch
     words = [word if is_plain(word) else _in_code(word) for word in plain(text).split()]
     return " ".join(words)
 
