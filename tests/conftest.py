@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import stepwatch
 from stepwatch.cli.main import main
-from stepwatch.record.native.core import core
+from stepwatch.record.native.core import CORE_NAME, core
 
 pytest_plugins = ["process_marks"]
 
@@ -86,6 +86,15 @@ def recorded(tmp_path):
             yield profiler
 
     return record
+
+
+@pytest.fixture
+def model_watch():
+    """The model's calls are watched only by the C core, in a process that has compiled nothing."""
+    if CORE_NAME != "c":
+        pytest.skip("needs the C core")
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset()
 
 
 @pytest.fixture

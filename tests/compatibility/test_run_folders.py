@@ -10,6 +10,8 @@ from harness import STORED
 def test_a_stored_run_opens_whole(cli, name):
     expected = json.loads((STORED / "expected.json").read_text())[name]
     report = json.loads(cli("report", STORED / name, "--json", "--html", "page.html"))
+    for added in ("rollout", "environment"):
+        expected["phases_us"].setdefault(added, 0)
     assert {
         "status": report["status"],
         "ranks": report["ranks"],

@@ -44,6 +44,9 @@ TORCHS = {
     "torch:nn.Module._call_impl": ALL,
     "torch:nn.Module._wrapped_call_impl": ALL,
     "torch:Tensor._backward_hooks": ALL,
+    "torch:Tensor._version": ALL,
+    "torch:nn.Module._modules": ALL,
+    "torch:nn.Module._parameters": ALL,
     "torch:_C._current_graph_task_id": ALL,
     "torch:_C._is_torch_function_mode_enabled": ALL,
     "torch:_tensor_str": ALL,
@@ -124,14 +127,17 @@ TORCHS = {
 }
 OTHERS = {
     "Python's": "_DummyThread _active _asdict _children _current_frames _exit _fields _getframe "
-    "_bootstrap _nb_ops "
+    "_bootstrap _inheriting _nb_ops "
     "_Decompress _frozen_importlib_external _identity _lsprof _main_thread _native_id _operator "
     "_popen _replace _run_module_as_main _signal",
     "ours": "_errors _read_view _report _signals _trace_report _trainer_recorder",
     "Lightning's": "_batches_that_stepped _early_exit _interrupt _run _run_stage "
     "_wrapping_function",
     "transformers'": "_clip_grad_norm _evaluate _finalize_training _inner_training_loop "
-    "_maybe_log_save_evaluate _run_epoch _save_checkpoint",
+    "_maybe_log_save_evaluate _run_epoch _save_checkpoint _get_stopping_criteria",
+    "TRL's": "_calculate_rewards _generate_and_score_completions _generate_single_turn "
+    "_get_per_token_logps_and_entropies",
+    "PyTorch Geometric's": "_global_store _num_graphs _store",
     "other libraries'": "_ArrayFunctionDispatcher _get_latest_active_run _pytest",
     "parts of names": "_Z _all _backward _checkpoint _driver _kernel _reduce _runtime "
     "_foreach_ _fused_ _scaled_dot_product_ _s _ms _time _total",

@@ -31,10 +31,13 @@ class CollectorThread:
         self._thread_id: int | None = None
         self._has_thread = False
         self._glance_s = _TICK_S
+        self._due_at = self._tick_at = 0.0
 
     def start(self, *, hurry: bool = False) -> bool:
         if hurry:
             self._glance_s = _FIRST_GLANCE_S
+            if self._has_thread:  # which is waiting for a later tick
+                self._jobs.put((self._tick_now, ThreadEvent()))
         if not self._has_thread:
             self._has_thread = start_thread(self._run, "writing as the run goes on", self.stop)
             if self._has_thread:
@@ -86,21 +89,24 @@ class CollectorThread:
         with self._lock, faults.contained("recording"):
             job()
 
+    def _tick_now(self) -> None:
+        self._due_at = self._tick_at = time.monotonic()
+
     def _run(self) -> None:
         self._thread_id = thread.get_ident()
-        due_at = tick_at = time.monotonic()
+        self._tick_now()
         while True:
-            if self._jobs.wait(due_at - time.monotonic()):
+            if self._jobs.wait(self._due_at - time.monotonic()):
                 if not (item := self._jobs.get()):
                     return
                 self._do_now(item[0])
                 item[1].set()
-            if self._has_thread and (now := time.monotonic()) >= due_at:
+            if self._has_thread and (now := time.monotonic()) >= self._due_at:
                 self.slow_down()
-                is_tick = now >= tick_at
-                tick_at = now + _TICK_S if is_tick else tick_at
+                is_tick = now >= self._tick_at
+                tick_at = self._tick_at = now + _TICK_S if is_tick else self._tick_at
                 due_at = now + self._glance_s
-                due_at = tick_at if due_at > tick_at - self._glance_s / 2 else due_at
+                self._due_at = tick_at if due_at > tick_at - self._glance_s / 2 else due_at
                 core.be_patient(0 if self._jobs else _PATIENCE_NS)
                 self._do_now(self._tick if is_tick else self._glance)
                 core.be_patient(0)

@@ -55,7 +55,7 @@ class Recording:
         self._id = own_launch.owner if own_launch else this_process(self._started_at)
         self._timeline = StepTimeline(core.now_ns())
         self.totals, self.position = self._timeline.totals, self._timeline.position
-        self._updates, self._environment_counts = UpdateLog(), (0, 0)
+        self._updates, self._environment_counts = UpdateLog(), (0, 0, 0, 0)
         self.sampled_since_ns: int | None = None  # if that was before any sign of a loop
         self._writer: WriterThread | None = None
         self._info: records.Process | None = None

@@ -417,6 +417,9 @@ class EnvironmentSteps(Struct, frozen=True, array_like=True):
     time_ns: Whole
     calls: Whole
     steps: Whole
+    # Of the environment that was stepped last before a model's first backward pass.
+    trained_calls: Whole = 0
+    trained_steps: Whole = 0
 
 
 class Generated(Struct, array_like=True):

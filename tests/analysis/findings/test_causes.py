@@ -76,14 +76,14 @@ def test_a_generator_is_input_though_no_fetch_is_seen(recorded):
     assert top(profiler) == ("input", "upload")
 
 
-def test_a_loop_with_no_step_to_see_is_still_judged(recorded):
+def test_a_loop_of_backward_passes_alone_is_judged(recorded):
     with recorded(sample_rate=200) as profiler:
         weight = torch.ones(4, requires_grad=True)
         for _ in range(STEPS):
             weight.sum().backward()
             upload()
     assert top(profiler) == ("host_code", "upload")
-    assert "in all" in profiler.report().findings[0].evidence
+    assert "a step" in profiler.report().findings[0].evidence
 
 
 def test_a_context_manager_is_no_source_of_batches(recorded):

@@ -60,7 +60,8 @@ def test_each_interval_goes_to_its_phase_of_its_row(core, places):
 
 
 @pytest.mark.parametrize(
-    ("first", "count", "phase", "lag"), [(0, 1, 0, 0), (1, 1, 0, 1), (5, 6, 0, 0), (1, 1, 11, 0)]
+    ("first", "count", "phase", "lag"),
+    [(0, 1, 0, 0), (1, 1, 0, 1), (5, 6, 0, 0), (1, 1, len(PHASES), 0)],
 )
 def test_nothing_beyond_the_events_or_the_row_is_touched(first, count, phase, lag):
     events = log_of([(0, 0, 0)] * 10)

@@ -17,6 +17,7 @@ import stepwatch
 from stepwatch.analysis.run.loop import find_loop
 from stepwatch.instrument.patches import Patches
 from stepwatch.instrument.torch import training_loop
+from stepwatch.instrument.torch.weights import Weights
 from stepwatch.record.device.pace import DevicePace
 from stepwatch.record.device.timer import DeviceTimer
 from stepwatch.record.native.core import core
@@ -66,7 +67,7 @@ def watch(clock, timer_steps):
         totals = len(starts_ns), counting.counts().total_since(origin)
         return Watched(*totals, in_report, in_windows, on_device)
 
-    training_loop.install(patches := Patches())
+    training_loop.install(patches := Patches(), Weights(int))
     counting.install_rules()
     yield run
     patches.undo()

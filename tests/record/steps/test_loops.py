@@ -349,11 +349,11 @@ class TestAccumulation:
         assert phases_ms(report) == training_ms(batches, updates)
         assert report.steps.p95_s < (STEP_MS + 2) / 1e3, "the fetch is shared"
 
-    def test_with_no_fetch_it_is_ambiguous(self, parts, recorded):
+    def test_two_lines_with_no_fetch_are_ambiguous(self, parts, recorded):
         with recorded() as profiler:
             for _ in range(5):
-                for _ in range(4):
-                    parts.model(BATCH).backward()
+                parts.model(BATCH).backward()
+                parts.model(BATCH).backward()
                 parts.optimizer.step()
         report = profiler.report()
         assert counts(report) == (5, 5, 0)
@@ -362,7 +362,7 @@ class TestAccumulation:
 
 
 class TestWithoutFetches:
-    def test_a_generator(self, parts, recorded):
+    def test_a_generator(self, parts, recorded, model_watch):
         with recorded() as profiler:
             parts.tick(2000)
             for x in parts.generator(20):
@@ -371,7 +371,7 @@ class TestWithoutFetches:
         assert counts(report) == (20, 20, 0)
         assert phases_ms(report) == training_ms(20, data=0, forward=20 * (DATA_MS + FORWARD_MS))
         assert report.startup_s == pytest.approx(2)
-        assert report.steps.samples_per_s is None
+        assert report.steps.samples_per_s == pytest.approx(2000 / STEP_MS)
         assert "data time is not measured" in notes_of(report)
         assert "ambiguous" not in notes_of(report)
 
@@ -401,14 +401,14 @@ class TestWithoutFetches:
         assert report.steps.samples_per_s == pytest.approx(2e3 / STEP_MS)
         assert notes_on_the_script(report) == []
 
-    def test_backward_passes_alone_mark_no_step(self, parts, recorded):
+    def test_backward_passes_that_do_not_repeat_mark_no_step(self, parts, recorded):
         with recorded() as profiler:
-            for _ in range(5):
-                parts.model(BATCH).backward()
+            parts.model(BATCH).backward()
+            parts.model(BATCH).backward()
         report = profiler.report()
         assert counts(report) == (0, 0, 0)
         assert report.steps.median_s is None
-        assert report.phases["backward"].total_s == pytest.approx(5 * BACKWARD_MS / 1e3)
+        assert report.phases["backward"].total_s == pytest.approx(2 * BACKWARD_MS / 1e3)
         assert "No step was found: backward passes ran" in notes_of(report)
         assert "stepwatch.step()" in notes_of(report)
 
@@ -691,8 +691,7 @@ class TestInference:
 
     def test_with_nothing_to_see_it_says_how_to_mark_steps(self, parts, recorded):
         with recorded() as profiler, torch.no_grad(), stepwatch.span("all"):
-            for _ in range(3):
-                parts.model(BATCH)
+            parts.model(BATCH)
         report = profiler.report()
         assert counts(report) == (0, 0, 0)
         assert [span.name for span in report.spans] == ["all"]

@@ -104,12 +104,6 @@ def is_inference(report: RunReport) -> bool:
     )
 
 
-def serves_requests(report: RunReport) -> bool:
-    """Whether each step is a request: a call of the model that no loader or environment feeds."""
-    is_fed = any(report.phases[name].total_s for name in ("data", "environment"))
-    return is_inference(report) and not (is_fed or report.stage)
-
-
 def is_stepless(report: RunReport) -> bool:
     """Whether the report is on all that the script did, as it has no loop."""
     return not report.steps.count and not any(

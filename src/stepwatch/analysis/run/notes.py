@@ -124,8 +124,8 @@ def _on_steps(loop: Loop) -> Iterator[str]:
         )
     if loop.phase_s[ENVIRONMENT] and loop.fill_s > _MUCH_FILLING * loop.wall_s:
         yield (
-            f"It took {duration(loop.fill_s)} to fill the buffer for the first update. That is in "
-            "the phases, and in the first step."
+            f"It took {duration(loop.fill_s)} to fill the buffer for the first update. That is "
+            "part of the loop, and no start-up."
         )
     if loop.is_marked:
         return
@@ -134,6 +134,8 @@ def _on_steps(loop: Loop) -> Iterator[str]:
             "Some batches had no backward pass of their own. Those that were worked on, as for a "
             f"summed loss, count as steps, and skipped ones don't. To be exact, {_MARK_STEPS}."
         )
+    if not loop.has_fetches and 0 < loop.updates <= len(flags) / 2:
+        yield "One line runs several backward passes for each update, so each pass is a step."
     has_several_rounds = (unfetched & has(flags, RowFlag.SEVERAL_ROUNDS)).any()
     if has_several_rounds or loop.stepless_training_s > _MUCH_STEPLESS * loop.wall_s:
         yield (

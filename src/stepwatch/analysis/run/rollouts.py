@@ -5,7 +5,7 @@ import numpy as np
 from stepwatch.analysis.run.rank_loops import ProcessLoop
 from stepwatch.analysis.schema.parts import Environment, Generation
 from stepwatch.store.records import EnvironmentSteps, Generated
-from stepwatch.store.rows import ENVIRONMENT, ROLLOUT
+from stepwatch.store.rows import ENVIRONMENT, ROLLOUT, VALIDATION
 
 _LATE_NS = 1_000_000  # a call's own end is read just after the one that ends the loop
 
@@ -34,7 +34,11 @@ def _counted_in(each: ProcessLoop) -> tuple[float, float]:
     # Counts are written less often than rows, so a live run's are of another stretch.
     if (loop.earlier_steps or last.time_ns < loop.end_ns) and not each.process.end:
         scale = (loop.end_ns - loop.start_ns) / max(1, last.time_ns - first.time_ns)
-    return max(0, last.calls - first.calls) * scale, max(0, last.steps - first.steps) * scale
+    calls, steps = last.calls - first.calls, last.steps - first.steps
+    if loop.phase_s[VALIDATION] and last.trained_calls > first.trained_calls:
+        calls = last.trained_calls - first.trained_calls
+        steps = last.trained_steps - first.trained_steps
+    return max(0, calls) * scale, max(0, steps) * scale
 
 
 def generated_in(each: ProcessLoop) -> list[Generated]:

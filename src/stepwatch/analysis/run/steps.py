@@ -10,7 +10,7 @@ from stepwatch.analysis.run.loop import Loop
 from stepwatch.analysis.run.rank_loops import ProcessLoop, Rank
 from stepwatch.analysis.run.rollouts import generation_of
 from stepwatch.analysis.schema.parts import Steps
-from stepwatch.store.rows import ROLLOUT
+from stepwatch.store.rows import ENVIRONMENT, ROLLOUT
 
 _MAX_WARMUP_STEPS = 10  # steps that stay slow for longer are the run's own pace
 _SLOW_WHEN_WARMING_UP = 1.5  # times the typical step, which ordinary noise stays under
@@ -68,6 +68,7 @@ def mean_steps(each: list[Steps]) -> Steps:
         tokens_per_s=mean_or_none(steps.tokens_per_s for steps in each),
         validation_batches=mean_count(steps.validation_batches for steps in each),
         p99_s=mean_or_none(steps.p99_s for steps in each),
+        are_requests=any(steps.are_requests for steps in each),
     )
 
 
@@ -85,8 +86,7 @@ def _tokens_in_a_step(each: ProcessLoop) -> float | None:
     if loop.is_marked or not len(loop.step_s):
         return None
     if not loop.trains and (generation := generation_of([each])):
-        rate = generation.tokens_per_s or 0
-        return (generation.tokens or rate * float(loop.phase_s[ROLLOUT])) / len(loop.step_s)
+        return (generation.tokens_per_s or 0) * float(loop.phase_s[ROLLOUT]) / len(loop.step_s)
     since_ns = int(loop.step_start_ns[0])
     counts = [
         x
@@ -123,4 +123,5 @@ def _steps_of(loops: list[Loop], undisturbed: list[Loop], tokens: float | None) 
         tokens_per_s=tokens_per_s,
         validation_batches=sum(loop.validation_batches for loop in loops),
         p99_s=p99_s,
+        are_requests=any(x.serves_requests and not x.phase_s[ENVIRONMENT] for x in loops),
     )

@@ -116,7 +116,7 @@ def _end_ns(rows: Table) -> int:
 
 
 def _first_row(rows: Table, starts: Table, earlier: _Together, later: _Together) -> int:
-    after, updating = np.searchsorted(starts, [earlier.last_ns, later.first_ns], "right").tolist()
+    after, updating = np.searchsorted(starts, [earlier.last_ns, later.first_ns]).tolist()
     leads = np.flatnonzero(has(rows["flags"][after:updating], RowFlag.LEAD))
     built = int(np.searchsorted(starts, later.models[0].time_ns))
     return int(after + leads[0] if len(leads) else max(after, min(built, updating - 1)))

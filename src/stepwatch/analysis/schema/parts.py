@@ -26,6 +26,7 @@ class Steps(Struct, frozen=True):
     tokens_per_s: float | None
     validation_batches: int | float
     p99_s: float | None = None
+    are_requests: bool = False  # calls of the model with no loader, whose times are latencies
 
 
 class Phase(Struct, frozen=True):

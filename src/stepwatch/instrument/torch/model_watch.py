@@ -163,6 +163,7 @@ class ModelWatch:
     @faults.guarded("watching the model's calls")
     def _on_backward(self) -> None:
         if not self._passes:
+            core.choose_environment()
             self._write(0)
             self._most_between = self._between
             self._restart_tally()

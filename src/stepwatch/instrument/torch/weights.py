@@ -41,7 +41,7 @@ class Weights:
     def __init__(self, on_new: Callable[[], object]) -> None:
         self._on_new = on_new
         self._known: dict[int, _Known] = {}
-        self._models = 0
+        self._models, self._unused = 0, (0, 0)
         self._reset_at = -1  # the count of updates when weights were last set by other means
 
     def install(self, patches: Patches, torch: ModuleType) -> None:
@@ -84,9 +84,11 @@ class Weights:
         owner = weakref.ref(optimizer)
         self._known |= {key: _Known(number, *now, owner) for key, now in tensors.items()}
         core.mark(Event.WEIGHTS, number << 1 | is_new)
-        if is_new:
-            parameters = sum(size for size, _ in tensors.values())
+        built = number, counts().updates
+        if is_new or built == self._unused:  # the latest one is replaced before any update
+            self._unused, parameters = built, sum(size for size, _ in tensors.values())
             facts.add(Model(core.now_ns(), number, parameters, _settings_of(optimizer)))
+        if is_new:
             self._on_new()
 
 

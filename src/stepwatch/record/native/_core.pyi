@@ -195,8 +195,11 @@ def skip_measuring(iterator_id: int, full_batches: int = ..., /) -> None:
     Reading a shape costs a microsecond or more. Only the latest call counts.
     """
 
-def get_environment_counts() -> tuple[int, int]:
-    """The calls and the transitions that `EnvironmentProbe`s have counted since `start()`."""
+def get_environment_counts() -> tuple[int, int, int, int]:
+    """The calls and the transitions since `start()`: of all environments, and of the chosen."""
+
+def choose_environment() -> None:
+    """Choose the one that was stepped last, with its steps since another's."""
 
 def thread_number() -> int: ...
 def thread_tags() -> dict[int, tuple[int, str | None]]:

@@ -125,7 +125,8 @@ static PyObject *start(PyObject *module, PyObject *Py_UNUSED(unused))
     Py_DECREF(stale);
     drop_calls(calls, call_count);
     log_length = lost_events = call_count = shortest_call_ns = 0;
-    unfinished = environment_calls = environment_steps = 0;
+    unfinished = 0;
+    all_stepped = chosen_stepped = latest_stepped = (Stepped){0};
     awake = ignored_codes = 0;
     memset(&patience, 0, sizeof patience); /* its thread does not come along with a fork */
     recording = 1;
@@ -189,6 +190,7 @@ static PyMethodDef functions[] = {
     {"set_alarm", set_alarm, METH_O, NULL},
     {"call_soon", call_soon, METH_NOARGS, NULL},
     {"skip_measuring", skip_measuring, METH_VARARGS, NULL},
+    {"choose_environment", choose_environment, METH_NOARGS, NULL},
     {"get_environment_counts", get_environment_counts, METH_NOARGS, NULL},
     {"thread_number", thread_number, METH_NOARGS, NULL},
     {"thread_tags", thread_tags, METH_NOARGS, NULL},

@@ -1,16 +1,44 @@
 /* Probes for loops with no loader: on environments, on calls of the model, and on `no_grad`. */
 #define IN_ENVIRONMENT ((uint64_t)1 << 63) /* a step may reset, so both share one bit */
 
-static long long environment_calls, environment_steps;
+typedef struct {
+    intptr_t environment;
+    long long calls, steps;
+} Stepped;
+
+/* All environments; the one that is trained on; and the latest, since another was stepped. */
+static Stepped all_stepped, chosen_stepped, latest_stepped;
+
+static void count_step(intptr_t environment, int64_t transitions)
+{
+    if (environment != latest_stepped.environment)
+        latest_stepped = (Stepped){environment, 0, 0};
+    Stepped *own = environment == chosen_stepped.environment ? &chosen_stepped : &latest_stepped;
+    own->calls++;
+    own->steps += transitions;
+    all_stepped.calls++;
+    all_stepped.steps += transitions;
+}
+
+static PyObject *choose_environment(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    chosen_stepped.environment = latest_stepped.environment;
+    chosen_stepped.calls += latest_stepped.calls;
+    chosen_stepped.steps += latest_stepped.steps;
+    latest_stepped.calls = latest_stepped.steps = 0;
+    Py_RETURN_NONE;
+}
 
 /* A vector environment returns a reward for each of its own. */
 static int64_t count_transitions(PyObject *result)
 {
-    PyObject *rewards = PyTuple_Check(result) && Py_SIZE(result) > 1 ? PyTuple_GetItem(result, 1) : NULL;
+    if (!PyTuple_Check(result) || Py_SIZE(result) < 2)
+        return 1;
+    PyObject *rewards = PyTuple_GetItem(result, 1);
     Py_ssize_t count = 1;
-    if (rewards && ((PyObject *)Py_TYPE(rewards) == hooks[ARRAY_TYPE] || PyList_CheckExact(rewards)))
+    if ((PyObject *)Py_TYPE(rewards) == hooks[ARRAY_TYPE] || PyList_CheckExact(rewards))
         count = PyObject_Size(rewards);
-    else if (rewards && is_plain_tensor(rewards))
+    else if (is_plain_tensor(rewards))
         count = describe_tensor(rewards) >> 1;
     PyErr_Clear(); /* an array with no dimension has no length */
     return count > 0 ? count : 1;
@@ -30,10 +58,8 @@ static PyObject *environment_probe_call(PyObject *self, PyObject *args, PyObject
     }
     if (!result)
         return log_error(thread, probe->code + 1, result);
-    if (probe->fetches) {
-        environment_calls++;
-        environment_steps += count_transitions(result);
-    }
+    if (probe->fetches && Py_SIZE(args) > 0)
+        count_step((intptr_t)PyTuple_GetItem(args, 0), count_transitions(result));
     if (log_event_of(thread, probe->code + 1, 0) < 0)
         Py_CLEAR(result);
     return result;
@@ -41,7 +67,8 @@ static PyObject *environment_probe_call(PyObject *self, PyObject *args, PyObject
 
 static PyObject *get_environment_counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    return Py_BuildValue("LL", environment_calls, environment_steps);
+    return Py_BuildValue("LLLL", all_stepped.calls, all_stepped.steps, chosen_stepped.calls,
+                         chosen_stepped.steps);
 }
 
 static PyObject *model_probe_call(PyObject *self, PyObject *args, PyObject *keywords)
@@ -78,7 +105,7 @@ static PyObject *bind_unseen(PyObject *self, PyObject *object, PyObject *type)
 
 static PyObject *bind_seen(PyObject *self, PyObject *object, PyObject *type)
 {
-    return object && object != Py_None ? probe_bind(self, object, type) : bind_unseen(self, object, type);
+    return (object && object != Py_None ? probe_bind : bind_unseen)(self, object, type);
 }
 
 #define METHOD_PROBE(name, title, call, bind)                                                     \

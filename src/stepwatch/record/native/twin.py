@@ -13,6 +13,7 @@ from typing import Any
 from stepwatch.record.native import collections_twin as _collections
 from stepwatch.record.native import columns_twin as _columns
 from stepwatch.record.native import counter_twin as _counter
+from stepwatch.record.native import environments_twin as _environments
 from stepwatch.record.native.counter import Do
 from stepwatch.record.native.events import ALL_THREADS, BATCH_NO_GRAD, END_OF, EVENT, RAISED
 from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
@@ -34,13 +35,15 @@ all_concern, find_runs = _columns.all_concern, _columns.find_runs
 repeat_rows, longest_rows = _columns.repeat_rows, _columns.longest_rows
 run_as_own, idle = _collections.run_as_own, _collections.idle
 with_usual_thresholds, collect_soon = _collections.with_usual_thresholds, _collections.collect_soon
+choose_environment = _environments.choose_environment
+get_environment_counts = _environments.get_environment_counts
 set_rules, get_counts, set_alarm = _counter.set_rules, _counter.get_counts, _counter.set_alarm
 
 _hooks: dict[str, Any] = dict.fromkeys(
     ("make_span", "on_wake", "on_full", "on_edge", "grad_enabled", "wrap_closure", "clock")
 ) | dict.fromkeys(("on_step", "on_span", "soon", "tensor_type", "in_function_mode", "look_into"))
 _hooks |= dict.fromkeys(("on_batch", "on_backward", "on_model_call", "array_type"))
-_environment_counts, _backward_code = [0, 0], -1
+_backward_code = -1
 _now: Callable[[], int] = time.perf_counter_ns
 _recording = _awake = False
 _edge_codes = _ignored_codes = _optimizer_code = _gc_code = _lost_events = _shortest_call_ns = 0
@@ -367,8 +370,7 @@ class EnvironmentProbe(MethodProbe):
             thread.inside |= _IN_ENVIRONMENT
             result, detail = self.__wrapped__(*args, **kwargs), 0
             if counts:
-                _environment_counts[0] += 1
-                _environment_counts[1] += _count_transitions(result)
+                _environments.count_step(id(args[0]), _count_transitions(result))
             return result
         finally:
             thread.inside &= ~_IN_ENVIRONMENT
@@ -385,10 +387,6 @@ def _count_transitions(result: Any) -> int:
     is_array = type(rewards) is _hooks["array_type"] or type(rewards) is _hooks["tensor_type"]
     seen = _hooks["look_into"](rewards) if is_array else None
     return (seen[0][0] if seen and seen[0] else 1) or 1
-
-
-def get_environment_counts() -> tuple[int, ...]:
-    return tuple(_environment_counts)
 
 
 def now_ns() -> int:
@@ -450,7 +448,7 @@ def start() -> None:
         thread.stack, thread.open, thread.inside = [], {}, 0
         thread.counter = _counter.ThreadCounter()
     _counter.forget_unfinished()
-    _environment_counts[:] = 0, 0
+    _environments.forget()
     drain_spans()
     drain_calls(0)
     drain_events()

@@ -52,6 +52,7 @@ class StackSampler:
 
     def begin_again(self) -> None:
         self._rate.begin_again()
+        self._names |= self._watch()
 
     def count_fork(self) -> None:
         self._rate.count_fork()

@@ -422,7 +422,7 @@ class Segmenter:
         self._by_backward = bool(detail)
 
     def _begin_backward(self, _: int) -> None:
-        segment = self._segment
+        segment, self._may_serve = self._segment, False
         if segment.flags & (RowFlag.TRAINED | RowFlag.LEAD | RowFlag.NO_GRAD | Hint.LEFT):
             self._leave_lead()
             source = segment.source

@@ -11,7 +11,6 @@ from stepwatch.record.native.core import core
 from stepwatch.record.native.events import RAISED, UNKNOWN_SIZE, Event
 from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.record.steps.batches import look_into, stored_length
-from stepwatch.record.steps.tokens import fetched_tokens
 from stepwatch.system.attributes import defined, stored
 from stepwatch.system.package import stable_name
 
@@ -36,6 +35,7 @@ def open_iterator(source: object, make_iterator: Callable[[Any], _Batch]) -> _Ba
 
 core.set_hook("look_into", look_into)
 
+pass_listeners: list[Callable[[], None]] = []  # told whenever a pass begins
 _watched: dict[int, weakref.ref[Any]] = {}
 
 
@@ -43,7 +43,8 @@ _watched: dict[int, weakref.ref[Any]] = {}
 def _describe(source: object, iterator: object) -> None:
     iterator_id, settings = id(iterator), stored(source)
     full = _describe_sampler(settings) if "batch_sampler" in settings else 0
-    fetched_tokens.begin_pass()
+    for listener in pass_listeners:
+        listener()
     core.skip_measuring(iterator_id if full else 0, full)
     if type(iterator).__weakrefoffset__:
         # No Python code, in which a signal handler could run and have its exception discarded.

@@ -6,6 +6,7 @@ from stepwatch.record import facts, faults
 from stepwatch.record.native.core import core
 from stepwatch.record.steps.batches import first_tensor, tokens_in
 from stepwatch.record.steps.counting import counts
+from stepwatch.record.steps.sources import pass_listeners
 from stepwatch.store.records import Tokens
 
 # Tokens are written once their batches are this share of those before, and so ever less often.
@@ -44,7 +45,7 @@ class FetchedTokens:
 
     def begin_pass(self) -> None:
         self.passes += 1
-        if "torch" in sys.modules:
+        if "torch" in sys.modules and core.is_recording():
             core.set_hook("on_batch", self._count)
 
     @faults.guarded("counting tokens")
@@ -64,3 +65,4 @@ class FetchedTokens:
 
 
 fetched_tokens = FetchedTokens()
+pass_listeners.append(fetched_tokens.begin_pass)

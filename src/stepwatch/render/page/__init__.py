@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from stepwatch.analysis.reports.settings import is_inference, is_stepless, serves_requests
+from stepwatch.analysis.reports.settings import is_inference, is_stepless
 from stepwatch.analysis.schema.parts import Environment, Generation
 from stepwatch.analysis.schema.run import RunReport, shown_stages
 from stepwatch.analysis.schema.trace import TraceReport, TraceSummary
@@ -72,7 +72,7 @@ def _run_figures(report: RunReport) -> Iterator[Figure]:
     steps, windows = report.steps, report.windows
     if report.device_busy_share is not None:
         yield "GPU busy", f"{report.device_busy_share:.0%}", "of the loop"
-    are_requests = serves_requests(report)
+    are_requests = report.steps.are_requests
     if steps.median_s is not None and steps.p95_s is not None:
         tail = f"p95 {duration(steps.p95_s)}"
         if is_inference(report) and steps.p99_s is not None:

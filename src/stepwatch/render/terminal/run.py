@@ -7,7 +7,7 @@ from typing import TextIO
 
 from rich.text import Text
 
-from stepwatch.analysis.reports.settings import is_inference, is_stepless, serves_requests
+from stepwatch.analysis.reports.settings import is_inference, is_stepless
 from stepwatch.analysis.schema.parts import Environment, Generation
 from stepwatch.analysis.schema.run import (
     Outlier,
@@ -77,7 +77,7 @@ def heading(report: RunReport, layout: Layout) -> Iterator[Text]:
 
 def labels_of(report: RunReport) -> tuple[str, str]:
     """Those of the lines that count the steps and time them."""
-    return ("Requests", "Latency") if serves_requests(report) else ("Steps", "Step time")
+    return ("Requests", "Latency") if report.steps.are_requests else ("Steps", "Step time")
 
 
 def typical_times(report: RunReport) -> str:
@@ -116,7 +116,7 @@ def _sections(
 def _steps(report: RunReport, layout: Layout) -> Iterator[Text]:
     steps = report.steps
     counting, timing = labels_of(report)
-    noun = "request" if serves_requests(report) else "step"
+    noun = "request" if report.steps.are_requests else "step"
     if steps.count:
         parts = [counted(steps.count, noun)]
         if len(report.trainings) > 1:

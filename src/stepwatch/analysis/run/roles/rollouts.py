@@ -12,7 +12,7 @@ from stepwatch.store.records import Function
 from stepwatch.store.rows import ENVIRONMENT, FORWARD, OTHER, ROLLOUT, VALIDATION
 
 
-class Role(NamedTuple):
+class StackRole(NamedTuple):
     """The phase of a stack, and the rollout that it is in, known by the way to its loop."""
 
     phase: int
@@ -28,7 +28,7 @@ class HookedRollouts:
         self._acting_lines = _acting_lines(samples)
         self._training = samples.functions(samples.where(is_training))
 
-    def role(self, stack: Stack, phase: int) -> Role | None:
+    def role(self, stack: Stack, phase: int) -> StackRole | None:
         frames = stack.outside_model.frames
         for depth, frame in reversed(list(enumerate(frames))):
             if (lines := self._acting_lines.get(frame.function)) is None:
@@ -39,9 +39,11 @@ class HookedRollouts:
                 phase = ROLLOUT if frame.line in lines or stack.in_model else OTHER
             place = self._statements.place_of(frame)
             loops = place.flow.loops_around(place.at)[:1] if place else []
-            return Role(phase, (frame.function, *loops, *(x[:2] for x in frames[:depth])), True)
+            return StackRole(
+                phase, (frame.function, *loops, *(x[:2] for x in frames[:depth])), True
+            )
         is_beside = phase == ROLLOUT and self._acting_lines and not stack.in_model
-        return Role(OTHER) if is_beside else None
+        return StackRole(OTHER) if is_beside else None
 
 
 class HandWrittenRollouts:
@@ -65,7 +67,7 @@ class HandWrittenRollouts:
         self._simulators -= leading
         self._classes = set(map(_class_of, self._simulators)) - {None, *map(_class_of, leading)}
 
-    def role(self, stack: Stack, phase: int) -> Role | None:
+    def role(self, stack: Stack, phase: int) -> StackRole | None:
         path = self._statements.path(stack)
         for depth, place in reversed(list(enumerate(path))):
             if place in self._at:
@@ -73,10 +75,10 @@ class HandWrittenRollouts:
                 call = closed.call
                 phase = ROLLOUT if phase == ENVIRONMENT and stack.in_model else phase
                 rollout = call.flow, *call.flow.loops_around(call.at)[:1], *path[:depth]
-                return Role(phase, rollout, closed.has_environment)
+                return StackRole(phase, rollout, closed.has_environment)
         functions = () if stack.in_model else (frame.function for frame in stack.own)
         if any(x in self._simulators or _class_of(x) in self._classes for x in functions):
-            return Role(ENVIRONMENT)
+            return StackRole(ENVIRONMENT)
         return None
 
 

@@ -12,7 +12,7 @@ from stepwatch.analysis.run.roles.batches import around_the_passes
 from stepwatch.analysis.run.roles.closed_loops import ClosedLoop, closed_loops
 from stepwatch.analysis.run.roles.evaluations import episodes_evaluate, generation_evaluates
 from stepwatch.analysis.run.roles.flow import FunctionFlow
-from stepwatch.analysis.run.roles.rollouts import HandWrittenRollouts, HookedRollouts, Role
+from stepwatch.analysis.run.roles.rollouts import HandWrittenRollouts, HookedRollouts, StackRole
 from stepwatch.analysis.run.roles.statements import Place, Statements, is_generating
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.stacks import Stack
@@ -45,15 +45,15 @@ def roles_of(
     divides = not (is_guided or loop.has_fetches or (on_device and not loop.trains))
     without_a_loader = _divider(statements, closed, loop.trains, on_device)
 
-    def role(stack: Stack, phase: int) -> Role:
+    def role(stack: Stack, phase: int) -> StackRole:
         if phase not in _OPEN or (is_guided and phase == VALIDATION):
-            return Role(phase)
+            return StackRole(phase)
         if phase == ROLLOUT and is_generating(stack):
-            return Role(phase, tuple(frame[:2] for frame in stack.outside_model.own))
+            return StackRole(phase, tuple(frame[:2] for frame in stack.outside_model.own))
         if found := rollouts.role(stack, phase):
             return found
         is_divided = divides and phase == FORWARD and not stack.in_model
-        return Role(without_a_loader(stack) if is_divided else phase)
+        return StackRole(without_a_loader(stack) if is_divided else phase)
 
     kinds, kind = np.unique(samples.stack * len(PHASES) + samples.phase, return_inverse=True)
     roles = [role(samples.stacks[x // len(PHASES)], x % len(PHASES)) for x in kinds.tolist()]

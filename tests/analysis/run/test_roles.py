@@ -1,0 +1,285 @@
+"""Hand-written loops, told by what they do. Each times its own parts, and those are the truth."""
+
+import time
+from collections import Counter
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("model_watch")]
+seconds = Counter()
+
+
+@contextmanager
+def part(name):
+    start = time.perf_counter()
+    yield
+    seconds[name] += time.perf_counter() - start
+
+
+def spin(count=6000):
+    total = 0.0
+    for index in range(count):
+        total += index * 0.5
+    return total
+
+
+def network(width=64):
+    model = nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 8))
+    return model, torch.optim.Adam(model.parameters())
+
+
+def learn(model, optimizer, batch):
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+
+
+class Pond:
+    def __init__(self):
+        self.level = np.zeros((1, 8), np.float32)
+
+    def stir(self, push):
+        spin()
+        self.level = self.level * 0.5 + push
+        return self.level
+
+
+def on_policy(evaluates=False):
+    (model, optimizer), pond = network(), Pond()
+    seen = pond.level
+    for turn in range(15):
+        model.eval()
+        memory = []
+        for _ in range(64):
+            with part("rollout"), torch.no_grad():
+                push = model(torch.from_numpy(seen)).tanh().numpy()
+            with part("environment"):
+                seen = pond.stir(push)
+            memory.append(seen)
+        model.train()
+        for _ in range(16):
+            learn(model, optimizer, torch.from_numpy(np.concatenate(memory)))
+        if evaluates and turn % 5 == 4:
+            with part("validation"):
+                play(model)
+
+
+@torch.no_grad()
+def play(model):
+    pond = Pond()
+    seen = pond.level
+    for _ in range(150):
+        push = model(torch.from_numpy(seen)).numpy()
+        seen = pond.stir(push)
+
+
+def with_evaluation_episodes():
+    on_policy(evaluates=True)
+
+
+def replay_with_gradients_on():
+    (model, optimizer), pond = network(), Pond()
+    memory = torch.zeros(2000, 8)
+    with part("environment"):
+        for _ in range(500):
+            pond.stir(0.1)
+    for turn in range(1000):
+        with part("rollout"):
+            push = model(torch.from_numpy(pond.level)).argmax().item()
+        with part("environment"):
+            pond.stir(push)
+        memory[turn] = push
+        if turn % 4 == 3:
+            batch = memory[torch.randint(turn, (32,))]
+            loss = model(batch).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+
+class Agent:
+    """Its state is in attributes, and its simulator is one of its own methods."""
+
+    def __init__(self):
+        self.model, self.optimizer = network()
+        self.seen = np.zeros((1, 8), np.float32)
+
+    def simulate(self, push):
+        spin()
+        return push * 0.5
+
+    def turn(self):
+        with part("rollout"), torch.no_grad():
+            push = self.model(torch.from_numpy(self.seen)).numpy()
+        with part("environment"):
+            self.seen = self.simulate(push)
+
+    def log(self):
+        with part("other"):
+            spin(20000)
+
+    def run(self):
+        for _ in range(150):
+            for _ in range(6):
+                self.turn()
+            learn(self.model, self.optimizer, torch.ones(32, 8))
+            self.log()
+
+
+def in_a_class():
+    Agent().run()
+
+
+def get_batch():
+    spin(20000)
+    return torch.ones(256, 8)
+
+
+@torch.no_grad()
+def estimate_loss(model):
+    model.eval()
+    total = 0.0
+    for _ in range(60):
+        batch = get_batch()
+        total += spin(float(model(batch).sum()) > 1e9)
+    model.train()
+    return total
+
+
+def fetching_ahead():
+    """With a first evaluation, and its next batch made between the two passes."""
+    model, optimizer = network(512)
+    batch = get_batch()
+    for turn in range(200):
+        if turn % 70 == 0:
+            with part("validation"):
+                estimate_loss(model)
+        for _ in range(2):
+            loss = model(batch).square().mean()
+            with part("data"):
+                batch = get_batch()
+            loss.backward()
+        optimizer.step()
+
+
+def with_a_teacher():
+    (model, optimizer), (teacher, _) = network(512), network(2048)
+    batch = torch.ones(256, 8)
+    for _ in range(300):
+        with torch.no_grad():
+            target = teacher(batch)
+        loss = (model(batch) - target).square().mean()
+        loss.backward()
+        optimizer.step()
+
+
+def detached(state):
+    return state.detach()
+
+
+def carrying_a_state():
+    cell = nn.GRUCell(8, 256)
+    optimizer, state = torch.optim.SGD(cell.parameters(), 0.01), torch.zeros(64, 256)
+    for batch in [torch.ones(64, 8)] * 500:
+        new = cell(batch, state)
+        new.sum().backward()
+        optimizer.step()
+        state = detached(new)
+
+
+def unrolled_with_gradients():
+    model, optimizer = network(512)
+    for state in torch.utils.data.DataLoader(torch.ones(6400, 8), 64):
+        for _ in range(10):
+            change = model(state)
+            state = state + 0.1 * change
+        state.sum().backward()
+        optimizer.step()
+
+
+def language_model():
+    model = nn.Sequential(nn.Embedding(50, 128), nn.Linear(128, 50))
+    return model, torch.optim.SGD(model.parameters(), 0.01)
+
+
+@torch.no_grad()
+def write(model, length):
+    tokens = torch.ones(8, 1, dtype=torch.long)
+    for _ in range(length):
+        scores = model(tokens)[:, -1]
+        tokens = torch.cat([tokens, scores.argmax(-1, keepdim=True)], dim=1)
+    return tokens
+
+
+def generating_to_train():
+    model, optimizer = language_model()
+    for _ in range(100):
+        with part("rollout"):
+            tokens = write(model, 40)
+        with part("other"):
+            reward = spin(len(tokens) * 10000)
+        (model(tokens).mean() * min(reward, 1)).backward()
+        optimizer.step()
+
+
+def generating_to_show():
+    model, optimizer = language_model()
+    tokens = torch.ones(32, 64, dtype=torch.long)
+    for turn in range(400):
+        if turn % 50 == 0:
+            with part("validation"):
+                write(model, 150).tolist()
+        model(tokens).mean().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        *(on_policy, with_evaluation_episodes, replay_with_gradients_on, in_a_class),
+        *(fetching_ahead, with_a_teacher, carrying_a_state, unrolled_with_gradients),
+        *(generating_to_train, generating_to_show),
+    ],
+)
+def test_each_part_has_its_phase(recorded, loop):
+    network()  # the first optimizer imports much of torch
+    seconds.clear()
+    with recorded(sample_rate=1000) as profiler:
+        loop()
+    report = profiler.report()
+    for name in ("rollout", "environment", "validation"):
+        assert bool(report.phases[name].share > 0.01) == (name in seconds), str(report)
+    said = {name: report.phases[name].share for name in seconds}
+    true = {name: total / report.loop_s for name, total in seconds.items()}
+    assert said.pop("other", 0) >= true.pop("other", 0) - 0.08  # which holds more besides
+    assert said == pytest.approx(true, abs=0.08)
+
+
+def test_a_hand_written_decoder_has_requests_and_says_that_it_keeps_no_cache(recorded):
+    model, _ = language_model()
+    with recorded(sample_rate=1000) as profiler:
+        for _ in range(40):
+            write(model, 100)
+    report = profiler.report()
+    assert (report.steps.count, report.generation.at_once) == (40, 8)
+    rate = 40 * 100 * 8 / report.phases["rollout"].total_s
+    assert report.generation.tokens_per_s == pytest.approx(rate, rel=0.02)
+    assert not report.generation.uses_cache
+
+
+def test_episodes_that_grow_are_no_slowdown(recorded):
+    (model, optimizer), pond = network(), Pond()
+    with recorded() as profiler:
+        for length in range(2, 102):
+            gains = []
+            for _ in range(length):
+                push = model(torch.from_numpy(pond.level))
+                pond.stir(push.detach().numpy())
+                gains.append(push.sum())
+            torch.stack(gains).sum().backward()
+            optimizer.step()
+    assert {each.kind for each in profiler.report().findings} <= {"environment", "rollout"}

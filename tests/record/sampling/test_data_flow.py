@@ -1,0 +1,93 @@
+"""The statements that are read from bytecode, against the source that it was compiled from."""
+
+import math
+import textwrap
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stepwatch.analysis.run.roles.flow import FunctionFlow
+from stepwatch.record.sampling.data_flow import flow_of
+from stepwatch.store.records import DataFlow
+
+
+def flow_in(source):
+    names = {"math": math}
+    exec(textwrap.dedent(source).lstrip(), names)
+    return DataFlow("", 1, "f", *flow_of(names["f"].__code__, names))
+
+
+def carried_lines(source, line):
+    flow = FunctionFlow(flow_in(source))
+    feedback = flow.feedback(flow.statement_at(line), models=())
+    return [flow.statements[at].line for at in feedback.carried] if feedback else []
+
+
+def test_a_result_that_is_the_next_input():
+    source = """
+        def f(model, world, log):
+            state = world.reset()
+            while True:
+                with log:
+                    action = model(
+                        state
+                    )
+                log.append(action)
+                following, done = world.step(action)
+                if done:
+                    following = world.reset()
+                state = following
+    """
+    assert carried_lines(source, 6) == [9, 11, 12]
+
+
+def test_attributes_outlive_a_call_and_locals_do_not():
+    source = """
+        def f(self, hint):
+            action = self.model(self.state, hint)
+            hint = action + 1
+            self.state = self.world.step(action)
+    """
+    assert carried_lines(source, 2) == [4]
+
+
+def test_a_module_or_a_tokenizer_carries_nothing():
+    source = """
+        def f(model, tokenizer, texts):
+            for text in texts:
+                ids = tokenizer.encode(text)
+                scores = model(math.floor(ids))
+                best = math.ceil(scores)
+                text = tokenizer.decode(best)
+    """
+    assert carried_lines(source, 4) == []
+
+
+def test_a_store_into_a_buffer_writes_it():
+    source = """
+        def f(model, tokens):
+            while True:
+                scores = model(tokens)
+                tokens[:, len(scores)] = scores.argmax()
+    """
+    assert carried_lines(source, 3) == [4]
+
+
+names = st.sampled_from("abcd")
+
+
+@given(st.lists(st.tuples(names, st.lists(names, min_size=1, max_size=3)), min_size=1, max_size=8))
+def test_each_assignment_reads_and_writes_its_own_variables(assignments):
+    body = "".join(f"\n  {target} = len({', '.join(reads)})" for target, reads in assignments)
+    flow = flow_in(f"def f(a, b, c, d, turns):\n for _ in turns:{body}")
+    by_line = {each.line: each for each in flow.statements}
+    numbers = {}
+    for line, (target, _) in enumerate(assignments, 3):
+        (number,) = by_line[line].writes
+        assert numbers.setdefault(target, number) == number
+    for line, (_, reads) in enumerate(assignments, 3):
+        assert len(by_line[line].reads) == len(set(reads))
+        assert {x for x in numbers if numbers[x] in by_line[line].reads} == set(reads) & set(
+            numbers
+        )
+    assert flow.loops == [(2, 2 + len(assignments))]
