@@ -418,8 +418,8 @@ class EnvironmentSteps(Struct, frozen=True, array_like=True):
     calls: Whole
     steps: Whole
     # Of the environment that was stepped last before a model's first backward pass.
-    trained_calls: Whole = 0
-    trained_steps: Whole = 0
+    chosen_calls: Whole = 0
+    chosen_steps: Whole = 0
 
 
 class Generated(Struct, array_like=True):
@@ -467,6 +467,8 @@ class Statement(Struct, frozen=True, array_like=True):
     writes: list[int]
     receiver: int  # whose method it calls first, as `env` in `env.step(action)`, or 0
     is_conditional: bool  # it may be passed over in a turn of its innermost loop
+    last_call: str  # the name of the call that it makes last, if that has one
+    reads_values: bool  # as `.item()` does, which takes them out of torch
 
 
 class DataFlow(Struct, frozen=True, array_like=True):

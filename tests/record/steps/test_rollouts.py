@@ -118,7 +118,7 @@ class TestEnvironments:
 
     @given(st.lists(st.tuples(st.sampled_from("sssssssrgbo"), st.integers(0, 99)), max_size=80))
     def test_adding_up_a_rollout_gives_what_the_rules_do(self, calls):
-        codes = dict(s=Event.ENVIRONMENT, r=Event.RESET, g=Event.GC, b=Event.BACKWARD)
+        codes = {"s": Event.ENVIRONMENT, "r": Event.RESET, "g": Event.GC, "b": Event.BACKWARD}
         gaps = [ns for _, gap in calls for ns in (gap, 2 * gap + 1)]
         begins = (codes.get(kind, Event.OPTIMIZER) for kind, _ in calls)
         both = (code + is_end for code in begins for is_end in (0, 1))
@@ -284,7 +284,7 @@ class TestTrainings:
                 {
                     "load": lambda: model.load_state_dict(first),
                     "reset": model.reset_parameters,
-                    "apply": lambda: model.apply(lambda x: torch.nn.init.ones_(x.weight)),
+                    "apply": lambda: model.apply(lambda each: torch.nn.init.ones_(each.weight)),
                     "kept": int,
                 }[how]()
                 parts.optimizer = parts.new_optimizer(model)

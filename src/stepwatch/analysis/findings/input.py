@@ -15,7 +15,7 @@ from stepwatch.analysis.schema.parts import Scaled, Where
 from stepwatch.analysis.trace.costs import TraceCosts
 from stepwatch.analysis.trace.intervals import Intervals
 from stepwatch.analysis.trace.timeline import FETCH
-from stepwatch.store.rows import DATA, FORWARD
+from stepwatch.store.rows import DATA, ENVIRONMENT, FORWARD
 from stepwatch.system.units import counted, duration
 
 _ONE_OFF = 0.8  # of all waiting: with that much in the first fetch, it is the workers' start
@@ -48,6 +48,7 @@ class InputEvidence(NamedTuple):
     pipeline: Pipeline | None = None
     steps: int = 0
     is_in_few_steps: bool = False
+    is_from_rollouts: bool = False
     phase_s: float = 0.0  # as the table of phases gives it
     rest_s: tuple[tuple[str, float], ...] = ()  # the known parts of that which are no saving
     options: TrainerOptions = TrainerOptions()
@@ -132,6 +133,8 @@ def _advice(wait: InputEvidence, budget: TimeBudget) -> Advice:
         return ["Workers don't run the sampler. ", edit("Draw a whole epoch's indices at once.")]
     if source.part == "loader":
         return [edit("Index the tensors a batch at a time, as in x[indices], with no DataLoader.")]
+    if wait.is_from_rollouts:  # which workers would see only as they were at the start
+        return [edit("Keep the experience in arrays that are made once, and index those.")]
     if plan := best_plan(pipeline):
         return _with_more_workers(pipeline, plan, names, share(pipeline.step_s - plan.step_s))
     function = source.culprit.frame.function.name if source.culprit else None
@@ -220,6 +223,7 @@ def _in_loop(ledger: Ledger) -> Iterator[Cause]:
         source=source,
         pipeline=pipeline,
         steps=ledger.steps,
+        is_from_rollouts=bool(ledger.loop.phase_s[ENVIRONMENT]) and ledger.loop.trains,
         is_in_few_steps=wait.is_in_few_steps,
         phase_s=float(ledger.data.paced_s[DATA]),
         rest_s=(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stepwatch.analysis.run.loop import COLLECTING
 from stepwatch.analysis.run.rank_loops import ProcessLoop
 from stepwatch.analysis.schema.parts import Environment, Generation
 from stepwatch.store.records import EnvironmentSteps, Generated
@@ -34,10 +35,14 @@ def _counted_in(each: ProcessLoop) -> tuple[float, float]:
     # Counts are written less often than rows, so a live run's are of another stretch.
     if (loop.earlier_steps or last.time_ns < loop.end_ns) and not each.process.end:
         scale = (loop.end_ns - loop.start_ns) / max(1, last.time_ns - first.time_ns)
-    calls, steps = last.calls - first.calls, last.steps - first.steps
-    if loop.phase_s[VALIDATION] and last.trained_calls > first.trained_calls:
-        calls = last.trained_calls - first.trained_calls
-        steps = last.trained_steps - first.trained_steps
+    whole = np.array([last.calls - first.calls, last.steps - first.steps])
+    one = np.array([last.chosen_calls - first.chosen_calls, last.chosen_steps - first.chosen_steps])
+    # Evaluation episodes have an environment of their own, which may be the chosen one or the rest.
+    evaluating_s = loop.phase_s[VALIDATION] * (loop.rebooked[1] == VALIDATION).any()
+    collecting_s = loop.phase_s[COLLECTING].sum()
+    likely_calls = whole[0] * collecting_s / (collecting_s + evaluating_s)
+    counts_of_some = [whole, *(each for each in (one, whole - one) if each[0] > 0)]
+    calls, steps = min(counts_of_some, key=lambda each: abs(each[0] - likely_calls))
     return max(0, calls) * scale, max(0, steps) * scale
 
 

@@ -1,7 +1,7 @@
 """Reads from a function's bytecode which variables each statement uses, and where its loops are.
 
 A report needs that to tell a hand-written environment, whose result is the model's next input, from
-a metric. No name and no source is kept.
+a metric. No source and no variable's name is kept.
 """
 
 import builtins
@@ -13,6 +13,7 @@ from typing import Any
 
 from stepwatch.record import facts
 from stepwatch.record.native.core import core
+from stepwatch.record.sampling.bytecode import operation_at
 from stepwatch.store.records import DataFlow, Statement, storable
 
 _MAX_FUNCTIONS, _MAX_CODE_BYTES = 128, 65536  # which bound the time taken from the script
@@ -22,6 +23,7 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _TARGET_DEPTH = {"STORE_ATTR": 1, "STORE_SUBSCR": 2, "STORE_SLICE": 3}  # on the stack
 _ENDINGS = ("STORE_", "POP_", "JUMP", "RETURN", "RERAISE")
 _NO_DATA = (ModuleType, FunctionType, BuiltinFunctionType, type)
+_READING = frozenset({"item", "tolist", "numpy", "int", "float"})
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
 _seen: set[tuple[str, int, str]] = set()
@@ -47,6 +49,8 @@ class _Draft:
     lines: set[int] = field(default_factory=set)
     reads: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
+    last_call: int | None = None  # its offset
+    reads_values: bool = False
     receiver: int | None = None  # until its first attribute is loaded
 
 
@@ -67,6 +71,9 @@ class _Reader:
             self.drafts.append(_Draft(instruction.offset))
         draft, after_self = self.drafts[-1], self._after_self
         self._line, self._has_ended, self._after_self = line, name.startswith(_ENDINGS), False
+        if name.startswith("CALL") and "INTRINSIC" not in name:
+            draft.last_call = instruction.offset
+        draft.reads_values |= name.startswith("LOAD_") and type(value) is str and value in _READING
         loaded: list[int] = []
         if after_self and name in (*_ATTRIBUTES, "STORE_ATTR"):
             draft.reads.pop()
@@ -99,6 +106,11 @@ class _Reader:
 
     def _number(self, name: str, *, is_local: bool) -> int:
         return self._numbers.setdefault(name, (len(self._numbers) + 1) * (1 if is_local else -1))
+
+
+def _name_of_call(code: CodeType, offset: int | None) -> str:
+    operation = None if offset is None else operation_at(code, offset)
+    return storable(operation.name) if operation else ""
 
 
 def flow_of(code: CodeType, names: dict[str, Any]) -> tuple[list[Statement], list[tuple[int, int]]]:
@@ -136,6 +148,8 @@ def flow_of(code: CodeType, names: dict[str, Any]) -> tuple[list[Statement], lis
             sorted(set(each.writes) - {0}),
             each.receiver or 0,
             is_conditional(each.offset),
+            _name_of_call(code, each.last_call),
+            each.reads_values,
         )
         for each in reader.drafts
         if each.lines

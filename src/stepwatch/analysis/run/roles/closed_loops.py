@@ -9,6 +9,18 @@ from stepwatch.analysis.run.roles.flow import Feedback
 from stepwatch.analysis.run.roles.statements import Place, Statements, within
 from stepwatch.store.rows import ENVIRONMENT, OTHER, ROLLOUT
 
+_CONVERSIONS = (
+    "append",
+    "item",
+    "tolist",
+    "numpy",
+    "int",
+    "float",
+    "tensor",
+    "as_tensor",
+    "from_numpy",
+    "cat",
+)
 _PARTLY_PLAIN = 0.3  # of a helper's samples. A simulator often ends by making tensors
 
 
@@ -53,6 +65,8 @@ def _closed_by(call: Place, statements: Statements, trains: bool) -> ClosedLoop 
     ]
     may_use_tensors = lacks_gradients and not is_trained and bool(closing or trains)
     stepping = _environment(call, candidates, feedback, statements, may_use_tensors)
+    if not (stepping or is_trained):
+        stepping = _too_quick_to_sample(call, closing, feedback, statements)
     if is_trained:
         return ClosedLoop(call, dict.fromkeys(stepping, ENVIRONMENT)) if stepping else None
     if not stepping:
@@ -69,7 +83,38 @@ def _closed_by(call: Place, statements: Statements, trains: bool) -> ClosedLoop 
     acting += [at for at in feedback.feeders if at in calling]
     phases = dict.fromkeys(() if not training.isdisjoint(body) else body, OTHER)
     phases |= dict.fromkeys((*acting, *(calling & phases.keys())), ROLLOUT)
-    return ClosedLoop(call, phases | dict.fromkeys([*stepping, *observing], ENVIRONMENT))
+    stepping += observing + _resets(call, stepping, body, statements)
+    return ClosedLoop(call, phases | dict.fromkeys(stepping, ENVIRONMENT))
+
+
+def _too_quick_to_sample(
+    call: Place, closing: list[int], feedback: Feedback, statements: Statements
+) -> list[int]:
+    """The first call that is given the result as plain numbers, and leads on to the next input."""
+    each = call.flow.statements
+    reading = [at for at in (call.at, *feedback.consumers) if each[at].reads_values]
+    given = {*reading, *call.flow.users_of(reading, feedback.body.stop)}
+    places = (Place(call.flow, at) for at in closing if at in given and each[at].last_call)
+    found = [
+        place.at
+        for place in places
+        if each[place.at].last_call not in _CONVERSIONS and place not in statements.calling
+    ]
+    return [] if statements.takes_tokens(call) else found[:1]
+
+
+def _resets(call: Place, stepping: list[int], body: range, statements: Statements) -> list[int]:
+    """The helpers that give an episode's first input, in place of a step."""
+    each = call.flow.statements
+    receivers = {each[at].receiver for at in stepping} - {0}
+    return [
+        at
+        for at in call.flow.feeders_of(call.at)
+        if at not in body
+        and (place := Place(call.flow, at)) not in statements.calling | statements.training
+        and (each[at].receiver in receivers or statements.plain_share(place) >= _PARTLY_PLAIN)
+        and statements.calls_a_helper(place)
+    ]
 
 
 def _environment(

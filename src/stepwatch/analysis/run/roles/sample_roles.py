@@ -16,7 +16,7 @@ from stepwatch.analysis.run.roles.rollouts import HandWrittenRollouts, HookedRol
 from stepwatch.analysis.run.roles.statements import Place, Statements, is_generating
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.stacks import Stack
-from stepwatch.store.rows import ENVIRONMENT, FORWARD, OTHER, PHASES, ROLLOUT, VALIDATION
+from stepwatch.store.rows import DATA, ENVIRONMENT, FORWARD, OTHER, PHASES, ROLLOUT, VALIDATION
 from stepwatch.store.samples import COPYING_CALLS
 
 _OPEN = (FORWARD, OTHER, VALIDATION, *COLLECTING)  # the phases that a role can change
@@ -65,7 +65,7 @@ def roles_of(
     for key, own in masks.items() if loop.trains and not is_guided else ():
         others = [mask for other, mask in masks.items() if other[1] and other != key]
         if (
-            episodes_evaluate(samples, loop, own, others)
+            episodes_evaluate(samples, loop, own, others, own | np.isin(phase, COLLECTING))
             if key[1]
             else generation_evaluates(samples, loop, own, statements)
         ):
@@ -90,6 +90,8 @@ def _divider(
     def phase_of(stack: Stack) -> int:
         for place in reversed(statements.path(stack)):
             if phases := phases_in(place.flow):
+                if place not in collecting and statements.makes_an_argument(stack, place):
+                    return DATA
                 # A copy on the loop's own line waits for the device, and makes no batch.
                 is_copy = on_device and stack.callee.partition(".")[2] in COPYING_CALLS
                 is_inline = not statements.helper_of(stack, place)

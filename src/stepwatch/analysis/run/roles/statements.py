@@ -51,6 +51,8 @@ class Statements:
             for place in self._places(site.callers):
                 self.sites[place].append(site)
         self.calling = self._sure(in_model) | set(self.sites)
+        calls_last = samples.count_by(self._in_last_call, in_model)
+        self._passing_arguments = {place for place in calls_last if place in self.calling}
         self.training = self._sure(in_passes & samples.where(is_training))
         self.training |= {x for each in calls for x in self._places(each.backward_callers)}
         hooked = samples.where(lambda x: is_generating(x) or any(map(is_environments, x.frames)))
@@ -78,6 +80,22 @@ class Statements:
 
     def takes_tokens(self, place: Place) -> bool:
         return any(each.tokens for each in self.sites.get(place, ()))
+
+    def makes_an_argument(self, stack: Stack, place: Place) -> bool:
+        """Whether a stack is in `draw`, of a statement such as `learn(replay.draw())`."""
+        helper = self.helper_of(stack, place)
+        is_own = helper and not helper.package and not stack.in_model
+        is_last = place in self._in_last_call(stack)
+        return bool(is_own and place in self._passing_arguments and not is_last)
+
+    def _in_last_call(self, stack: Stack) -> list[Place]:
+        """The statements on a stack that are in their last call."""
+        places = ((self.place_of(frame), frame.callee) for frame in stack.outside_model.frames)
+        return [
+            place
+            for place, callee in places
+            if place and callee.partition(".")[2] == place.flow.statements[place.at].last_call
+        ]
 
     def helper_of(self, stack: Stack, place: Place) -> Function | None:
         """The function, other than torch's, that a stack shows a statement to have called."""
