@@ -4,11 +4,12 @@ They are sized for the emulated A100. There a healthy script on one rank keeps t
 92% busy. Ranks talk through NCCL, with one device each.
 """
 
-from cases import Case, Cause
+from cases import Case, Cause, Parts
 
 SLOW_LINK = (("EMULATED_LINK_GBPS", "4"),)
 MODEST_LINK = (("EMULATED_LINK_GBPS", "16"),)
 FAST_LINK = (("EMULATED_LINK_GBPS", "100"),)
+RL, GENERATION = Parts(environment=True, rollout=True), Parts(rollout=True)
 
 CUDA_CASES: tuple[Case, ...] = (
     Case("python_filter", Cause("input", "smooth"), bound="data", quick=True),
@@ -34,6 +35,11 @@ CUDA_CASES: tuple[Case, ...] = (
     Case("save_too_often", Cause("checkpoint", "save_checkpoint")),
     Case("validate_too_often", Cause("validation", "evaluate"), bound="device", quick=True),
     Case("explicit_collect", Cause("gc", "free_memory")),
+    Case("ppo_slow_rod", Cause("environment", "relax"), parts=RL, bound="host", quick=True),
+    Case("acts_for_each_walker", Cause("rollout", "collect"), parts=RL, bound="host"),
+    Case("generate_one_by_one", Cause("rollout"), parts=GENERATION, bound="host"),
+    Case("generate_without_cache", Cause("rollout"), parts=GENERATION, bound="device"),
+    Case("sweep_reparses_table", Cause("repeated_setup", "parse_table"), parts=Parts(trainings=5)),
     Case("ranks_slow_gpu", Cause("straggler", rank=1), ranks=2, emulated_only=True, quick=True),
     Case("ranks_slow_loader", Cause("straggler", "read_remote", rank=1), ranks=2),
     Case("ranks_alternating_lengths", Cause("straggler", rank="moving"), ranks=2, quick=True),
@@ -78,6 +84,10 @@ CUDA_CASES: tuple[Case, ...] = (
     Case("transformers_default", bound="device"),
     Case("transformers_no_nan_filter", bound="device", quick=True),
     Case("accelerate_loop", bound="device"),
+    Case("ppo_bound_by_learning", parts=RL, bound="device"),
+    Case("decoder_runs_ahead", parts=GENERATION, bound="device"),
+    Case("inference_over_a_list", parts=Parts(), bound="device", quick=True),
+    Case("hidden_get_batch", parts=Parts(), bound="device", quick=True),
     Case("ranks_ddp", ranks=2, bound="device"),
     Case("cuda_graph", bound="device", real_only=True),
     # Compiling takes longer than the steps that follow it, so the bound is left unjudged.

@@ -90,3 +90,49 @@ def wide_bert():
     )
     with torch.device("cuda"):
         return BertForSequenceClassification(config)
+
+
+def llama(width, depth):
+    """A causal language model with random weights, for 1,000 token ids, that never stops early."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=1000,
+        hidden_size=width,
+        num_hidden_layers=depth,
+        num_attention_heads=width // 64,
+        intermediate_size=4 * width,
+        eos_token_id=999,
+        pad_token_id=1,
+    )
+    with torch.device("cuda"):
+        return LlamaForCausalLM(config).eval()
+
+
+class ActorCritic(nn.Module):
+    """It gives the actions' logits, and a value."""
+
+    def __init__(self, width, depth, actions=4):
+        super().__init__()
+        with torch.device("cuda"):
+            self.trunk = nn.Sequential(nn.Linear(FEATURES, width), nn.Tanh())
+            for _ in range(depth):
+                self.trunk.extend([nn.Linear(width, width), nn.Tanh()])
+            self.actor, self.critic = nn.Linear(width, actions), nn.Linear(width, 1)
+
+    def forward(self, observations):
+        hidden = self.trunk(observations)
+        return self.actor(hidden), self.critic(hidden).squeeze(-1)
+
+
+def sample(logits):
+    """An index for each row, drawn by the Gumbel trick."""
+    return (logits - torch.empty_like(logits).exponential_().log()).argmax(-1)
+
+
+def clipped_loss(logits, values, actions, old_logits, returns):
+    """PPO's."""
+    change = (logits.log_softmax(-1) - old_logits.log_softmax(-1)).gather(-1, actions[:, None])
+    ratio, advantages = change.squeeze(-1).exp(), returns - values.detach()
+    gain = torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+    return (values - returns).square().mean() - gain.mean()

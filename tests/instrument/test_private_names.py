@@ -49,6 +49,7 @@ TORCHS = {
     "torch:nn.Module._parameters": ALL,
     "torch:_C._current_graph_task_id": ALL,
     "torch:_C._is_torch_function_mode_enabled": ALL,
+    "torch:_C._is_tracing": ALL,
     "torch:_tensor_str": ALL,
     "torch:amp.GradScaler._maybe_opt_step": ALL,
     "torch:autograd.Variable._execution_engine": ALL,

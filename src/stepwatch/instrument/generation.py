@@ -13,6 +13,7 @@ from typing import Any
 
 from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.record import facts, faults
+from stepwatch.record.accelerator import Accelerator
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import Event
 from stepwatch.record.native.uncompiled import uncompiled_wrapper
@@ -33,8 +34,26 @@ class _Call:
         self.lengths: list[int] = []
         self.answers: Any = []  # a tensor for each token, and in the end one for all
         self.rows = 0
-        self.is_cached = self.is_beam_search = self.is_on_device = False
-        self.copied: Any = None  # the GPU's event, after which the answers can be read
+        self.is_cached = self.is_beam_search = self.can_read_answers = False
+        self.gpu: Accelerator | None = None
+        self.marks: list[Any] = []  # on its stream: after the first token, and after the last
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.marks or bool(self.marks[-1].query())
+
+    def note_device(self, answer: Any) -> None:
+        with sys.modules["torch"]._C.DisableTorchFunction():
+            self.gpu = Accelerator(answer.device.index) if answer.is_cuda else None
+            # On any other device, no mark would tell when their copy has arrived.
+            self.can_read_answers = (answer.is_cuda or answer.is_cpu) and not self.is_beam_search
+
+    def mark(self) -> None:
+        """The host is ahead of a GPU when it gets an answer, so it can't time the prefill."""
+        if self.gpu:
+            with self.gpu.selected():
+                self.marks.append(self.gpu.new_event())
+                self.marks[-1].record(self.gpu.current_stream())
 
     def fetch_answers(self) -> None:
         """One copy that the host does not wait for."""
@@ -42,9 +61,6 @@ class _Call:
         with torch._C.DisableTorchFunction():
             answers = torch.stack(self.answers, dim=1)
             self.answers = answers.to("cpu", non_blocking=True)
-            if answers.is_cuda:
-                self.copied = torch.cuda.Event()
-                self.copied.record(torch.cuda.current_stream(answers.device))
 
     def add_to(self, totals: Generated) -> None:
         times_ns, prompt, rows = self.times_ns, self.lengths[0] - 1, self.rows
@@ -54,10 +70,10 @@ class _Call:
                 by_row = self.answers.tolist()
             ends = [row.index(True) if True in row else len(row) - 1 for row in by_row]
         first_ns = times_ns[0]
-        if self.is_on_device and len(times_ns) > 2:
-            # The host waits for the prefill only after the first answer. So go by the second.
-            usual_ns = (times_ns[-1] - times_ns[1]) // (len(times_ns) - 2)
-            first_ns = max(first_ns, times_ns[1] - usual_ns)
+        if self.gpu:
+            with self.gpu.selected():
+                decode_ns = round(self.marks[0].elapsed_time(self.marks[-1]) * 1e6)
+            first_ns = max(first_ns, self.end_ns - decode_ns)
         totals.time_ns = self.end_ns
         totals.calls += 1
         totals.uncached_calls += not self.is_cached
@@ -66,7 +82,8 @@ class _Call:
         totals.tokens += sum(self.lengths[end] - prompt for end in ends)
         totals.prefill_ns += first_ns - self.start_ns
         totals.decode_ns += self.end_ns - first_ns
-        totals.waiting_ns += sum(times_ns[-1] - max(first_ns, times_ns[x]) for x in ends) // rows
+        waits_ns = (min(times_ns[-1] - times_ns[x], self.end_ns - first_ns) for x in ends)
+        totals.waiting_ns += sum(waits_ns) // rows
 
 
 class _Generations:
@@ -90,10 +107,13 @@ class _Generations:
         seen = call and issubclass(type(ids), tensor) and shape_of_tensor(ids)
         # An assistant's own `generate` runs ahead of this one, and has been set apart.
         if call and seen and len(seen[0]) == 2 and type(answer) is tensor:
-            (call.rows, length), call.is_on_device = seen
+            call.rows, length = seen[0]
+            if not call.times_ns:
+                call.note_device(answer)
+                call.mark()
             call.times_ns.append(core.now_ns())
             call.lengths.append(length)
-            call.answers += [answer] * (call.rows > 1 and not call.is_beam_search)
+            call.answers += [answer] * (call.rows > 1 and call.can_read_answers)
 
     @faults.guarded("counting generated tokens")
     def end(self, call: _Call, output: Any) -> None:
@@ -105,12 +125,13 @@ class _Generations:
             call.rows = (shape_of_tensor(ids) or ((1,),))[0][0]
         if call.answers:
             call.fetch_answers()
+        call.mark()
         self._unread.append(call)
         self.read(write=call.end_ns - self._written_ns > _RECORD_EVERY_NS)
 
     @faults.guarded("counting generated tokens")
     def read(self, *, write: bool = True) -> None:
-        while self._unread and (not self._unread[0].copied or self._unread[0].copied.query()):
+        while self._unread and self._unread[0].is_ready:
             self._unread.popleft().add_to(self._totals)
         if write and self._totals.calls:
             facts.add(self._totals)

@@ -51,6 +51,7 @@ class RowFlag:
     ROLLED_OUT: Final = 1 << 18  # an environment was stepped, or `generate` was called
     REQUEST: Final = 1 << 19  # begins with a call of the model, before any fetch or training
     NEW_BLOCK: Final = 1 << 20  # and a `no_grad` block was entered just before that call
+    DIFFERENTIATED: Final = 1 << 21  # a request with a call of `torch.autograd.grad`
 
 
 # 32-bit floats keep seven digits, at any duration.

@@ -213,6 +213,14 @@ class TestRequests:
         assert latencies_s == pytest.approx((0.004, 0.004, 0.053))
         assert report.loop_s == pytest.approx(0.004 * 99 + 0.053 * 2)
 
+    def test_gradients_that_are_applied_by_hand(self, parts, recorded):
+        with recorded(sample_rate=0) as profiler:
+            for _ in range(10):
+                torch.autograd.grad(parts.model(BATCH), [parts.model.weight])
+        report = profiler.report()
+        assert (report.steps.count, report.steps.are_requests) == (10, False)
+        assert phases_ms(report) == training_ms(10, 0, data=0)
+
     def test_calls_before_training_are_no_steps(self, parts, recorded):
         with recorded(sample_rate=0) as profiler:
             for _ in range(5):
@@ -222,6 +230,7 @@ class TestRequests:
                 parts.train_on(x)
         assert phases_ms(profiler.report()) == training_ms(10)
 
+    @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
     def test_tracers_and_the_compiler_never_meet_the_probes(self, recorded):
         class Net(torch.nn.Linear):
             def forward(self, x):

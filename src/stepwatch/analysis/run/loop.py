@@ -329,7 +329,11 @@ def _bounds(flags: NDArray[np.uint32], trains: bool, is_marked: bool) -> slice |
     if trains or is_marked:
         leads = np.flatnonzero(has(flags[:first], RowFlag.LEAD))
         after_setup = int(leads[-1]) + 1 if len(leads) else 0
-        opening = RowFlag.ROLLED_OUT | (_EVALUATED if trains else RowFlag.FETCHED | RowFlag.REQUEST)
+        opening = (
+            RowFlag.ROLLED_OUT
+            | RowFlag.DIFFERENTIATED
+            | (_EVALUATED if trains else RowFlag.FETCHED | RowFlag.REQUEST)
+        )
         early = _first(has(flags[after_setup:first], opening))
         first = first if early is None else after_setup + early
     else:

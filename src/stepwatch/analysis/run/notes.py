@@ -7,7 +7,7 @@ from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Loop, has
 from stepwatch.analysis.run.rank_loops import RankLoops
 from stepwatch.analysis.schema.parts import Status
 from stepwatch.store.reader import StoredRun
-from stepwatch.store.rows import DATA, ENVIRONMENT, RowFlag
+from stepwatch.store.rows import BACKWARD, DATA, ENVIRONMENT, RowFlag
 from stepwatch.system.units import counted, duration, listed
 
 _MOST_STEPS = 0.9  # where fewer were timed on the device, a note says that its times are scaled up
@@ -85,7 +85,9 @@ def _on_steps(loop: Loop) -> Iterator[str]:
     unfetched = ~has(flags, RowFlag.FETCHED)
     # One step can lose its fetch to set-up that comes after it.
     fetches_in_closure = unfetched.all() and loop.phase_s[DATA] > _NOTICEABLE * loop.wall_s
-    if loop.serves_requests:
+    if loop.serves_requests and loop.phase_s[[ENVIRONMENT, BACKWARD]].any():
+        yield "No fetch, backward() or optimizer was seen, so each call of the model begins a step."
+    elif loop.serves_requests:
         yield (
             "No fetch or training was seen, so this is taken as an inference loop: each call of "
             "the model or of generate() begins a step, whose time is a request's latency."

@@ -10,7 +10,7 @@ from stepwatch.analysis.run.loop import Loop
 from stepwatch.analysis.run.rank_loops import ProcessLoop, Rank
 from stepwatch.analysis.run.rollouts import generation_of
 from stepwatch.analysis.schema.parts import Steps
-from stepwatch.store.rows import ENVIRONMENT, ROLLOUT
+from stepwatch.store.rows import BACKWARD, ENVIRONMENT, ROLLOUT
 
 _MAX_WARMUP_STEPS = 10  # steps that stay slow for longer are the run's own pace
 _SLOW_WHEN_WARMING_UP = 1.5  # times the typical step, which ordinary noise stays under
@@ -123,5 +123,7 @@ def _steps_of(loops: list[Loop], undisturbed: list[Loop], tokens: float | None) 
         tokens_per_s=tokens_per_s,
         validation_batches=sum(loop.validation_batches for loop in loops),
         p99_s=p99_s,
-        are_requests=any(x.serves_requests and not x.phase_s[ENVIRONMENT] for x in loops),
+        are_requests=any(
+            x.serves_requests and not x.phase_s[[ENVIRONMENT, BACKWARD]].any() for x in loops
+        ),
     )

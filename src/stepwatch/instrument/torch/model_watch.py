@@ -212,7 +212,9 @@ def _environment_calls() -> int:
 
 
 def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-    return first_tensor((args[1:], kwargs), depth=4)
+    """None while a model is traced or exported, where asking for a size would change the graph."""
+    torch, tensor = sys.modules["torch"], first_tensor((args[1:], kwargs), depth=4)
+    return tensor if type(tensor) is torch.Tensor and not torch._C._is_tracing() else None
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:

@@ -422,7 +422,9 @@ class Segmenter:
         self._by_backward = bool(detail)
 
     def _begin_backward(self, _: int) -> None:
-        segment, self._may_serve = self._segment, False
+        segment = self._segment
+        if segment.flags & RowFlag.REQUEST:
+            segment.flags |= RowFlag.DIFFERENTIATED
         if segment.flags & (RowFlag.TRAINED | RowFlag.LEAD | RowFlag.NO_GRAD | Hint.LEFT):
             self._leave_lead()
             source = segment.source
@@ -447,7 +449,7 @@ class Segmenter:
         self._updated = self._eval_mode = False
         if not segment.flags & RowFlag.TRAINED:
             self._has_trained, self._may_serve = True, False
-            segment.flags &= ~RowFlag.REQUEST
+            segment.flags &= ~(RowFlag.REQUEST | RowFlag.DIFFERENTIATED)
             segment.rounds = 1
             source = segment.source
             if not source:
