@@ -4,7 +4,10 @@ from cases import Case, Cause, Parts
 
 FIRST_SET: tuple[Case, ...] = (
     Case(
-        "rope_crane_dqn", Cause("environment", "swing"), parts=Parts(environment=True, rollout=True)
+        "rope_crane_dqn",
+        Cause("environment", "swing"),
+        quick=True,
+        parts=Parts(environment=True, rollout=True),
     ),
     Case(
         "paced_vector_a2c",
@@ -21,7 +24,12 @@ FIRST_SET: tuple[Case, ...] = (
         Cause("environment", "grow_cave"),
         parts=Parts(environment=True, rollout=True),
     ),
-    Case("ppo_acts_per_copy", Cause("rollout", "act"), parts=Parts(environment=True, rollout=True)),
+    Case(
+        "ppo_acts_per_copy",
+        Cause("rollout", "act"),
+        quick=True,
+        parts=Parts(environment=True, rollout=True),
+    ),
     Case("best_of_n_no_cache", Cause("rollout"), parts=Parts(rollout=True)),
     Case("novelty_reward_molecules", Cause("host_code", "fingerprint"), parts=Parts(rollout=True)),
     Case(
@@ -32,6 +40,7 @@ FIRST_SET: tuple[Case, ...] = (
     Case(
         "kfold_band_powers",
         Cause("repeated_setup", "band_powers"),
+        quick=True,
         parts=Parts(trainings=5, validation=True),
     ),
     Case(
@@ -49,7 +58,7 @@ FIRST_SET: tuple[Case, ...] = (
     ),
     Case("sb3_sac_pendulum", parts=Parts(environment=True, rollout=True)),
     Case("ring_gan", parts=Parts()),
-    Case("soft_label_student", parts=Parts()),
+    Case("soft_label_student", quick=True, parts=Parts()),
     Case("grid_search_shared_data", parts=Parts(trainings=6, validation=True)),
     Case("llama_accumulates", parts=Parts(validation=True)),
     Case("gin_graph_batches", parts=Parts()),

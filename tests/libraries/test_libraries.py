@@ -94,7 +94,8 @@ def test_grpo(profiled):
     assert generation.tokens == run.counts["generated_tokens"]
     reward = run.finds("rollout", "host_code")["host_code"]
     assert reward.where.function == "likeness_reward"
-    assert reward.saving_share == approx(run.true_share("reward"), abs=POINTS)
+    said = next(x.share for x in run.report.functions if x.function == "likeness_reward")
+    assert said == approx(run.true_share("reward"), abs=POINTS)
     assert "every 10th" not in reward.advice
 
 

@@ -11,6 +11,7 @@ from stepwatch.store.samples import NODE
 
 COMPREHENSIONS = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
 _MODULE_CALLS = frozenset({"_wrapped_call_impl", "_call_impl", "compile_wrapper"})
+_WAITING = ("threading", "queue", "multiprocessing", "socket", "selectors", "socketserver", "ssl")
 # The functions under which each trainer runs its loop.
 _TRAINER_LOOPS = {
     "lightning": ("_run_stage",),
@@ -117,6 +118,11 @@ class Stack:
     @property
     def in_model(self) -> bool:
         return self.outside_model is not self
+
+    @property
+    def awaits_input(self) -> bool:
+        """Whether it is in a queue, a socket or the like, outside the model."""
+        return not self.in_model and any(x.function.package in _WAITING for x in self.frames[-1:])
 
     def has_trait(self, trait: int) -> bool:
         return any(frame.function.traits & trait for frame in self.own)

@@ -66,7 +66,11 @@ class Patches:
             @uncompiled_wrapper
             def call(*args: Any, **kwargs: Any) -> Any:
                 hook(*args, **kwargs)
-                return original(*args, **kwargs)
+                try:
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    faults.hide_this_frame(error)
+                    raise
 
             return call
 

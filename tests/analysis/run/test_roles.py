@@ -1,5 +1,7 @@
 """Hand-written loops, told by what they do. Each times its own parts, and those are the truth."""
 
+import queue
+import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
@@ -63,7 +65,7 @@ def on_policy(evaluates=False):
         model.train()
         for _ in range(16):
             learn(model, optimizer, torch.from_numpy(np.concatenate(memory)))
-        if evaluates and turn % 5 == 4:
+        if evaluates and turn % 5 == 2:
             with part("validation"):
                 play(model)
 
@@ -132,6 +134,41 @@ class Agent:
 
 def in_a_class():
     Agent().run()
+
+
+def fill(storage):
+    model, pond = storage["model"], Pond()
+    seen = pond.level
+    for turn in range(64):
+        with part("rollout"), torch.no_grad():
+            push = model(torch.from_numpy(seen)).numpy()
+        with part("environment"):
+            seen = pond.stir(push)
+        storage["seen"][turn] = torch.from_numpy(seen)
+
+
+def update(storage, optimizer):
+    for _ in range(16):
+        learn(storage["model"], optimizer, storage["seen"])
+
+
+def into_an_argument():
+    model, optimizer = network()
+    storage = {"model": model, "seen": torch.zeros(64, 8)}
+    for _ in range(15):
+        fill(storage)
+        update(storage, optimizer)
+
+
+def cloning_behaviour():
+    """It plays before each epoch, the first included, and learns from none of that."""
+    model, optimizer = network()
+    loader = torch.utils.data.DataLoader(torch.ones(3200, 8), 32)
+    for _ in range(6):
+        with part("validation"):
+            play(model)
+        for batch in loader:
+            learn(model, optimizer, batch)
 
 
 def get_batch():
@@ -242,7 +279,7 @@ def generating_to_show():
     [
         *(on_policy, with_evaluation_episodes, replay_with_gradients_on, in_a_class),
         *(fetching_ahead, with_a_teacher, carrying_a_state, unrolled_with_gradients),
-        *(generating_to_train, generating_to_show),
+        *(generating_to_train, generating_to_show, into_an_argument, cloning_behaviour),
     ],
 )
 def test_each_part_has_its_phase(recorded, loop):
@@ -283,3 +320,69 @@ def test_episodes_that_grow_are_no_slowdown(recorded):
             torch.stack(gains).sum().backward()
             optimizer.step()
     assert {each.kind for each in profiler.report().findings} <= {"environment", "rollout"}
+
+
+def test_a_server_that_waits_for_requests_gets_no_latency_and_no_advice(recorded):
+    (model, _), requests = network(), queue.Queue()
+
+    def client():
+        for _ in range(60):
+            time.sleep(0.01)
+            requests.put(torch.ones(1, 8))
+
+    with recorded() as profiler, torch.no_grad():
+        threading.Thread(target=client).start()
+        for _ in range(60):
+            request = requests.get()
+            model(request)
+    report = profiler.report()
+    assert (report.steps.count, report.steps.median_s, report.findings) == (60, None, [])
+    assert "waits on a queue" in report.verdict
+
+
+def prepare():
+    time.sleep(0.15)
+
+
+@pytest.mark.parametrize(("trainings", "prepared"), [(2, [1]), (2, [0, 1]), (4, [0, 1, 2, 3])])
+def test_set_up_is_repeated_only_if_it_was_seen_to_be(recorded, trainings, prepared):
+    network()
+    with recorded() as profiler:
+        for number in range(trainings):
+            if number in prepared:
+                prepare()
+            model, optimizer = network()
+            until = time.perf_counter() + 0.3
+            while time.perf_counter() < until:
+                learn(model, optimizer, torch.ones(64, 8))
+    found = [x.evidence for x in profiler.report().findings if x.kind == "repeated_setup"]
+    assert [f"ran {len(prepared)} times" in x for x in found] == [True] * (len(prepared) > 1)
+
+
+def test_acting_inside_a_trainers_step(recorded, tmp_path):
+    gym, lightning = pytest.importorskip("gymnasium"), pytest.importorskip("lightning")
+    environment = gym.make("Pendulum-v1").unwrapped
+
+    class Learner(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.seen = nn.Linear(3, 1), environment.reset(seed=0)[0]
+
+        def training_step(self, batch):
+            for _ in range(20):
+                with part("rollout"), torch.no_grad():
+                    push = self.net(torch.from_numpy(self.seen)).tanh().numpy()
+                self.seen = environment.step(push)[0]
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    seconds.clear()
+    with recorded(sample_rate=1000) as profiler:
+        trainer = lightning.Trainer(barebones=True, max_epochs=1, default_root_dir=tmp_path)
+        trainer.fit(Learner(), torch.utils.data.DataLoader(torch.ones(400, 3)))
+    report = profiler.report()
+    assert report.environment.steps == 8000
+    true_share = seconds["rollout"] / report.loop_s
+    assert report.phases["rollout"].share == pytest.approx(true_share, abs=0.08)

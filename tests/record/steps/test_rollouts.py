@@ -1,9 +1,14 @@
 """Environments, requests, steps with no loader, and trainings in turn. The clock is fake."""
 
 import copy
+import gc
+import inspect
 import itertools
 import pickle
+import pickletools
+import weakref
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -102,6 +107,25 @@ class TestEnvironments:
             twin = pickle.loads(pickle.dumps(copy.deepcopy(environment.unwrapped)))
             assert (environment.step(1)[0] == twin.step(1)[0]).all()
         assert before == (vars(gym.Env), vars(gym.Wrapper), vars(torch.nn.Module))
+
+    @pytest.mark.parametrize("compiles", [False, True])
+    def test_a_local_class_is_freed_and_pickles_without_us(self, clock, recorded, compiles):
+        with recorded():
+            if compiles:
+                torch.compile(torch.nn.Linear(4, 1), backend="eager")(BATCH)
+
+            class Local(gym.Env):
+                def reset(self, *, seed=None):
+                    return seed
+
+            pickled = pickletools.genops(cloudpickle.dumps(Local()))
+            assert not [x for _, x, _ in pickled if str(x).startswith("stepwatch")]
+            assert inspect.signature(Local().reset).parameters.keys() == {"seed"}
+            assert Local().reset(seed=3) == 3
+            kind = weakref.ref(Local)
+            del Local
+            gc.collect()
+            assert kind() is None
 
     def test_an_error_in_a_step_is_the_scripts(self, parts, recorded):
         class Broken(gym.Env):

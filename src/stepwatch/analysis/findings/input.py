@@ -9,13 +9,14 @@ from stepwatch.analysis.run.batch_source import BatchSource, BatchWait
 from stepwatch.analysis.run.culprit import where_of
 from stepwatch.analysis.run.ledger import MOSTLY_BLOCKED, Ledger
 from stepwatch.analysis.run.loader_model import Pipeline, WorkerPlan, best_plan, needed_prefetch
+from stepwatch.analysis.run.rollouts import environment_of
 from stepwatch.analysis.run.trainer_options import TrainerOptions
 from stepwatch.analysis.savings import FAR_BELOW
 from stepwatch.analysis.schema.parts import Scaled, Where
 from stepwatch.analysis.trace.costs import TraceCosts
 from stepwatch.analysis.trace.intervals import Intervals
 from stepwatch.analysis.trace.timeline import FETCH
-from stepwatch.store.rows import DATA, ENVIRONMENT, FORWARD
+from stepwatch.store.rows import DATA, FORWARD
 from stepwatch.system.units import counted, duration
 
 _ONE_OFF = 0.8  # of all waiting: with that much in the first fetch, it is the workers' start
@@ -134,6 +135,8 @@ def _advice(wait: InputEvidence, budget: TimeBudget) -> Advice:
     if source.part == "loader":
         return [edit("Index the tensors a batch at a time, as in x[indices], with no DataLoader.")]
     if wait.is_from_rollouts:  # which workers would see only as they were at the start
+        if source.part == "thread" or (source.blocked_share or 0) > MOSTLY_BLOCKED:
+            return [edit("Give the actors processes of their own, or make their steps cheaper.")]
         return [edit("Keep the experience in arrays that are made once, and index those.")]
     if plan := best_plan(pipeline):
         return _with_more_workers(pipeline, plan, names, share(pipeline.step_s - plan.step_s))
@@ -223,7 +226,7 @@ def _in_loop(ledger: Ledger) -> Iterator[Cause]:
         source=source,
         pipeline=pipeline,
         steps=ledger.steps,
-        is_from_rollouts=bool(ledger.loop.phase_s[ENVIRONMENT]) and ledger.loop.trains,
+        is_from_rollouts=ledger.loop.trains and bool(environment_of([ledger.data.source])),
         is_in_few_steps=wait.is_in_few_steps,
         phase_s=float(ledger.data.paced_s[DATA]),
         rest_s=(

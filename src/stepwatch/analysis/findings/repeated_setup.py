@@ -12,7 +12,7 @@ from stepwatch.analysis.run.loop import Mask
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.run.trainings import Sweep
 from stepwatch.analysis.savings import WORTH_A_FINDING
-from stepwatch.analysis.stacks import Stack
+from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.records import Function
 from stepwatch.system.units import duration
 
@@ -33,19 +33,25 @@ def detect(sweep: Sweep) -> Iterator[Cause]:
         own = left & _under(samples, culprit.frame.function)
         left &= ~own
         total_s, turns = samples.seconds(own), len(np.unique(turn[own]))
-        is_repeated = turns >= _MOST_TRAININGS * len(sweep.setups)
+        culprit = find_culprit(samples, own) or culprit
+        times = turns + _ran_at(sweep.first, culprit.frame)
+        is_repeated = times > max(1, _MOST_TRAININGS * len(sweep.setups))
         if total_s < floor_s or own.sum() < MIN_SAMPLES or not is_repeated:
             continue
-        culprit = find_culprit(samples, own) or culprit
         evidence = (
-            f"{str(culprit).replace('the ', 'The ', 1)} ran {turns + 1:,} times, once for each "
-            f"training, and takes {duration(total_s / turns)} each time.{culprit.on_its_calls}"
+            f"{str(culprit).replace('the ', 'The ', 1)} ran {times:,} times, before one training "
+            f"after another, and takes {duration(total_s / turns)} each time.{culprit.on_its_calls}"
         )
         share = total_s / sweep.wall_s
         words = (
             "Build it once and reuse it, as far as it does not depend on what the trainings vary."
         )
         yield Cause(culprit.where, share, evidence, [edit(words, saving_share=share)])
+
+
+def _ran_at(samples: Samples | None, place: Frame) -> bool:
+    stacks = samples.stacks if samples else []
+    return any(frame[:2] == place[:2] for stack in stacks for frame in stack.own)
 
 
 def _under(samples: Samples, function: Function) -> Mask:

@@ -38,6 +38,8 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
     total_s = float(by_phase_s.sum())
     late_s = growth_s.sum(axis=1)[-(blocks // _LATE) :]
     phase = int(by_phase_s.argmax())
+    if phase == FORWARD and ledger.loop.serves_requests:
+        return  # longer inputs or another model, with no backward pass to tell that from a fault
     # A device's passes don't slow down with the host, and so can't show the machine's drift.
     may_be_drift = ledger.data.device and phase != BACKWARD
     least = _BEYOND_DRIFT - 1 if may_be_drift else _NOTICEABLE

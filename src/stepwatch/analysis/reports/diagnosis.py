@@ -12,7 +12,7 @@ from stepwatch.analysis.run.ledger import Ledger
 from stepwatch.analysis.run.loop_data import LoopData
 from stepwatch.analysis.run.rank_loops import ProcessLoop
 from stepwatch.analysis.run.rl_split import split_in_words
-from stepwatch.analysis.run.trainings import Setup, Sweep
+from stepwatch.analysis.run.trainings import Sweep
 from stepwatch.analysis.savings import WORTH_A_FINDING, verdict_on
 from stepwatch.analysis.schema.parts import Finding, FindingAction
 from stepwatch.store.rows import ENVIRONMENT, ROLLOUT
@@ -38,7 +38,14 @@ class Diagnosis(NamedTuple):
     by_loop: Sequence[tuple[ProcessLoop, list[Finding]]] = ()
 
 
-def diagnose(loops: list[LoopData], setups: Sequence[Setup] = ()) -> Diagnosis:
+def diagnose(loops: list[LoopData], sweep: Sweep) -> Diagnosis:
+    if idle_s := sum(each.loop.idle_s for each in loops):
+        verdict = (
+            f"The loop waits on a queue or a socket for {idle_s / sweep.wall_s:.0%} of its time, "
+            "as a server with time to spare does. That can't be told from its requests' latency, "
+            "so put a stepwatch.span() around the work on each."
+        )
+        return Diagnosis(verdict, [], [])
     ledgers = [Ledger(each) for each in _worth_judging(loops)]
     if not ledgers:
         steps = max((len(each.loop.step_s) for each in loops if each.has_steps), default=0)
@@ -52,11 +59,10 @@ def diagnose(loops: list[LoopData], setups: Sequence[Setup] = ()) -> Diagnosis:
 
     notes: list[str] = []
     found = [(ledger, list(findings_in(ledger, notes))) for ledger in ledgers]
-    findings = _of_the_whole_run(found, loops, setups, notes)
+    findings = _of_the_whole_run(found, loops, sweep, notes)
     verdict = verdict_on(findings) if findings else all_is_well(ledgers)
     if any(each.loop.trains or each.loop.phase_s[ENVIRONMENT] for each in loops):
-        wall_s = sum(each.loop.wall_s for each in loops) + sum(each.total_s for each in setups)
-        verdict = f"{verdict} {split_in_words(loops, wall_s)}".rstrip()
+        verdict = f"{verdict} {split_in_words(loops, sweep.wall_s)}".rstrip()
     if notes and not findings:
         verdict = "Nothing to change was found, but not every check could be made."
     by_rank: dict[int, list[Finding]] = {}
@@ -70,16 +76,19 @@ def diagnose(loops: list[LoopData], setups: Sequence[Setup] = ()) -> Diagnosis:
 def _of_the_whole_run(
     found: list[tuple[Ledger, list[Finding]]],
     loops: list[LoopData],
-    setups: Sequence[Setup],
+    sweep: Sweep,
     notes: list[str],
 ) -> list[Finding]:
     if len({each.source.training for each in loops}) == 1:
         return in_order(_merged(found, 1.0))
-    loops_s, setup_s = sum(x.loop.wall_s for x in loops), sum(x.total_s for x in setups)
-    merged = _merged(found, loops_s / (loops_s + setup_s))
+    merged = _merged(found, sum(each.loop.wall_s for each in loops) / sweep.wall_s)
     # What only a few trainings have stays with those.
-    kept = [x for x in merged if x.saving_share is None or x.saving_share >= _OF_A_SWEEP]
-    return in_order([*kept, *findings_in(Sweep(list(setups), loops_s + setup_s), notes)])
+    kept = [
+        replace(each, evidence=f"{each.evidence} That is in the training that has the most.")
+        for each in merged
+        if each.saving_share is None or each.saving_share >= _OF_A_SWEEP
+    ]
+    return in_order([*kept, *findings_in(sweep, notes)])
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:

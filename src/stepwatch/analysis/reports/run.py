@@ -36,7 +36,7 @@ def analyse(
     status = status or run_status(run, trainers)
     functions, lines = hottest(training_loops, len(ranks.ranks), analysis.setups)
     worker_functions, worker_lines = hottest_in_workers([x.workers for x in training_loops])
-    diagnosis = diagnose(training_loops, analysis.setups)
+    diagnosis = diagnose(training_loops, analysis.sweep)
     notes = collect_notes(run, ranks, devices, status, all_ranks.outline if all_ranks else run)
     notes += diagnosis.notes
     count = max(1, len(ranks.ranks))

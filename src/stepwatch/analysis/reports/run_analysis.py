@@ -10,7 +10,7 @@ from stepwatch.analysis.run.device.times import DeviceTimes, device_times, on_de
 from stepwatch.analysis.run.discovery import find_ranks
 from stepwatch.analysis.run.loop_data import LoopData, gather_loop_data
 from stepwatch.analysis.run.rank_loops import RankLoops
-from stepwatch.analysis.run.trainings import Setup, setups_between
+from stepwatch.analysis.run.trainings import Setup, Sweep, first_setup, setups_between
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import SpanTotals
 
@@ -38,6 +38,12 @@ class RunAnalysis:
     @cached_property
     def setups(self) -> list[Setup]:
         return setups_between(self.ranks, self.run.processes)
+
+    @cached_property
+    def sweep(self) -> Sweep:
+        first = first_setup(self.ranks, self.run.processes) if self.setups else None
+        loops_s = sum(each.loop.wall_s for each in self.training_loops)
+        return Sweep(self.setups, loops_s + sum(each.total_s for each in self.setups), first)
 
     @cached_property
     def steady(self) -> RankLoops:

@@ -99,6 +99,7 @@ class Loop:
     # The samples whose stacks showed another phase than the hooks did: their times, and that phase.
     rebooked: tuple[NDArray[np.int64], NDArray[np.int64]] = (_NONE, _NONE)
     acting: Acting | None = None
+    idle_s: float = 0.0  # in which a server waited for requests, if that is a good part of its time
     tokens_per_step: float | None = None  # by the model's input, where there is no loader
 
     @property
@@ -111,8 +112,11 @@ class Loop:
 
     @property
     def fill_s(self) -> float:
-        """The time until the first update."""
-        return max(0, self.updates_ns[0] - self.start_ns) / 1e9 if self.updates_ns else 0.0
+        """The time until the first update, less any compiling."""
+        if not self.updates_ns:
+            return 0.0
+        compiling_ns = float(self.step_phase_ns[:1, COMPILE].sum())
+        return max(0.0, self.updates_ns[0] - self.start_ns - compiling_ns) / 1e9
 
     @property
     def follows_its_episodes(self) -> bool:
@@ -357,7 +361,8 @@ def _bound_last_batches(
         return
     whole = evaluation & ~abandoned & (batches > 0)
     typical_ns = np.median(phase_ns[whole, FORWARD] / batches[whole]) if whole.any() else 0
-    batches[abandoned & (phase_ns[:, FORWARD] <= _UNUSED_BATCH * typical_ns)] = 0
+    is_brief = phase_ns[:, FORWARD] <= _UNUSED_BATCH * typical_ns
+    batches[abandoned & is_brief & ~has(flags, RowFlag.REQUEST)] = 0
     is_comparable = typical_ns or not flags[-1] & _EVALUATED
     is_too_long = phase_ns[-1, FORWARD] > _LONGEST_TYPICAL * typical_ns
     if flags[-1] & RowFlag.UNBOUNDED and is_comparable and is_too_long:

@@ -51,6 +51,8 @@ def _on_missing_steps(run: StoredRun, loops: list[Loop], status: Status) -> Iter
     elif status != "complete":
         yield "No step was found: the run ended before one was finished."
         return
+    elif any(process.compiles for process in run.processes):
+        cause = "there was no fetch or training, and calls of a compiled model are not watched"
     elif any("torch" in process.info.versions for process in run.processes):
         cause = "no DataLoader batch, backward pass, optimizer step or loop over a model was seen"
     elif any(launch.in_process for launch in run.launches):
@@ -125,10 +127,7 @@ def _on_steps(loop: Loop) -> Iterator[str]:
             "call eval() before it, or fetch under no_grad()."
         )
     if loop.phase_s[ENVIRONMENT] and loop.fill_s > _MUCH_FILLING * loop.wall_s:
-        yield (
-            f"It took {duration(loop.fill_s)} to fill the buffer for the first update. That is "
-            "part of the loop, and no start-up."
-        )
+        yield "Filling the buffer for the first update is part of the loop, and no start-up."
     if loop.is_marked:
         return
     if loop.batches_without_round:

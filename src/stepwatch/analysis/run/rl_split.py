@@ -4,7 +4,10 @@ import numpy as np
 
 from stepwatch.analysis.run.loop import COLLECTING, MODEL_WORK
 from stepwatch.analysis.run.loop_data import LoopData
+from stepwatch.analysis.run.roles.statements import is_training
 from stepwatch.store.rows import BACKWARD, DATA, ENVIRONMENT, GC, OPTIMIZER, OTHER, ROLLOUT
+
+_USUAL = 0.1  # of the passes, which no stack that was read in mid-change comes to
 
 
 def split_in_words(loops: list[LoopData], wall_s: float) -> str:
@@ -25,7 +28,9 @@ def split_in_words(loops: list[LoopData], wall_s: float) -> str:
 def learning_s(data: LoopData) -> float:
     """The passes and the optimizer, with their batches and the rest of the update's function."""
     samples = data.samples
-    own = samples.functions(samples.in_phases(BACKWARD, OPTIMIZER))
+    training = samples.in_phases(BACKWARD, OPTIMIZER) & samples.where(is_training)
+    callers = samples.seconds_by(lambda x: x.own[-1].function if x.own else None, training)
+    own = {x for x, seconds in callers.items() if seconds > _USUAL * samples.seconds(training)}
     own -= samples.functions(samples.in_phases(*COLLECTING))
     updating = samples.where(
         lambda x: any(y.function in own or y.is_torch("clip_grad.py") for y in x.frames)

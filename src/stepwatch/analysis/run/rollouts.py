@@ -12,7 +12,7 @@ _LATE_NS = 1_000_000  # a call's own end is read just after the one that ends th
 
 
 def environment_of(loops: list[ProcessLoop]) -> Environment | None:
-    stepping = [each for each in loops if each.loop.phase_s[ENVIRONMENT]]
+    stepping = [x for x in loops if x.loop.phase_s[ENVIRONMENT] or _has_actor_threads(x)]
     if not stepping:
         return None
     wall_s, fill_s = (sum(getattr(x.loop, name) for x in stepping) for name in ("wall_s", "fill_s"))
@@ -23,6 +23,11 @@ def environment_of(loops: list[ProcessLoop]) -> Environment | None:
     at_once = (acting and acting.site.samples) or None
     rate = acting.calls_per_s * at_once if acting and acting.calls_per_s and at_once else None
     return Environment(None, rate, at_once, fill_s)
+
+
+def _has_actor_threads(each: ProcessLoop) -> bool:
+    others = (x.rows for x in each.process.threads.values() if x is not each.thread)
+    return any(rows["phase_ns"][:, ENVIRONMENT].any() for rows in others)
 
 
 def _counted_in(each: ProcessLoop) -> tuple[float, float]:
@@ -40,7 +45,7 @@ def _counted_in(each: ProcessLoop) -> tuple[float, float]:
     # Evaluation episodes have an environment of their own, which may be the chosen one or the rest.
     evaluating_s = loop.phase_s[VALIDATION] * (loop.rebooked[1] == VALIDATION).any()
     collecting_s = loop.phase_s[COLLECTING].sum()
-    likely_calls = whole[0] * collecting_s / (collecting_s + evaluating_s)
+    likely_calls = whole[0] * (1 - evaluating_s / (collecting_s + evaluating_s or 1))
     counts_of_some = [whole, *(each for each in (one, whole - one) if each[0] > 0)]
     calls, steps = min(counts_of_some, key=lambda each: abs(each[0] - likely_calls))
     return max(0, calls) * scale, max(0, steps) * scale

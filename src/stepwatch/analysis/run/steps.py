@@ -106,6 +106,8 @@ def _steps_of(loops: list[Loop], undisturbed: list[Loop], tokens: float | None) 
     median_s = p95_s = p99_s = samples_per_s = tokens_per_s = None
     if len(typical_s):
         median_s, p95_s, p99_s = map(float, np.percentile(typical_s, [50, 95, 99]))
+        if any(loop.idle_s for loop in loops):  # then these would be no latencies
+            median_s = p95_s = p99_s = None
         counted = (samples > 0) & ~compiled
         if (samples > 0).mean() >= _MOSTLY_SIZED and typical_s[counted].sum() > 0:
             samples_per_s = float(samples[counted].sum() / typical_s[counted].sum())

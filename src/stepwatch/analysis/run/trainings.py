@@ -54,6 +54,7 @@ class Sweep(NamedTuple):
 
     setups: list[Setup]
     wall_s: float
+    first: Samples | None  # of the start-up, which holds the first training's set-up
 
 
 class _Together(NamedTuple):
@@ -194,6 +195,13 @@ def setups_between(ranks: RankLoops, processes: list[StoredProcess]) -> list[Set
         for earlier, later in pairwise(rank)
         if earlier.training != later.training and earlier.process.info.id == later.process.info.id
     ]
+
+
+def first_setup(ranks: RankLoops, processes: list[StoredProcess]) -> Samples | None:
+    for each in ranks.loops[:1]:
+        parts = [x for x in processes if x.info.id == each.process.info.id]
+        return _samples_of(parts, each.thread_number, -END_OF_TIME_NS, each.loop.start_ns)
+    return None
 
 
 def _setup(earlier: ProcessLoop, later: ProcessLoop, processes: list[StoredProcess]) -> Setup:

@@ -57,8 +57,9 @@ class _Draft:
 class _Reader:
     """Goes through the instructions in a straight line, with a variable for each stack slot."""
 
-    def __init__(self, names: dict[str, Any]) -> None:
+    def __init__(self, code: CodeType, names: dict[str, Any]) -> None:
         self._names = names
+        self._parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         self.drafts = [_Draft(0)]
         self._numbers: dict[str, int] = {}
         self._slots: list[int] = []
@@ -83,8 +84,12 @@ class _Reader:
             draft.receiver = self._slots[-1] if self._slots else 0
         elif name in ("LOAD_GLOBAL", "LOAD_NAME") and self._holds_no_data(value):
             draft.lines.add(line)
+        elif name == "SWAP" and value <= len(self._slots):  # as in `totals[key] += 1`
+            self._slots[-1], self._slots[-value] = self._slots[-value], self._slots[-1]
         elif name in _TARGET_DEPTH:
-            draft.writes += self._slots[-_TARGET_DEPTH[name] :][:1]
+            draft.writes += (target := self._slots[-_TARGET_DEPTH[name] :][:1])
+            if any(self._numbers.get(each) in target for each in self._parameters):
+                draft.writes.append(self._number("<the caller's>", is_local=False))
         elif name.startswith(("LOAD_", "STORE_")) and name.split("_")[1] in _VARIABLES:
             # From Python 3.13, one instruction may load or store two.
             verbs = [each for each in name.split("_") if each in ("LOAD", "STORE")]
@@ -117,7 +122,7 @@ def flow_of(code: CodeType, names: dict[str, Any]) -> tuple[list[Statement], lis
     line_at = {
         offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)
     }
-    reader, line, is_in_handler = _Reader(names), code.co_firstlineno, False
+    reader, line, is_in_handler = _Reader(code, names), code.co_firstlineno, False
     loop_ends: dict[int, int] = {}
     skips: list[tuple[int, int]] = []
     for count, instruction in enumerate(dis.get_instructions(code)):

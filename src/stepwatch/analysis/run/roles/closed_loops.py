@@ -21,6 +21,7 @@ _CONVERSIONS = (
     "from_numpy",
     "cat",
 )
+_MOSTLY_PLAIN = 0.5  # of a statement's samples, for it to be no part of decoding
 _PARTLY_PLAIN = 0.3  # of a helper's samples. A simulator often ends by making tensors
 
 
@@ -63,7 +64,7 @@ def _closed_by(call: Place, statements: Statements, trains: bool) -> ClosedLoop 
     candidates = [
         x for x in (closing if is_trained else feedback.carried) if x not in calling | training
     ]
-    may_use_tensors = lacks_gradients and not is_trained and bool(closing or trains)
+    may_use_tensors = lacks_gradients and trains and not is_trained
     stepping = _environment(call, candidates, feedback, statements, may_use_tensors)
     if not (stepping or is_trained):
         stepping = _too_quick_to_sample(call, closing, feedback, statements)
@@ -71,7 +72,8 @@ def _closed_by(call: Place, statements: Statements, trains: bool) -> ClosedLoop 
         return ClosedLoop(call, dict.fromkeys(stepping, ENVIRONMENT)) if stepping else None
     if not stepping:
         is_decoding = closing and (lacks_gradients or not trains) and training.isdisjoint(body)
-        return ClosedLoop(call, dict.fromkeys(body, ROLLOUT)) if is_decoding else None
+        phases = {at: OTHER if _is_python(Place(flow, at), statements) else ROLLOUT for at in body}
+        return ClosedLoop(call, phases) if is_decoding else None
     observing = [
         at
         for at in feedback.feeders
@@ -85,6 +87,10 @@ def _closed_by(call: Place, statements: Statements, trains: bool) -> ClosedLoop 
     phases |= dict.fromkeys((*acting, *(calling & phases.keys())), ROLLOUT)
     stepping += observing + _resets(call, stepping, body, statements)
     return ClosedLoop(call, phases | dict.fromkeys(stepping, ENVIRONMENT))
+
+
+def _is_python(place: Place, statements: Statements) -> bool:
+    return place not in statements.calling and statements.plain_share(place) > _MOSTLY_PLAIN
 
 
 def _too_quick_to_sample(
@@ -148,7 +154,11 @@ def _in_one_statement(call: Place, statements: Statements) -> ClosedLoop | None:
     flow, statement = call.flow, call.flow.statements[call.at]
     loops = flow.loops_around(call.at)
     is_closed = loops and not set(statement.reads).isdisjoint(statement.writes)
-    if not is_closed or loops[0].start in flow.feeders_of(call.at) or statements.takes_tokens(call):
+    if not is_closed or statements.takes_tokens(call):
+        return None
+    # In `total += score(model(batch))`, the input comes from elsewhere.
+    feeders = (flow.statements[at] for at in flow.feeders_of(call.at) if at in loops[0])
+    if any(set(each.reads).isdisjoint(statement.writes) for each in feeders):
         return None
     is_innermost = any(
         flow.statement_at(site.callers[-1][1]) == call.at for site in statements.sites.get(call, ())

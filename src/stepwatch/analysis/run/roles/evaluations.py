@@ -6,16 +6,45 @@ In doubt it is a rollout, since advice to do that less often would change what i
 import numpy as np
 
 from stepwatch.analysis.run.loop import Loop, Mask
+from stepwatch.analysis.run.roles.rollouts import Rollout
 from stepwatch.analysis.run.roles.statements import Place, Statements, within
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.store.rows import ENVIRONMENT, ROLLOUT
 
+_KEEP_NOTHING = ("", "print", "train", "eval")  # as the last call of a statement
 _RARE = 2  # times the median step, for a step with generation to be no usual one
 _FAR_OFTENER = 3  # times, for rollouts to feed training though another loop ran before them too
 _LEAST_SAMPLES, _LONG = 3, 1.5  # in all and in a step, for a loop to be a whole evaluation
 
 
-def episodes_evaluate(
+def evaluations(
+    samples: Samples,
+    loop: Loop,
+    rollouts: dict[Rollout, Mask],
+    collecting: Mask,
+    statements: Statements,
+) -> list[Mask]:
+    """The samples of each rollout that only evaluates."""
+
+    def evaluates(rollout: Rollout, own: Mask) -> bool:
+        if _is_only_shown(samples, own, statements):
+            return True
+        if not rollout.has_environment:
+            return _training_does_without(samples, loop, own, own)
+        others = [mask for x, mask in rollouts.items() if x.has_environment and x != rollout]
+        return _episodes_evaluate(samples, loop, own, others, own | collecting)
+
+    verdicts = {rollout: evaluates(rollout, own) for rollout, own in rollouts.items()}
+    first_ns = _updates_ns(loop)[0]
+    later = [x for x, own in rollouts.items() if samples.time_ns[own].max() > first_ns]
+    # One that runs only before training is what its loop is used for afterwards.
+    for rollout in rollouts.keys() - later:
+        alike = [verdicts[each] for each in later if each.loop == rollout.loop]
+        verdicts[rollout] |= bool(alike) and all(alike)
+    return [rollouts[each] for each in rollouts if verdicts[each]]
+
+
+def _episodes_evaluate(
     samples: Samples, loop: Loop, own: Mask, others: list[Mask], collecting: Mask
 ) -> bool:
     """They do if another loop, which runs as often or more, feeds training; or if none does."""
@@ -37,13 +66,6 @@ def episodes_evaluate(
     return any(steps_with(each) >= least for each in others)
 
 
-def generation_evaluates(samples: Samples, loop: Loop, own: Mask, statements: Statements) -> bool:
-    """It does if training began without it, or can't be using it."""
-    commonest = next(iter(samples.seconds_by(lambda stack: stack, own)))
-    is_shown = any(_is_only_shown(place, statements) for place in statements.path(commonest))
-    return is_shown or _training_does_without(samples, loop, own, own)
-
-
 def _training_does_without(samples: Samples, loop: Loop, own: Mask, collecting: Mask) -> bool:
     if not len(loop.step_s):
         return False
@@ -61,17 +83,40 @@ def _updates_ns(loop: Loop) -> tuple[int, int]:
     return loop.updates_ns or (second_step_ns, loop.end_ns)
 
 
-def _is_only_shown(place: Place, statements: Statements) -> bool:
-    """Whether it runs now and then in the training loop, and no other call reads its result."""
-    flow, at = place
-    each, training = flow.statements, within(flow, statements.training)
-    is_in_the_loop = any(not training.isdisjoint(body) for body in flow.loops_around(at))
-    if at in training or not (is_in_the_loop and each[at].is_conditional):
-        return False
-    calls = within(flow, statements.calling) - {at}
-    read = {x for call in calls for y in {call, *flow.feeders_of(call)} for x in each[y].reads}
-    models = {x for call in calls for x in each[call].reads} & set(each[at].reads)
-    users = (each[x] for x in {at, *flow.users_of([at], len(each))})
-    changed = {x for user in users for x in (*user.writes, user.receiver)} - models - {0}
-    # What outlives the call may be read anywhere.
-    return changed.isdisjoint(read) and min(changed, default=0) >= 0
+def _is_only_shown(samples: Samples, own: Mask, statements: Statements) -> bool:
+    """Whether its results can be followed to their end, and none of them reaches training."""
+    in_model = own & samples.where(lambda stack: stack.in_model)
+    commonest = next(iter(samples.seconds_by(lambda stack: stack, in_model)), None)
+    for place in reversed(statements.path(commonest) if commonest else ()):
+        if place in statements.training or _keeps_results(place, statements):
+            return False
+        if within(place.flow, statements.training):
+            return _feeds_no_training(place, statements)
+    return False
+
+
+def _keeps_results(call: Place, statements: Statements) -> bool:
+    """Whether a function may store what a call gives, where any other code could read it."""
+    flow, each = call.flow, call.flow.statements
+    own = set() if flow.is_top_level else {x for one in each for x in one.writes if x > 0}
+    for at in {call.at, *flow.users_of([call.at], len(each))}:
+        is_a_call_alone = not each[at].writes and each[at].last_call not in _KEEP_NOTHING
+        is_passed_on = is_a_call_alone and at != call.at and each[at].receiver not in own
+        if is_passed_on or min(each[at].writes, default=0) < 0:
+            return True
+        if at != call.at and each[call.at].receiver in each[at].writes:
+            return True
+    return False
+
+
+def _feeds_no_training(call: Place, statements: Statements) -> bool:
+    flow, each = call.flow, call.flow.statements
+    training = within(flow, statements.training)
+    feeders = training.union(*map(flow.feeders_of, training))
+    read = {variable for at in feeders for variable in each[at].reads}
+    users = {call.at, *flow.users_of([call.at], len(each))}
+    changed = {x for at in users for x in (*each[at].writes, each[at].receiver * (at != call.at))}
+    # One thing that both are given is the model. A second could be a buffer, and with no data among
+    # its arguments, training has a buffer of its own.
+    shared = read.intersection(each[call.at].reads)
+    return changed.isdisjoint(read) and len(shared) <= 1 and len(read) > 1

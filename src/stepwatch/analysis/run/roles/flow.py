@@ -23,6 +23,7 @@ class FunctionFlow:
 
     def __init__(self, record: DataFlow) -> None:
         self.file, self.statements = record.file, record.statements
+        self.is_top_level = record.name == "<module>"  # whose variables any function may read
         bodies = (
             [at for at, each in enumerate(self.statements) if first <= each.line <= last]
             for first, last in record.loops

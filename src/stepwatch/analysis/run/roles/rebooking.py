@@ -14,6 +14,7 @@ from stepwatch.analysis.run.roles.model_inputs import with_acting, with_sizes, w
 from stepwatch.analysis.run.roles.sample_roles import roles_of
 from stepwatch.analysis.run.roles.statements import Statements
 from stepwatch.analysis.run.samples import Samples, thread_samples
+from stepwatch.analysis.savings import WORTH_A_FINDING
 from stepwatch.store.reader import StoredProcess
 from stepwatch.store.records import ModelCalls
 from stepwatch.store.rows import ENVIRONMENT, PHASES, VALIDATION
@@ -46,6 +47,9 @@ def with_roles(process: StoredProcess, thread: int, loop: Loop, since_ns: int) -
         loop = begun_earlier(loop, samples, phase, early)
     changed = (is_inside | early) & (phase != samples.phase)
     loop = replace(loop, rebooked=(samples.time_ns[changed], phase[changed]))
+    idle_s = samples.seconds(is_inside & samples.where(lambda stack: stack.awaits_input))
+    if loop.serves_requests and idle_s > WORTH_A_FINDING * loop.wall_s:
+        loop = replace(loop, idle_s=min(idle_s, loop.wall_s))
     acting = [site for each in roles.closed for site in statements.sites.get(each.call, ())]
     if roles.closed and not any(x.has_environment for x in roles.closed) and loop.serves_requests:
         return with_whole_requests(with_acting(loop, acting, calls))

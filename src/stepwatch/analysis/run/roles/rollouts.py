@@ -1,6 +1,6 @@
 """Which part of a rollout a stack is in: acting, the environment, or the rest of that loop."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -9,23 +9,43 @@ from stepwatch.analysis.run.roles.statements import Place, Statements, is_enviro
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.records import Function
-from stepwatch.store.rows import ENVIRONMENT, FORWARD, OTHER, ROLLOUT, VALIDATION
+from stepwatch.store.rows import (
+    BACKWARD,
+    ENVIRONMENT,
+    FORWARD,
+    OPTIMIZER,
+    OTHER,
+    ROLLOUT,
+    VALIDATION,
+)
+
+_Line = tuple[Function, int]
+
+# Stacks are read while they change. Less of all acting, or of a function's, may come from that.
+_STRAY, _OF_THE_COMMONEST = 0.02, 0.1
+
+
+class Rollout(NamedTuple):
+    """One use of a loop that acts or generates. Training and evaluation may share the loop."""
+
+    loop: Hashable
+    callers: Hashable
+    has_environment: bool
 
 
 class StackRole(NamedTuple):
-    """The phase of a stack, and the rollout that it is in, known by the way to its loop."""
+    """The phase of a stack, and the rollout that it is in."""
 
     phase: int
-    rollout: Hashable = None
-    has_environment: bool = False
+    rollout: Rollout | None = None
 
 
 class HookedRollouts:
-    """Around an environment that has hooks. All the time before its step was recorded as acting."""
+    """Around an environment that has hooks. All before its step passed for acting."""
 
-    def __init__(self, samples: Samples, statements: Statements) -> None:
-        self._statements = statements
-        self._acting_lines = _acting_lines(samples)
+    def __init__(self, samples: Samples, statements: Statements, is_guided: bool) -> None:
+        self._statements, self._is_guided = statements, is_guided
+        self._acting_lines = _acting_lines(samples, is_guided)
         self._training = samples.functions(samples.where(is_training))
 
     def role(self, stack: Stack, phase: int) -> StackRole | None:
@@ -33,6 +53,8 @@ class HookedRollouts:
         for depth, frame in reversed(list(enumerate(frames))):
             if (lines := self._acting_lines.get(frame.function)) is None:
                 continue
+            if self._is_guided:
+                return StackRole(ROLLOUT) if frame.line in lines and phase == FORWARD else None
             if phase in (FORWARD, VALIDATION) and frame.function in self._training:
                 return None
             if phase != ENVIRONMENT:
@@ -40,7 +62,7 @@ class HookedRollouts:
             place = self._statements.place_of(frame)
             loops = place.flow.loops_around(place.at)[:1] if place else []
             return StackRole(
-                phase, (frame.function, *loops, *(x[:2] for x in frames[:depth])), True
+                phase, Rollout((frame.function, *loops), tuple(x[:2] for x in frames[:depth]), True)
             )
         is_beside = phase == ROLLOUT and self._acting_lines and not stack.in_model
         return StackRole(OTHER) if is_beside else None
@@ -74,8 +96,8 @@ class HandWrittenRollouts:
                 closed, phase = self._at[place]
                 call = closed.call
                 phase = ROLLOUT if phase == ENVIRONMENT and stack.in_model else phase
-                rollout = call.flow, *call.flow.loops_around(call.at)[:1], *path[:depth]
-                return StackRole(phase, rollout, closed.has_environment)
+                loop = call.flow, *call.flow.loops_around(call.at)[:1]
+                return StackRole(phase, Rollout(loop, path[:depth], closed.has_environment))
         functions = () if stack.in_model else (frame.function for frame in stack.own)
         if any(x in self._simulators or _class_of(x) in self._classes for x in functions):
             return StackRole(ENVIRONMENT)
@@ -88,19 +110,45 @@ def _class_of(function: Function) -> tuple[str, str] | None:
     return (function.file, name) if is_a_method else None
 
 
-def _acting_lines(samples: Samples) -> dict[Function, set[int]]:
+def _acting_lines(samples: Samples, is_guided: bool) -> dict[Function, set[int]]:
     """In each function that calls both: the lines from the model's call to the environment's."""
-    stepping: defaultdict[Function, set[int]] = defaultdict(set)
-    for stack in samples.seconds_by(lambda stack: stack, samples.in_phases(ENVIRONMENT)):
+
+    def above_the_environment(stack: Stack) -> list[_Line]:
         last = max((at for at, x in enumerate(stack.frames) if is_environments(x)), default=0)
-        for frame in stack.frames[:last]:
-            stepping[frame.function].add(frame.line)
+        return [(frame.function, frame.line) for frame in stack.frames[:last]]
+
+    def above_the_model(stack: Stack) -> list[_Line]:
+        frames = (x for x in stack.outside_model.frames if x.function in stepping)
+        deepest = [(x.function, x.line) for x in frames if x.line not in stepping[x.function]][-1:]
+        # Under a trainer both calls of the model are forward. Acting comes before the step.
+        return [
+            x
+            for x in deepest
+            if x not in training and (not is_guided or x[1] < max(stepping[x[0]]))
+        ]
+
+    stepping = _usual(samples.count_by(above_the_environment, samples.in_phases(ENVIRONMENT)))
+    updating = samples.in_phases(BACKWARD, OPTIMIZER) & samples.where(is_training)
+    counts = samples.count_by(lambda stack: [(x.function, x.line) for x in stack.frames], updating)
+    training = {(function, line) for function, lines in _usual(counts).items() for line in lines}
+    acting = samples.in_phases(FORWARD if is_guided else ROLLOUT) & samples.where(
+        lambda stack: stack.in_model
+    )
+    counts = samples.count_by(above_the_model, acting)
+    least = _STRAY * counts.total()
+    found: defaultdict[Function, set[int]] = defaultdict(set)
+    for function, lines in _usual(Counter({x: n for x, n in counts.items() if n >= least})).items():
+        for line in lines:
+            until = min((each for each in stepping[function] if each > line), default=line + 1)
+            found[function] |= set(range(line, until))
+    return dict(found)
+
+
+def _usual(counts: Counter[_Line]) -> dict[Function, set[int]]:
+    """Each function's lines, less those that only a stack read in mid-change would show."""
+    most: dict[Function, int] = {}
     lines: defaultdict[Function, set[int]] = defaultdict(set)
-    acting = samples.in_phases(ROLLOUT) & samples.where(lambda stack: stack.in_model)
-    for stack in samples.seconds_by(lambda stack: stack, acting):
-        for function, line, *_ in reversed(stack.outside_model.frames):
-            if function in stepping and line not in stepping[function]:
-                until = min((each for each in stepping[function] if each > line), default=line + 1)
-                lines[function] |= set(range(line, until))
-                break
+    for (function, line), count in counts.most_common():
+        if count >= _OF_THE_COMMONEST * most.setdefault(function, count):
+            lines[function].add(line)
     return dict(lines)

@@ -10,9 +10,14 @@ from numpy.typing import NDArray
 from stepwatch.analysis.run.loop import COLLECTING, Loop, Mask
 from stepwatch.analysis.run.roles.batches import around_the_passes
 from stepwatch.analysis.run.roles.closed_loops import ClosedLoop, closed_loops
-from stepwatch.analysis.run.roles.evaluations import episodes_evaluate, generation_evaluates
+from stepwatch.analysis.run.roles.evaluations import evaluations
 from stepwatch.analysis.run.roles.flow import FunctionFlow
-from stepwatch.analysis.run.roles.rollouts import HandWrittenRollouts, HookedRollouts, StackRole
+from stepwatch.analysis.run.roles.rollouts import (
+    HandWrittenRollouts,
+    HookedRollouts,
+    Rollout,
+    StackRole,
+)
 from stepwatch.analysis.run.roles.statements import Place, Statements, is_generating
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.stacks import Stack
@@ -37,7 +42,7 @@ def roles_of(
     is_hooked = bool(loop.phase_s[ENVIRONMENT])
     closed = [] if is_hooked else closed_loops(statements, loop.trains)
     rollouts = (
-        HookedRollouts(samples, statements)
+        HookedRollouts(samples, statements, is_guided)
         if is_hooked
         else HandWrittenRollouts(samples, statements, closed)
     )
@@ -49,7 +54,8 @@ def roles_of(
         if phase not in _OPEN or (is_guided and phase == VALIDATION):
             return StackRole(phase)
         if phase == ROLLOUT and is_generating(stack):
-            return StackRole(phase, tuple(frame[:2] for frame in stack.outside_model.own))
+            way = tuple(frame[:2] for frame in stack.outside_model.own)
+            return StackRole(phase, Rollout(way[-1:], way[:-1], has_environment=False))
         if found := rollouts.role(stack, phase):
             return found
         is_divided = divides and phase == FORWARD and not stack.in_model
@@ -59,16 +65,12 @@ def roles_of(
     roles = [role(samples.stacks[x // len(PHASES)], x % len(PHASES)) for x in kinds.tolist()]
     phase = np.array([each.phase for each in roles], np.int64)[kind]
     masks = {
-        key: np.array([each[1:] == key for each in roles], bool)[kind]
-        for key in {each[1:] for each in roles if each.rollout is not None}
+        key: np.array([each.rollout == key for each in roles], bool)[kind]
+        for key in {each.rollout for each in roles if each.rollout}
     }
-    for key, own in masks.items() if loop.trains and not is_guided else ():
-        others = [mask for other, mask in masks.items() if other[1] and other != key]
-        if (
-            episodes_evaluate(samples, loop, own, others, own | np.isin(phase, COLLECTING))
-            if key[1]
-            else generation_evaluates(samples, loop, own, statements)
-        ):
+    if loop.trains and not is_guided:
+        collecting = np.isin(phase, COLLECTING)
+        for own in evaluations(samples, loop, masks, collecting, statements):
             phase[own] = VALIDATION
     return Roles(phase, np.array([x.rollout is not None for x in roles], bool)[kind], closed)
 
