@@ -19,9 +19,9 @@ _MUCH_WAITING = 0.3  # of decoding. With less, sequences end about as evenly as 
 
 def detect(ledger: Ledger) -> Iterator[Cause]:
     total_s, samples, data = ledger.phase_cost_s(ROLLOUT), ledger.samples, ledger.data
-    environment, generation = environment_of([data.source]), generation_of([data.source])
-    if environment:
-        _take_the_bookkeeping(ledger)
+    paced = data.source._replace(loop=data.device.paced_loop()) if data.device else data.source
+    environment, generation = environment_of([data.source]), generation_of([paced])
+    keeping_s = _take_the_bookkeeping(ledger) if environment else 0.0
     if total_s < ledger.floor_s:
         return
     is_idle = ledger.idle_s[ROLLOUT] > _MOSTLY_IDLE * total_s
@@ -30,7 +30,8 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
     else:
         evidence, remedies = _on_acting(environment, total_s)
     if is_idle:
-        evidence += f" The GPU idles for {ledger.idle_s[ROLLOUT] / total_s:.0%} of that."
+        idles = "idles for" if data.device and data.device.is_measured else "may idle for up to"
+        evidence += f" The GPU {idles} {ledger.idle_s[ROLLOUT] / total_s:.0%} of that."
         words = "Replay each call as a CUDA graph"
         words += ", with a static cache." if generation else ", or act with a copy on the CPU."
         remedies.append([edit(words)])
@@ -46,19 +47,23 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
         ]
     culprit = find_culprit(samples, samples.in_phases(ROLLOUT), lambda stack: stack.outside_model)
     evidence += f" It is called in {culprit}." if culprit else ""
+    # The copies and small kernels around each call are paid once a call too, and go with it.
+    if is_idle and keeping_s:
+        evidence += f" The tensor work around those calls takes {duration(keeping_s)} more."
+        total_s += keeping_s
     ledger.take_phase(ROLLOUT)
     advice = [part for remedy in remedies for part in (" ", *remedy)][1:]
     yield Cause(where_of(culprit), ledger.share(total_s), evidence, advice, is_upper_bound=True)
 
 
-def _take_the_bookkeeping(ledger: Ledger) -> None:
+def _take_the_bookkeeping(ledger: Ledger) -> float:
     """Storing transitions is part of the algorithm, and no host code to run less often."""
     samples = ledger.samples
     acting = samples.seconds_by(lambda stack: stack, samples.in_phases(ROLLOUT))
     loops = {frame.function for stack in acting for frame in stack.outside_model.own}
     in_library = samples.where(lambda x: x.own and x.own[-1].runs_loop)
     in_loop = samples.where(lambda x: x.own and x.own[-1].function in loops)
-    ledger.take(samples.in_phases(OTHER) & (in_library | (in_loop & ~ledger.activity.plain)))
+    return ledger.take(samples.in_phases(OTHER) & (in_library | (in_loop & ~ledger.activity.plain)))
 
 
 def _on_acting(environment: Environment | None, total_s: float) -> tuple[str, list[Advice]]:

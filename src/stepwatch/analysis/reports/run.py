@@ -8,7 +8,7 @@ from stepwatch.analysis.reports.diagnosis import diagnose
 from stepwatch.analysis.reports.ranks import with_ranks
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.reports.trainings import summarise_trainings
-from stepwatch.analysis.run.bound import bound_of, critical_s
+from stepwatch.analysis.run.bound import bound_of, critical_s, on_the_host
 from stepwatch.analysis.run.functions import hottest, hottest_in_workers
 from stepwatch.analysis.run.notes import collect_notes
 from stepwatch.analysis.run.phases import busy_share, mean_phases, summarise_phases
@@ -54,7 +54,9 @@ def analyse(
         phases = summarise_phases(ranks.ranks, devices, sum(x.total_s for x in analysis.setups))
         steps = summarise_steps(ranks.ranks, steady.ranks)
         parts_s = [critical_s(each.loop, each.device) for each in training_loops]
+        parts_s += [on_the_host(each.total_s) for each in analysis.setups]
     first_rank = ranks.ranks[0] if ranks.ranks else []
+    first_paced = steady.ranks[0] if steady.ranks else []
     inputs = [each for each in diagnosis.findings if each.kind == INPUT.name]
     report = RunReport(
         status=status,
@@ -67,8 +69,8 @@ def analyse(
         steps=steps,
         phases=phases,
         trainings=summarise_trainings(analysis, diagnosis),
-        environment=environment_of(first_rank),
-        generation=generation_of(first_rank),
+        environment=environment_of(first_paced) or environment_of(first_rank),
+        generation=generation_of(first_paced),
         spans=summarise_spans(spans, devices),
         resources=summarise_resources(measured),
         verdict=diagnosis.verdict,

@@ -50,6 +50,11 @@ def critical_s(loop: Loop, device: DeviceTimes | None) -> Floats:
     return np.array([max(0.0, kernel_s), rest_s, host_s[DATA] + copy_s, sync_s])
 
 
+def on_the_host(seconds: float) -> Floats:
+    """As `critical_s`, for time outside any loop, such as the set-up between two trainings."""
+    return np.array([seconds * (name == "host") for name in _BOUNDS])
+
+
 def bound_of(parts_s: list[Floats], slow_input: list[Finding]) -> Bound | None:
     """What the loops wait for most, from each one's `critical_s`."""
     total_s = np.sum([np.zeros(len(_BOUNDS)), *parts_s], axis=0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stepwatch.analysis.run.device.times import DeviceTimes, trains_on_the_host
+from stepwatch.analysis.run.device.times import DeviceTimes, mostly_measured, trains_on_the_host
 from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, Loop, has
 from stepwatch.analysis.run.rank_loops import RankLoops
 from stepwatch.analysis.schema.parts import Status
@@ -199,7 +199,7 @@ def _on_device(run: StoredRun, devices: list[DeviceTimes | None]) -> Iterator[st
                 "Another process was using the GPU, so its busy share is not given. Time in which "
                 "work waited for its turn there counts as the GPU's."
             )
-        elif not all(each.is_measured for each in timed):
+        elif not mostly_measured(timed):
             yield (
                 "NVML gave no readings that fit this loop, so the GPU's busy share is not known. "
                 "Gaps between kernels, and copies that the host does not wait for, may be missed."

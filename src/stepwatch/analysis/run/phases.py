@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from stepwatch.analysis.run.device.times import DeviceTimes
+from stepwatch.analysis.run.device.times import DeviceTimes, mostly_measured
 from stepwatch.analysis.run.loop import Floats
 from stepwatch.analysis.run.rank_loops import Rank
 from stepwatch.analysis.schema.parts import Phase
@@ -20,19 +20,20 @@ def summarise_phases(
     count = max(1, len(ranks))
     loops = zip((each for rank in ranks for each in rank), devices, strict=True)
     total_s = sum(((times or each).loop.phase_s for each, times in loops), np.zeros(len(PHASES)))
-    on_device = np.sum([_on_device(each) for each in devices or [None]], axis=0)
+    is_measured = mostly_measured(devices)
+    on_device = np.sum([_on_device(each, is_measured) for each in devices or [None]], axis=0)
     total_s[OTHER] += setup_s
     on_device[_ON_DEVICE.index("device_s"), OTHER] += setup_s
     return _largest_first(total_s / count, on_device / count)
 
 
-def _on_device(times: DeviceTimes | None) -> Floats:
+def _on_device(times: DeviceTimes | None, is_measured: bool) -> Floats:
     """A row for each of `_ON_DEVICE`, with NaN for what is not known."""
     if not times:
         return np.full((len(_ON_DEVICE), len(PHASES)), np.nan)
     idle_s = times.cover.by_phase(times.least_idle_s * ~times.calls.copies)
     idle_s = np.minimum(idle_s + times.timeline.warmup_idle_s, times.total_s)
-    busy_s = times.kernel_s if times.is_measured else times.kernel_s * np.nan
+    busy_s = times.kernel_s if is_measured else times.kernel_s * np.nan
     waited_s = times.loop.phase_s - times.host_s
     return np.array([times.total_s, idle_s, busy_s, waited_s])
 

@@ -1,6 +1,6 @@
 """Sorts a loop's samples by what the host was doing for the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from stepwatch.analysis.run.device.timeline import DeviceTimeline
 from stepwatch.analysis.run.loop import Mask, ratio
 from stepwatch.analysis.run.plain_code import plain_code
 from stepwatch.analysis.run.samples import Samples
-from stepwatch.store.rows import BACKWARD, FORWARD, PHASES
+from stepwatch.store.rows import BACKWARD, ENVIRONMENT, FORWARD, OTHER, PHASES
 from stepwatch.store.samples import State
 
 _MOSTLY_NATIVE = 0.8  # of a stack's samples. In the rest, another thread had the GIL
@@ -57,7 +57,10 @@ def host_calls(timeline: DeviceTimeline, cover: HostCover, passes_idle: bool) ->
     samples = cover.samples
     released = cover.rows(in_native_calls(samples))
     reads, copies = released & cover.where(calls.reads), released & cover.where(calls.copies)
-    plain = cover.rows(plain_code(samples)) & ~(released & cover.where(calls.handles_tensors))
+    # A simulator may run on the device or not, just as other code between the passes may.
+    phase = np.where(samples.in_phases(ENVIRONMENT), np.uint8(OTHER), samples.phase)
+    plain = cover.rows(plain_code(replace(samples, phase=phase)))
+    plain &= ~(released & cover.where(calls.handles_tensors))
     plain = (plain | cover.where(calls.in_loader)) & ~reads & ~copies
     native = released & ~plain
     may_sync = reads | copies | (native & ~cover.where(calls.only_launches))

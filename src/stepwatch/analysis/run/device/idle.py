@@ -10,6 +10,7 @@ import numpy as np
 
 from stepwatch.analysis.run.device.cover import HostCover
 from stepwatch.analysis.run.device.host_calls import HostCalls
+from stepwatch.analysis.run.device.slices import FORWARD_OF_BACKWARD
 from stepwatch.analysis.run.device.timeline import DeviceTimeline
 from stepwatch.analysis.run.loop import BETWEEN_PASSES, Floats, ratio
 from stepwatch.store.rows import (
@@ -24,7 +25,6 @@ from stepwatch.store.rows import (
 )
 
 _NO_KERNELS = [CHECKPOINT, COMPILE, GC]
-_FORWARD_OF_BACKWARD = 0.5  # a backward pass has two products for each of the forward pass's
 
 
 class DeviceIdle(NamedTuple):
@@ -84,7 +84,7 @@ def idle_of(timeline: DeviceTimeline, cover: HostCover, calls: HostCalls) -> Dev
     # The forward pass's own kernels may hide some of that. The backward pass tells their length.
     device_s = timeline.steady_s
     if device_s[BACKWARD] > 0:
-        kernel_s = _FORWARD_OF_BACKWARD * (device_s - cover.by_phase(likely_s))[BACKWARD]
+        kernel_s = FORWARD_OF_BACKWARD * (device_s - cover.by_phase(likely_s))[BACKWARD]
         leading, trailing = ((phase == FORWARD) & x for x in (calls.leads, ~calls.leads))
         spare_s = device_s[FORWARD] - kernel_s
         exact = share_of_exposed(slices.exposed_s * slices.is_exact, 1)[FORWARD]

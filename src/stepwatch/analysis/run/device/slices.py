@@ -9,6 +9,7 @@ from stepwatch.analysis.run.loop import CLOCK_SLACK_NS, COLLECTING, Floats, Loop
 from stepwatch.analysis.run.samples import Indices
 from stepwatch.store.reader import Table, ThreadRows
 from stepwatch.store.rows import (
+    BACKWARD,
     DATA,
     ENVIRONMENT,
     FORWARD,
@@ -26,6 +27,8 @@ _CAUGHT_UP_S = 100e-6
 _CAUGHT_UP_SHARE = 0.03  # of the exposed time, as a longer slice may end in a longer kernel
 # The phases that can share a slice, in the order in which they usually come.
 _UNMARKED = np.array([OTHER, VALIDATION, ROLLOUT, ENVIRONMENT, DATA, FORWARD])
+_LAUNCHING = np.isin(_UNMARKED, [VALIDATION, ROLLOUT, FORWARD])
+FORWARD_OF_BACKWARD = 0.5  # a backward pass has two products for each of the forward pass's
 _ROUNDING = 0.002  # of a slice, by which its time and its row's may differ for no reason
 
 
@@ -96,16 +99,48 @@ def slices_of(thread: ThreadRows, loop: Loop) -> Slices:
     step = np.where(validating, -1, np.maximum(0, loop.step_at(middle_ns)))
     slices = Slices(rows["start_ns"], host_s, backlog_s, device_s, phase, rows["flags"], step)
     has_unmarked_phases = len(loop.rebooked[0]) or loop.phase_s[COLLECTING].any()
-    return _divided(slices, loop) if has_unmarked_phases or loop.serves_requests else slices
+    if len(step) and (has_unmarked_phases or loop.serves_requests):
+        return _divided(_cut_after_rollouts(slices, loop), loop)
+    return slices
+
+
+def _cut_after_rollouts(slices: Slices, loop: Loop) -> Slices:
+    """Cut the slices in which a step ends with an environment's step, which has no mark.
+
+    The host has waited for the action, so all that is still queued belongs to the next step.
+    """
+    step = loop.step_at(slices.start_ns + (slices.host_s * 1e9 * (1 - _ROUNDING)).astype(np.int64))
+    before_s = (loop.step_start_ns[step] - slices.start_ns) / 1e9
+    is_cut = (slices.step >= 0) & (step > 0) & (before_s > _ROUNDING * slices.host_s)
+    is_cut &= np.isin(slices.phase, _UNMARKED) & (loop.step_phase_ns[step - 1, ENVIRONMENT] > 0)
+    before_s *= is_cut
+    reached_s = np.clip(before_s - slices.backlog_s, 0, slices.device_s)
+    first = replace(
+        slices,
+        host_s=before_s,
+        device_s=reached_s,
+        phase=np.full_like(slices.phase, ROLLOUT),
+        flags=np.zeros_like(slices.flags),
+        step=step - 1,
+    )[is_cut]
+    rest = replace(
+        slices,
+        start_ns=slices.start_ns + (before_s * 1e9).astype(np.int64),
+        host_s=slices.host_s - before_s,
+        backlog_s=np.maximum(0, slices.backlog_s + reached_s - before_s),
+        device_s=slices.device_s - reached_s,
+        step=np.where(is_cut, step, slices.step),
+    )
+    at = np.flatnonzero(is_cut)
+    columns = (np.insert(getattr(rest, x.name), at, getattr(first, x.name)) for x in fields(rest))
+    return Slices(*columns)
 
 
 def _divided(slices: Slices, loop: Loop) -> Slices:
     """Cut the slices that hold several phases with no mark between, as their steps' rows say.
 
-    The device is taken to keep up with all parts but one, which gets the rest of its time.
+    The device is taken to keep up with each part. The rest of its time is what is left queued.
     """
-    if not len(slices.phase):
-        return slices
     in_step, row_s = slices.step >= 0, loop.step_phase_ns[:, _UNMARKED].astype(np.float64) / 1e9
     is_own = (slices.phase[:, None] == _UNMARKED) & in_step[:, None]
     seen_s = np.zeros_like(row_s)
@@ -121,22 +156,41 @@ def _divided(slices: Slices, loop: Loop) -> Slices:
 
     ends_s = np.cumsum(host_s, axis=1)
     device_s = np.diff(np.maximum(0, ends_s - slices.backlog_s[:, None]), axis=1, prepend=0)
-    launches = np.isin(_UNMARKED, [ROLLOUT, VALIDATION, FORWARD])
-    last = len(_UNMARKED) - 1 - ((parts > 0) * (1 + launches))[:, ::-1].argmax(axis=1)
     device_s *= np.minimum(1, ratio(slices.device_s, device_s.sum(axis=1)))[:, None]
-    device_s[np.arange(len(last)), last] += np.maximum(0, slices.device_s - device_s.sum(axis=1))
+    queued_s = np.maximum(0, slices.device_s - device_s.sum(axis=1))
+    device_s += _left_queued(slices, parts, queued_s)
     behind_s = np.cumsum(device_s - host_s, axis=1) - (device_s - host_s)
 
     at, column = np.nonzero(parts)
+    is_last = np.append(np.diff(at) > 0, True)
     return Slices(
         start_ns=slices.start_ns[at] + ((ends_s - host_s)[at, column] * 1e9).astype(np.int64),
         host_s=host_s[at, column],
         backlog_s=np.maximum(0, slices.backlog_s[at] + behind_s[at, column]),
         device_s=device_s[at, column],
         phase=np.where(given[at] > 0, _UNMARKED[column], slices.phase[at]),
-        flags=np.where((given[at] == 0) | (column == last[at]), slices.flags[at], np.uint8(0)),
+        flags=np.where(is_last, slices.flags[at], np.uint8(0)),
         step=slices.step[at],
     )
+
+
+def _left_queued(slices: Slices, parts: Floats, queued_s: Floats) -> Floats:
+    """Divide the work that each slice left queued among its parts that call the model.
+
+    Acting for an environment leaves none, and the backward pass tells the forward pass's length.
+    Otherwise the calls are taken to be alike, and go by the host's time.
+    """
+    is_forward = _UNMARKED == FORWARD
+    is_acting = parts[:, _UNMARKED == ENVIRONMENT] > 0
+    shares = parts * _LAUNCHING * ~(is_acting & ~is_forward)
+    for fallback in (parts * _LAUNCHING, parts):
+        shares = np.where(shares.any(axis=1, keepdims=True), shares, fallback)
+    next_s = np.append((slices.device_s * (slices.phase == BACKWARD))[1:], 0)
+    forward_s = np.minimum(queued_s, FORWARD_OF_BACKWARD * next_s)[:, None] * is_forward
+    forward_s *= shares > 0
+    shares = ratio(shares, shares.sum(axis=1, keepdims=True))
+    found: Floats = forward_s + shares * (queued_s - forward_s.sum(axis=1))[:, None]
+    return found
 
 
 def _from_totals(rows: Table, loop: Loop) -> Slices:

@@ -1,5 +1,6 @@
 """A loop's times on its device (busy, idle and waited for), settled by the driver's readings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -91,9 +92,13 @@ class DeviceTimes:
 
     def paced_loop(self) -> Loop:
         """The loop with each step as long as it took the device, and not the host."""
-        step_s = self.timeline.step_s
+        step_s, acting = self.timeline.step_s, self.loop.acting
+        if acting and acting.calls_per_s:  # which the host made before the device had finished
+            hosts_share = 1 - self.timeline.tail_s / self.loop.wall_s
+            acting = acting._replace(calls_per_s=acting.calls_per_s * hosts_share)
         return replace(
             self.loop,
+            acting=acting,
             phase_s=self.total_s,
             step_s=step_s.sum(axis=1) - step_s[:, VALIDATION],
             step_phase_ns=(step_s * 1e9).astype(np.float32),
@@ -172,6 +177,17 @@ def device_times(each: ProcessLoop) -> DeviceTimes | None:
         is_measured=used is not None,
         is_shared=shared,
     )
+
+
+def mostly_measured(devices: Sequence[DeviceTimes | None]) -> bool:
+    """Whether the driver's readings cover most of these loops' time.
+
+    Of a sweep's short trainings, some fall between two readings. Their marks then stand in.
+    """
+    timed = [each for each in devices if each]
+    measured_s = sum(each.loop.wall_s for each in timed if each.is_measured)
+    is_shared = any(each.is_shared for each in timed)
+    return not is_shared and measured_s > sum(each.loop.wall_s for each in timed) / 2
 
 
 def on_devices(ranks: RankLoops, devices: list[DeviceTimes | None]) -> RankLoops:
