@@ -9,7 +9,8 @@ from cases import Case, Cause, Parts
 SLOW_LINK = (("EMULATED_LINK_GBPS", "4"),)
 MODEST_LINK = (("EMULATED_LINK_GBPS", "16"),)
 FAST_LINK = (("EMULATED_LINK_GBPS", "100"),)
-RL, GENERATION = Parts(environment=True, rollout=True), Parts(rollout=True)
+RL = Parts(environment=True, rollout=True)
+GENERATION, INFERENCE = Parts(trainings=0, rollout=True), Parts(trainings=0)
 
 CUDA_CASES: tuple[Case, ...] = (
     Case("python_filter", Cause("input", "smooth"), bound="data", quick=True),
@@ -86,8 +87,9 @@ CUDA_CASES: tuple[Case, ...] = (
     Case("accelerate_loop", bound="device"),
     Case("ppo_bound_by_learning", parts=RL, bound="device"),
     Case("decoder_runs_ahead", parts=GENERATION, bound="device"),
-    Case("inference_over_a_list", parts=Parts(), bound="device", quick=True),
+    Case("inference_over_a_list", parts=INFERENCE, bound="device", quick=True),
     Case("hidden_get_batch", parts=Parts(), bound="device", quick=True),
+    Case("hidden_environment", parts=Parts(environment=True, rollout=None), bound="device"),
     Case("ranks_ddp", ranks=2, bound="device"),
     Case("cuda_graph", bound="device", real_only=True),
     # Compiling takes longer than the steps that follow it, so the bound is left unjudged.

@@ -69,14 +69,14 @@ def observe(run: Run) -> Observation:
 
 
 def true_busy_share(run: Run) -> float:
-    """The mean over ranks, each over its own loop."""
+    """The mean over ranks, each from its first loop's start to its last one's end."""
     truth = read_truth(run.truth_folder)
     main_stage = next(iter(open_run([run.folder]).stages.values()))
-    shares = []
+    spans: dict[int, list[int]] = {}
     for each, device in zip(main_stage.ranks.loops, main_stage.devices, strict=True):
         rank = each.process.info.rank
         if rank not in truth:
             raise RunFailed(f"{run.folder.name} has no truth for rank {rank}")
         start_ns, wall_s = each.loop.start_ns, (device or each).loop.wall_s
-        shares.append(truth[rank].shares(start_ns, start_ns + round(wall_s * 1e9)).busy)
-    return mean(shares)
+        spans.setdefault(rank, []).extend([start_ns, start_ns + round(wall_s * 1e9)])
+    return mean(truth[rank].shares(min(ends), max(ends)).busy for rank, ends in spans.items())

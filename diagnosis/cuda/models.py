@@ -1,5 +1,7 @@
 """Models and synthetic data that the CUDA scripts share."""
 
+import itertools
+
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -92,8 +94,8 @@ def wide_bert():
         return BertForSequenceClassification(config)
 
 
-def llama(width, depth):
-    """A causal language model with random weights, for 1,000 token ids, that never stops early."""
+def llama(width, depth, new_tokens):
+    """A language model with random weights, for 1,000 token ids, whose answers have one length."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -102,11 +104,15 @@ def llama(width, depth):
         num_hidden_layers=depth,
         num_attention_heads=width // 64,
         intermediate_size=4 * width,
-        eos_token_id=999,
-        pad_token_id=1,
+        eos_token_id=None,
     )
     with torch.device("cuda"):
-        return LlamaForCausalLM(config).eval()
+        model = LlamaForCausalLM(config).eval()
+    model.generation_config.max_new_tokens = new_tokens
+    # `generate` still waits for the GPU's word on whether to stop, but the emulator's is always no.
+    goes_on = itertools.cycle([True] * new_tokens + [False])
+    model._has_unfinished_sequences = lambda *args, **kwargs: next(goes_on)
+    return model
 
 
 class ActorCritic(nn.Module):

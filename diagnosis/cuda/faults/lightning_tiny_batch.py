@@ -1,4 +1,4 @@
-"""Batches of four leave the GPU waiting for Lightning's next launch. Fixed: batches of 32."""
+"""Batches of four leave the GPU waiting for Lightning's next launch. Fixed: batches of 64."""
 
 import sys
 import tempfile
@@ -28,7 +28,7 @@ class Classifier(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-4)
 
 
-batch_size = 32 if "--fixed" in sys.argv else 4
+batch_size = 64 if "--fixed" in sys.argv else 4
 with tempfile.TemporaryDirectory() as folder:
     trainer = pl.Trainer(
         accelerator="gpu",
@@ -39,4 +39,4 @@ with tempfile.TemporaryDirectory() as folder:
         default_root_dir=folder,
         enable_progress_bar=False,
     )
-    trainer.fit(Classifier(), DataLoader(clips(1600, 128, "cuda"), batch_size=batch_size))
+    trainer.fit(Classifier(), DataLoader(clips(1600, 64, "cuda"), batch_size=batch_size))
