@@ -340,6 +340,20 @@ def test_a_server_that_waits_for_requests_gets_no_latency_and_no_advice(recorded
     assert "waits on a queue" in report.verdict
 
 
+def test_a_wait_for_large_batches_is_input_though_no_loader_stacks_them(recorded):
+    def download():
+        time.sleep(0.003)
+        return batch
+
+    (model, optimizer), batch = network(), torch.ones(1024, 8)
+    with recorded() as profiler:
+        for _ in range(200):
+            features = download()
+            learn(model, optimizer, features)
+    finding = profiler.report().findings[0]
+    assert (finding.kind, finding.where.function) == ("input", "download")
+
+
 def prepare():
     time.sleep(0.15)
 

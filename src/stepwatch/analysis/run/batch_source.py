@@ -103,6 +103,7 @@ class BatchWait:
         culprit = find_culprit(samples, mask, _inside_the_loader)
         # What any loader spends on a batch stays, however fast the user's code becomes.
         usual_s = _USUAL_BATCH_S * ledger.steps + _USUAL_SAMPLE_S * ledger.loop.step_samples.sum()
+        usual_s *= ledger.loop.has_fetches
         saving_s = min(waited_s, making_s - min(usual_s, ledger.left_s[DATA]))
         part = _part(samples, mask)
         if ledger.has_enough(mask):

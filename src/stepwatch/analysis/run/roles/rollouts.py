@@ -78,6 +78,12 @@ class HandWrittenRollouts:
             for each in closed
             for at, phase in each.phases.items()
         }
+        self._beside_acting = {
+            Place(each.call.flow, at)
+            for each in closed
+            for body in each.call.flow.loops_around(each.call.at)[: each.has_environment]
+            for at in body
+        } - statements.calling
         stepping = {place for place, (_, phase) in self._at.items() if phase == ENVIRONMENT}
         self._simulators = {
             helper
@@ -101,7 +107,9 @@ class HandWrittenRollouts:
         functions = () if stack.in_model else (frame.function for frame in stack.own)
         if any(x in self._simulators or _class_of(x) in self._classes for x in functions):
             return StackRole(ENVIRONMENT)
-        return None
+        # Such as the calls of eval() and train() around the acting.
+        is_beside = phase == VALIDATION and path and path[-1] in self._beside_acting
+        return StackRole(OTHER) if is_beside else None
 
 
 def _class_of(function: Function) -> tuple[str, str] | None:
