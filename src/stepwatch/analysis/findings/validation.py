@@ -8,7 +8,7 @@ from stepwatch.analysis.run.culprit import find_culprit, where_of
 from stepwatch.analysis.run.ledger import Ledger
 from stepwatch.analysis.schema.parts import Scaled
 from stepwatch.analysis.stacks import Stack
-from stepwatch.store.rows import FORWARD, OTHER, VALIDATION
+from stepwatch.store.rows import FORWARD, OTHER, ROLLOUT, VALIDATION
 from stepwatch.store.samples import Trait
 from stepwatch.system.units import counted, duration
 
@@ -26,6 +26,7 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
         if stack.outside_model.own
     }
     helpers = callers - activity.spine - activity.model_callers
+    helpers -= samples.functions(samples.in_phases(ROLLOUT))  # these serve training too
     around = samples.in_phases(FORWARD, OTHER) & samples.where(
         lambda stack: any(frame.function in helpers for frame in stack.own)
     )
