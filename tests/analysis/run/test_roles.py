@@ -380,11 +380,14 @@ def test_acting_inside_a_trainers_step(recorded, tmp_path):
     class Learner(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net, self.seen = nn.Linear(3, 1), environment.reset(seed=0)[0]
+            self.net = nn.Sequential(
+                nn.Linear(3, 8), nn.Linear(8, 512), nn.Linear(512, 512), nn.Linear(512, 1)
+            )
+            self.seen = environment.reset(seed=0)[0]
 
         def training_step(self, batch):
             for _ in range(20):
-                with part("rollout"), torch.no_grad():
+                with torch.no_grad(), part("rollout"):
                     push = self.net(torch.from_numpy(self.seen)).tanh().numpy()
                 self.seen = environment.step(push)[0]
             return self.net(batch).square().mean()

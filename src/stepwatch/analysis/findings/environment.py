@@ -9,7 +9,7 @@ from stepwatch.analysis.run.ledger import MOSTLY_BLOCKED, Ledger
 from stepwatch.analysis.run.rollouts import environment_of
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.rows import ENVIRONMENT
-from stepwatch.system.units import counted, duration, figure
+from stepwatch.system.units import counted, duration
 
 _WORTH_A_PROCESS_S = 300e-6  # for one step. Passing it to a process and back costs about a third
 
@@ -30,7 +30,7 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
     evidence = f"The environment takes {duration(total_s)}"
     if steps:
         evidence += f" for {counted(steps, 'step')}, {duration(total_s / steps)} each"
-    evidence += f", {figure(at_once)} at a time".replace(".00", "") * (at_once > 1)
+    evidence += f", {at_once:,.0f} at a time" * (at_once > 1)
     if in_processes:
         evidence += ", in other processes."
     else:

@@ -13,6 +13,7 @@ import numpy as np
 
 from stepwatch.analysis.run.loop import Loop, Mask
 from stepwatch.analysis.run.plain_code import LOGGING, is_logging, plain_code, tensor_work
+from stepwatch.analysis.run.roles.statements import above_training
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.stacks import Frame, Stack
 from stepwatch.store.records import Function
@@ -21,7 +22,6 @@ from stepwatch.store.samples import Trait
 
 # Part of every update, though they run outside the optimizer's step.
 _UPDATE_WORK = ("optim/optimizer.py", "optim/lr_scheduler.py", "clip_grad.py", "grad_scaler.py")
-_AUTOGRAD = ("autograd/__init__.py", "autograd/graph.py")
 _STEP_METHODS = (
     *("training_step", "validation_step", "test_step", "predict_step"),
     *("compute_loss", "prediction_step"),
@@ -54,7 +54,7 @@ class Activity:
         self._training = samples.in_phases(BACKWARD, OPTIMIZER)
         modelling = samples.in_phases(FORWARD) & samples.where(_is_in_a_model)
         self._model_calls = self._call_lines(modelling, lambda stack: stack.outside_model)
-        self._training_calls = self._call_lines(self._training, _above_torch)
+        self._training_calls = self._call_lines(self._training, above_training)
         fetch_calls = self._call_lines(samples.in_phases(DATA), _above_loader)
         self.spine = {
             *(function for function, _ in self._training_calls | fetch_calls),
@@ -249,14 +249,6 @@ def _trainers_spine(stack: Stack) -> list[Function]:
     above = Stack(stack.frames[: -len(stack.under_trainer.frames)]).own
     steps = [x for x in stack.under_trainer.own if x.function.name in _STEP_METHODS]
     return [frame.function for frame in (*above, *steps)]
-
-
-def _above_torch(stack: Stack) -> Stack:
-    """The stack down to the backward pass or the optimizer, without the user's hooks in them."""
-    for at, frame in enumerate(stack.frames):
-        if any(frame.is_torch(file) for file in (*_AUTOGRAD, "optim/optimizer.py")):
-            return Stack(stack.frames[:at])
-    return Stack(())  # a late sample's phase and stack can disagree
 
 
 def _above_loader(stack: Stack) -> Stack:

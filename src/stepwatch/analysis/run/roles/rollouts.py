@@ -5,7 +5,13 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from stepwatch.analysis.run.roles.closed_loops import ClosedLoop
-from stepwatch.analysis.run.roles.statements import Place, Statements, is_environments, is_training
+from stepwatch.analysis.run.roles.statements import (
+    Place,
+    Statements,
+    above_training,
+    is_environments,
+    is_training,
+)
 from stepwatch.analysis.run.samples import Samples
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.records import Function
@@ -136,8 +142,10 @@ def _acting_lines(samples: Samples, is_guided: bool) -> dict[Function, set[int]]
         ]
 
     stepping = _usual(samples.count_by(above_the_environment, samples.in_phases(ENVIRONMENT)))
-    updating = samples.in_phases(BACKWARD, OPTIMIZER) & samples.where(is_training)
-    counts = samples.count_by(lambda stack: [(x.function, x.line) for x in stack.frames], updating)
+    counts = samples.count_by(
+        lambda stack: [(x.function, x.line) for x in above_training(stack).frames],
+        samples.in_phases(BACKWARD, OPTIMIZER),
+    )
     training = {(function, line) for function, lines in _usual(counts).items() for line in lines}
     acting = samples.in_phases(FORWARD if is_guided else ROLLOUT) & samples.where(
         lambda stack: stack.in_model

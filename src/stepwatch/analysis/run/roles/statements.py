@@ -50,13 +50,14 @@ class Statements:
         for site in (site for each in calls for site in each.sites):
             for place in self._places(site.callers):
                 self.sites[place].append(site)
-        self.calling = self._sure(in_model) | set(self.sites)
+        self.calling = self._sure(self._count(in_model)) | set(self.sites)
         calls_last = samples.count_by(self._in_last_call, in_model)
         self._passing_arguments = {place for place in calls_last if place in self.calling}
-        self.training = self._sure(in_passes & samples.where(is_training))
+        updating = samples.count_by(lambda stack: self._path(above_training(stack)), in_passes)
+        self.training = self._sure(updating)
         self.training |= {x for each in calls for x in self._places(each.backward_callers)}
         hooked = samples.where(lambda x: is_generating(x) or any(map(is_environments, x.frames)))
-        self.collecting = self._sure(samples.in_phases(*COLLECTING) & hooked)
+        self.collecting = self._sure(self._count(samples.in_phases(*COLLECTING) & hooked))
         self._without_gradients = self._count(in_model & samples.where(_shows_no_grad))
 
         # Python code is looked for only in a step's phases, and a rollout may pass for validation.
@@ -128,8 +129,7 @@ class Statements:
     def _count(self, mask: Mask) -> Counter[Place]:
         return self._samples.count_by(self.path, mask)
 
-    def _sure(self, mask: Mask) -> set[Place]:
-        counts = self._count(mask)
+    def _sure(self, counts: Counter[Place]) -> set[Place]:
         most = Counter[FunctionFlow]()
         for place, count in counts.items():
             most[place.flow] = max(most[place.flow], count)
@@ -142,7 +142,15 @@ class Statements:
 
 
 def is_training(stack: Stack) -> bool:
-    return any(frame.is_torch(file) for frame in stack.frames for file in _TRAINING_FILES)
+    return bool(above_training(stack).frames)
+
+
+def above_training(stack: Stack) -> Stack:
+    """The frames that lead to a backward pass or an optimizer, without those in its closure."""
+    for at, frame in enumerate(stack.frames):
+        if any(map(frame.is_torch, _TRAINING_FILES)):
+            return Stack(stack.frames[:at])
+    return Stack(())
 
 
 def is_generating(stack: Stack) -> bool:
