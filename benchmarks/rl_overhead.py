@@ -158,7 +158,8 @@ def measure(scratch: Path, peers: Path) -> Iterator[Result]:
         turn_s = statistics.median(s for bare, _ in measured for s in bare)
         pace = f"{ROLLOUT * KINDS[kind] / turn_s:,.0f} steps/s"
         share, figure = slowdown(measured, TURNS)
-        yield Result(f"PPO on {kind} ({pace}): slower by", figure, "<= 2%", share <= 0.02)
+        yield Result(f"PPO, {kind}: bare", pace)
+        yield Result(f"PPO, {kind}: slower by", figure, "<= 2%", share <= 0.02)
 
 
 if __name__ == "__main__":
