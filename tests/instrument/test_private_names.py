@@ -141,7 +141,7 @@ OTHERS = {
     "PyTorch Geometric's": "_global_store _num_graphs _store",
     "other libraries'": "_ArrayFunctionDispatcher _get_latest_active_run _pytest",
     "parts of names": "_Z _all _backward _checkpoint _driver _kernel _reduce _runtime "
-    "_foreach_ _fused_ _scaled_dot_product_ _s _ms _time _total",
+    "_foreach_ _fused_ _scaled_dot_product_ _s _per_s _ms _time _total",
 }
 
 
