@@ -8,6 +8,7 @@ import numpy as np
 from stepwatch.analysis.findings._advice import edit, manual
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.run.episodes import follows_its_episodes
 from stepwatch.analysis.run.ledger import Ledger
 from stepwatch.analysis.run.loop import STEP_WORK, Floats, Mask
 from stepwatch.store.rows import BACKWARD, DATA, FORWARD, OTHER, PHASES
@@ -29,7 +30,7 @@ _NO_TIME_S, _NO_PASS_S = 1e-9, 1e-6  # below which a phase, or a pass, is taken 
 def detect(ledger: Ledger) -> Iterator[Cause]:
     steps = ledger.steps - ledger.warmup
     blocks = min(_MAX_BLOCKS, steps // _MIN_BLOCK_STEPS)
-    if blocks < _MIN_BLOCKS or ledger.loop.follows_its_episodes:
+    if blocks < _MIN_BLOCKS or follows_its_episodes(ledger.loop):
         return
     edges = ledger.warmup + np.arange(blocks + 1) * steps // blocks
     block_s = np.array([_typical(ledger.step_s[a:b]) for a, b in pairwise(edges)])

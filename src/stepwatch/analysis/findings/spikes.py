@@ -7,6 +7,7 @@ import numpy as np
 from stepwatch.analysis.findings._advice import edit, manual
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import Culprit, find_culprit, where_of
+from stepwatch.analysis.run.episodes import follows_its_episodes
 from stepwatch.analysis.run.ledger import Ledger
 from stepwatch.analysis.run.loop import MODEL_WORK, Floats, Mask, has
 from stepwatch.analysis.run.samples import Indices
@@ -32,7 +33,7 @@ _RARER = 5  # times, which saves most of it
 
 
 def detect(ledger: Ledger) -> Iterator[Cause]:
-    if ledger.steps < _MIN_STEPS or ledger.loop.follows_its_episodes:
+    if ledger.steps < _MIN_STEPS or follows_its_episodes(ledger.loop):
         return
     samples, activity = ledger.samples, ledger.activity
     step_s = ledger.step_s[:, _PHASES].sum(axis=1)

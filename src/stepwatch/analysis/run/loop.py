@@ -41,7 +41,6 @@ _TYPICAL_OF_FIRST = 20  # steps, which are near enough to the first to say how l
 _NONE = np.zeros(0, np.int64)
 _HOLDS_A_PAUSE = 0.99  # of a suspension's length, since a row's times are rounded
 _UNUSED_BATCH = 0.25  # of a typical batch's forward time, under which the loop did no work on it
-_CORRELATED = 0.6  # which a busy machine alone seldom makes two phases
 _LEAST_REQUESTS = 3  # fewer calls of a model are a check of it, and no loop
 _LONGEST_TYPICAL = 2  # times the typical time, beyond which a batch or step holds something else
 
@@ -117,18 +116,6 @@ class Loop:
             return 0.0
         compiling_ns = float(self.step_phase_ns[:1, COMPILE].sum())
         return max(0.0, self.updates_ns[0] - self.start_ns - compiling_ns) / 1e9
-
-    @property
-    def follows_its_episodes(self) -> bool:
-        """Whether a step's passes take as long as its rollout was, as in REINFORCE."""
-        collecting_ns = self.step_phase_ns[1:, COLLECTING].sum(axis=1, dtype=np.float64)
-        backward_ns = self.step_phase_ns[1:, BACKWARD].astype(np.float64)
-        if len(backward_ns) < _TYPICAL_OF_FIRST or not (collecting_ns.std() and backward_ns.std()):
-            return False
-        # A hooked rollout ends the step before, and one that samples show begins its own.
-        pairs = (collecting_ns[:-1], backward_ns[1:]), (collecting_ns, backward_ns)
-        with np.errstate(invalid="ignore"):
-            return any(np.corrcoef(*pair)[0, 1] > _CORRELATED for pair in pairs)
 
     @property
     def serves_requests(self) -> bool:
