@@ -10,10 +10,10 @@ from stepwatch.analysis.ranks.grid import each_rank
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.run.device.times import on_devices
 from stepwatch.analysis.run.loop import Loop
-from stepwatch.analysis.run.rank_loops import ProcessLoop, Rank
+from stepwatch.analysis.run.rank_loops import Rank
 from stepwatch.analysis.run.steps import warmup_count
+from stepwatch.analysis.run.trainings import trainings_before
 from stepwatch.analysis.schema.run import Outlier, RunReport
-from stepwatch.store.rows import END_OF_TIME_NS
 
 _COLUMNS, _RANKS = 68, 8  # of the chart of steps, and rows of ranks: what a small terminal holds
 
@@ -42,7 +42,7 @@ def live_of(analysis: RunAnalysis, report: RunReport) -> LiveReport:
         steps_per_s=1 / mean_s if mean_s else None,
         step_s=[float(each.max()) for each in parts],
         slowest_ranks=each_rank(grid)[:_RANKS] if grid else [],
-        training=max(len(report.trainings) - 1, _trainings_before(rank[-1]) if rank else 0),
+        training=max(len(report.trainings) - 1, trainings_before(rank[-1]) if rank else 0),
     )
 
 
@@ -51,19 +51,6 @@ def _mean_step_s(ranks: list[Rank]) -> float | None:
     typical_s = [x.loop.step_s[warmup_count(x.loop) :] for rank in ranks for x in rank]
     steps = sum(map(len, typical_s))
     return sum(float(each.sum()) for each in typical_s) / steps if steps else None
-
-
-def _trainings_before(each: ProcessLoop) -> int:
-    """From the times of all models' updates, which are kept when old steps are dropped."""
-    if not each.loop.updates_ns:
-        return 0
-    latest = {x.number: x for x in each.process.model_updates}
-    count, ended_ns = 0, -END_OF_TIME_NS
-    for model in sorted(latest.values(), key=lambda x: x.first_ns):
-        if model.first_ns < each.loop.updates_ns[0]:
-            count += model.first_ns > ended_ns  # models whose updates overlap are one training
-            ended_ns = max(ended_ns, model.last_ns)
-    return count
 
 
 def _without_part_cycles(report: RunReport, loops: list[Loop]) -> RunReport:

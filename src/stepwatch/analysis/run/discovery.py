@@ -42,7 +42,7 @@ def _without_steps(process: StoredProcess) -> Iterator[ProcessLoop]:
     if process.worker or not process.threads:
         return
     number, thread = min(process.threads.items())
-    samples = thread_samples(process, number, -END_OF_TIME_NS, END_OF_TIME_NS)
+    samples = thread_samples([process], number, -END_OF_TIME_NS, END_OF_TIME_NS)
     importing = samples.where(lambda x: any("importlib" in y.function.file for y in x.frames))
     start_ns = int(np.append(thread.rows["start_ns"], samples.time_ns).min(initial=END_OF_TIME_NS))
     lead = np.cumsum(np.where(importing, 1, -1))

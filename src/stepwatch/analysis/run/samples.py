@@ -160,12 +160,18 @@ def _rebooked(
     return np.where(times_ns[at] == samples.time_ns, phases[at], samples.phase).astype(np.uint8)
 
 
-def thread_samples(process: StoredProcess, thread: int, since_ns: int, until_ns: int) -> Samples:
-    """One thread's samples between two moments, with the phases and weights that were recorded."""
-    rows = process.samples
-    is_own = (rows["thread"] == thread) & (rows["phase"] < len(PHASES))
-    is_inside = (rows["time_ns"] >= since_ns) & (rows["time_ns"] <= until_ns)
-    return Samples.of(rows[is_own & is_inside], process.stacks)
+def thread_samples(
+    parts: list[StoredProcess], thread: int, since_ns: int, until_ns: int
+) -> Samples:
+    """One thread's samples between two moments, as recorded, from the parts of one process."""
+
+    def own(rows: Table) -> Table:
+        is_own = (rows["thread"] == thread) & (rows["phase"] < len(PHASES))
+        found: Table = rows[is_own & (rows["time_ns"] >= since_ns) & (rows["time_ns"] <= until_ns)]
+        return found
+
+    rows = np.concatenate([own(each.samples) for each in parts])
+    return Samples.of(rows[np.argsort(rows["time_ns"], kind="stable")], parts[0].stacks)
 
 
 def share_bounds(share: float, count: int) -> tuple[float, float]:

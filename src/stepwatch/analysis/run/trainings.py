@@ -11,7 +11,7 @@ import numpy as np
 
 from stepwatch.analysis.run.loop import Mask, has
 from stepwatch.analysis.run.rank_loops import ProcessLoop, RankLoops
-from stepwatch.analysis.run.samples import Samples
+from stepwatch.analysis.run.samples import Samples, thread_samples
 from stepwatch.analysis.stacks import Stack
 from stepwatch.store.reader import StoredProcess, Table
 from stepwatch.store.records import Model
@@ -87,24 +87,35 @@ def split_by_training(process: StoredProcess, thread: int) -> Iterator[TrainingR
         yield TrainingRows(own, group.models, (group.first_ns, group.last_ns), since_ns)
 
 
+def trainings_before(each: ProcessLoop) -> int:
+    """From the times of all models' updates, which are kept when old steps are dropped."""
+    if not each.loop.updates_ns:
+        return 0
+    return sum(x.first_ns < each.loop.updates_ns[0] for x in _trained_together(each.process))
+
+
 def _trained_in(process: StoredProcess, rows: Table) -> list[_Together]:
     if not process.model_updates or not has(rows["flags"], RowFlag.TRAINED).any():
         return []
+    since_ns, until_ns = int(rows["start_ns"][0]), _end_ns(rows)
+    begun = [each for each in _trained_together(process) if each.first_ns <= until_ns]
+    # Updates are written less often than rows, so a live run's last ones are later than is known.
+    return [each for each in begun if each.last_ns >= since_ns] or begun[-1:]
+
+
+def _trained_together(process: StoredProcess) -> list[_Together]:
     models = {each.number: each for each in process.models}
     used: dict[int, _Together] = {}
     for each in process.model_updates:
         if each.number in models:
             first_ns = used[each.number].first_ns if each.number in used else each.first_ns
             used[each.number] = _Together((models[each.number],), first_ns, each.last_ns)
-    since_ns, until_ns = int(rows["start_ns"][0]), _end_ns(rows)
     groups: list[_Together] = []
     for together in sorted(used.values(), key=lambda each: each.first_ns):
         if groups and together.first_ns <= groups[-1].last_ns:
             together = _joined([groups.pop(), together])
         groups.append(together)
-    # Updates are written less often than rows, so a live run's last ones are later than is known.
-    inside = [x for x in groups if x.first_ns <= until_ns and x.last_ns >= since_ns]
-    return inside or [x for x in groups if x.first_ns <= until_ns][-1:]
+    return groups
 
 
 def _joined(groups: list[_Together]) -> _Together:
@@ -127,7 +138,7 @@ def _without_setup(
     process: StoredProcess, thread: int, rows: Table, own: _Together, later: _Together
 ) -> Table:
     end_ns = _end_ns(rows)
-    gap = _samples_of([process], thread, own.last_ns, end_ns)
+    gap = thread_samples([process], thread, own.last_ns, end_ns)
     if len(gap):
         is_setup = _is_setup(process, thread, gap, (own.first_ns, own.last_ns), later[1:])
         if not is_setup.any():
@@ -142,13 +153,6 @@ def _without_setup(
             taken_ns = min(max(0.0, excess_ns), float(times[phase]))
             times[phase], excess_ns = times[phase] - taken_ns, excess_ns - taken_ns
     return rows
-
-
-def _samples_of(parts: list[StoredProcess], thread: int, since_ns: int, until_ns: int) -> Samples:
-    tables = (each.samples for each in parts)
-    rows = [x[(x["time_ns"] > since_ns) & (x["time_ns"] < until_ns)] for x in tables]
-    own = np.concatenate([each[each["thread"] == thread] for each in rows])
-    return Samples.of(own[np.argsort(own["time_ns"])], parts[0].stacks)
 
 
 def _is_setup(
@@ -172,7 +176,7 @@ def _is_setup(
 
 
 def _training_stack(process: StoredProcess, thread: int, since: int, until: int) -> Stack | None:
-    samples = _samples_of([process], thread, since, until)
+    samples = thread_samples([process], thread, since, until)
     training = samples.in_phases(BACKWARD, OPTIMIZER)
     chosen = training if training.any() else np.ones(len(samples), bool)
     return next(iter(samples.seconds_by(lambda stack: stack, chosen)), None)
@@ -200,14 +204,14 @@ def setups_between(ranks: RankLoops, processes: list[StoredProcess]) -> list[Set
 def first_setup(ranks: RankLoops, processes: list[StoredProcess]) -> Samples | None:
     for each in ranks.loops[:1]:
         parts = [x for x in processes if x.info.id == each.process.info.id]
-        return _samples_of(parts, each.thread_number, -END_OF_TIME_NS, each.loop.start_ns)
+        return thread_samples(parts, each.thread_number, -END_OF_TIME_NS, each.loop.start_ns)
     return None
 
 
 def _setup(earlier: ProcessLoop, later: ProcessLoop, processes: list[StoredProcess]) -> Setup:
     since_ns, until_ns = earlier.loop.end_ns, later.loop.start_ns
     parts = [each for each in processes if each.info.id == later.process.info.id]
-    samples = _samples_of(parts, later.thread_number, since_ns, until_ns)
+    samples = thread_samples(parts, later.thread_number, since_ns, until_ns)
     samples.phase[:] = OTHER
     total_s, sampled_s = max(0, until_ns - since_ns) / 1e9, float(samples.weight_s.sum())
     if earlier.process is not later.process:  # a trainer's other stages may lie between

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.analysis.run.loop import COLLECTING, Loop, Mask
+from stepwatch.analysis.run.loop import Loop, Mask
 from stepwatch.analysis.run.roles.sample_roles import Roles
 from stepwatch.analysis.run.roles.statements import Place, Statements, is_training
 from stepwatch.analysis.run.samples import Samples
@@ -32,7 +32,7 @@ def early_samples(samples: Samples, statements: Statements, roles: Roles, is_ins
             for other in body
         )
 
-    collecting = roles.in_rollout | np.isin(roles.phase, COLLECTING)
+    collecting = roles.is_collecting
     belongs = (collecting | samples.where(is_in_the_loop))[~is_inside]
     votes = np.cumsum(np.where(belongs, 1, -1)[::-1])[::-1]
     early = ~is_inside & (np.arange(len(samples)) >= (votes.argmax() if belongs.any() else 0))
@@ -42,7 +42,7 @@ def early_samples(samples: Samples, statements: Statements, roles: Roles, is_ins
 
 
 def early_phases(samples: Samples, roles: Roles) -> NDArray[np.int64]:
-    has_role = roles.in_rollout | np.isin(roles.phase, COLLECTING)
+    has_role = roles.is_collecting
     calling = samples.where(lambda stack: stack.in_model) & ~has_role
     evaluators = set(samples.seconds_by(lambda x: x.outside_model.own[-1:], calling))
     names = {frames[0].function for frames in evaluators if frames}

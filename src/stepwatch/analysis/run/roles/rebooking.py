@@ -26,7 +26,7 @@ def with_roles(process: StoredProcess, thread: int, loop: Loop, since_ns: int) -
         return loop
     if process.trainer or loop.is_marked or loop.phase_s[ENVIRONMENT]:
         since_ns = loop.start_ns  # which hooks have seen
-    samples = thread_samples(process, thread, since_ns, loop.end_ns)
+    samples = thread_samples([process], thread, since_ns, loop.end_ns)
     validating = loop.is_validating(samples.time_ns)
     samples.phase = loop.as_reported(samples.phase, validating)
     samples.step = loop.step_at(samples.time_ns)

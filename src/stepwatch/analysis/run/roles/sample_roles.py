@@ -34,6 +34,11 @@ class Roles(NamedTuple):
     in_rollout: Mask  # or in an evaluation of that form
     closed: list[ClosedLoop]
 
+    @property
+    def is_collecting(self) -> Mask:
+        found: Mask = self.in_rollout | np.isin(self.phase, COLLECTING)
+        return found
+
 
 def roles_of(
     samples: Samples, statements: Statements, loop: Loop, *, is_guided: bool, on_device: bool
