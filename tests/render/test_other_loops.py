@@ -63,7 +63,7 @@ def test_an_environment(report):
     counted = replace(report, environment=Environment(25600, 3171.1, 4.0, 0.125))
     assert """
 Environment 3,171 steps/s; 25,600 steps, 4 environments at once
-Buffer fill 125 ms of the loop, until the first update
+Lead-in     125 ms of the loop, until the first update
 """ in run_text(counted)
     assert "steps/s 3,171 25,600 steps, 4 environments at once" in words_on_the_page(counted)
     by_hand = replace(report, environment=Environment(None, 2462.0, 1.0, 0.0))

@@ -53,6 +53,7 @@ _LISTS = {
     records.Suspension: "suspensions",
     records.BatchContents: "first_batches",
     records.EnvironmentSteps: "environment_steps",
+    records.ActingCalls: "acting_calls",
     records.Generated: "generated",
     records.ModelCalls: "model_calls",
     records.DataFlow: "flows",
@@ -133,6 +134,7 @@ class StoredProcess:
     span_calls: list[records.SpanCalls] = field(default_factory=list)
     suspensions: list[records.Suspension] = field(default_factory=list)
     environment_steps: list[records.EnvironmentSteps] = field(default_factory=list)
+    acting_calls: list[records.ActingCalls] = field(default_factory=list)
     generated: list[records.Generated] = field(default_factory=list)
     model_calls: list[records.ModelCalls] = field(default_factory=list)
     flows: list[records.DataFlow] = field(default_factory=list)

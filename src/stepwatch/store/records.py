@@ -422,6 +422,16 @@ class EnvironmentSteps(Struct, frozen=True, array_like=True):
     chosen_steps: Whole = 0
 
 
+class ActingCalls(Struct, frozen=True, array_like=True):
+    """A typical one of the first turns of acting and then stepping a known environment."""
+
+    time_ns: Whole
+    calls: Whole  # of the model, from the place that calls it last
+    samples: Whole  # in that call's input, or 0 if that is not known
+    environment_calls: Whole
+    steps: Whole
+
+
 class Generated(Struct, array_like=True):
     """The calls of `generate` that ended since the previous such record, added up."""
 
@@ -532,6 +542,7 @@ Record = (
     | DataFlow
     | Model
     | ModelUpdates
+    | ActingCalls
 )
 
 # A frame's kind is its type's index here.

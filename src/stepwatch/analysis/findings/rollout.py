@@ -7,7 +7,7 @@ from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.run.culprit import find_culprit, where_of
 from stepwatch.analysis.run.ledger import Ledger
 from stepwatch.analysis.run.rl_split import learning_s
-from stepwatch.analysis.run.rollouts import environment_of, generation_of
+from stepwatch.analysis.run.rollouts import acted_for_at_once, environment_of, generation_of
 from stepwatch.analysis.schema.parts import Environment, Generation
 from stepwatch.store.rows import ENVIRONMENT, OTHER, ROLLOUT
 from stepwatch.system.units import counted, duration, figure
@@ -19,16 +19,16 @@ _MUCH_WAITING = 0.3  # of decoding. With less, sequences end about as evenly as 
 
 def detect(ledger: Ledger) -> Iterator[Cause]:
     total_s, samples, data = ledger.phase_cost_s(ROLLOUT), ledger.samples, ledger.data
-    paced = data.source._replace(loop=data.device.paced_loop()) if data.device else data.source
-    environment, generation = environment_of([data.source]), generation_of([paced])
+    environment = environment_of([data.source])
     keeping_s = _take_the_bookkeeping(ledger) if environment else 0.0
     if total_s < ledger.floor_s:
         return
     is_idle = ledger.idle_s[ROLLOUT] > _MOSTLY_IDLE * total_s
-    if generation:
+    paced = data.source._replace(loop=data.device.paced_loop()) if data.device else data.source
+    if generation := generation_of([paced]):
         evidence, remedies = _on_generation(ledger, generation, total_s)
     else:
-        evidence, remedies = _on_acting(environment, total_s)
+        evidence, remedies = _on_acting(ledger, environment, total_s)
     if is_idle:
         idles = "idles for" if data.device and data.device.is_measured else "may idle for up to"
         evidence += f" The GPU {idles} {ledger.idle_s[ROLLOUT] / total_s:.0%} of that."
@@ -66,18 +66,28 @@ def _take_the_bookkeeping(ledger: Ledger) -> float:
     return ledger.take(samples.in_phases(OTHER) & (in_library | (in_loop & ~ledger.activity.plain)))
 
 
-def _on_acting(environment: Environment | None, total_s: float) -> tuple[str, list[Advice]]:
-    evidence, at_once = f"Acting takes {duration(total_s)}", environment and environment.at_once
-    if environment and environment.steps and at_once:
-        evidence += f", {duration(total_s * at_once / environment.steps)} a call"
-    if not at_once:
+def _on_acting(
+    ledger: Ledger, environment: Environment | None, total_s: float
+) -> tuple[str, list[Advice]]:
+    evidence = f"Acting takes {duration(total_s)}"
+    if environment and environment.steps:
+        evidence += f", {duration(total_s / environment.steps)} for each environment step"
+    if not (environment and environment.at_once):
         return f"{evidence}.", []
-    evidence += f", on {counted(round(at_once), 'observation')} at a time."
+    stepped = round(environment.at_once)
+    acted_for = acted_for_at_once(ledger.data.source, environment)
+    if acted_for == 1 < stepped:
+        evidence += f". {stepped:,} environments are stepped together, but each call acts for one."
+        return evidence, [[edit(f"Call the model once, on all {stepped:,} observations.")]]
+    if acted_for:
+        evidence += f". Each call acts for {counted(acted_for, 'environment')}."
+    else:
+        evidence += f", with {counted(stepped, 'environment')} stepped at a time."
     words = (
         "Step several environments together, so that one call acts for all, with as many steps "
         "between updates as now."
     )
-    return evidence, [[edit(words)]] * (at_once < _ONE_AT_A_TIME)
+    return evidence, [[edit(words)]] * ((acted_for or stepped) == 1)
 
 
 def _on_generation(

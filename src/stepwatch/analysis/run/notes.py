@@ -127,7 +127,7 @@ def _on_steps(loop: Loop) -> Iterator[str]:
             "call eval() before it, or fetch under no_grad()."
         )
     if loop.phase_s[ENVIRONMENT] and loop.fill_s > _MUCH_FILLING * loop.wall_s:
-        yield "Filling the buffer for the first update is part of the loop, and no start-up."
+        yield "Collecting data for the first update is part of the loop, and no start-up."
     if loop.is_marked:
         return
     if loop.batches_without_round:

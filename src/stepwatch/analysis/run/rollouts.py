@@ -51,6 +51,20 @@ def _counted_in(each: ProcessLoop) -> tuple[float, float]:
     return max(0, calls) * scale, max(0, steps) * scale
 
 
+def acted_for_at_once(each: ProcessLoop, environment: Environment) -> int | None:
+    """How many environments one call of the model acts for, which need not be stepped together."""
+    if environment.steps is None:  # a hand-written one, whose width is that of the model's input
+        return round(environment.at_once or 0) or None
+    turns = [x for x in each.process.acting_calls if x.time_ns <= each.loop.end_ns]
+    for turn in turns[-1:]:
+        width = turn.steps / max(1, turn.environment_calls)
+        # With another width, the turns that were watched are an evaluation's.
+        if turn.samples and round(width) == round(environment.at_once or 0):
+            # An image with no batch dimension has its channels first.
+            return 1 if turn.calls >= turn.steps > turn.samples else min(turn.samples, turn.steps)
+    return None
+
+
 def generated_in(each: ProcessLoop) -> list[Generated]:
     since_ns, until_ns = each.loop.start_ns, each.loop.end_ns + _LATE_NS
     return [x for x in each.process.generated if since_ns <= x.time_ns <= until_ns]

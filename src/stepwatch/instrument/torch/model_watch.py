@@ -14,24 +14,25 @@ from msgspec.structs import replace
 
 from stepwatch.instrument import trainer_stages
 from stepwatch.instrument.patches import Patches
+from stepwatch.instrument.torch.acting_watch import ActingWatch
 from stepwatch.instrument.torch.compile_events import before_compiling
+from stepwatch.instrument.torch.model_inputs import input_of, samples_in, shape_of, takes_time_first
 from stepwatch.record import facts, faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import Event
 from stepwatch.record.sampling.code_facts import package_of_file
 from stepwatch.record.sampling.data_flow import note_flow
-from stepwatch.record.steps.batches import first_tensor, shape_of_tensor, tokens_in
+from stepwatch.record.steps.batches import tokens_in
 from stepwatch.record.steps.counting import counts
 from stepwatch.record.steps.tokens import fetched_tokens
 from stepwatch.store.records import CallSite, ModelCalls, storable
-from stepwatch.system.attributes import stored
 
 # Enough to hold a whole rollout with its updates, which costs some 10 ms in all; and the most that
 # are waited for the next rollout to end.
 _ENOUGH_PASSES, _ENOUGH_CALLS = 256, 2048
 _MOST_PASSES, _MOST_CALLS = 2048, 16384
 _ALWAYS_MEASURED, _MEASURED_EVERY = 32, 16  # of one place's calls
-_MAX_SITES, _MAX_MODULES = 64, 4096
+_MAX_SITES = 64
 _COMPARED_PASSES = 64  # backward passes, whose lines show whether each has its own batch
 _MAX_WATCHES = 256  # models in turn. More are the inner loops of one training
 
@@ -44,10 +45,9 @@ class _Site:
         self._measured = self._samples = self._tokens = self._sequences = 0
 
     def measure(self, tensor: Any) -> None:
-        shape = (shape_of_tensor(tensor) or ((),))[0] if tensor is not None else ()
-        tokens = tokens_in(tensor)
+        shape, tokens = shape_of(tensor), tokens_in(tensor)
         self._measured += 1
-        self._samples += 0 if self._is_time_major or not shape else shape[0] if shape[1:] else 1
+        self._samples += samples_in(shape, self._is_time_major)
         self._tokens += tokens
         self._sequences += bool(tokens) and shape[not self._is_time_major] > 1
 
@@ -88,6 +88,7 @@ class ModelWatch:
         self._has_optimizer = has_optimizer
         self._passes_before, self._stepped_before = fetched_tokens.passes, _environment_calls()
         self._passes = self._most_between = 0
+        self._acting = ActingWatch()
         self._lines: set[object] = set()  # that have run a backward pass since the last update
         self._backward_callers: dict[object, list[tuple[str, int]]] = {}
         if self._is_by_backward:
@@ -124,21 +125,23 @@ class ModelWatch:
 
     @faults.guarded("watching the model's calls")
     def _on_call(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> None:
-        # A loader, a trainer or a known environment says more, and at less cost.
-        if (
-            fetched_tokens.passes != self._passes_before
-            or trainer_stages.current_stage()
-            or (self._has_optimizer and _environment_calls() != self._stepped_before)
-        ):
+        # A loader or a trainer says more, and at less cost.
+        if fetched_tokens.passes != self._passes_before or trainer_stages.current_stage():
             self._lift()
             return
         caller, has_gradients = sys._getframe(2), self._torch.is_grad_enabled()
         key = id(caller.f_code), caller.f_lasti, has_gradients
+        if _environment_calls() != self._stepped_before:
+            self._acting.on_call(key, args, kwargs)
+            if self._has_optimizer:  # the environment's hooks say all the rest
+                if self._acting.is_done:
+                    self._lift()
+                return
         self._calls, self._between = self._calls + 1, self._between + 1
         if site := self._sites.get(key) or self._add_site(key, caller, args, kwargs):
             calls = site.record.calls = site.record.calls + 1
             if calls <= _ALWAYS_MEASURED or not calls % _MEASURED_EVERY:
-                site.measure(_input_of(args, kwargs))
+                site.measure(input_of(args, kwargs))
         if not self._passes:
             if self._calls >= self._write_at:
                 self._write(0)
@@ -151,13 +154,13 @@ class ModelWatch:
     def _add_site(
         self, key: tuple[int, int, bool], caller: FrameType, args: tuple[Any, ...], kwargs: Any
     ) -> _Site | None:
-        torch, tensor = self._torch, _input_of(args, kwargs)
+        torch, tensor = self._torch, input_of(args, kwargs)
         if len(self._sites) >= _MAX_SITES or torch._C._current_graph_task_id() != -1:
             return None
         with torch._C.DisableTorchFunction():
             is_batch = tensor is not None and not torch.Tensor.requires_grad.__get__(tensor)
         record = CallSite(_callers(caller), key[2], is_batch)
-        site = self._sites[key] = _Site(record, _is_time_major(args[0]))
+        site = self._sites[key] = _Site(record, takes_time_first(args[0]))
         return site
 
     @faults.guarded("watching the model's calls")
@@ -211,12 +214,6 @@ def _environment_calls() -> int:
     return core.get_environment_counts()[0]
 
 
-def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-    """None while a model is traced or exported, where asking for a size would change the graph."""
-    torch, tensor = sys.modules["torch"], first_tensor((args[1:], kwargs), depth=4)
-    return tensor if type(tensor) is torch.Tensor and not torch._C._is_tracing() else None
-
-
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
@@ -229,14 +226,3 @@ def _callers(innermost: FrameType) -> list[tuple[str, int]]:
     for frame in own:
         note_flow(frame.f_code, frame.f_globals)
     return [(storable(frame.f_code.co_filename), frame.f_lineno or 0) for frame in reversed(own)]
-
-
-def _is_time_major(model: object) -> bool:
-    """Whether any layer takes time as its first dimension, which then may not count samples."""
-    modules = [model]
-    for module in modules:  # which grows meanwhile
-        if (attributes := stored(module)).get("batch_first") is False:
-            return True
-        if len(modules) < _MAX_MODULES:
-            modules += attributes.get("_modules", {}).values()
-    return False

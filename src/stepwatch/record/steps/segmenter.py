@@ -80,6 +80,7 @@ class Segmenter:
         self._gap_at_gc_ns: float | None = None
         self._gap_samples: list[Sample] = []
         self._may_serve = lead  # until there is a fetch or training, calls of the model are steps
+        self._has_optimizer = False
         self._modules: set[int] = set()  # that the request in progress has called
         self._request_gap = FORWARD  # the phase of the time until the next one
         self._by_backward = False
@@ -388,6 +389,7 @@ class Segmenter:
         self._settle(ROLLOUT)
         self._segment.flags |= RowFlag.ROLLED_OUT
         self._request_gap = ROLLOUT
+        self._may_serve &= not self._has_optimizer  # the model's calls are a first rollout
 
     def _begin_reset(self, _: int) -> None:
         if not self._segment.flags & RowFlag.LEAD:  # where it is part of set-up
@@ -532,6 +534,7 @@ class Segmenter:
             self._may_serve = True
 
     def _note_setup(self, _: int) -> None:
+        self._has_optimizer = True
         if self._has_trained:
             self._new_optimizer = True
         elif not self._restart_lead():

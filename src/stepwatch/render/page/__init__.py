@@ -105,7 +105,7 @@ def _environment_figures(environment: Environment) -> Iterator[Figure]:
     if rate := environment_rate(environment):
         yield "Environment steps/s", rate, ", ".join(environment_extent(environment))
     if environment.fill_s:
-        yield "Buffer fill", duration(environment.fill_s), "until the first update"
+        yield "Lead-in", duration(environment.fill_s), "until the first update"
 
 
 def _generation_figures(generation: Generation) -> Iterator[Figure]:

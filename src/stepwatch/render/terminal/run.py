@@ -156,7 +156,7 @@ def _environment(environment: Environment | None, layout: Layout) -> Iterator[Te
         yield from layout.labelled("Environment", text)
     if environment.fill_s:
         text = f"{duration(environment.fill_s)} of the loop, until the first update"
-        yield from layout.labelled("Buffer fill", text)
+        yield from layout.labelled("Lead-in", text)
 
 
 def _generation(generation: Generation | None, layout: Layout) -> Iterator[Text]:
