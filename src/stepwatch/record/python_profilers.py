@@ -9,6 +9,7 @@ from stepwatch.record.sampling.sampler import StackSampler
 from stepwatch.record.sampling.samples import Sample
 from stepwatch.record.spans.profile_files import CallCounts
 from stepwatch.record.spans.span import profile_functions
+from stepwatch.record.steps.counting import counts
 
 if TYPE_CHECKING:
     from stepwatch.record.spans.function_profiles import FunctionProfiles
@@ -64,7 +65,7 @@ class PythonProfilers:
         if not self._sampler:
             return []
         try:
-            return self._sampler.take(only_trains=only_trains)
+            return self._sampler.take(only_trains=only_trains, backwards=counts().backwards)
         except Exception as error:
             self._sampler.stop()
             faults.report("stack sampling", error)

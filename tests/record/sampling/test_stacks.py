@@ -75,7 +75,14 @@ def test_a_full_table_keeps_the_frames_that_it_knows(monkeypatch):
 
 
 def simulate_sampling(
-    cost_ns, seconds, fixed_hz=None, one_off_ns=0, forks_per_s=0, is_worker=False, seen=None
+    cost_ns,
+    seconds,
+    fixed_hz=None,
+    one_off_ns=0,
+    forks_per_s=0,
+    is_worker=False,
+    seen=None,
+    trains=False,
 ):
     now_s, taken, cpu_ns, rates = 0.0, 0, 0, []
     rate = SampleRate(is_worker, lambda: now_s)
@@ -89,7 +96,7 @@ def simulate_sampling(
             rate.count_fork()
         if seen:
             seen_samples, only_trains = seen(now_s)
-            rate.judge_need(seen_samples, only_trains=only_trains)
+            rate.judge_need(seen_samples, only_trains=only_trains, is_training=trains)
         rate.adjust(taken, cpu_ns, one_off_ns * (now_s == 1))
     return rates, cpu_ns / 1e9 / seconds
 
@@ -127,6 +134,7 @@ WAITING = second_of({DATA: 1}, {DATA: 1}) * 4
         (second_of(USUAL) + second_of({None: 1}, None, NO_THREAD), 125),
         (second_of(USUAL) + second_of({DATA: 1}, {DATA: 1}, thread=1), 125),
         (second_of(USUAL) + second_of({VALIDATION: 1}, {VALIDATION: 1}), 125),
+        (second_of(USUAL) + second_of({None: 1}), 62.5),  # a step that has not ended
         (WAITING, 125),
         (WAITING + second_of(USUAL)[:10], 125),
     ],
@@ -153,6 +161,13 @@ def test_a_long_set_up_does_not_set_the_loops_rate():
         10_000, 20, seen=lambda now_s: (WAITING if now_s < 5 else second_of(USUAL), True)
     )
     assert [rates[4], rates[5]] == pytest.approx([125, 62.5], rel=0.01)
+
+
+@pytest.mark.parametrize(("at_one_place", "hz"), [(1, 125 / 3), (0, 125)])
+def test_a_loop_whose_passes_no_sample_hits_is_judged_too(at_one_place, hz):
+    samples = second_of({DATA: 1}, {DATA: at_one_place})
+    rates, _ = simulate_sampling(10_000, 20, seen=lambda _: (samples, True), trains=True)
+    assert [rates[0], rates[19]] == pytest.approx([125, hz], rel=0.01)
 
 
 def test_samples_as_dear_as_on_a_slow_virtual_machine_keep_the_first_rate():
@@ -183,7 +198,9 @@ def test_a_real_evaluation_is_not_taken_for_training_alone(tmp_path, monkeypatch
     import torch
 
     told = []
-    monkeypatch.setattr(SampleRate, "judge_need", lambda *_, only_trains: told.append(only_trains))
+    monkeypatch.setattr(
+        SampleRate, "judge_need", lambda *_, only_trains, **__: told.append(only_trains)
+    )
     model, loader = torch.nn.Linear(2, 1), torch.utils.data.DataLoader([torch.ones(2)] * 4)
 
     def only_trains():
@@ -199,3 +216,19 @@ def test_a_real_evaluation_is_not_taken_for_training_alone(tmp_path, monkeypatch
         with torch.no_grad():
             model(next(iter(loader)))
             assert not only_trains()
+
+
+def test_the_rate_is_told_of_real_backward_passes(tmp_path, monkeypatch):
+    import torch
+
+    told = []
+    monkeypatch.setattr(
+        SampleRate, "judge_need", lambda *_, is_training, **__: told.append(is_training)
+    )
+    with stepwatch.profile(tmp_path, quiet=True):
+        for _ in range(4):
+            torch.ones(1, requires_grad=True).backward()
+            session.write_now()
+        for _ in range(2):
+            session.write_now()
+        assert any(told) and not told[-1]

@@ -38,7 +38,7 @@ class SampleRate:
         self._sampler_cpu_ns = self._moments = self._processing_ns = 0
         # The lower of two counts, so that a one-off cost does not pass for that of each sample.
         self._costs_ns = deque[float]([_USUAL_NS], maxlen=2)
-        self._recent = deque[Sample](maxlen=_RECENT)
+        self._recent = deque[tuple[Sample, bool]](maxlen=_RECENT)  # and whether it shows training
         self._need: float | None = None  # as a share of the full rate
 
     def fix(self, hz: float | None) -> None:
@@ -55,19 +55,19 @@ class SampleRate:
         """Charge a fork to the credit, so that a loop that keeps forking is sampled less."""
         self._credit_ns -= _FORK_NS
 
-    def judge_need(self, samples: list[Sample], *, only_trains: bool) -> None:
+    def judge_need(self, samples: list[Sample], *, only_trains: bool, is_training: bool) -> None:
         """Work out what share of the full rate the loop needs.
 
+        `is_training` says that backward passes ran before and among the samples, hit or not.
         The greatest need so far holds, since a loop may go back to what it did earlier.
         """
         if not only_trains:
             self._need = 1.0
         elif samples and self._need != 1 and self._adjusted_s - self._started_s <= self._young_s:
-            self._recent += (
-                x for x in samples if x.thread != NO_THREAD or not x.state & State.BLOCKED
-            )
+            busy = [x for x in samples if x.thread != NO_THREAD or not x.state & State.BLOCKED]
+            self._recent += ((x, is_training or x.phase in _TRAINING) for x in busy)
             # Set-up and the wait for a first batch say nothing about the loop.
-            in_loop = list(itertools.dropwhile(lambda x: x.phase not in _TRAINING, self._recent))
+            in_loop = [x for x, _ in itertools.dropwhile(lambda x: not x[1], self._recent)]
             if len(in_loop) >= _MIN_IN_LOOP:
                 self._need = min(max(_need_of(in_loop), self._need or _LEAST_NEED), 1.0)
             elif self._need:
@@ -103,8 +103,11 @@ def _need_of(samples: list[Sample]) -> float:
     variance that goes with w q (1 - q). No part is nearer a half than a place that holds more.
     """
     phases: dict[int | None, dict[int, float]] = {}
+    thread = next((x.thread for x in samples if x.phase is not None), None)
     for each in samples:
-        is_timed = each.thread == samples[0].thread and each.phase != VALIDATION
+        if each.thread == thread and each.phase is None:
+            continue  # its step is still going on, so it counts next time
+        is_timed = each.thread == thread and each.phase != VALIDATION
         places = phases.setdefault(each.phase if is_timed else None, {})
         places[each.stack] = places.get(each.stack, 0.0) + each.weight_ns
     # Other threads' work, and validation, which the report may join to other phases.

@@ -32,6 +32,7 @@ class StackSampler:
         self._names: dict[int, str] = {}  # a thread may have ended when its samples are read
         self._not_autograd: set[int] = set()
         self._previous: list[Sample] = []  # which have been given their phases since
+        self._backwards, self._is_training = 0, False  # as of those samples
         self._turn = 0  # a thread ends once this is no longer its own
         if isinstance(self._source, GilSource):
             add_note(
@@ -71,7 +72,7 @@ class StackSampler:
 
     # The rest runs on the collector's thread.
 
-    def take(self, *, only_trains: bool = False) -> list[Sample]:
+    def take(self, *, only_trains: bool = False, backwards: int = 0) -> list[Sample]:
         """The samples since the last call. The rate is adjusted by what they show and cost."""
         started_ns, table, current = time.thread_time_ns(), self.table, self._watch()
         names, self._names = self._names | current, current
@@ -95,8 +96,11 @@ class StackSampler:
                 "The sampler often had to wait for a core, which favours functions that block "
                 "over those that compute."
             )
-        self._rate.judge_need(self._previous, only_trains=only_trains)
-        self._previous = samples
+        self._rate.judge_need(
+            self._previous, only_trains=only_trains, is_training=self._is_training
+        )
+        self._previous, self._is_training = samples, 0 < self._backwards < backwards
+        self._backwards = backwards
         self._rate.adjust(batch.moments, batch.cpu_ns, time.thread_time_ns() - started_ns)
         self._source.set_period(self._rate.period_ns)
         return samples
