@@ -195,8 +195,7 @@ def test_a_rate_that_was_asked_for_stays():
 
 
 def test_a_real_evaluation_is_not_taken_for_training_alone(tmp_path, monkeypatch):
-    import torch
-
+    torch = pytest.importorskip("torch")
     told = []
     monkeypatch.setattr(
         SampleRate, "judge_need", lambda *_, only_trains, **__: told.append(only_trains)
@@ -219,8 +218,7 @@ def test_a_real_evaluation_is_not_taken_for_training_alone(tmp_path, monkeypatch
 
 
 def test_the_rate_is_told_of_real_backward_passes(tmp_path, monkeypatch):
-    import torch
-
+    torch = pytest.importorskip("torch")
     told = []
     monkeypatch.setattr(
         SampleRate, "judge_need", lambda *_, is_training, **__: told.append(is_training)
