@@ -73,6 +73,42 @@ def test_a_store_into_a_buffer_writes_it():
     assert carried_lines(source, 3) == [4]
 
 
+def test_loops_and_conditions_are_the_same_on_every_python():
+    source = """
+        def f(model, world):
+            for state in world:
+                with model:
+                    action = model(state)
+            loss = model(action)
+            for state in world:
+                try:
+                    action = model(state)
+                except KeyError:
+                    action = None
+            loss = model(action)
+            while loss:
+                loss = model(loss)
+                if loss is None:
+                    break
+                world.count += 1
+                world[loss] += 1
+            for state in world:
+                action = model(state)
+                if action:
+                    state = world.reset()
+            return loss
+    """
+    flow = FunctionFlow(flow_in(source))
+    writing = {at: x for at, x in enumerate(flow.statements) if x.writes}
+    loops = {
+        x.line: [flow.statements[body.start].line for body in flow.loops_around(at)]
+        for at, x in writing.items()
+    }
+    lines_in = {2: (2, 4), 6: (6, 8, 10), 12: (13, 16, 17), 18: (18, 19, 21)}
+    assert loops == {5: [], 11: []} | {x: [head] for head in lines_in for x in lines_in[head]}
+    assert [x.line for x in writing.values() if x.is_conditional] == [10, 21]
+
+
 names = st.sampled_from("abcd")
 
 

@@ -21,6 +21,7 @@ _LOCAL = ("FAST", "NAME")  # the kinds of variable that a function's next call d
 _VARIABLES = (*_LOCAL, "GLOBAL", "DEREF", "CLOSURE")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _TARGET_DEPTH = {"STORE_ATTR": 1, "STORE_SUBSCR": 2, "STORE_SLICE": 3}  # on the stack
+_ROTATIONS = {"ROT_TWO": 2, "ROT_THREE": 3}
 _ENDINGS = ("STORE_", "POP_", "JUMP", "RETURN", "RERAISE", "NOT_TAKEN")
 _NO_DATA = (ModuleType, FunctionType, BuiltinFunctionType, type)
 _READING = frozenset({"item", "tolist", "numpy", "int", "float"})
@@ -86,6 +87,8 @@ class _Reader:
             draft.lines.add(line)
         elif name == "SWAP" and value <= len(self._slots):  # as in `totals[key] += 1`
             self._slots[-1], self._slots[-value] = self._slots[-value], self._slots[-1]
+        elif name in _ROTATIONS and self._slots:  # which Python 3.10 has for that
+            self._slots.insert(1 - _ROTATIONS[name], self._slots.pop())
         elif name in _TARGET_DEPTH:
             draft.writes += (target := self._slots[-_TARGET_DEPTH[name] :][:1])
             if any(self._numbers.get(each) in target for each in self._parameters):
@@ -124,6 +127,7 @@ def flow_of(code: CodeType, names: dict[str, Any]) -> tuple[list[Statement], lis
     }
     reader, line, is_in_handler = _Reader(code, names), code.co_firstlineno, False
     loop_ends: dict[int, int] = {}
+    handler_lines: dict[int, int] = {}  # the last of each, by where it goes on
     skips: list[tuple[int, int]] = []
     for count, instruction in enumerate(dis.get_instructions(code)):
         if not count % 16:
@@ -136,14 +140,18 @@ def flow_of(code: CodeType, names: dict[str, Any]) -> tuple[list[Statement], lis
         if instruction.argval > at:
             skips.append((at, instruction.argval))
         # From Python 3.12, handlers lie at the end and jump back to where they were written.
-        elif not is_in_handler or instruction.argval in loop_ends or sys.version_info < (3, 12):
+        elif not is_in_handler or sys.version_info < (3, 12):
+            if instruction.argval in loop_ends:  # that one was a `continue`, or an `if` at the end
+                skips.append((loop_ends[instruction.argval], at))
             loop_ends[instruction.argval] = at
+        else:
+            handler_lines[instruction.argval] = line
 
     def is_conditional(offset: int) -> bool:
-        since = max(
-            (start for start, end in loop_ends.items() if start <= offset <= end), default=0
-        )
-        return any(since <= start < offset < end for start, end in skips)
+        around = (each for each in loop_ends.items() if each[0] <= offset <= each[1])
+        first, last = max(around, default=(0, len(code.co_code)))
+        # After a jump out of the loop there is no further turn that could lack the statement.
+        return any(first <= start < offset < end <= last for start, end in skips)
 
     statements = [
         Statement(
@@ -159,7 +167,9 @@ def flow_of(code: CodeType, names: dict[str, Any]) -> tuple[list[Statement], lis
         for each in reader.drafts
         if each.lines
     ]
+    statements.sort(key=lambda each: each.line)  # which puts handlers back where they were written
     lines = (
-        [line_at.get(x) or 0 for x in range(start, end + 1, 2)] for start, end in loop_ends.items()
+        [line_at.get(x) or 0 for x in range(start, end + 1, 2)] + [handler_lines.get(start, 0)]
+        for start, end in loop_ends.items()
     )
     return statements, sorted({(min(filter(None, x)), max(x)) for x in lines if any(x)})
