@@ -26,7 +26,7 @@ typedef struct {
 /* The collector swaps it for an empty one. */
 typedef struct {
     size_t length;
-    int hint_count;
+    int hint_count, is_full;
     Frame hints[MAX_HINTS]; /* one for each code, by its hash */
     _Alignas(Entry) char entries[LOG_BYTES];
 } Log;
@@ -147,7 +147,7 @@ static void add_hint(Log *log, const Frame *frame)
 static Entry *add_entry(Log *log, const Entry *head, const Walk *walk)
 {
     size_t size = sizeof *head + 2 * walk->depth * sizeof *head->words;
-    if (log->length + size > LOG_BYTES)
+    if ((log->is_full |= log->length + size > LOG_BYTES))
         return NULL;
     Entry *entry = (Entry *)(log->entries + log->length);
     log->length += size;
@@ -224,7 +224,8 @@ static void sample_thread(Sampler *sampler, Desk *desk, ThreadState *state, Watc
         Walk *walk = &desk->walk;
         if (!walk_frames(&sampler->layout, &desk->memory, state, watched->root, walk) ||
             !walk->depth) {
-            watched->last = NULL; /* it is no longer there */
+            if (!sampler->log->is_full) /* or no later sample could be added to anything */
+                watched->last = NULL; /* it is no longer there */
             return;
         }
         watched->root = walk->root ? walk->root : watched->root;
@@ -441,7 +442,7 @@ static PyObject *sampler_take(PyObject *self, PyObject *Py_UNUSED(unused))
 
     int was_enabled = PyGC_Disable(); /* a finalizer could let another thread in here */
     PyObject *hints = hints_of(full), *entries = hints ? entries_of(full) : NULL;
-    full->length = 0;
+    full->length = full->is_full = 0;
     PyObject *all = entries ? Py_BuildValue("OOllL", entries, hints, taken, late, cpu_ns) : NULL;
     Py_XDECREF(hints);
     Py_XDECREF(entries);
