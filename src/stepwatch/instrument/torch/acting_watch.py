@@ -1,7 +1,6 @@
 """Counts the model's calls for the first steps of a known environment, and what each is given."""
 
 from collections import Counter
-from statistics import median_low
 from typing import Any
 
 from stepwatch.instrument.torch.model_inputs import input_of, samples_in, shape_of, takes_time_first
@@ -43,7 +42,8 @@ class ActingWatch:
             self._turns.append((*self._latest, environment_calls, steps))
         self._calls.clear()
         if len(self._turns) == _TURNS:
-            facts.add(ActingCalls(core.now_ns(), *map(median_low, zip(*self._turns, strict=True))))
+            medians = (sorted(each)[_TURNS // 2] for each in zip(*self._turns, strict=True))
+            facts.add(ActingCalls(core.now_ns(), *medians))
             self._left = 0
 
 
