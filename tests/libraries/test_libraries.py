@@ -58,9 +58,35 @@ def test_stable_baselines_on_one_environment(profiled, script):
     rate = run.counts["env_steps"] / run.truth["loop_s"]
     assert report.environment.steps_per_s == approx(rate, rel=POINTS)
     assert len(report.trainings) == 1
-    acting = run.finds("rollout", maybe=["environment"])["rollout"]
+    found = run.finds("rollout", maybe=["environment", "input"])
+    if "input" in found:  # DQN's draws from its buffer are near a tenth of the loop
+        assert found["input"].saving_share == approx(run.true_share("replay"), abs=POINTS)
+    acting = found["rollout"]
     assert "several environments" in acting.advice
     assert not any(each.changes_results for each in acting.actions)
+
+
+WIDE_DQN = """
+import gymnasium as gym, numpy as np, torch
+from stable_baselines3 import DQN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+torch.set_num_threads(1)
+class Corner(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 4)
+    def forward(self, seen):
+        return seen[:, :4]
+space = gym.spaces.Box(-9, 9, (20_000,))
+wide = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x.repeat(5000), space)
+policy = {"features_extractor_class": Corner}
+DQN("MlpPolicy", wide, buffer_size=500, batch_size=128, policy_kwargs=policy).learn(900)
+"""
+
+
+def test_a_librarys_own_buffer_is_not_told_to_become_arrays(workspace):
+    workspace.run("--quiet", workspace.write(WIDE_DQN))
+    finding = workspace.report().findings[0]
+    assert finding.kind == "input" and "the library's buffer" in finding.advice
 
 
 def test_stable_baselines_evaluation_episodes_are_validation(profiled):

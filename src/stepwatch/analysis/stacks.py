@@ -87,6 +87,11 @@ class Stack:
         last = max((at for at, x in enumerate(self.frames) if x.counts_as_own), default=-1)
         return self.frames[last + 1 :]
 
+    @property
+    def is_in_library_loop(self) -> bool:
+        """Whether the library that runs the loop is at work, and has called none of the user's."""
+        return bool(self.own) and self.own[-1].runs_loop
+
     @cached_property
     def outside_model(self) -> "Stack":
         """The stack down to where a module is first called."""

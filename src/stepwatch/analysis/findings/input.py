@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stepwatch.analysis.findings._advice import Advice, Suggestion, edit, larger_batches, option
+from stepwatch.analysis.findings._advice import (
+    Advice,
+    Suggestion,
+    edit,
+    larger_batches,
+    manual,
+    option,
+)
 from stepwatch.analysis.findings._kind import Cause, Check, Kind, TimeBudget
 from stepwatch.analysis.run.batch_source import BatchSource, BatchWait
 from stepwatch.analysis.run.culprit import where_of
@@ -50,6 +57,7 @@ class InputEvidence(NamedTuple):
     steps: int = 0
     is_in_few_steps: bool = False
     is_from_rollouts: bool = False
+    is_in_library_loop: bool = False
     phase_s: float = 0.0  # as the table of phases gives it
     rest_s: tuple[tuple[str, float], ...] = ()  # the known parts of that which are no saving
     options: TrainerOptions = TrainerOptions()
@@ -137,6 +145,10 @@ def _advice(wait: InputEvidence, budget: TimeBudget) -> Advice:
     if wait.is_from_rollouts:  # which workers would see only as they were at the start
         if source.part == "thread" or (source.blocked_share or 0) > MOSTLY_BLOCKED:
             return [edit("Give the actors processes of their own, or make their steps cheaper.")]
+        if wait.is_in_library_loop:
+            return [
+                manual("That is the library's buffer. See if it can store or draw more cheaply.")
+            ]
         return [edit("Keep the experience in arrays that are made once, and index those.")]
     if plan := best_plan(pipeline):
         return _with_more_workers(pipeline, plan, names, share(pipeline.step_s - plan.step_s))
@@ -216,7 +228,7 @@ def _cores(pipeline: Pipeline) -> str:
 
 def _in_loop(ledger: Ledger) -> Iterator[Cause]:
     wait = BatchWait(ledger)
-    source, pipeline = wait.source, wait.pipeline()
+    source, pipeline, samples = wait.source, wait.pipeline(), ledger.samples
     evidence = InputEvidence(
         waited_s=wait.waited_s,
         saving_s=source.saving_s,
@@ -227,6 +239,9 @@ def _in_loop(ledger: Ledger) -> Iterator[Cause]:
         pipeline=pipeline,
         steps=ledger.steps,
         is_from_rollouts=ledger.loop.trains and bool(environment_of([ledger.data.source])),
+        is_in_library_loop=samples.is_mostly(
+            wait.feeding, samples.where(lambda x: x.is_in_library_loop)
+        ),
         is_in_few_steps=wait.is_in_few_steps,
         phase_s=float(ledger.data.paced_s[DATA]),
         rest_s=(

@@ -61,7 +61,7 @@ def _take_the_bookkeeping(ledger: Ledger) -> float:
     samples = ledger.samples
     acting = samples.seconds_by(lambda stack: stack, samples.in_phases(ROLLOUT))
     loops = {frame.function for stack in acting for frame in stack.outside_model.own}
-    in_library = samples.where(lambda x: x.own and x.own[-1].runs_loop)
+    in_library = samples.where(lambda stack: stack.is_in_library_loop)
     in_loop = samples.where(lambda x: x.own and x.own[-1].function in loops)
     return ledger.take(samples.in_phases(OTHER) & (in_library | (in_loop & ~ledger.activity.plain)))
 

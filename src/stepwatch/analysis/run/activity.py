@@ -223,8 +223,12 @@ class Activity:
                     return -1
             return 0
 
+        # What a module does makes no batch, be it only to switch modes.
+        in_a_module = samples.where(
+            lambda x: x.in_model or any(y.is_torch("nn/modules/module.py") for y in x.frames)
+        )
         return (
-            forward & samples.where(lambda stack: side(stack) < 0 and not stack.in_model),
+            forward & samples.where(lambda stack: side(stack) < 0) & ~in_a_module,
             forward & samples.where(lambda stack: side(stack) > 0),
         )
 
