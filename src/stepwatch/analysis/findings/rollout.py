@@ -59,8 +59,7 @@ def detect(ledger: Ledger) -> Iterator[Cause]:
 def _take_the_bookkeeping(ledger: Ledger) -> float:
     """Storing transitions is part of the algorithm, and no host code to run less often."""
     samples = ledger.samples
-    acting = samples.seconds_by(lambda stack: stack, samples.in_phases(ROLLOUT))
-    loops = {frame.function for stack in acting for frame in stack.outside_model.own}
+    loops = samples.functions(samples.in_phases(ROLLOUT))
     in_library = samples.where(lambda stack: stack.is_in_library_loop)
     in_loop = samples.where(lambda x: x.own and x.own[-1].function in loops)
     return ledger.take(samples.in_phases(OTHER) & (in_library | (in_loop & ~ledger.activity.plain)))

@@ -23,6 +23,7 @@ Indices = NDArray[np.intp]
 _Key = TypeVar("_Key", bound=Hashable)
 
 MAX_SPANS = 64  # the largest are looked at, since a script may make a name for each step
+_STRAY = 0.05  # with less of both its own samples and a phase's, a function only ran beside that
 _DEVIATIONS = 2.0  # which chance exceeds, in one direction, once in 44 times
 
 
@@ -104,9 +105,14 @@ class Samples:
         )
 
     def functions(self, mask: Mask) -> set[Function]:
-        """All that are on the masked samples' stacks."""
-        stacks = (self.stacks[index] for index in np.unique(self.stack[mask]).tolist())
-        return {frame.function for stack in stacks for frame in stack.frames}
+        """All that are on the masked samples' stacks, but for a few read in mid-change."""
+
+        def on(stack: Stack) -> Iterable[Function]:
+            return (frame.function for frame in stack.frames)
+
+        masked, in_all = int(mask.sum()), self.count_by(on, np.ones(len(self), bool))
+        counts = self.count_by(on, mask).items()
+        return {each for each, count in counts if count >= _STRAY * min(masked, in_all[each])}
 
     def count_by(self, keys: Callable[[Stack], Iterable[_Key]], mask: Mask) -> Counter[_Key]:
         """How many samples have each key, which is what says how sure a share is."""
