@@ -373,6 +373,27 @@ def test_set_up_is_repeated_only_if_it_was_seen_to_be(recorded, trainings, prepa
     assert [f"ran {len(prepared)} times" in x for x in found] == [True] * (len(prepared) > 1)
 
 
+def test_the_loop_over_minibatches_beside_a_rollout_does_not_make_it_an_evaluation(recorded):
+    environment = pytest.importorskip("gymnasium").make("Pendulum-v1").unwrapped
+    (model, optimizer), seen = network(), torch.ones(8)
+    environment.reset(seed=0)
+    seconds.clear()
+    with recorded(sample_rate=1000) as profiler:
+        for _ in range(10):
+            for _ in range(300):
+                with torch.no_grad(), part("rollout"):
+                    push = model(seen).numpy()
+                environment.step(push[:1])
+            for _ in range(30):
+                model(seen).sum().backward()
+                spin(20000)  # as clipping does, so that most steps have a sample here
+                optimizer.step()
+    report = profiler.report()
+    assert report.phases["validation"].share < 0.01
+    true_share = seconds["rollout"] / report.loop_s
+    assert report.phases["rollout"].share == pytest.approx(true_share, abs=0.08)
+
+
 def test_acting_inside_a_trainers_step(recorded, tmp_path):
     gym, lightning = pytest.importorskip("gymnasium"), pytest.importorskip("lightning")
     environment = gym.make("Pendulum-v1").unwrapped

@@ -12,6 +12,7 @@ from stepwatch.analysis.run.samples import Samples
 from stepwatch.store.rows import ENVIRONMENT, ROLLOUT
 
 _KEEP_NOTHING = ("", "print", "train", "eval")  # as the last call of a statement
+_COLLECTS = 0.1  # of a loop's samples, which those that were read in mid-change do not reach
 _RARE = 2  # times the median step, for a step with generation to be no usual one
 _FAR_OFTENER = 3  # times, for rollouts to feed training though another loop ran before them too
 _LEAST_SAMPLES, _LONG = 3, 1.5  # in all and in a step, for a loop to be a whole evaluation
@@ -25,13 +26,15 @@ def evaluations(
     statements: Statements,
 ) -> list[Mask]:
     """The samples of each rollout that only evaluates."""
+    # The function that acts may have other loops too, as over minibatches or for advantages.
+    rollouts = {x: own for x, own in rollouts.items() if collecting[own].mean() >= _COLLECTS}
 
     def evaluates(rollout: Rollout, own: Mask) -> bool:
         if _is_only_shown(samples, own, statements):
             return True
         if not rollout.has_environment:
             return _training_does_without(samples, loop, own, own)
-        others = [mask for x, mask in rollouts.items() if x.has_environment and x != rollout]
+        others = [y & collecting for x, y in rollouts.items() if x.has_environment and x != rollout]
         return _episodes_evaluate(samples, loop, own, others, own | collecting)
 
     verdicts = {rollout: evaluates(rollout, own) for rollout, own in rollouts.items()}
