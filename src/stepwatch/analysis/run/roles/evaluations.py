@@ -74,6 +74,8 @@ def _training_does_without(samples: Samples, loop: Loop, own: Mask, collecting: 
         return False
     (first_ns, last_ns), times_ns = _updates_ns(loop), samples.time_ns[own]
     is_early = (samples.time_ns[collecting] < first_ns).any() or loop.step_phase_ns[0, ROLLOUT] > 0
+    # With an optimizer from before the recording, a hooked first rollout lies in no step.
+    is_early |= loop.phase_s[ENVIRONMENT] > 0 and loop.start_ns < loop.step_start_ns[0]
     if loop.is_validating(times_ns).mean() > 0.5:  # on batches that are not trained on
         return bool(not is_early or times_ns.max() > last_ns)
     step_ns = loop.step_phase_ns.sum(axis=1)
