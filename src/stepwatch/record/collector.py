@@ -245,11 +245,15 @@ class Collector:
 
     def _collect(self) -> None:
         with self._stopping_on_error():
-            # First, so that no event before a sample is still to come.
+            # Events are drained just after the samples are taken, and before those are read. A
+            # sample that came apart from the events around it would get another moment's phase.
             core.make_way()
-            samples = self._profilers.take_samples(only_trains=self._only_trains_on_the_cpu())
+            drain = functools.cache(core.drain_events)
+            samples = self._profilers.take_samples(
+                drain, only_trains=self._only_trains_on_the_cpu()
+            )
             core.make_way()
-            events, lost = core.drain_events()
+            events, lost = drain()
             if lost:
                 self._notes.append("Events came too fast to keep, so some steps are missing.")
             spans = [SpanTotals(storable(row[0]), *row[1:]) for row in core.drain_spans()]

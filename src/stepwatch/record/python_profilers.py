@@ -61,11 +61,13 @@ class PythonProfilers:
         if self._sampler:
             self._sampler.count_fork()
 
-    def take_samples(self, *, only_trains: bool) -> list[Sample]:
+    def take_samples(self, on_taken: Callable[[], object], *, only_trains: bool) -> list[Sample]:
         if not self._sampler:
             return []
         try:
-            return self._sampler.take(only_trains=only_trains, backwards=counts().backwards)
+            return self._sampler.take(
+                on_taken, only_trains=only_trains, backwards=counts().backwards
+            )
         except Exception as error:
             self._sampler.stop()
             faults.report("stack sampling", error)

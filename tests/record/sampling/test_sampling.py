@@ -14,7 +14,9 @@ from harness import TINY_MODEL, notes_of
 
 import stepwatch
 from stepwatch.analysis.stacks import StackTree
+from stepwatch.record.sampling.sample_rate import SampleRate
 from stepwatch.store.reader import read_run
+from stepwatch.store.rows import PHASES
 
 pytestmark = pytest.mark.slow
 
@@ -307,3 +309,37 @@ def test_a_fault_in_the_sampler_stops_only_sampling(recorded, monkeypatch, capfd
 def test_a_bad_rate_is_refused_before_training(workspace, rate):
     done = workspace.run("--sample-rate", rate, workspace.write("print('ran')"), exit_code=2)
     assert "rate" in done.stderr and not done.stdout and not workspace.out.exists()
+
+
+def test_samples_keep_their_phase_while_the_collector_reads_earlier_ones(tmp_path, monkeypatch):
+    reading, has_moved_on, judge = threading.Event(), threading.Event(), SampleRate.judge_need
+
+    def slowly(*args, **kwargs):
+        reading.set()
+        has_moved_on.wait(30)
+        judge(*args, **kwargs)
+
+    def in_the_backward_pass(_):
+        time.sleep(0.2)
+
+    monkeypatch.setattr(SampleRate, "judge_need", slowly)
+    has_moved_on.set()
+    with stepwatch.profile(tmp_path, quiet=True, sample_rate=500):
+        for is_watched in (False, True, False):
+            loss = torch.ones(1, requires_grad=True).sum()
+            if is_watched:
+                loss.register_hook(in_the_backward_pass)
+                reading.clear()
+                has_moved_on.clear()
+                assert reading.wait(30)
+            loss.backward()
+            has_moved_on.set()
+            time.sleep(0.05)
+    (process,) = read_run(tmp_path).processes
+    tree = StackTree(process.stacks)
+    phases = Counter(
+        PHASES[each["phase"]]
+        for each in process.samples
+        if any(x.function.name == "in_the_backward_pass" for x in tree.stack(each["stack"]).frames)
+    )
+    assert phases["backward"] > 0.9 * phases.total() > 0

@@ -72,11 +72,18 @@ class StackSampler:
 
     # The rest runs on the collector's thread.
 
-    def take(self, *, only_trains: bool = False, backwards: int = 0) -> list[Sample]:
+    def take(
+        self,
+        on_taken: Callable[[], object] = lambda: None,
+        *,
+        only_trains: bool = False,
+        backwards: int = 0,
+    ) -> list[Sample]:
         """The samples since the last call. The rate is adjusted by what they show and cost."""
         started_ns, table, current = time.thread_time_ns(), self.table, self._watch()
         names, self._names = self._names | current, current
         with self._source.take() as batch, table.reading(batch.codes):
+            on_taken()
             core.make_way()
             raw, idents = batch.samples, {each[2] for each in batch.samples}
             if idents - names.keys() - core.own_threads:
