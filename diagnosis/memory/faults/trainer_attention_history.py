@@ -54,8 +54,8 @@ class Trainer:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    tokens = torch.randint(1000, (1200, 96))
+    tokens = torch.randint(1000, (1080, 96))
     loader = DataLoader(TensorDataset(tokens, tokens[:, 0] % 5), batch_size=12, shuffle=True)
     trainer = Trainer(Classifier(), loader)
-    trainer.fit(epochs=3)
+    trainer.fit(epochs=4)
     print("loss", trainer.history["train"]["loss"][trainer.global_step - 1])
