@@ -1,4 +1,4 @@
-"""`stepwatch report`, and its half for run folders. `trace_report.py` has that for traces."""
+"""`stepwatch report`, and its part for run folders. Traces and snapshots each have a file."""
 
 import sys
 from pathlib import Path
@@ -45,22 +45,40 @@ def report(
 
     Several run folders are those of one job's nodes.
     Traces may be given as files, folders, patterns or URLs.
+    A torch.cuda.memory snapshot (a .pickle file) gives its peak and fragmentation.
     """
     if html is not None:
         check_output(html)
     if html == STDOUT and use_json:
         raise InputError("--json and --html - would both print to stdout. Give --html a file")
-    options = use_json, html, by or "name", sort_by, rows
     if folders := run_folders(paths, stage):
-        text = _report_on_run(folders, paths[0], stage, *options)
+        text = _report_on_run(folders, paths[0], stage, use_json, html, by or "name", sort_by, rows)
     else:
-        from stepwatch.cli.trace_report import report_on_traces  # a run needs no trace reader
-
-        text = report_on_traces(paths, *options)
+        text = _report_on_files(paths, use_json, html, by, sort_by, rows)
     if html != STDOUT:
         click.echo(text)
     if html and html != STDOUT:
         say(f"wrote {shown(html)}")
+
+
+def _report_on_files(
+    paths: tuple[str, ...],
+    use_json: bool,
+    html: str | None,
+    by: str | None,
+    sort_by: str | None,
+    rows: int | None,
+) -> str:
+    # A run needs neither reader, and each kind of file needs only its own.
+    from stepwatch.loading.sources import are_pickles, find_files
+
+    if are_pickles(sources := find_files(paths)):
+        from stepwatch.cli.snapshot_report import report_on_snapshot
+
+        return report_on_snapshot(sources, use_json, html, by, sort_by, rows)
+    from stepwatch.cli.trace_report import report_on_traces
+
+    return report_on_traces(sources, use_json, html, by or "name", sort_by, rows)
 
 
 def _report_on_run(

@@ -1,4 +1,4 @@
-"""The half of `stepwatch report` that is for torch.profiler traces."""
+"""The part of `stepwatch report` that is for torch.profiler traces."""
 
 import sys
 
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from stepwatch.analysis.trace.table_rows import arranged
 from stepwatch.analysis.trace.totals import total_of
 from stepwatch.cli.progress import reading
-from stepwatch.loading.sources import find_sources
+from stepwatch.loading.sources import TraceFile
 from stepwatch.loading.traces import report_on_files, report_with_view
 from stepwatch.render.files import check_output, write_text
 from stepwatch.render.json import as_json
@@ -16,7 +16,7 @@ from stepwatch.render.terminal.traces import trace_text
 
 
 def report_on_traces(
-    paths: tuple[str, ...],
+    sources: list[TraceFile],
     use_json: bool,
     html: str | None,
     by: str,
@@ -24,7 +24,6 @@ def report_on_traces(
     rows: int | None,
 ) -> str:
     """Write the page if one is asked for, and return the text or JSON to print."""
-    sources = find_sources(paths)
     if html:
         from stepwatch.render.page import trace_page  # which loads Jinja
 

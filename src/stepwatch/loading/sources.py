@@ -1,4 +1,4 @@
-"""Finds the trace files that paths, folders, patterns and URLs name."""
+"""Finds the traces and memory snapshots that paths, folders, patterns and URLs name."""
 
 import contextlib
 import glob
@@ -15,10 +15,15 @@ from stepwatch.traces.errors import Unreadable
 _PATTERN = re.compile(r"[*?\[]")
 _MAX_DIGITS = 24  # of a number in a name, which holds a time in nanoseconds with room to spare
 _OWN_PROCESS_ONLY = ("memory://", "/dev/", "/proc/self/")
+_SNAPSHOT_NAME = re.compile(r"(?i)\.pickle(\.gz)?$")
+_PICKLE_NAME = re.compile(r"(?i)\.(pickle|pkl)(\.gz)?(\?|$)")
+# A snapshot under any name, or torch.save's archive, whose refusal should not say "unpack it".
+_PICKLE_HEAD = re.compile(rb"(?s)\x80[\x02-\x05].*(segments|total_size)|PK\x03\x04.*\.pkl")
+_HEAD_BYTES = 400  # which hold the name of an archive's first file
 
 
 class TraceFile(NamedTuple):
-    """A local or remote file that may hold a trace."""
+    """A local or remote file that may hold a trace, or a memory snapshot."""
 
     location: str
     size_bytes: int | None  # None for a pipe, or where a server does not say
@@ -33,6 +38,20 @@ class TraceFile(NamedTuple):
         """Whether another process could read it."""
         is_pipe = self.size_bytes is None and not is_url(self.location)
         return not (is_pipe or self.location.startswith(_OWN_PROCESS_ONLY))
+
+    def is_pickle(self) -> bool:
+        """Whether it is for the reader of snapshots, which also explains other pickles."""
+        if not self.is_named:  # a folder's checkpoints and data sets are not worth a word
+            return bool(_SNAPSHOT_NAME.search(self.location))
+        if _PICKLE_NAME.search(self.location):
+            return True
+        if self.size_bytes is None or is_url(self.location):  # a look would use a pipe up
+            return False
+        try:
+            with self.open() as file:
+                return bool(_PICKLE_HEAD.match(file.read(_HEAD_BYTES)))
+        except Unreadable:  # which reading it as a trace will explain
+            return False
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -59,6 +78,22 @@ class _ExplainingFile:
 
 
 def find_sources(locations: Iterable[str]) -> list[TraceFile]:
+    """The files at these locations that are to be read as traces."""
+    sources = find_files(locations)
+    if are_pickles(sources):
+        raise InputError(
+            f"{sources[0].name} is a pickle, not a torch.profiler trace. If it is a memory "
+            "snapshot, read it with `stepwatch report`"
+        )
+    return sources
+
+
+def are_pickles(sources: list[TraceFile]) -> bool:
+    """Whether all are. A pickle among traces is left out with a note, as any other file is."""
+    return bool(sources) and all(each.is_pickle() for each in sources)
+
+
+def find_files(locations: Iterable[str]) -> list[TraceFile]:
     """The files at these locations, each once, however often it is named."""
     found: dict[str, TraceFile] = {}
     for location in locations:
