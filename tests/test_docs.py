@@ -65,6 +65,7 @@ def named_files(workspace, monkeypatch):
     with torch.profiler.profile(record_shapes=True) as profiler:
         torch.ones(4, 4) @ torch.ones(4, 4)
     profiler.export_chrome_trace("trace.json")
+    shutil.copy(ROOT / "tests/snapshots/emulated/mlp_adam.pickle", "snapshot.pickle")
     plain = Path("trace.json").read_bytes()
     for name in ("trace.json.gz", "traces/a.json", "logs/rank0.json", "bucket/job-7/a.json.gz"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
