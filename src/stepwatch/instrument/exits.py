@@ -5,10 +5,13 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from stepwatch.instrument.patches import AnyFunction, Patches
+from stepwatch.record import faults
 from stepwatch.record.native.signals import signals
+from stepwatch.record.native.uncompiled import uncompiled_wrapper
 from stepwatch.store.liveness import INTERRUPTING
 from stepwatch.store.records import Outcome
 
@@ -34,15 +37,25 @@ def _call_at_exit(handler: Callable[[], None]) -> Callable[[], None]:
     return lambda: atexit.unregister(handler)
 
 
-def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable[[], None]) -> None:
-    """Have `finish` called at exit and at `os._exit()`, and `write` before `os.exec*()`."""
+def install(
+    patches: Patches,
+    finish: Callable[[Outcome], None],
+    write: Callable[[], None],
+    note_error: Callable[[BaseException], None],
+) -> None:
+    """Have `finish` called at exit and at `os._exit()`, and `write` before `os.exec*()`.
+
+    `note_error` is given an exception that is about to end the process.
+    """
     earlier_error = getattr(sys, "last_value", None)
     is_installed = True
 
     def at_exit() -> None:
         error = getattr(sys, "last_value", None)
-        is_interactive = hasattr(sys, "ps1")
-        finish(outcome_of(None if error is earlier_error or is_interactive else error))
+        error = None if error is earlier_error or hasattr(sys, "ps1") else error
+        if error is not None and outcome_of(error) == "failed":
+            note_error(error)
+        finish(outcome_of(error))
         signals.allow_death()
         signals.die_if_due()
 
@@ -52,12 +65,38 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
         def _exit(status: int) -> Any:
             try:
                 if is_installed:
+                    before_exit(status)
                     finish("failed" if status else "complete")
             finally:
                 signals.die_if_due()
                 original(status)
 
         return _exit
+
+    def before_exit(status: object = None, /, *others: object) -> None:
+        """Hydra and torch's `spawn` print an exception themselves, and then exit."""
+        error = sys.exc_info()[1]
+        has_failed = status is not None and (type(status) is not int or status)
+        if is_installed and has_failed and error is not None and outcome_of(error) == "failed":
+            note_error(error)
+
+    def processes(patches: Patches, module: ModuleType) -> None:
+        """multiprocessing prints a child's exception too."""
+
+        def wrap(original: AnyFunction) -> AnyFunction:
+            @functools.wraps(original)
+            @uncompiled_wrapper
+            def run(process: object) -> Any:
+                try:
+                    return original(process)
+                except BaseException as error:
+                    faults.hide_this_frame(error)
+                    before_exit(1)
+                    raise
+
+            return run
+
+        patches.wrap(module.BaseProcess, "run", wrap)
 
     def before_exec(*args: Any, **kwargs: Any) -> None:
         if is_installed:
@@ -84,6 +123,8 @@ def install(patches: Patches, finish: Callable[[Outcome], None], write: Callable
     patches.on_undo(_call_at_exit(at_exit))
     patches.on_undo(uninstall)
     patches.wrap(os, "_exit", wrap_exit)[1].__module__ = "os"  # where pickle is to find it
+    patches.before(sys, "exit", before_exit)
+    patches.after_import("multiprocessing.process", processes)
     for name in ("execv", "execve"):
         patches.before(os, name, before_exec)[1].__module__ = "os"
     # What `signal.signal` calls, so that copies of that are covered and stay the same object.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import os
@@ -28,16 +29,19 @@ from stepwatch.instrument.torch import (
     unused_graphs,
 )
 from stepwatch.instrument.torch.census.schedule import CensusSchedule
+from stepwatch.instrument.torch.memory.watch import MemoryWatch
 from stepwatch.instrument.torch.model_watch import ModelWatch
 from stepwatch.instrument.torch.profiler import share_kineto
 from stepwatch.instrument.torch.weights import Weights
-from stepwatch.instrument.versions import is_too_old
+from stepwatch.instrument.versions import is_too_old, may_rely_on_torch
 from stepwatch.record import facts, faults, identity
 from stepwatch.record.collector import Collector
 from stepwatch.record.lifecycle.environment import ChildEnvironment, inherited_launch_files
 from stepwatch.record.loader_worker import WorkerMeter
+from stepwatch.record.memory.host import OomKillCounter
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import NO_SIGN_OF_A_LOOP, NOTHING_FOR_A_HELPER, bits
+from stepwatch.record.own_time import make_spares
 from stepwatch.record.recording import Recording
 from stepwatch.record.sampling.data_flow import forget_flows
 from stepwatch.record.steps.live_totals import Meter
@@ -92,6 +96,8 @@ class _Session:
         self._write_generated: Callable[[], object] = int
         self._weights = Weights(self._begin_model)
         self._census: CensusSchedule | None = None
+        self._memory: MemoryWatch | None = None
+        self._oom_kills: OomKillCounter | None = None
         self._has_torch = False
 
     @property
@@ -106,7 +112,7 @@ class _Session:
 
     def install(self) -> None:
         with faults.contained("saving at exit"):
-            exits.install(self._patches, self._finish_all, self._before_exec)
+            exits.install(self._patches, self._finish_all, self._before_exec, self.note_error)
         # First, so that these wrappers lie inside the others, and their times inside the phases.
         loader_settings.install(self._patches, self._become_a_worker)
         training_loop.install(self._patches, self._weights)
@@ -132,6 +138,8 @@ class _Session:
         if any(counts := core.get_environment_counts()):
             facts.add(EnvironmentSteps(core.now_ns(), *counts))
         self._model_watch.begin_with_new_model()
+        if self._memory:
+            self._memory.on_new_model()
         fetched_tokens.begin_again()
 
     def _change_stage(self, stage: Stage) -> None:
@@ -144,6 +152,8 @@ class _Session:
     def _census_of_the_model(self, patches: Patches, torch: ModuleType) -> None:
         self._has_torch = True
         if not self.is_idle_fork:
+            make_spares()
+            self._watch_memory()
             self._plan_census()
 
     def _device_timing(self, patches: Patches, torch: ModuleType) -> None:
@@ -155,12 +165,14 @@ class _Session:
         scheduled: ScheduleFollower | None = None,
         handler: Handler | None = None,
     ) -> RunWindows:
+        recording.first_step = self._memory.step if self._memory else 0
         self.collector.add(recording)
         forget_flows()
         fetched_tokens.begin_again()
         if not recording.inherited or identity.is_script():
             self.collector.sample_from_now()
         self.update_environment()
+        self._watch_memory()
         self._plan_census()
         return self.windows.add(recording, scheduled, handler)
 
@@ -176,8 +188,37 @@ class _Session:
     def _end_census(self) -> None:
         if self._census:
             self._census.close()
+            self._windows.listeners.remove(self._census)
         self._census = None
-        self._windows.listeners.clear()
+
+    def _watch_memory(self) -> None:
+        if self._memory or self._worker or not (self._has_torch and self._collector.recordings):
+            return
+        with faults.contained("watching memory"), contextlib.suppress(OSError):
+            self._oom_kills = self._oom_kills or OomKillCounter()
+        if may_rely_on_torch("Memory is not looked into."):
+            collector, windows = self._collector, self._windows
+            watch = MemoryWatch(self._weights.optimizers, collector.write_soon, windows.set_alarm)
+            self._memory, collector.on_reading = watch, watch.on_reading
+            windows.listeners.insert(0, watch)  # it takes its wrapper off before a census begins
+            windows.set_alarm()
+
+    def _end_memory_watch(self) -> None:
+        if self._memory:
+            self._memory.close()
+            self._windows.listeners.remove(self._memory)
+        self._memory = self._collector.on_reading = None
+
+    @faults.guarded("describing the error")
+    def note_error(self, error: BaseException, ending: list[Recording] | None = None) -> None:
+        """Only the description is kept, since the script may yet go on and need its memory."""
+        if identity.is_loader_worker() or (self.is_idle_fork and not identity.is_in_a_group()):
+            return
+        from stepwatch.instrument import failures  # few runs need it
+
+        failure = failures.describe(error, self._memory, self._oom_kills or OomKillCounter())
+        for recording in self.collector.recordings if ending is None else ending:
+            recording.inbox.append(failure)
 
     def finish(self, ending: list[Recording], outcome: Outcome, *, even_if_empty: bool) -> None:
         try:
@@ -192,8 +233,8 @@ class _Session:
         self._environment.update([str(each.launch_file) for each in self.collector.recordings])
 
     def close(self) -> None:
-        parts = self._end_census, self.windows.close, self.collector.close, self._patches.undo
-        for close in parts:
+        parts = self._end_census, self._end_memory_watch, self.windows.close, self.collector.close
+        for close in (*parts, self._patches.undo):
             with faults.contained("a part of recording"):
                 close()
 
@@ -212,7 +253,10 @@ class _Session:
 
     def _become_a_worker(self, worker_id: int, worker_count: int, is_first: bool) -> WorkerMeter:
         self._model_watch.retire()  # its transforms may be modules
-        meter = self._worker = WorkerMeter(worker_id, worker_count, is_first, self._wake)
+        self._end_memory_watch()  # that of a spawned one
+        meter = self._worker = WorkerMeter(
+            worker_id, worker_count, is_first, self._wake, lambda: self.collector.write_soon()
+        )
         if meter.is_kept or not self.is_idle_fork:
             meter.is_start_sampled = True
             self._wake()
@@ -235,6 +279,7 @@ class _Session:
     def after_fork(self) -> None:
         self._forked_ns, self._worker, self._leaving = core.now_ns(), None, thread.RLock()
         self._end_census()
+        self._end_memory_watch()
         facts.take()
         core.start()
         core.watch_edges(0)
@@ -272,6 +317,7 @@ class _Session:
             self._windows.add(recording)
         for record in own_records:
             facts.add(record)
+        self._watch_memory()
         self._plan_census()
         if not inherited:
             self._collector.close()
@@ -308,6 +354,8 @@ def end(launch_file: Path, error: BaseException | None) -> None:
         return
     try:
         ending = [each for each in session.collector.recordings if each.launch_file == launch_file]
+        if error is not None and exits.outcome_of(error) == "failed":
+            session.note_error(error, ending)
         session.finish(ending, exits.outcome_of(error), even_if_empty=False)
     finally:
         session.update_environment()

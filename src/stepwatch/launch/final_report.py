@@ -1,14 +1,16 @@
 """What `stepwatch run` does once its command has ended: the record of that, and the report."""
 
 import shutil
+import signal
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from stepwatch.record.identity import is_rank_0
+from stepwatch.record.memory.host import OomKillCounter
 from stepwatch.render.files import write_text
 from stepwatch.store.folder import PAGE_NAME, end_launch, wait_for_launches
 from stepwatch.store.liveness import INTERRUPTING
@@ -42,14 +44,18 @@ class LaunchedRun:
     launch_file: Path
     upload: "Upload | None"
     quiet: bool
+    oom_kills: OomKillCounter = field(default_factory=OomKillCounter)
 
     def close(self, status: ExitStatus | None) -> None:
         """Record the end, write the page, finish the upload and print the report.
 
         With no exit status, the report goes by what the processes wrote.
         """
+        kills = None if status and status.outcome == "complete" else self.oom_kills.read()
+        if not status and kills and kills.in_cgroup:  # older kernels don't say how it ended
+            status = ExitStatus(-signal.SIGKILL)
         if status:
-            end_launch(self.launch_file, self.launch, status.outcome, status.exit_code)
+            end_launch(self.launch_file, self.launch, status.outcome, status.exit_code, kills)
         folder, upload = self.launch_file.parent, self.upload
         report, has_page = self._write_page(folder) if is_rank_0() else (None, False)
         is_uploaded = upload and upload.finish()

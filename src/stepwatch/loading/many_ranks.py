@@ -113,5 +113,6 @@ def survey_of(processes: list[StoredProcess]) -> RankSurvey:
 
 def _in_outline(process: StoredProcess) -> StoredProcess:
     kept = ("notes", "signal", "end", "unread_bytes", "worker", "resources", "folder")
-    fields = {name: getattr(process, name) for name in kept}
+    of_memory = ("memory_levels", "holder_searches", "dataset_objects", "memory_uses", "failure")
+    fields = {name: getattr(process, name) for name in (*kept, *of_memory)}
     return StoredProcess(process.info, process.file_name, process.modified_at, **fields)

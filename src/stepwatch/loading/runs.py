@@ -7,8 +7,11 @@ from msgspec.structs import replace
 
 from stepwatch.analysis.ranks.position import RankPosition
 from stepwatch.analysis.reports.hang import with_hang
+from stepwatch.analysis.reports.memory import with_memory
 from stepwatch.analysis.reports.run import analyse
 from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis
+from stepwatch.analysis.run.death import first_death
+from stepwatch.analysis.run.memory.job import JobMemory
 from stepwatch.analysis.run.stages import split_by_stage
 from stepwatch.analysis.run.status import latest_call_status, run_status, training_processes
 from stepwatch.analysis.schema.parts import Status
@@ -31,6 +34,7 @@ class LoadedRun(NamedTuple):
     stages: dict[str, RunAnalysis]  # the main one first
     status: Status | None
     positions: list[RankPosition]
+    outline: StoredRun  # with every rank, if only in outline
 
     def only(self, stage: str | None) -> "LoadedRun":
         """The run with just this stage, or with all of them for None."""
@@ -43,7 +47,9 @@ class LoadedRun(NamedTuple):
     def report(self, by: str | None = "name") -> RunReport:
         """The report, with the windows' operators grouped `by`. With None, they are not read."""
         main, *others = (self._report_on(name, by) for name in self.stages)
-        return with_hang(replace(main, other_stages=others), self.positions)
+        report = with_hang(replace(main, other_stages=others), self.positions)
+        death = first_death(self.outline, self.status or report.status)
+        return with_memory(report, JobMemory(self.outline.processes, death))
 
     def _report_on(self, name: str, by: str | None) -> RunReport:
         analysis, windows = self.stages[name], []
@@ -68,14 +74,14 @@ def load_few_ranks(run: StoredRun) -> LoadedRun:
     in_stages = [each for each in run.processes if each.stages]
     status = run_status(run, in_stages) if in_stages else None
     positions = list(map(RankPosition.of, training_processes(run.processes)))
-    return LoadedRun(run, _analyse_stages(run, {}), status, positions)
+    return LoadedRun(run, _analyse_stages(run, {}), status, positions, run)
 
 
 def load_many_ranks(overview: "JobOverview") -> LoadedRun:
     run, outline, positions, all_ranks = overview
     trainers = {each.info.id for each in positions}
     status = run_status(outline, [x for x in outline.processes if x.info.id in trainers])
-    return LoadedRun(run, _analyse_stages(run, all_ranks), status, positions)
+    return LoadedRun(run, _analyse_stages(run, all_ranks), status, positions, outline)
 
 
 def _analyse_stages(run: StoredRun, all_ranks: dict[str, AllRanks]) -> dict[str, RunAnalysis]:

@@ -8,7 +8,7 @@ full, which `torch.cuda.Event.record` does only in older versions.
 import contextlib
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 
 def _device_module() -> Any:
@@ -77,6 +77,28 @@ class Accelerator:
         """The figures of torch's allocator. This calls no driver, so any thread may ask."""
         statistics: Mapping[str, int] = self._module.memory_stats(self._index)
         return statistics
+
+    def allocated(self) -> dict[str, int]:
+        """The "current" and "peak" bytes in tensors, at a fifth of the cost of all the figures."""
+        if nested := getattr(self._module, "memory_stats_as_nested_dict", None):
+            return dict(nested(self._index).get("allocated_bytes", {}).get("all", {}))
+        statistics = self.memory_statistics()
+        return {x: statistics.get(f"allocated_bytes.all.{x}", 0) for x in ("current", "peak")}
+
+    def room(self) -> tuple[Literal["device", "device fraction"], int, int] | None:
+        """Its limit's kind and size, and all that tensors may take. For the training thread."""
+        if not hasattr(self._module, "mem_get_info"):
+            return None
+        with self.selected():
+            if self.is_capturing():
+                return None
+            free, total = self._module.mem_get_info(self._index)
+        free += self.memory_statistics().get("reserved_bytes.all.current", 0)
+        fraction_of = getattr(self._module, "get_per_process_memory_fraction", None)
+        allowed = round(total * fraction_of(self._index)) if fraction_of else total
+        if allowed < free:
+            return "device fraction", allowed, allowed
+        return "device", total, free
 
     def describe(self) -> tuple[str, int]:
         """Its name, and the bytes of its memory. Call this on the training thread."""

@@ -3,7 +3,7 @@
 import builtins
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from stepwatch.record import facts, faults, identity
@@ -18,14 +18,24 @@ from stepwatch.record.native.signals import signals
 from stepwatch.record.python_profilers import PythonProfilers
 from stepwatch.record.recording import Recording
 from stepwatch.record.spans.span import MAX_NAMES, OVERFLOW_NAME
+from stepwatch.record.steps.timeline import LoopPosition
 from stepwatch.store.frozen import frozen_file, header
-from stepwatch.store.records import DeviceSlices, End, Outcome, SpanTotals, Stage, storable
+from stepwatch.store.records import (
+    DeviceSlices,
+    End,
+    Outcome,
+    ResourceReading,
+    SpanTotals,
+    Stage,
+    storable,
+)
 from stepwatch.system.errors import may_pass
 from stepwatch.system.unpatched import getpid, thread
 
 _RESOURCE_INTERVAL_NS = 100_000_000  # at every tick, unless a full log makes them come faster
 _JOB_TIMEOUT_S = 15.0  # the script's wait for the collector, so that a stuck one can't hang it
 _FULL_LOG_TIMEOUT_S = 5.0  # a loop's wait for room in the log, after which events are dropped
+_NEAR_A_LIMIT, _NEARER = 0.5, 2 / 3  # of its size that is left, and of that at the last write
 
 
 class Collector:
@@ -44,6 +54,8 @@ class Collector:
         self._has_failed = self._samples_resources = self._may_sample = False
         self._resources: ResourceSampler | None = None
         self._sampled_ns, self._open = 0, builtins.open
+        self._least_free = float("inf")
+        self.on_reading: Callable[[ResourceReading, int, LoopPosition | None], None] | None = None
         self._notes: list[str] = []
         self._training_thread_id: int | None = None
         self._profilers = PythonProfilers(self._notes.append)
@@ -97,6 +109,12 @@ class Collector:
     def write_now(self) -> None:
         self._watchdog.excuse(thread.get_ident(), core.now_ns())
         self._background.do(lambda: self._tick(everything=True), _JOB_TIMEOUT_S)
+
+    def write_soon(self) -> None:
+        """Have all that is known written without waiting for that, since a kill may be near."""
+        for recording in self.recordings:
+            recording.write_at_next_tick()
+        self._background.hurry()
 
     def write_before_exec(self) -> None:
         """Write everything, with an end, though the `exec` may yet fail."""
@@ -306,4 +324,16 @@ class Collector:
             else:
                 for recording in self.recordings:
                     recording.add_resources(sample)
+                self._follow_memory(sample, self._resources.held_bytes)
             self._samples_resources = True
+
+    def _follow_memory(self, reading: ResourceReading, held_bytes: int) -> None:
+        if self.on_reading:
+            position = self.recordings[0].position() if self.recordings else None
+            self.on_reading(reading, held_bytes, position)
+        # Each time a third less is left, so that a full machine makes few writes.
+        limit = reading.limit
+        near_bytes = min(self._least_free, _NEAR_A_LIMIT * limit.size_bytes) if limit else 0
+        if limit and limit.free_bytes < _NEARER * near_bytes:
+            self._least_free = limit.free_bytes
+            self.write_soon()

@@ -35,14 +35,18 @@ class CollectorThread:
 
     def start(self, *, hurry: bool = False) -> bool:
         if hurry:
-            self._glance_s = _FIRST_GLANCE_S
-            if self._has_thread:  # which is waiting for a later tick
-                self._jobs.put((self._tick_now, ThreadEvent()))
+            self.hurry()
         if not self._has_thread:
             self._has_thread = start_thread(self._run, "writing as the run goes on", self.stop)
             if self._has_thread:
                 self._delay_death()
         return self._has_thread
+
+    def hurry(self) -> None:
+        """Tick at once, and glance as often as in a young run. This does not wait."""
+        self._glance_s = _FIRST_GLANCE_S
+        if self._has_thread:
+            self._jobs.put((self._tick_now, ThreadEvent()))
 
     def slow_down(self) -> None:
         self._glance_s = min(_TICK_S, self._glance_s * _GLANCE_GROWTH)

@@ -1,11 +1,16 @@
 """A loader worker's own account of its time, and whether that is worth recording."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
 
+from stepwatch.record import faults
+from stepwatch.record.memory.follower import MemoryFollower
+from stepwatch.record.memory.host import HostMemory
 from stepwatch.record.native.core import core
 from stepwatch.record.threads import sleep, start_thread
+from stepwatch.store.memory_records import MemoryLevel
 from stepwatch.store.records import WorkerTotals
 from stepwatch.system.unpatched import time
 
@@ -18,7 +23,12 @@ class WorkerMeter:
     """Adds up a worker's time in its fetches and between them."""
 
     def __init__(
-        self, worker_id: int, worker_count: int, is_first_pass: bool, keep: Callable[[], object]
+        self,
+        worker_id: int,
+        worker_count: int,
+        is_first_pass: bool,
+        keep: Callable[[], object],
+        write_soon: Callable[[], None] = lambda: None,
     ) -> None:
         """`keep` is called once the worker has proved worth recording, if it is not at first."""
         self._started_ns, self._keep = core.now_ns(), keep
@@ -27,6 +37,8 @@ class WorkerMeter:
         self._fetch_began = 0, 0  # on the clock, and in CPU time
         self._between_cpu_ns = self._fetch_ended_cpu_ns = 0
         self.is_start_sampled = False
+        self._memory = MemoryFollower(write_soon, is_worker=True)
+        self._memory_due_ns = self._started_ns + _WORTH_RECORDING_NS
         # Workers that are started anew for each epoch would fill the folder. Later ones are kept
         # at random, and ever more rarely, unless they live long.
         process = sys.modules["multiprocessing.process"].current_process()
@@ -59,6 +71,8 @@ class WorkerMeter:
         if not self._depth:
             if not self.is_kept and self._has_proved_worth_keeping():
                 self._begin_keeping()
+            if self.is_kept and core.now_ns() >= self._memory_due_ns:
+                self._read_memory()
             self._fetch_began = core.now_ns(), time.process_time_ns()
             if self._batches:
                 self._between_cpu_ns += self._fetch_began[1] - self._fetch_ended_cpu_ns
@@ -76,6 +90,12 @@ class WorkerMeter:
     def totals(self) -> WorkerTotals:
         figures = self._first_fetch_ns, self._batches, self._busy_ns, self._cpu_ns
         return WorkerTotals(self._started_ns, *figures, self.is_start_sampled, self._between_cpu_ns)
+
+    @faults.guarded("watching a worker's memory")
+    def _read_memory(self) -> None:
+        with contextlib.suppress(OSError, MemoryError):  # the script's trouble, which passes
+            level = MemoryLevel(core.now_ns(), self._batches, HostMemory.read().unshared)
+            self._memory_due_ns = level.time_ns + self._memory.add(level)
 
     def _has_proved_worth_keeping(self) -> bool:
         if self._is_chosen and not self._is_watched and self._busy_ns >= _WORTH_RECORDING_NS:

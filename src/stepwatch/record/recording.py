@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stepwatch.record import identity
 from stepwatch.record.lifecycle.collectives import collectives
 from stepwatch.record.loader_worker import WorkerMeter
@@ -19,8 +21,9 @@ from stepwatch.record.writer_thread import WriterThread
 from stepwatch.store import records
 from stepwatch.store.folder import end_launch, read_launch
 from stepwatch.store.liveness import this_process
+from stepwatch.store.memory_records import FatalError, HolderSearch, MemoryLevel
 from stepwatch.store.records import Launch, Outcome, Record, ResourceReading, Settings, SpanTotals
-from stepwatch.store.rows import ROW
+from stepwatch.store.rows import PHASES, ROW
 from stepwatch.system.unpatched import time
 
 # Spans and resources are written less often as the run ages, so that a week's run stays small.
@@ -68,6 +71,7 @@ class Recording:
         self._profiles = ProfileFiles(launch_file.parent)
         self._summarised_ns = self._merged_ns = 0
         self._has_content = False
+        self.first_step = 0  # the process's count of steps when this recording began
         self.inbox = deque[Record]()  # from any thread
         self.on_tick: Callable[[], None] | None = None
 
@@ -106,6 +110,8 @@ class Recording:
     def add_record(self, record: Record) -> None:
         if isinstance(record, records.Stall):
             self._passes_in_stall = self._timeline.passes if record.idle_ns else None
+        if self.first_step:
+            record = _counted_from(self.first_step, record)
         if len(self._pending) < _MAX_UNSENT:
             self._pending.append(record)
 
@@ -115,6 +121,9 @@ class Recording:
         self._summarise(stage.time_ns)
         self._add_samples(stage.time_ns, merged_too=True)
         self._pending.append(stage)
+
+    def write_at_next_tick(self) -> None:
+        self._has_content, self._summarised_ns = True, 0
 
     def add_note(self, text: str) -> None:
         if text not in self._notes:
@@ -183,7 +192,17 @@ class Recording:
 
     def _empty_inbox(self) -> None:
         self._has_content |= bool(self.inbox)
-        self._pending += [self.inbox.popleft() for _ in range(len(self.inbox))]
+        for record in [self.inbox.popleft() for _ in range(len(self.inbox))]:
+            placed = self._with_phase(record) if isinstance(record, FatalError) else record
+            self._pending.append(_counted_from(self.first_step, placed))
+
+    def _with_phase(self, failure: FatalError) -> FatalError:
+        """A traceback shows neither the script's own validation, nor its code between the hooks."""
+        if failure.step is None or not (position := self._timeline.position()):
+            return failure
+        is_validation = position.is_evaluating and failure.step
+        phase = "validation" if is_validation else failure.phase or PHASES[position.phase]
+        return replace(failure, phase=phase)
 
     def _is_worth_a_file(self, rows: list[records.Rows]) -> bool:
         is_kept_worker = self.worker is not None and self.worker.is_kept
@@ -258,3 +277,13 @@ class Recording:
 def _has_more_than_set_up(changes: list[records.Rows]) -> bool:
     """Whether a thread has more than its first row, which is always set-up."""
     return any(change.first or len(change.packed) > ROW.size for change in changes)
+
+
+def _counted_from(first_step: int, record: Record) -> Record:
+    """With its step as this recording counts them."""
+    if isinstance(record, HolderSearch):
+        level = replace(record.level, step=max(0, record.level.step - first_step))
+        return replace(record, level=level)
+    if isinstance(record, MemoryLevel | FatalError) and record.step is not None:
+        return replace(record, step=max(0, record.step - first_step))
+    return record

@@ -11,6 +11,7 @@ from typing import Final
 
 import msgspec
 
+from stepwatch.store.memory_records import OomKills
 from stepwatch.store.records import FORMAT_VERSION, Launch, LaunchEnd, Outcome
 from stepwatch.system.errors import InputError
 
@@ -183,9 +184,15 @@ def _as_json(launch: Launch) -> bytes:
     return msgspec.json.format(msgspec.json.encode(launch)) + b"\n"
 
 
-def end_launch(path: Path, launch: Launch, outcome: Outcome, exit_code: int | None = None) -> None:
+def end_launch(
+    path: Path,
+    launch: Launch,
+    outcome: Outcome,
+    exit_code: int | None = None,
+    oom_kills: OomKills | None = None,
+) -> None:
     """Write how a launch ended. It fails silently, as whoever recorded has warned already."""
-    end = LaunchEnd(time.time(), outcome, exit_code)
+    end = LaunchEnd(time.time(), outcome, exit_code, oom_kills=oom_kills)
     content = _as_json(msgspec.structs.replace(launch, end=end))
     draft = path.with_suffix(".draft")
     try:

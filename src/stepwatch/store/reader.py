@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.store import frames, model_records, records
+from stepwatch.store import frames, memory_records, model_records, records
 from stepwatch.store.folder import (
     STOPPED_SUFFIX,
     WINDOWS_FOLDER,
@@ -66,6 +66,10 @@ _LISTS = {
     model_records.PiledHooks: "piled_hooks",
     model_records.UnusedGraph: "unused_graphs",
     model_records.Denormals: "denormals",
+    memory_records.MemoryLevel: "memory_levels",
+    memory_records.HolderSearch: "holder_searches",
+    memory_records.DatasetObjects: "dataset_objects",
+    memory_records.MemoryUse: "memory_uses",
 }
 # The field that keeps only the latest record of each of these kinds.
 _LATEST = {
@@ -74,6 +78,7 @@ _LATEST = {
     records.Progress: "progress",
     records.End: "end",
     model_records.WeightsChanged: "weights_changed",
+    memory_records.FatalError: "failure",
 }
 
 
@@ -156,6 +161,11 @@ class StoredProcess:
     unused_graphs: list[model_records.UnusedGraph] = field(default_factory=list)
     denormals: list[model_records.Denormals] = field(default_factory=list)
     weights_changed: model_records.WeightsChanged | None = None
+    memory_levels: list[memory_records.MemoryLevel] = field(default_factory=list)
+    holder_searches: list[memory_records.HolderSearch] = field(default_factory=list)
+    dataset_objects: list[memory_records.DatasetObjects] = field(default_factory=list)
+    memory_uses: list[memory_records.MemoryUse] = field(default_factory=list)
+    failure: memory_records.FatalError | None = None
     format: int = records.FORMAT_VERSION
     stall: records.Stall | None = None  # in which it was when it last wrote
     progress: records.Progress | None = None

@@ -7,7 +7,7 @@ from typing import Annotated, Final, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from stepwatch.store import model_records
+from stepwatch.store import memory_records, model_records
 from stepwatch.store.numbers import Count, Real, Whole
 
 FORMAT_VERSION: Final = 2
@@ -36,6 +36,7 @@ class LaunchEnd(Struct, frozen=True):
     outcome: Outcome
     exit_code: Whole | None = None  # negative for a signal
     is_kept_elsewhere: bool = False  # since the folder took no more writes
+    oom_kills: memory_records.OomKills | None = None  # unless it ended well
 
 
 class WindowSettings(Struct, frozen=True):
@@ -149,7 +150,7 @@ class ResourceReading(Struct, frozen=True, array_like=True):
     cpu_s: Real
     worker_cpu_s: Real
     memory_bytes: Whole
-    worker_memory_bytes: Whole
+    worker_memory_bytes: Whole  # their own pages where `total_bytes` is given, and else resident
     workers: Whole
     read_bytes: Whole | None = None
     device_memory_bytes: Whole | None = None
@@ -163,6 +164,11 @@ class ResourceReading(Struct, frozen=True, array_like=True):
     thread_queued_s: Real | None = None  # its time waiting for a core
     device_is_shared: bool = False  # another process was working on it
     reference_ns: Whole | None = None  # what a fixed piece of work took at `time_ns`
+    limit: memory_records.MemoryLimit | None = None  # on the host, at `time_ns`
+    total_bytes: Whole | None = None  # with the workers' own pages and shared memory, each once
+    shared_bytes: Whole = 0  # in /dev/shm
+    worker_copied_bytes: Whole = 0  # of their own pages: copies of the parent's
+    high_water_bytes: Whole = 0  # of this process, between readings too
 
     def cores_since(self, earlier: "ResourceReading", total: str = "cpu_s") -> float | None:
         """How fast one of the totals of CPU time grew, unless the readings are too close to say."""
@@ -551,6 +557,11 @@ Record = (
     | model_records.UnusedGraph
     | model_records.Denormals
     | model_records.WeightsChanged
+    | memory_records.MemoryLevel
+    | memory_records.HolderSearch
+    | memory_records.DatasetObjects
+    | memory_records.MemoryUse
+    | memory_records.FatalError
 )
 
 # A frame's kind is its type's index here.

@@ -1,6 +1,7 @@
 """Masks what looks like a token or a password. People share run folders."""
 
 import re
+from collections.abc import Mapping
 
 MASK = "***"
 
@@ -31,6 +32,14 @@ _KNOWN_TOKEN = re.compile(
     r"|eyJ[\w-]{8,}\.[\w-]+\.[\w-]*)"
 )
 _LONG_WORD = re.compile(r"(?<![\w/.+-])(?=[A-Za-z+]*\d)[A-Za-z0-9+]{32,}={0,2}(?![\w/.+-])")
+# As in "wrong password 'hunter2'". Other words in quotes after `key` are most often a dict's keys.
+_AFTER_A_SECRETS_NAME = re.compile(
+    r"(?i)\b(password|passphrase|secret|token|api[ _]key)\b(?: \w+){0,2}:? "
+    r"""["']([^"'\n]{6,})["']"""
+)
+_FOLDERS = frozenset({"PWD"})
+_SHORTEST_SECRET = 6  # characters. A shorter value would be found in any number or word
+_LONGEST_MESSAGE = 8000  # characters, which bounds the time that the patterns take
 
 
 def mask_arguments(arguments: list[str]) -> list[str]:
@@ -56,6 +65,18 @@ def mask_code(line: str) -> str:
         if _names_secret(named[1]):
             line = line[: named.start(3)] + MASK + line[named.end(3) :]
     return _LONG_WORD.sub(MASK, _KNOWN_TOKEN.sub(MASK, _URL_SECRET.sub(MASK, line)))
+
+
+def mask_message(text: str, variables: Mapping[str, str]) -> str:
+    """An error's message with its secrets masked, including those in environment variables."""
+    for name, value in variables.items():
+        if len(value) >= _SHORTEST_SECRET and name not in _FOLDERS and _names_secret(name):
+            text = text.replace(value, MASK)
+    return _mask_in(_AFTER_A_SECRETS_NAME.sub(_masked_if_named, text[:_LONGEST_MESSAGE]))
+
+
+def _masked_if_named(found: re.Match[str]) -> str:
+    return found[0].replace(found[2], MASK) if _names_secret(found[1]) else found[0]
 
 
 def _words(name: str) -> list[str]:

@@ -10,6 +10,7 @@ from stepwatch.analysis.schema.parts import Finding
 # If two kinds could explain the same time, the one higher in this list gets it. So a cause that
 # has a kind of its own stands above those that only describe a pattern.
 _FILES = [
+    "out_of_memory",
     "memory_growth",
     "recompile",
     "oversubscription",

@@ -22,6 +22,8 @@ class Cause(NamedTuple):
     advice: Advice
     rank: int | None = None
     is_upper_bound: bool = False
+    holder: str | None = None
+    since_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Check(Generic[_Source]):
     """How a kind is looked for in one type of source, with its row in the docs' tables.
 
     The sources are a run's loop (`Ledger`), the set-up between its trainings (`Sweep`), its ranks
-    side by side (`RecordedJob`), their last positions (`UnfinishedJob`), one trace
-    (`TraceCosts`) and a job's traces (`TracedJob`).
+    side by side (`RecordedJob`), their last positions (`UnfinishedJob`), its memory
+    (`JobMemory`), one trace (`TraceCosts`) and a job's traces (`TracedJob`).
     """
 
     source: type[_Source]
@@ -76,6 +78,8 @@ class Kind:
             advice=sentence_of(cause.advice),
             is_upper_bound=cause.is_upper_bound,
             actions=actions,
+            holder=cause.holder,
+            since_step=cause.since_step,
         )
 
 

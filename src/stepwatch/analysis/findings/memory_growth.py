@@ -1,80 +1,70 @@
-"""Memory that is still growing when the run ends."""
+"""Memory that is still growing when the run ends, or that is held for nothing."""
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from stepwatch.analysis.findings._advice import edit
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
-from stepwatch.analysis.run.ledger import Ledger
-from stepwatch.analysis.run.loop import Floats
+from stepwatch.analysis.findings._leak_words import cause_of_copying, cause_of_leak, limit_in_words
+from stepwatch.analysis.run.memory.job import JobMemory, device_limit_of, host_limit_of
+from stepwatch.analysis.run.memory.leaks import LEAST_BYTES, LEAST_UNHELD_BYTES, Leak
+from stepwatch.store.memory_records import MemoryLimit
 from stepwatch.system.units import duration, size
 
-_MIN_READINGS = 6  # so that each part of the run has one of its own
-_MIN_GROWTH_BYTES = 75e6  # the allocator alone can add 50 MB before it settles
-_BYTES_A_GRAPH = 10e6  # each that is compiled is kept
-_PARTS = 4  # of the run, each of which must add some
-_STILL_GROWING = 0.4  # of the mean gain, which even the slowest part must add
-_SETTLING = 10  # one part in so many of the steps allocates what the rest reuse
 _FAR_OFF_S = 7 * 24 * 3600  # few runs last longer
 
-_MEMORIES = {
-    "memory_bytes": "This process's memory",
-    "worker_memory_bytes": "The loader workers' memory",
-    "device_memory_bytes": "Peak device memory",
-}
+
+def detect(job: JobMemory) -> Iterator[Cause]:
+    """What several ranks have, or both memories, is one finding."""
+    alike: dict[str, list[Leak]] = {}
+    for leak in filter(_is_a_threat, job.leaks):
+        alike.setdefault(leak.holders[0].name if leak.holders else leak.memory, []).append(leak)
+    for leaks in alike.values():
+        worst = max(leaks, key=lambda each: each.size_bytes)
+        rank = job.rank_of([each.process for each in leaks])
+        yield cause_of_leak(worst, rank, after="" if job.death else _time_left(worst))
+    if job.copying:
+        most = max(job.copying, key=lambda each: each.copied_bytes)
+        yield cause_of_copying(most, job.rank_of([each.process for each in job.copying]))
 
 
-def detect(ledger: Ledger) -> Iterator[Cause]:
-    loop = ledger.loop
-    settled = min(ledger.steps - 1, ledger.warmup + ledger.steps // _SETTLING)
-    settled_ns = int(loop.step_start_ns[settled])
-    # The allocator also keeps what the first window and the census took.
-    closed_ns = [x.until_ns for x in ledger.data.process.windows if x.until_ns]
-    settled_ns = max([settled_ns, *closed_ns[:1], *(until_ns for _, until_ns in loop.census_ns)])
-    readings = [x for x in ledger.data.process.resources if settled_ns <= x.time_ns <= loop.end_ns]
-    if len(readings) < _MIN_READINGS:
-        return
-    times_ns = np.array([each.time_ns for each in readings], np.float64)
-    steps = np.interp(times_ns, loop.step_start_ns, np.arange(ledger.steps))
-    least_bytes = _MIN_GROWTH_BYTES + _BYTES_A_GRAPH * len(ledger.recompiles)
-    for field, name in _MEMORIES.items():
-        used = np.array([getattr(each, field) or 0 for each in readings], np.float64)
-        per_step = _steady_growth(steps, used, least_bytes)
-        if not per_step:
-            continue
-        per_s = per_step * (steps[-1] - steps[0]) / (times_ns[-1] - times_ns[0]) * 1e9
-        free = None if field == "device_memory_bytes" else readings[-1].free_memory_bytes
-        if free is not None and free / per_s > _FAR_OFF_S:
-            continue
-        evidence = f"{name} grows by {size(per_step)} a step, and has reached {size(used[-1])}."
-        if free is not None:
-            evidence += (
-                f" At that rate the {size(free)} that are left run out in {duration(free / per_s)},"
-                f" after {free / per_step:,.0f} more steps."
+def notes_on(job: JobMemory) -> Iterator[str]:
+    for leak in job.leaks:
+        if leak.room_to_grow is not None and not _is_a_threat(leak):
+            holder = leak.holders[0]
+            bound = f"stops at {size(holder.capacity_bytes)}" if holder.capacity_bytes else ""
+            yield (
+                f"Memory was still growing as {holder.name} filled, which "
+                f"{bound or 'the script seems to bound'}."
             )
-        advice = (
-            "Look for a list or dict that keeps each step's tensors. Keep loss.item(), not the "
-            "loss, and no outputs or batches."
-        )
-        if field == "worker_memory_bytes":
-            advice = "Look for a cache in the dataset, and keep its index in arrays, not in lists."
-        yield Cause(None, None, evidence, [edit(advice)])
-        return
 
 
-def _steady_growth(steps: Floats, used: Floats, least_bytes: float) -> float | None:
-    """Bytes a step, if every part of the run adds some. A cache that has filled up adds none."""
-    marks = np.linspace(steps[0], steps[-1], _PARTS + 1)
-    lasting = np.minimum.accumulate(used[::-1])[::-1]  # what was never given back
-    gains = np.diff(np.interp(marks, steps, lasting))
-    if (
-        gains.sum() < least_bytes
-        or gains.min() < _STILL_GROWING * gains.mean()
-        or steps[-1] <= steps[0]
-    ):
-        return None
-    return float(gains.sum() / (steps[-1] - steps[0]))
+def _limit_of(leak: Leak) -> MemoryLimit | None:
+    return (device_limit_of if leak.memory == "device" else host_limit_of)(leak.process)
+
+
+def _copies(leak: Leak) -> int:
+    """Each worker has the same leak."""
+    workers = max((each.workers for each in leak.process.resources), default=1)
+    return max(1, workers) if leak.memory == "workers" and leak.process.memory_levels else 1
+
+
+def _is_a_threat(leak: Leak) -> bool:
+    limit = _limit_of(leak)
+    if (room := leak.room_to_grow) is not None:
+        return bool(limit and room * _copies(leak) > limit.free_bytes)
+    return not (leak.rise and limit and limit.free_bytes / leak.rise.bytes_per_s > _FAR_OFF_S)
+
+
+def _time_left(leak: Leak) -> str:
+    is_collected = any(each.growth == "cycle" for each in leak.holders)
+    if not (leak.rise and (limit := _limit_of(leak))) or is_collected:
+        return ""
+    free, per_step = limit.free_bytes / _copies(leak), leak.rise.bytes_per_step
+    of = f" of {limit_in_words(limit)}" * bool(limit.size_bytes)
+    steps = f", after {free / per_step:,.0f} more steps" if per_step else ""
+    return (
+        f"At that rate the {size(limit.free_bytes)} that are left{of} run out in "
+        f"{duration(free / leak.rise.bytes_per_s)}{steps}."
+    )
 
 
 KIND = Kind(
@@ -82,13 +72,15 @@ KIND = Kind(
     title="Memory keeps growing",
     checks=[
         Check(
-            Ledger,
+            JobMemory,
             detect,
-            when="The memory of the process, its workers or the device rises in each quarter of "
-            f"the run, by {_MIN_GROWTH_BYTES / 1e6:.0f} MB in all, and would run out within a "
-            "week. It is listed first",
-            saving="None. It gives bytes a step and the time left",
+            when="The memory of the process, a worker or the device rises steadily to the end, by "
+            f"{LEAST_BYTES / 1e6:.0f} MB, or {LEAST_UNHELD_BYTES / 1e6:.0f} MB on the host with no "
+            "holder, and would run out within a week; or cycles keep dead tensors; or workers "
+            "copy their dataset",
+            saving="None. It gives [the holder](memory.md#leaks), its line and the time left",
         )
     ],
     is_threat=True,
+    has_several_causes=True,
 )

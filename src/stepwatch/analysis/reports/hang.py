@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from stepwatch.analysis.findings import KINDS, findings_in
+from stepwatch.analysis.findings import findings_in
 from stepwatch.analysis.findings.hang import MAX_GROUPS, by_place
 from stepwatch.analysis.ranks.divergence import who
 from stepwatch.analysis.ranks.job import UnfinishedJob
@@ -23,8 +23,7 @@ def with_hang(report: RunReport, positions: list[RankPosition]) -> RunReport:
     if any(each.stall for each in positions):
         # The standstill is in some ranks' last step and not in others', and dwarfs the rest.
         note = "Phases may include the standstill, so no other cause is judged."
-        threats = [each for each in report.findings if KINDS[each.kind].is_threat]
-        report = replace(report, findings=threats, rank_spread=None, notes=[note, *report.notes])
+        report = replace(report, findings=[], rank_spread=None, notes=[note, *report.notes])
     groups = by_place(positions)
     stalled = list(map(_stalled, groups.values()))
     report = replace(report, stalled=stalled, steps=_finished_by_all(report, positions))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from stepwatch.analysis.findings.input import KIND as INPUT
 from stepwatch.analysis.findings.slowdown import KIND as SLOWDOWN
 from stepwatch.analysis.reports.diagnosis import diagnose
+from stepwatch.analysis.reports.memory import memory_of
 from stepwatch.analysis.reports.ranks import with_ranks
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
 from stepwatch.analysis.reports.trainings import summarise_trainings
@@ -80,6 +81,7 @@ def analyse(
         generation=generation_of(first_paced),
         spans=summarise_spans(spans, devices),
         resources=summarise_resources(measured),
+        memory=memory_of(analysis),
         verdict=diagnosis.verdict,
         findings=diagnosis.findings,
         functions=functions,

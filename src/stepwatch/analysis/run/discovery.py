@@ -21,6 +21,8 @@ def find_ranks(processes: list[StoredProcess]) -> RankLoops:
 
 def _loops_of(process: StoredProcess) -> Iterator[ProcessLoop]:
     ended = process.end is not None and process.end.outcome == "complete"
+    own_work = [(each.since_ns, each.until_ns) for each in process.censuses]
+    own_work += [(each.level.time_ns, each.until_ns) for each in process.holder_searches]
     for number, thread in process.threads.items():
         earlier_steps = thread.earlier_steps
         for part in split_by_training(process, number):
@@ -30,11 +32,7 @@ def _loops_of(process: StoredProcess) -> Iterator[ProcessLoop]:
                     earlier_steps=earlier_steps,
                     models=part.models,
                     updates_ns=part.updates_ns,
-                    census_ns=tuple(
-                        (each.since_ns, each.until_ns)
-                        for each in process.censuses
-                        if loop.start_ns <= each.since_ns <= loop.end_ns
-                    ),
+                    census_ns=tuple(x for x in own_work if loop.start_ns <= x[0] <= loop.end_ns),
                 )
                 # A live run's earlier rows are gone, and with them the start of its loop.
                 since_ns = loop.start_ns if earlier_steps else part.since_ns

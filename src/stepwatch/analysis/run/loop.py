@@ -92,7 +92,7 @@ class Loop:
     trains: bool = False
     is_marked: bool = False
     left_out_ns: tuple[NDArray[np.int64], NDArray[np.int64]] = (_NONE, _NONE)  # steps in windows
-    census_ns: tuple[tuple[int, int], ...] = ()  # the start and end of each try at one
+    census_ns: tuple[tuple[int, int], ...] = ()  # of each try at one, and each search for holders
     earlier_steps: int = 0  # whose rows are not at hand
     models: tuple[Model, ...] = ()  # that it trains together
     updates_ns: tuple[int, int] | None = None  # the first and the last

@@ -25,7 +25,7 @@ def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
     return Resources(
         cpu_cores=mean_or_none(last.cores_since(first) for first, last in ends),
         worker_cpu_cores=mean_or_none(y.cores_since(x, "worker_cpu_s") for x, y in ends),
-        memory_bytes=max(sample.memory_bytes for sample in samples),
+        memory_bytes=max(max(sample.memory_bytes, sample.high_water_bytes) for sample in samples),
         worker_memory_bytes=max(sample.worker_memory_bytes for sample in samples),
         workers=max(sample.workers for sample in samples),
         read_bytes=None if read_bytes is None else round(read_bytes),
@@ -36,6 +36,10 @@ def summarise_resources(processes: list[StoredProcess]) -> Resources | None:
             last.device_utilization_total / last.device_utilization_samples
             for _, last in ends
             if last.device_utilization_samples
+        ),
+        shared_memory_bytes=max(sample.shared_bytes for sample in samples),
+        total_memory_bytes=_peak(
+            x.total_bytes and max(x.total_bytes, x.high_water_bytes) for x in samples
         ),
     )
 

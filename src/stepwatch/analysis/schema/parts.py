@@ -71,6 +71,27 @@ class Resources(Struct, frozen=True):
     device_reserved_bytes: int | None
     allocator_retries: int | None
     device_utilization: float | None
+    shared_memory_bytes: int = 0
+    total_memory_bytes: int | None = None  # with the workers' own pages and shared memory
+
+
+class MemorySummary(Struct, frozen=True):
+    """Where the memory goes that holds the weights. The parts are not all largest at once."""
+
+    on: Literal["device", "host"]
+    peak_bytes: int
+    peak_phase: str | None
+    parameter_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int | None
+    activation_bytes: int | None
+    other_bytes: int  # at the peak
+    slack_bytes: int | None  # that the allocator holds free: beside a device's peak, in the host's
+    limit: str | None
+    limit_bytes: int | None
+    batch_size: int | None
+    batch_times: float | None  # by about which the batch could grow
+    largest_batch: int | None
 
 
 class RunInfo(Struct, frozen=True):
@@ -93,6 +114,17 @@ class Where(Struct, frozen=True):
     function: str
     file: str
     line: int
+
+
+class Failure(Struct, frozen=True):
+    """What ended a run. Among ranks, it is that of the first to fail."""
+
+    type: str  # the exception's class, or a signal's name
+    message: str
+    rank: int | None
+    step: int | None  # None before the loop
+    phase: str | None
+    where: Where | None  # the user's innermost line
 
 
 class Scaled(Struct, frozen=True):
@@ -127,6 +159,8 @@ class Finding(Struct, frozen=True):
     advice: str
     is_upper_bound: bool = False  # said of `saving_share`
     actions: list[FindingAction] = []  # that `advice` puts into words
+    holder: str | None = None  # the variable or attribute that keeps memory
+    since_step: int | None = None  # from about which memory grows
 
     def __hash__(self) -> int:
         """msgspec's own would fail on the list."""

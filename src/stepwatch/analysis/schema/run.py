@@ -7,10 +7,12 @@ from msgspec import Struct
 from stepwatch.analysis.schema.parts import (
     Bound,
     Environment,
+    Failure,
     Finding,
     Generation,
     HotFunction,
     HotLine,
+    MemorySummary,
     ModelSummary,
     Phase,
     ProfileFile,
@@ -118,6 +120,7 @@ class RunReport(Struct, frozen=True, kw_only=True):
     schema: int = 1
     kind: Literal["run"] = "run"
     status: Status
+    failure: Failure | None = None
     stage: str | None = None
     ranks: int
     attempts: int = 1
@@ -133,6 +136,7 @@ class RunReport(Struct, frozen=True, kw_only=True):
     generation: Generation | None = None
     spans: list[SpanSummary]
     resources: Resources | None
+    memory: MemorySummary | None = None
     verdict: str
     findings: list[Finding]
     functions: list[HotFunction]

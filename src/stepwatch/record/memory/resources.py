@@ -10,15 +10,21 @@ import psutil
 
 from stepwatch.record.accelerator import Accelerator
 from stepwatch.record.device.nvml import NvmlReader
+from stepwatch.record.memory.host import HostMemory, nearest, rlimits
+from stepwatch.record.memory.workers import WorkerMemory
 from stepwatch.record.native.core import core
 from stepwatch.store.records import ResourceReading
 from stepwatch.system.attributes import stored
-from stepwatch.system.limits import Limits, scheduler_times_s
+from stepwatch.system.limits import Limits, Room, scheduler_times_s
 from stepwatch.system.unpatched import times
 
 _BLOCK_BYTES = 512  # the unit of `ru_inblock`, whatever the disk
 _LIMITS_INTERVAL_NS = 30_000_000_000  # reading cgroups opens many files, and limits seldom change
+_MUCH_OF_ROOM = 0.1  # that we have taken or given back, after which it is read again
 _PEAKS = (
+    "total_bytes",
+    "shared_bytes",
+    "worker_copied_bytes",
     "memory_bytes",
     "worker_memory_bytes",
     "workers",
@@ -39,7 +45,8 @@ class ResourceSampler:
         self._thread_id = training_thread_id
         self._limits = Limits()
         self._cores, self._limits_read_ns = 0.0, 0
-        self._room_bytes = 0  # free memory plus our own
+        self._room, self._total_at_room = Room("machine", 0, 0), 0
+        self._workers, self.held_bytes = WorkerMemory(), 0
         self._process = psutil.Process()
         self._worker_cpu_s = 0.0
         self._utilization: NvmlReader | None = None
@@ -49,41 +56,56 @@ class ResourceSampler:
         # Workers that have ended are in the totals that the system keeps for a process's children.
         worker_cpu_s = cpu.children_user + cpu.children_system
         read_bytes = _own_read_bytes(self._process)
-        worker_memory_bytes = workers = 0
+        resident: dict[int, int] = {}
         for pid in _worker_pids():
             core.make_way()
             with contextlib.suppress(psutil.Error):
                 worker = psutil.Process(pid)
                 worker_cpu = worker.cpu_times()
                 worker_cpu_s += worker_cpu.user + worker_cpu.system
-                memory_bytes = worker.memory_info().rss
-                worker_memory_bytes += memory_bytes
-                workers += memory_bytes > 0
+                if memory_bytes := worker.memory_info().rss:
+                    resident[pid] = memory_bytes
                 if read_bytes is not None:
                     read_bytes += _read_bytes(worker) or 0
         self._worker_cpu_s = max(self._worker_cpu_s, worker_cpu_s)
         core.make_way()
-        own_bytes = self._process.memory_info().rss
-        if not self._cores or now_ns - self._limits_read_ns > _LIMITS_INTERVAL_NS:
-            self._room_bytes = self._limits.free_memory_bytes() + own_bytes + worker_memory_bytes
-            self._cores, self._limits_read_ns = self._limits.cores(), now_ns
+        own = HostMemory.read()
+        workers = self._workers.read(resident, own.unshared)
+        shared_bytes, self.held_bytes = max(own.shared, workers.shared), own.held
+        total_bytes = own.resident - own.shared + shared_bytes + workers.own
+        limit = nearest([self._room_at(now_ns, total_bytes), *rlimits(self._process, own)])
         core.make_way()
         thread_s = scheduler_times_s(self._thread_id) if self._thread_id else None
         sample = ResourceReading(
             time_ns=now_ns,
             cpu_s=cpu.user + cpu.system,
             worker_cpu_s=self._worker_cpu_s,
-            memory_bytes=own_bytes,
-            worker_memory_bytes=worker_memory_bytes,
-            workers=workers,
+            memory_bytes=own.resident,
+            worker_memory_bytes=workers.own,
+            workers=len(resident),
             read_bytes=read_bytes,
             cores=self._cores,
-            free_memory_bytes=max(0, self._room_bytes - own_bytes - worker_memory_bytes),
+            free_memory_bytes=limit.free_bytes,
             thread_cpu_s=thread_s[0] if thread_s else None,
             thread_queued_s=thread_s[1] if thread_s else None,
             reference_ns=time_reference_work(),
+            limit=limit,
+            total_bytes=total_bytes,
+            shared_bytes=shared_bytes,
+            worker_copied_bytes=workers.copied,
+            high_water_bytes=own.high_water,
         )
         return self._with_device(sample, accelerator) if accelerator else sample
+
+    def _room_at(self, now_ns: int, total_bytes: int) -> Room:
+        """Between two readings of the limits, what we take is taken off what was free."""
+        is_due = not self._cores or now_ns - self._limits_read_ns > _LIMITS_INTERVAL_NS
+        if is_due:
+            self._cores, self._limits_read_ns = self._limits.cores(), now_ns
+        if is_due or abs(total_bytes - self._total_at_room) > _MUCH_OF_ROOM * self._room.free_bytes:
+            self._room, self._total_at_room = self._limits.memory(), total_bytes
+        free_bytes = self._room.free_bytes - (total_bytes - self._total_at_room)
+        return self._room._replace(free_bytes=max(0, free_bytes))
 
     def _with_device(self, sample: ResourceReading, accelerator: Accelerator) -> ResourceReading:
         statistics = accelerator.memory_statistics()

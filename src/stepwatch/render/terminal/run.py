@@ -22,6 +22,7 @@ from stepwatch.render.columns import padded
 from stepwatch.render.phases import table_of
 from stepwatch.render.terminal.hottest import hottest_lines
 from stepwatch.render.terminal.layout import LABEL_WIDTH, ROWS, WIDTH, Layout, page
+from stepwatch.render.terminal.memory import failure_lines, memory_lines
 from stepwatch.render.terminal.tables import (
     bound,
     kernel_table,
@@ -103,6 +104,7 @@ def _sections(
 ) -> list[Iterator[Text]]:
     return [
         heading(report, layout),
+        failure_lines(report, layout),
         chain(bound(report, layout), verdict(report.verdict, report.findings, layout)),
         _steps(report, layout),
         chain(_environment(report.environment, layout), _generation(report.generation, layout)),
@@ -113,7 +115,7 @@ def _sections(
         _model(report, layout),
         _spans(report, layout),
         *_window_sections(report, layout, sort_by, rows),
-        _resources(report, layout),
+        chain(_resources(report, layout), memory_lines(report, layout)),
         layout.notes(report.notes),
     ]
 
@@ -286,6 +288,13 @@ def _resources(report: RunReport, layout: Layout) -> Iterator[Text]:
     if used.workers:
         workers = _usage(used.worker_cpu_cores, used.worker_memory_bytes)
         yield from layout.labelled("Workers", f"{used.workers}, together {workers}")
+        if used.total_memory_bytes:
+            shared = f", of which {size(used.shared_memory_bytes)} shared" * bool(
+                used.shared_memory_bytes
+            )
+            yield from layout.labelled(
+                "In all", f"peak memory {size(used.total_memory_bytes)}{shared}"
+            )
     if used.device_memory_bytes is not None:
         parts = [f"peak memory {size(used.device_memory_bytes)}"]
         if used.device_utilization is not None and report.device_busy_share is None:

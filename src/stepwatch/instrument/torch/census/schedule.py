@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from stepwatch.capture.kineto import Kineto, before_any_profiler, has_optimizers, is_safe_to_switch
 from stepwatch.instrument import versions
 from stepwatch.instrument.torch import compile_events
-from stepwatch.instrument.torch.census.own_time import stall
 from stepwatch.record import facts, faults
 from stepwatch.record.native.core import core
+from stepwatch.record.own_time import stall
 from stepwatch.record.steps.counting import Counts, counts
 from stepwatch.store.model_records import Census, WeightsChanged
 

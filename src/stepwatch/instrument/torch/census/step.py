@@ -24,7 +24,6 @@ from stepwatch.instrument.torch.census.calls import (
 from stepwatch.instrument.torch.census.graph import Graph, Leaf
 from stepwatch.instrument.torch.census.module_log import ModuleLog, own_parameters
 from stepwatch.instrument.torch.census.operator_log import OperatorLog
-from stepwatch.instrument.torch.census.own_time import no_collection
 from stepwatch.instrument.torch.census.processor import float32_rate
 from stepwatch.instrument.torch.census.rows import RowTally
 from stepwatch.instrument.torch.census.switches import DETERMINISTIC, read_switches
@@ -32,6 +31,7 @@ from stepwatch.instrument.torch.module_paths import named_modules
 from stepwatch.record import facts, faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.uncompiled import uncompiled_wrapper
+from stepwatch.record.own_time import no_collection
 from stepwatch.record.places import callers_place
 from stepwatch.record.steps.batches import shape_of_tensor
 from stepwatch.store.model_records import Census, Shape, SourceLine, Switches, Unoptimized

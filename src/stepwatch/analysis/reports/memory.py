@@ -1,0 +1,52 @@
+"""Adds to a report what its memory shows, and how it failed. Both go across stages."""
+
+from collections import Counter
+
+import numpy as np
+from msgspec.structs import replace
+
+from stepwatch.analysis.findings import findings_in, memory_growth, out_of_memory
+from stepwatch.analysis.reports.run_analysis import RunAnalysis
+from stepwatch.analysis.run.memory.job import JobMemory
+from stepwatch.analysis.run.memory.summary import summarise_memory
+from stepwatch.analysis.savings import verdict_on
+from stepwatch.analysis.schema.parts import MemorySummary
+from stepwatch.analysis.schema.run import RunReport
+
+
+def memory_of(analysis: RunAnalysis) -> MemorySummary | None:
+    """That of the rank with the highest peak."""
+    hosts = Counter(rank[0].process.info.id.host for rank in analysis.ranks.ranks)
+    found = []
+    for each in analysis.ranks.loops:
+        sizes = each.loop.step_samples[each.loop.step_samples > 0]
+        batch_size = int(np.median(sizes)) if len(sizes) else None
+        if each.loop.trains:
+            sharing = max(1, hosts[each.process.info.id.host])
+            is_alone = sum(x.process is each.process for x in analysis.ranks.loops) == 1
+            found.append(summarise_memory(each.process, batch_size if is_alone else None, sharing))
+    return max(filter(None, found), key=lambda each: each.peak_bytes, default=None)
+
+
+def with_memory(report: RunReport, job: JobMemory) -> RunReport:
+    notes = list(memory_growth.notes_on(job))
+    found = list(findings_in(job, notes))
+    report = replace(report, notes=[*dict.fromkeys(notes), *report.notes])
+    if job.death:
+        report = replace(report, failure=job.death.failure)
+    if not found:
+        return report
+    # Room that is running out is no room for a larger batch.
+    memory = report.memory and replace(report.memory, batch_times=None, largest_batch=None)
+    report = replace(report, memory=memory)
+    if (first := found[0]).kind == out_of_memory.KIND.name:
+        others = [each for each in found if each.holder not in (None, first.holder)]
+        # Steps slow down as memory fills, and advice on speed often asks for more of it.
+        notes = ["Speed is not judged in a run that ran out of memory.", *report.notes]
+        verdict = "The run ran out of memory."
+        return replace(report, verdict=verdict, findings=[first, *others], notes=notes)
+    findings = [*found, *report.findings]
+    verdict = report.verdict.replace(verdict_on(report.findings), verdict_on(findings))
+    return replace(
+        report, findings=findings, verdict=verdict if report.findings else verdict_on(found)
+    )

@@ -1,0 +1,1 @@
+"""What the records of memory say: whether it grows, what holds it, and where it goes."""

@@ -1,0 +1,115 @@
+"""Tells memory that is still growing at the end of a run from memory that has levelled off."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stepwatch.analysis.run.loop import Floats
+
+PARTS = 4  # of the stretch in which it grows, each of which must add some
+_STILL_GROWING = 0.4  # of the mean gain, which even the slowest part must add
+_NOT_SLOWING = 0.6  # of the first part's gain, which the last must add
+_SLOWING, _MUCH_FASTER = 0.85, 1.5  # times, against the first part; and before the stretch
+_LEAST_READINGS = 5  # so that each part has one at both ends
+_MOST_STARTS = 200  # that are tried
+_RISES = 50  # into which the gain is cut, to see how long the pauses between them are
+_LONGEST_PAUSE, _BRIEF = 2, 0.04  # at the end: times any earlier one, or a share of the stretch
+_NEW_GROUND = 0.5  # of the gain, which must lie above all earlier levels
+
+
+class Series(NamedTuple):
+    """One memory's levels, in the order of time."""
+
+    time_ns: Floats
+    steps: Floats
+    size_bytes: Floats
+
+    @property
+    def lasting(self) -> Floats:
+        """What was never given back."""
+        lowest: Floats = np.minimum.accumulate(self.size_bytes[::-1])[::-1]
+        return lowest
+
+
+class Rise(NamedTuple):
+    """Steady growth, which lasts until the last reading."""
+
+    since_ns: float
+    since_step: int
+    grown_bytes: float
+    bytes_per_step: float | None  # None if it is all in one step
+    bytes_per_s: float
+    size_bytes: float  # at the end
+
+
+def rise_in(series: Series, least_bytes: float) -> Rise | None:
+    """The longest such growth. Any cache or warm-up before it is passed over."""
+    count = len(series.steps)
+    if count < _LEAST_READINGS or series.time_ns[-1] <= series.time_ns[0]:
+        return None
+    # A leak may slow the loop, so it is steadier by steps than by time.
+    has_steps = series.steps[-1] - series.steps[0] >= PARTS
+    along, lasting = series.steps if has_steps else series.time_ns, series.lasting
+    starts = np.unique(np.linspace(0, count - _LEAST_READINGS, _MOST_STARTS).astype(int)).tolist()
+    first = next((x for x in starts if _is_steady(along[x:], lasting[x:], least_bytes)), None)
+    if first is None or _has_stopped(along[first:], lasting[first:]):
+        return None
+    grown = lasting[-1] - lasting[first]
+    # What each epoch gathers and then drops would seem to grow in the last one.
+    if lasting[-1] - series.size_bytes[:first].max(initial=0) < _NEW_GROUND * grown:
+        return None
+    if _is_levelling_off(along, lasting, first):
+        return None
+    # The stretch may begin with a flat part, so its start is where the rise's own line begins.
+    low, high = _reached(along[first:], lasting[first:], np.array([0.25, 0.75]))
+    since = max(along[first], low - (high - low) / 2)
+    since_ns, since_step = (float(np.interp(since, along, x)) for x in series[:2])
+    is_from_start = since - along[0] <= _BRIEF * (along[-1] - along[0])
+    return Rise(
+        since_ns=since_ns,
+        since_step=round(since_step),
+        grown_bytes=float(grown),
+        bytes_per_step=float(grown / (series.steps[-1] - since_step)) if has_steps else None,
+        bytes_per_s=float(grown / max(1.0, series.time_ns[-1] - since_ns) * 1e9),
+        size_bytes=float(lasting[-1]),
+    )._replace(**({"since_step": round(series.steps[0])} if is_from_start else {}))
+
+
+def _gains(along: Floats, lasting: Floats) -> Floats:
+    gains: Floats = np.diff(np.interp(np.linspace(along[0], along[-1], PARTS + 1), along, lasting))
+    return gains
+
+
+def _is_steady(along: Floats, lasting: Floats, least_bytes: float) -> bool:
+    if lasting[-1] - lasting[0] < least_bytes or along[-1] - along[0] < PARTS:
+        return False
+    gains = _gains(along, lasting)
+    return bool(
+        gains.min() >= _STILL_GROWING * gains.mean() and gains[-1] >= _NOT_SLOWING * gains[0]
+    )
+
+
+def _reached(along: Floats, lasting: Floats, shares: Floats) -> Floats:
+    """Where it first got to these shares of its gain."""
+    wanted = np.minimum(lasting[0] + shares * (lasting[-1] - lasting[0]), lasting[-1])
+    after = np.searchsorted(lasting, wanted).clip(1, len(lasting) - 1)
+    part = (wanted - lasting[after - 1]) / np.maximum(1, lasting[after] - lasting[after - 1])
+    places: Floats = along[after - 1] + part * (along[after] - along[after - 1])
+    return places
+
+
+def _has_stopped(along: Floats, lasting: Floats) -> bool:
+    """A leak may pause for an epoch, but not for far longer than it has before."""
+    rises = _reached(along, lasting, np.arange(1, _RISES) / _RISES)
+    pause = max(_LONGEST_PAUSE * np.diff(rises).max(), _BRIEF * (along[-1] - along[0]))
+    return bool(along[-1] - rises[-1] > pause)
+
+
+def _is_levelling_off(along: Floats, lasting: Floats, first: int) -> bool:
+    """As a cache does that is filled at random: ever slower, and much faster before."""
+    gains, length = _gains(along[first:], lasting[first:]), along[-1] - along[first]
+    earlier = max(along[0], along[first] - length)
+    gain_before = lasting[first] - np.interp(earlier, along, lasting)
+    is_long = along[first] - earlier >= length / PARTS
+    was_faster = gain_before * length > _MUCH_FASTER * gains.sum() * (along[first] - earlier)
+    return bool(is_long and was_faster and gains[-1] < _SLOWING * gains[0])

@@ -1,0 +1,199 @@
+"""Describes the exception that ends a process, without running any code of its class."""
+
+import errno
+import os
+import re
+import sys
+from collections.abc import Iterator
+from types import FrameType, WrapperDescriptorType
+
+from msgspec.structs import replace
+
+from stepwatch.instrument.torch.memory.watch import MemoryWatch
+from stepwatch.record.memory import references
+from stepwatch.record.memory.frames import callers, package_of_frame
+from stepwatch.record.memory.host import HostMemory, OomKillCounter, host_limit
+from stepwatch.record.memory.workers import SHARED_FOLDER
+from stepwatch.record.native.core import core
+from stepwatch.record.places import place_in
+from stepwatch.record.sampling.code_facts import package_of_file
+from stepwatch.store.memory_records import (
+    Exhaustion,
+    FatalError,
+    MemoryLevel,
+    MemoryLimit,
+    Shortage,
+)
+from stepwatch.store.model_records import SourceLine
+from stepwatch.store.records import storable
+from stepwatch.system.attributes import defined
+from stepwatch.system.secrets import mask_message
+
+_LONGEST_MESSAGE = 1000  # characters
+_LONGEST_CHAIN = 8  # exceptions, each raised while the one before was handled
+_PLAIN = (str, int, float, bytes, bool, type(None))
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50}
+_SIZE = rf"(\d+\.?\d*) ({'|'.join(_UNITS)})"
+_REQUEST, _TOTAL = rf"(?i:(?:tried|unable) to allocate) {_SIZE}", f"total capacity of {_SIZE}"
+_FREE, _ALLOWED = f"{_SIZE} is free", f"{_SIZE} allowed"
+_ALLOCATED, _SLACK = f"{_SIZE} is allocated by PyTorch", f"{_SIZE} is reserved by PyTorch but"
+_SHORTAGES: dict[Shortage, re.Pattern[str]] = {
+    "shared memory": re.compile(
+        r"(torch_\w+>|shared memory\(shm\)).*No space left on device|out of shared memory"
+    ),
+    "killed worker": re.compile(r"DataLoader worker \(pid \d+\) is killed by signal: Killed"),
+    "device": re.compile(
+        r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+    ),
+    "host": re.compile(
+        rf"MemoryError|DefaultCPUAllocator: (can't|not enough)|bad_alloc|Errno {errno.ENOMEM}\]"
+        r"|unable to mmap .*Cannot allocate memory"
+    ),
+}
+_FROM_OTHERS = re.compile(
+    r"^(Dist(Backend|Network|Store)?Error|ChildFailedError|Process(Raised|Exited)Exception)"
+    r"|gloo/transport|Connection (closed|reset) by (remote )?peer|NCCL communicator was aborted"
+)
+_PASSED_ON = re.compile(
+    r"Caught (\w+) in (DataLoader worker process|replica|pin memory thread) \d+"
+)
+_IN_A_TRACEBACK = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+# The innermost of these on the traceback gives the phase: the ends of a file and a function's name.
+_PHASES = re.compile(
+    r"(?P<data>torch/utils/data/dataloader.py:.*|/fetchers.py:__next__)"
+    r"|(?P<backward>torch/autograd/graph.py:_engine_run_backward)"
+    r"|(?P<checkpoint>torch/serialization.py:save|:_?save_(checkpoint|pretrained|file))"
+    r"|(?P<compile>torch/_dynamo/convert_frame.py:.*)"
+    r"|(?P<sync>torch/distributed/c10d_logger.py:wrapper)"
+    r"|(?P<optimizer>torch/optim/\w+.py:(step|wrapper))"
+    r"|(?P<forward>torch/nn/modules/module.py:_call_impl|strategy.py:training_step)"
+    r"|(?P<hooks>/call.py:_call_callback_hooks|/trainer_callback.py:call_event)"
+)
+_AROUND_PHASES = re.compile(
+    r"(?P<validation>/loops/evaluation_loop.py:run|transformers/trainer.py:evaluation_loop)"
+    r"|(?P<rollout>transformers/generation/utils.py:generate)"
+)
+_ON_A_MODEL = re.compile(r"torch/nn/(modules/\w+|init).py:")
+
+_cause, _context, _traceback, _arguments = (
+    vars(BaseException)[name].__get__
+    for name in ("__cause__", "__context__", "__traceback__", "args")
+)
+
+
+def describe(error: BaseException, watch: MemoryWatch | None, kills: OomKillCounter) -> FatalError:
+    """`sys.exit()` in the handler of another exception stands for that one."""
+    if issubclass(type(error), SystemExit) and issubclass(type(_context(error)), Exception):
+        error = _context(error)
+    links = list(_links(error))
+    frames = [*callers(links[0][0].f_back if links else None), *(frame for frame, _ in links)]
+    names = [
+        f"{x.f_code.co_filename.replace(os.sep, '/')}:{x.f_code.co_name}"
+        for x in frames
+        if package_of_frame(x)
+    ]
+    text = _text_of(error)
+    whole = "\n".join(f"{references.name_of(type(x))}: {_text_of(x)}" for x in _chain(error))
+    shortage = next((name for name, sign in _SHORTAGES.items() if sign.search(whole)), None)
+    own = [place_in(frame.f_code, line) for frame, line in links if not package_of_frame(frame)]
+    has_begun = watch and (watch.step or _phase(names) in ("data", "forward", "backward"))
+    return FatalError(
+        time_ns=core.now_ns(),
+        step=watch.step if watch and (has_begun or watch.has_trained) else None,
+        type=storable(references.name_of(type(error))),
+        message=storable(mask_message(_brief(text), os.environ)[:_LONGEST_MESSAGE]),
+        phase=_phase(names),
+        place=_place_in_text(text) or next(reversed(own), None),
+        is_from_others=bool(_FROM_OTHERS.search(whole)),
+        exhaustion=shortage and _exhaustion(shortage, whole, frames, names, watch, kills),
+    )
+
+
+def _links(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    link = _traceback(error)
+    while link:
+        if package_of_frame(link.tb_frame) != "stepwatch":
+            yield link.tb_frame, link.tb_lineno
+        link = link.tb_next
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """It and its stated causes. An error that was only being handled may have been overcome."""
+    for _ in range(_LONGEST_CHAIN):
+        if error is not None:
+            yield error
+            error = _cause(error)
+
+
+def _text_of(error: BaseException) -> str:
+    arguments, kind = _arguments(error), type(error)
+    is_native = type(defined(kind, "__str__")) is WrapperDescriptorType
+    is_numpys = references.package_of(kind) == "numpy"  # which words the size of a request
+    if is_numpys or (is_native and all(type(each) in _PLAIN for each in arguments)):
+        return str(error)
+    return ", ".join(str(each) for each in arguments if type(each) in _PLAIN)
+
+
+def _brief(text: str) -> str:
+    """Without a worker's traceback, or torch's own in C++."""
+    if passed_on := _PASSED_ON.match(text):
+        _, has_a_message, message = text.rpartition(f"{passed_on[1]}: ")
+        origin = passed_on[0].partition(" in ")[2]
+        return f"In {origin}: {message if has_a_message else passed_on[1]}".strip()
+    return text.partition("\nException raised from")[0].strip()
+
+
+def _place_in_text(text: str) -> SourceLine | None:
+    places = _IN_A_TRACEBACK.findall(text) if _PASSED_ON.match(text) else []
+    own = [each for each in places if not package_of_file(each[0], {})]
+    return SourceLine(storable(own[-1][2]), storable(own[-1][0]), int(own[-1][1])) if own else None
+
+
+def _phase(names: list[str]) -> str:
+    for pattern in (_AROUND_PHASES, _PHASES):
+        for name in reversed(names):
+            if (found := pattern.search(name)) and found.end() == len(name):
+                return found.lastgroup or ""
+    return ""
+
+
+def _exhaustion(
+    shortage: Shortage,
+    text: str,
+    frames: list[FrameType],
+    names: list[str],
+    watch: MemoryWatch | None,
+    kills: OomKillCounter,
+) -> Exhaustion:
+    host = HostMemory.read()
+    level = watch.level_now() if watch else MemoryLevel(core.now_ns(), 0, host.held, 0, True)
+    limit: MemoryLimit | None = host_limit(host)
+    slack = _size_in(_SLACK, text) or 0
+    if shortage == "device":
+        # torch's message tells how things stood before the error freed anything.
+        level = replace(level, device_bytes=_size_in(_ALLOCATED, text) or level.device_bytes)
+        total, free, allowed = (_size_in(each, text) for each in (_TOTAL, _FREE, _ALLOWED))
+        limit = MemoryLimit("device", total, free or 0) if total else None
+        if limit and allowed and (left := allowed - level.device_bytes - slack) < limit.free_bytes:
+            limit = MemoryLimit("device fraction", allowed, max(0, left))
+    elif shortage == "shared memory" and sys.platform == "linux":
+        folder = os.statvfs(SHARED_FOLDER)
+        limit = MemoryLimit(
+            "shared", *(x * folder.f_frsize for x in (folder.f_blocks, folder.f_bavail))
+        )
+    if watch:
+        watch.on_exhaustion(frames, level)
+    return Exhaustion(
+        shortage=shortage,
+        requested_bytes=_size_in(_REQUEST, text),
+        limit=limit,
+        level=level,
+        device_slack_bytes=slack,
+        oom_kills=kills.read(),
+        is_in_model=any(map(_ON_A_MODEL.search, names)),
+    )
+
+
+def _size_in(pattern: str, text: str) -> int | None:
+    found = re.search(pattern, text)
+    return round(float(found[1]) * _UNITS[found[2]]) if found else None

@@ -1,0 +1,325 @@
+"""Searches the script's objects for what holds its memory, and for what has grown."""
+
+import functools
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from gc import is_tracked
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
+
+from stepwatch.record.memory import garbage, references, roots
+from stepwatch.record.memory.host import heap_slack_bytes
+from stepwatch.record.memory.lines import Source
+from stepwatch.record.memory.references import Shape
+from stepwatch.record.memory.walk import NamedObject, Size, Walk
+from stepwatch.record.native.core import core
+from stepwatch.record.places import own_function, place_in
+from stepwatch.store.memory_records import (
+    Contents,
+    DatasetObjects,
+    Growth,
+    Holder,
+    HolderSearch,
+    MemoryLevel,
+)
+from stepwatch.store.records import storable
+from stepwatch.system.secrets import mask_code
+
+_WALK_S, _OTHERS_S = 0.3, 0.1  # the longest for the script's objects, and for each other part
+_MOST_HOLDERS = 6  # of each memory
+_LEAST_BYTES = 1e6  # that a holder must gain, unless it gains tensors, which can pin the heap
+_EXPLAINED = 0.5  # of the growth. With less, old garbage and libraries' globals are searched too
+_MOSTLY = 0.5  # of a place's bytes, for one kind of contents or one attribute to stand for it
+_MANY_ALIKE = 3  # items that all grow, for which their container stands; or dead objects of a class
+_LONGEST_NAME = 120  # characters
+_CACHE = type(functools.cache(int))
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.)|(?<=\[)\d+(?=\])")
+
+
+class _Earlier(NamedTuple):
+    """What is kept of a place from one search to the next. It refers to nothing of the script's."""
+
+    size: Size
+    identity: int
+    length: int | None
+    oldest_node: int | None
+
+
+@dataclass
+class _Suspect:
+    place: NamedObject
+    growth: Growth | None
+    size: Size
+    earlier: Size
+    items: int = 0
+
+
+class HolderFinder:
+    """Each search is compared with the one before. Call it on the thread that trains."""
+
+    def __init__(self, *, may_search_widely: bool = True) -> None:
+        """A forked worker may not, since it would copy each page that has an object on it."""
+        self._by_path: dict[str, _Earlier] = {}
+        self._by_identity: dict[int, _Earlier] = {}
+        self._too_large: set[str] = set()
+        self._libraries: roots.LibraryContainers | None = None
+        self._may_search_widely = may_search_widely
+
+    def search(
+        self,
+        frames: list[FrameType],
+        level: MemoryLevel,
+        grown_bytes: int,
+        *,
+        is_last: bool = False,
+    ) -> HolderSearch:
+        """`grown_bytes` is since the search before. The last also names what is only large."""
+        with sys.modules["torch"]._C.DisableTorchFunction():
+            young, modules = garbage.young_objects(), roots.module_globals()
+            own = roots.own_globals(frames, modules)
+            walk, source = Walk(_WALK_S, self._too_large), Source(frames, own)
+            walk.seen |= {id(each): each for each in (*modules, *own, sys.modules)}
+            try:
+                places = self._measure(walk, frames, own)
+                suspects = [each for place in places for each in self._suspects(place)]
+                holders = list(_holders(suspects, source))
+                gained = sum(each.size_bytes - each.earlier_bytes for each in holders)
+                is_open = gained < _EXPLAINED * grown_bytes and (is_last or bool(self._by_path))
+                is_wide = is_open and self._may_search_widely
+                holders += _in_cycles(garbage.find_garbage(young, with_old=is_wide), walk, source)
+                has_cycles = any(each.growth == "cycle" for each in holders)
+                if is_wide and not (is_last or has_cycles or self._libraries):
+                    self._libraries = roots.LibraryContainers(modules, _OTHERS_S)
+                if is_last:
+                    holders += _holders(list(_largest(places)), source)
+                self._remember(places, walk)
+                host, device = (sum(getattr(x.size, y) for x in places) for y in ("host", "device"))
+            finally:
+                walk.release()
+                young.clear()
+        figures = round(host), round(device), heap_slack_bytes(), walk.is_complete
+        return HolderSearch(level, core.now_ns(), holders, *figures)
+
+    def _measure(
+        self, walk: Walk, frames: list[FrameType], own: list[dict[str, Any]]
+    ) -> list[NamedObject]:
+        """The user's names come first, since those are what they can search for."""
+        places = walk.measure(roots.variables(frames, own))
+        places += walk.measure(roots.library_variables(frames))
+        for place, old_share in self._libraries.grown() if self._libraries else ():
+            if walk.measure([place]) and place.path not in self._by_path:
+                size = Size(place.size.host * old_share, place.size.device * old_share)
+                self._by_path[place.path] = _Earlier(size, id(place.value), 0, None)
+            places.append(place)
+        return places
+
+    def _remember(self, places: list[NamedObject], walk: Walk) -> None:
+        self._too_large |= walk.too_large
+        self._by_path = {
+            each.path: _Earlier(each.size, id(each.value), each.length, each.oldest_node)
+            for place in places
+            for each in place.below()
+        }
+        self._by_identity = {x.identity: x for x in self._by_path.values() if x.length is not None}
+
+    def _suspects(self, place: NamedObject) -> list[_Suspect]:
+        """The outermost places that have gained items, and the values that have grown."""
+        earlier = self._by_path.get(place.path)
+        if place.length is not None and not earlier:  # reached by another path than last time
+            earlier = self._by_identity.get(id(place.value))
+        if earlier and (growth := _growth_of(place, earlier)):
+            return [_Suspect(place, growth, place.size, earlier.size, place.length or 0)]
+        inner = [each for child in place.children for each in self._suspects(child)]
+        items = [each for each in inner if each.place.parent is place]
+        if earlier and place.length and len(items) == len(inner) > _MANY_ALIKE:
+            return [_Suspect(place, inner[0].growth, place.size, earlier.size, place.length)]
+        return inner
+
+
+def _growth_of(place: NamedObject, earlier: _Earlier) -> Growth | None:
+    now, then = place.size, earlier.size
+    gained = max(now.host - then.host, now.device - then.device)
+    if gained < _LEAST_BYTES and not (gained > 0 and now.tensors >= then.tensors + _MANY_ALIKE):
+        return None
+    is_same = id(place.value) == earlier.identity
+    if place.oldest_node is not None and place.oldest_node == earlier.oldest_node:
+        return "items"  # each step adds to the one graph
+    if place.length is not None and place.length > (earlier.length or 0):
+        return "items" if is_same else "value"
+    own_objects = now.objects - sum(each.size.objects for each in place.children)
+    if own_objects <= _MOSTLY * now.objects and not _is_a_value(place):
+        return None  # it is in one of the places below
+    if then.unwritten - now.unwritten > _MOSTLY * gained:
+        return "buffer"
+    return "items" if is_same and now.objects >= then.objects + _MANY_ALIKE else "value"
+
+
+def _is_a_value(place: NamedObject) -> bool:
+    """A table is joined as an array is, and its attributes are of no interest."""
+    return references.package_of(type(place.value)) in ("pandas", "polars")
+
+
+def _holders(suspects: list[_Suspect], source: Source) -> Iterator[Holder]:
+    """Those of one name, such as the same attribute of each layer, count as one."""
+    merged: dict[tuple[str, Growth | None], _Suspect] = {}
+    for each in suspects:
+        key = _INDEX.sub("*", name_of(each.place)), each.growth
+        total = merged.setdefault(key, _Suspect(each.place, each.growth, Size(), Size()))
+        total.size.add(each.size)
+        total.earlier.add(each.earlier)
+        total.items += each.items
+    for memory in ("device", "host"):
+        gains = {x: getattr(y.size, memory) - getattr(y.earlier, memory) for x, y in merged.items()}
+        for key in sorted(gains, key=gains.__getitem__, reverse=True)[:_MOST_HOLDERS]:
+            if gains[key] > 0 and (holder := _holder(merged[key], memory, source)):
+                yield holder
+
+
+def _holder(suspect: _Suspect, memory: str, source: Source) -> Holder | None:
+    place, size, growth = suspect.place, suspect.size, suspect.growth
+    addition = source.adding_to(place) if growth or place.length or place.oldest_node else None
+    # A batch, or the model of a sweep, is larger than the one before without keeping it.
+    if growth == "value" and not (addition and addition.joins):
+        return None
+    line, owner = addition and addition.place, _owner_of(place)
+    if owner == "cache" and (function := own_function(_wrapped(place.value))):
+        line = place_in(function.__code__)
+    size_bytes, fullness = getattr(size, memory), _fullness(place.value)
+    capacity = size_bytes / fullness if fullness else 0 if addition and addition.is_capped else None
+    if growth == "buffer":
+        capacity = size_bytes + size.unwritten
+    return Holder(
+        name=name_of(place),
+        growth=growth,
+        contents=_contents(size),
+        is_on_device=memory == "device",
+        size_bytes=round(size_bytes),
+        earlier_bytes=round(getattr(suspect.earlier, memory)),
+        items=suspect.items,
+        place=line,
+        capacity_bytes=None if capacity is None else round(capacity),
+        owner=owner,
+    )
+
+
+def name_of(place: NamedObject) -> str:
+    """A path to search for. It begins at the last of the user's classes, or else at a variable."""
+    text = ""
+    for each in place.chain():
+        scope = each.scope
+        if each.link == "item":
+            text += each.name
+        elif each.link == "variable":
+            is_self = each.name == "self" and type(scope) is CodeType
+            text = references.name_of(type(each.value)) if is_self else each.name
+        elif type(scope) is FunctionType:
+            text = each.name
+        else:
+            kind = scope if issubclass(type(scope), type) else type(scope)
+            is_own = references.is_own_class(kind) and not each.name.endswith("_hooks")
+            text = f"{references.name_of(kind) if is_own else text}.{each.name}"
+    return storable(mask_code(text[-_LONGEST_NAME:]))
+
+
+def _contents(size: Size) -> Contents:
+    total = size.host + size.device
+    if size.graph_bytes > _MOSTLY * total:
+        return "graphs"
+    if size.array_bytes > _MOSTLY * total:
+        return "arrays"
+    return "objects" if size.small_bytes > _MOSTLY * total or not size.tensors else "tensors"
+
+
+def _owner_of(place: NamedObject) -> str:
+    if type(place.value) is _CACHE:
+        return "cache"
+    chain = place.chain()
+    if any(each.link == "attribute" and each.name.endswith("_hooks") for each in chain):
+        return "hooks"
+    bases = [base for each in chain[-2:] for base in references.bases_of(type(each.value))]
+    metrics = ("torchmetrics", "torcheval", "ignite")
+    return "metric" if any(references.package_of(each) in metrics for each in bases) else ""
+
+
+def _wrapped(value: object) -> object:
+    return references.attributes_of(value).get("__wrapped__")
+
+
+def _fullness(value: Any) -> float | None:
+    """Of a container that drops its oldest items."""
+    if type(value) is _CACHE:
+        info = _CACHE.cache_info(value)
+        return info.currsize / info.maxsize if info.maxsize else None
+    most = deque.maxlen.__get__(value) if issubclass(type(value), deque) else None
+    return deque.__len__(value) / most if most else None
+
+
+def _largest(places: list[NamedObject]) -> Iterator[_Suspect]:
+    for place in places:
+        while inner := [x for x in place.children if _total(x) > _MOSTLY * _total(place)]:
+            if inner[0].link == "item":
+                break
+            place = inner[0]
+        if _total(place) >= _LEAST_BYTES:
+            yield _Suspect(place, None, place.size, Size(), place.length or 0)
+
+
+def _total(place: NamedObject) -> float:
+    return place.size.host + place.size.device
+
+
+def _in_cycles(dead: dict[int, Any], alive: Walk, source: Source) -> Iterator[Holder]:
+    walk = alive.continued(_OTHERS_S)
+    walk.may_enter = lambda value: id(value) in dead or not is_tracked(value)
+    objects = [x for x in dead.values() if walk.shape_of(x)[0] in (Shape.OBJECT, Shape.FUNCTION)]
+    objects = [each for each in objects if references.name_of(type(each)) != "cell"]
+    containers = [x for x in dead.values() if walk.shape_of(x)[0] is Shape.CONTAINER]
+    groups: dict[str, list[NamedObject]] = {}
+    for anchors in (objects, containers):
+        places = [NamedObject(None, "variable", garbage.label_of(each), each) for each in anchors]
+        for each in _largest(walk.measure(places)):
+            groups.setdefault(name_of(each.place), []).append(each.place)
+    for memory in ("device", "host"):
+        sizes = {x: sum(getattr(y.size, memory) for y in group) for x, group in groups.items()}
+        name = max(sizes, key=sizes.__getitem__, default="")
+        if not name or sizes[name] < _LEAST_BYTES or len(group := groups[name]) < _MANY_ALIKE:
+            continue
+        links = list(garbage.links_of(garbage.cycle_above(group[0].chain()[0].value, dead)))
+        lines = (
+            garbage.own_place(each) or (source.setting(each, attribute) if attribute else None)
+            for each, attribute in links
+        )
+        labels = (".".join(filter(None, (garbage.label_of(each), x))) for each, x in links)
+        yield Holder(
+            name=name,
+            growth="cycle",
+            contents=_contents(group[0].size),
+            is_on_device=memory == "device",
+            size_bytes=round(sum(sizes.values())),
+            earlier_bytes=0,
+            items=len(group),
+            place=next(filter(None, lines), None),
+            cycle=storable(" -> ".join(labels)[:_LONGEST_NAME]),
+        )
+
+
+def objects_in(dataset: object, frames: list[FrameType]) -> DatasetObjects | None:
+    """The attribute of a dataset that has the most in small objects, which a worker copies."""
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        walk, modules = Walk(_OTHERS_S), roots.module_globals()
+        walk.seen |= {id(each): each for each in modules}
+        try:
+            place = NamedObject(None, "variable", references.name_of(type(dataset)), dataset)
+            walk.measure([place])
+            while place.length is None and place.children and not _is_a_value(place):
+                place = max(place.children, key=lambda each: each.size.small_bytes)
+            if not place.parent:
+                return None
+            source = Source(frames, roots.own_globals(frames, modules))
+            figures = round(place.size.small_bytes), round(place.size.objects)
+            return DatasetObjects(name_of(place), *figures, source.setting(place.scope, place.name))
+        finally:
+            walk.release()
