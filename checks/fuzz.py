@@ -143,7 +143,7 @@ def fuzz_run(draw: random.Random, scratch: Path) -> None:
         page(lambda layout: [top_lines(LiveReader([folder], 0.1).look(), layout, 24)])
 
     def drawn() -> None:
-        run_page(report, views_of(opened.stages, report))
+        run_page(report, views_of(opened.run, opened.stages, report))
 
     draw.choice([drawn, compared, watched, *_exports(export, "python")])()
 

@@ -1,7 +1,7 @@
 """Runs scripts with planted memory faults under stepwatch, and scores the holders that it names.
 
-The scripts and their labels in memory/labels.json are model-labelled, and were written without sight
-of stepwatch's rules or reports. Exits 0 if every target is met, and 1 if not.
+The scripts and their labels in memory/labels.json are model-labelled, and were written without
+sight of stepwatch's rules or reports. Exits 0 if every target is met, and 1 if not.
 """
 
 import argparse
@@ -73,7 +73,8 @@ def summarise(scores: list[Score]) -> bool:
     errors = [each.since_error for each in faults if each.since_error is not None]
     print(f"\nright holder or line: {right} of {len(faults)} (target {TARGET:.0%})")
     print(
-        f"right holder: {sum(x.has_holder for x in faults)}; line: {sum(x.has_line for x in faults)}"
+        f"right holder: {sum(x.has_holder for x in faults)}; "
+        f"line: {sum(x.has_line for x in faults)}"
     )
     print(f"largest error of since_step: {max(errors, default=0):.1%} of a run's steps")
     print(f"alarms in healthy runs and twins: {alarms} of {len(healthy)} (target 0)")

@@ -99,7 +99,8 @@ def _as_report(folders: list[Path], figures: RunReport) -> Report:
 def _views(folders: list[Path], report: RunReport) -> "dict[str, View]":
     from stepwatch.analysis.views.run import views_of  # which only a page needs
 
-    return views_of(open_run(folders).stages, report)
+    opened = open_run(folders)
+    return views_of(opened.run, opened.stages, report)
 
 
 def empty_report(cause: str) -> Report:

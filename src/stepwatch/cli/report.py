@@ -101,7 +101,7 @@ def _report_on_run(
         from stepwatch.analysis.views.run import views_of
         from stepwatch.render.page import run_page
 
-        write_text(html, [run_page(analysed, views_of(opened.stages, analysed))])
+        write_text(html, [run_page(analysed, views_of(opened.run, opened.stages, analysed))])
     if use_json:
         operators = arranged(analysed.operators, sort_by or "total_s", rows)
         return as_json(replace(analysed, operators=operators))

@@ -75,7 +75,10 @@ class LaunchedRun:
 
             wait_for_launches(folder, but=self.launch_file)
             report = (opened := open_run([folder])).report()
-            write_text(str(folder / PAGE_NAME), [run_page(report, views_of(opened.stages, report))])
+            write_text(
+                str(folder / PAGE_NAME),
+                [run_page(report, views_of(opened.run, opened.stages, report))],
+            )
         except Exception as error:
             # A process that can't write there has said so.
             was_told = opened.run.has_stopped_early if report else not folder.exists()

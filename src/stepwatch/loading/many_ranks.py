@@ -113,6 +113,12 @@ def survey_of(processes: list[StoredProcess]) -> RankSurvey:
 
 def _in_outline(process: StoredProcess) -> StoredProcess:
     kept = ("notes", "signal", "end", "unread_bytes", "worker", "resources", "folder")
-    of_memory = ("memory_levels", "holder_searches", "dataset_objects", "memory_uses", "failure")
-    fields = {name: getattr(process, name) for name in (*kept, *of_memory)}
+    of_memory = (
+        "memory_levels",
+        "holder_searches",
+        "dataset_objects",
+        "memory_uses",
+        "piled_hooks",
+    )
+    fields = {name: getattr(process, name) for name in (*kept, *of_memory, "failure")}
     return StoredProcess(process.info, process.file_name, process.modified_at, **fields)

@@ -3,11 +3,13 @@
 The script's signal handlers never run there, so nothing that they raise can cut our work short.
 """
 
+import gc
 from collections.abc import Callable
 
 from stepwatch.record import faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.signals import signals
+from stepwatch.record.own_time import give_back
 from stepwatch.record.threads import Mailbox, ThreadEvent, start_thread
 from stepwatch.system.unpatched import thread, time
 
@@ -90,8 +92,10 @@ class CollectorThread:
             signals.allow_death()
 
     def _do_now(self, job: Job) -> None:
+        count = gc.get_count()[0]
         with self._lock, faults.contained("recording"):
             job()
+        give_back(count, is_background=True)
 
     def _tick_now(self) -> None:
         self._due_at = self._tick_at = time.monotonic()

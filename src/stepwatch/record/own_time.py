@@ -1,4 +1,4 @@
-"""Sets our own work on the training thread apart from the script's."""
+"""Sets our own work apart from the script's."""
 
 import contextlib
 import gc
@@ -13,11 +13,20 @@ from stepwatch.record.native.events import Event
 # its modules, would bring that forward, and free the script's garbage. So as many of these go.
 _spares: list[CellType] = []
 _SPARES = 16_000  # of 56 bytes, which last for a census and a dozen searches
+_MOST_IN_BACKGROUND = 200  # that one job of the collector's adds
 
 
 def make_spares() -> None:
     """Call this at start-up, when one more collection changes nothing."""
     _spares.extend(starmap(CellType, repeat((), _SPARES - len(_spares))))
+
+
+def give_back(count_before: int, *, is_background: bool = False) -> None:
+    """Take what we have added off the collector's count."""
+    added = gc.get_count()[0] - count_before
+    if is_background:  # the script ran meanwhile, and half is kept for the training thread
+        added = min(added, _MOST_IN_BACKGROUND, len(_spares) - _SPARES // 2)
+    del _spares[max(0, len(_spares) - added) :]
 
 
 @contextlib.contextmanager
@@ -28,7 +37,7 @@ def no_collection() -> Iterator[None]:
         gc.disable()
         yield
     finally:
-        del _spares[max(0, len(_spares) - (gc.get_count()[0] - before)) :]
+        give_back(before)
         if was_enabled:
             gc.enable()
 

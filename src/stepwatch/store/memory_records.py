@@ -39,7 +39,7 @@ class MemoryLevel(Struct, frozen=True, array_like=True):
     is_evaluating: bool = False
 
 
-class Holder(Struct, frozen=True, array_like=True):
+class HolderRecord(Struct, frozen=True, array_like=True):
     """A variable or an attribute, with the memory that it keeps alive."""
 
     name: str
@@ -60,7 +60,7 @@ class HolderSearch(Struct, frozen=True, array_like=True):
 
     level: MemoryLevel
     until_ns: Whole
-    holders: list[Holder]
+    holders: list[HolderRecord]
     host_bytes: Whole  # of all that it reached
     device_bytes: Whole
     heap_slack_bytes: Whole | None  # that malloc holds free

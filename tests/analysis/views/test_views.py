@@ -61,7 +61,7 @@ def test_a_sweep_has_marks_in_its_chart_and_a_flame_graph_of_its_set_up(recorded
     with recorded() as profiler:
         sweep(SimpleNamespace(tick=lambda ms: None), [20, 30, 20], prepare_data)
     opened = open_run([profiler.out])
-    view = views_of(opened.stages, opened.report())[""]
+    view = views_of(opened.run, opened.stages, opened.report())[""]
     assert [first for first, _ in view.tracks[0].steps.trainings] == [0, 20, 50]
     flames = {each.title: each.brief for each in view.flames}
     assert "prepare_data" in [name for name, *_ in flames["Set-up"].names]

@@ -5,7 +5,7 @@ from stepwatch.analysis.findings._kind import Cause
 from stepwatch.analysis.naming import place_of
 from stepwatch.analysis.run.memory.leaks import Copying, Leak
 from stepwatch.analysis.schema.parts import Where
-from stepwatch.store.memory_records import Holder, LimitKind, MemoryLimit
+from stepwatch.store.memory_records import HolderRecord, LimitKind, MemoryLimit
 from stepwatch.store.model_records import SourceLine
 from stepwatch.system.units import counted, listed, size
 
@@ -93,8 +93,8 @@ def _holding(leak: Leak) -> str:
         cycle = f" {holder.cycle}" * bool(holder.cycle)
         made = f", made at {place_of(place.file, place.line)}," if place else ""
         return (
-            f"The reference cycle{cycle}{made} keeps {holder.items:,} of {holder.name} alive after "
-            f"their use, with {size(holder.size_bytes)} of {contents}. Python's collector counts "
+            f"The reference cycle{cycle}{made} keeps {holder.name} alive after its use: "
+            f"{holder.items:,} of them, with {size(holder.size_bytes)}. Python's collector counts "
             "objects and not bytes, so it comes late."
         )
     when = f" at step {leak.search.level.step:,}" * (
@@ -112,7 +112,7 @@ def _holding(leak: Leak) -> str:
     return text
 
 
-def _advice(leak: Leak, holder: Holder | None) -> Advice:
+def _advice(leak: Leak, holder: HolderRecord | None) -> Advice:
     if not holder:
         return [_without_a_holder(leak)]
     name = holder.name
@@ -130,12 +130,8 @@ def _advice(leak: Leak, holder: Holder | None) -> Advice:
         ]
     if holder.owner == "metric":
         metric = name.rpartition(".")[0]
-        return [
-            edit(
-                f"Call {metric}.reset() after each epoch, or use a metric with a state of fixed size."
-            )
-        ]
-    if holder.owner == "hooks":
+        return [edit(f"Call {metric}.reset() after each epoch, or use a metric of fixed size.")]
+    if holder.owner == "hooks" and name.endswith("_hooks"):
         return [edit("Register the hook once, before the loop, or call remove() on its handle.")]
     if holder.owner == "cache":
         return [edit(f"Give the cache of {name} a maxsize.")]

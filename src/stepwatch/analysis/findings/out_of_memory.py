@@ -9,8 +9,9 @@ from stepwatch.analysis.run.death import Death
 from stepwatch.analysis.run.memory.job import JobMemory, use_of
 from stepwatch.analysis.run.memory.leaks import Leak, Memory, in_its_last_step
 from stepwatch.analysis.run.memory.series import SETTLED, between_steps, size_of
+from stepwatch.analysis.run.memory.summary import HOST_OVERHEAD
 from stepwatch.analysis.schema.parts import Scaled
-from stepwatch.store.memory_records import Exhaustion, Holder, MemoryUse
+from stepwatch.store.memory_records import Exhaustion, HolderRecord, MemoryUse
 from stepwatch.store.reader import StoredProcess
 from stepwatch.system.units import counted, size
 
@@ -19,6 +20,7 @@ _MUCH_SLACK = 0.1  # of the device, from which gaps are the cause and not just t
 _LIKE_THE_OTHERS = 1.2  # times what a usual step adds, up to which the last was no larger
 _NEARLY_ALL = 0.85  # of the room, which weights and their state leave no batch room in
 _LARGE = 0.25  # of what was in use, from which a holder is worth naming
+_LEAST_STEP_BYTES = 20_000_000  # on the host, where any step's level varies by about that
 _HALF = Scaled(0.5)
 
 _SMALLER_BATCHES = option(
@@ -51,7 +53,7 @@ class _Scene:
         first = self.levels[: SETTLED + 1][-1] if self.levels else 0
         return self.used + self.free + self.exhaustion.device_slack_bytes - first
 
-    def cause(self, evidence: str, advice: Advice, holder: Holder | None = None) -> Cause:
+    def cause(self, evidence: str, advice: Advice, holder: HolderRecord | None = None) -> Cause:
         evidence = f"{evidence} {self.how()}"
         name = holder.name if holder else None
         return Cause(self.failure.where, None, evidence, advice, self.rank, holder=name)
@@ -94,10 +96,10 @@ def _leak(scene: _Scene) -> Cause | None:
     leaks = [x for x in own if (x.memory == "device") == scene.is_on_device]
     leak = max(leaks, key=lambda each: each.size_bytes, default=None)
     copying = next((x for x in scene.job.copying if x.process is scene.process), None)
-    if copying and scene.death.kill and copying.copied_bytes > (leak.size_bytes if leak else 0):
-        if copying.copied_bytes >= _MUCH * scene.room:
-            before = f"It was the workers' copies of the dataset. {scene.how()}"
-            return cause_of_copying(copying, scene.rank, before)
+    least = max(_MUCH * scene.room, leak.size_bytes if leak else 0)
+    if copying and scene.death.kill and copying.copied_bytes >= least:
+        before = f"It was the workers' copies of the dataset. {scene.how()}"
+        return cause_of_copying(copying, scene.rank, before)
     if not (leak and _is_to_blame(leak, scene)):
         return None
     reason = "a buffer that outgrew memory" if leak.room_to_grow is not None else "a leak"
@@ -122,9 +124,12 @@ def _is_to_blame(leak: Leak, scene: _Scene) -> bool:
 
 def _usual_step_bytes(scene: _Scene) -> int | None:
     """What one of the first steps added to the level between steps."""
-    uses = scene.process.memory_uses if scene.process else []
-    peaks = [x.peak_bytes for x in uses if x.is_on_device == scene.is_on_device and x.peak_bytes]
-    return peaks[0] - scene.levels[SETTLED] if peaks and len(scene.levels) > SETTLED else None
+    uses = [x for x in (scene.process.memory_uses if scene.process else ()) if x.peak_bytes]
+    if not uses or uses[0].is_on_device != scene.is_on_device or len(scene.levels) <= SETTLED:
+        return None
+    if scene.is_on_device:
+        return uses[0].peak_bytes - scene.levels[SETTLED]
+    return max(_LEAST_STEP_BYTES, HOST_OVERHEAD * (uses[0].activation_bytes or 0))
 
 
 def _shared_memory(scene: _Scene) -> Cause | None:
@@ -155,15 +160,15 @@ def _others(scene: _Scene) -> Cause | None:
     if theirs < max(_MUCH * scene.limit.size_bytes, scene.lacking) or theirs < own / 2:
         return None
     evidence = (
-        f"It was memory outside torch's allocator: other processes or libraries held {size(theirs)} "
-        f"of the device, and this one's tensors {size(scene.used)}."
+        f"It was memory outside torch's allocator: other processes or libraries held "
+        f"{size(theirs)} of the device, and this one's tensors {size(scene.used)}."
     )
     return scene.cause(evidence, [manual("See what else is on the GPU, with nvidia-smi.")])
 
 
 def _model(scene: _Scene) -> Cause | None:
     use, step = scene.use, scene.failure.step
-    advice = [
+    advice: Advice = [
         manual("Shard the model with FSDP", changes_results=False),
         ", or ",
         edit("use bfloat16 weights, an optimizer with less state, or LoRA.", changes_results=True),
@@ -202,7 +207,7 @@ def _fragments(scene: _Scene) -> Cause | None:
         f"{size(scene.used)} of tensors, but in no one piece that was large enough."
     )
     setting = "PYTORCH_CUDA_ALLOC_CONF", None, "expandable_segments:True"
-    advice = [
+    advice: Advice = [
         option(*setting, "Set {setting}={value}"),
         ", or ",
         edit("pad batches to a few shapes."),
@@ -228,7 +233,7 @@ def _validation(scene: _Scene) -> Cause | None:
     return scene.cause(evidence, advice)
 
 
-def _largest_holder(scene: _Scene, process: StoredProcess) -> Holder | None:
+def _largest_holder(scene: _Scene, process: StoredProcess) -> HolderRecord | None:
     """Of what was added since the last step ended."""
     added = scene.used - (scene.levels or [0])[-1]
     searches = [x for x in process.holder_searches[-1:] if x.level.is_in_step]
@@ -244,7 +249,9 @@ def _workers(scene: _Scene) -> Cause | None:
     workers = max((each.workers for each in readings), default=0)
     own = max((each.worker_memory_bytes + each.shared_bytes for each in readings), default=0)
     seen = f" At most {size(own)} were seen in {counted(workers, 'worker')}." * bool(own)
-    evidence = f"It was the loader's workers, where no leak was seen, so one large batch or too many at once.{seen}"
+    evidence = (
+        "No leak was seen, so it was one large batch in a worker, or too many at once." + seen
+    )
     advice: Advice = [edit("Look for a sample that is far larger than the others"), "."]
     if workers > 1:
         advice = [advice[0], ", or pass ", option("num_workers", workers, workers // 2), "."]
@@ -262,7 +269,7 @@ def _batch(scene: _Scene) -> Cause:
         held = f" {holder.name} held {size(holder.size_bytes)}." if holder else ""
         advice = "Load less at once: map the data from disk, or read it in the dataset."
         return scene.cause(f"It was the set-up, before any step.{held}", [edit(advice)], holder)
-    smaller = [
+    smaller: Advice = [
         _SMALLER_BATCHES,
         " and accumulate gradients, or ",
         edit("use gradient checkpointing."),
@@ -281,11 +288,11 @@ def _batch(scene: _Scene) -> Cause:
         return scene.cause(
             "It was a batch like the others, which left too little to spare.", smaller
         )
-    against = f", where one of the first took {size(usual)}" if usual and usual > 0 else ""
+    against = f", where one of the first took {size(usual)}" if usual and scene.is_on_device else ""
     if scene.death.kill:
         evidence = (
-            f"No leak was seen, so it was most likely one large batch or allocation: {size(scene.used)} "
-            "were in use at the last reading."
+            f"No leak was seen, so it was most likely one large batch or allocation: "
+            f"{size(scene.used)} were in use at the last reading."
         )
     else:
         evidence = f"It was one large batch: step {step:,} needed over {size(needed)}{against}."

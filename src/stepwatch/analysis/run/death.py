@@ -112,8 +112,8 @@ def _of_a_signal(process: StoredProcess | None, number: int, kills: OomKills) ->
         message = f"The process was ended by a signal: {signal.strsignal(number)}."
     else:
         message = "The process ended with no last record, as after a SIGKILL or a crash."
-    if number == _SIGKILL and not kill and kills.on_machine == 0:
-        message += " The kernel killed nothing for want of memory."
+    if number == _SIGKILL and not kill and 0 in (kills.in_cgroup, kills.on_machine):
+        message += " It was not the kernel's OOM killer."
     failure = Failure(
         type=signal.Signals(number).name if number else "Killed",
         message=message,
@@ -135,9 +135,13 @@ def _kind_of_kill(
     limits = [x.limit for x in (process.resources[-3:] if process else ()) if x.limit]
     # An rlimit makes an allocation fail, and kills nothing.
     limits = [each for each in limits if each.kind in ("cgroup", "machine")]
-    has_a_cgroup = any(each.kind == "cgroup" for each in limits)
-    # The command may have a cgroup of its own. The machine's count is otherwise anyone's.
-    if kills.in_cgroup or (kills.on_machine and (kills.in_cgroup is None or has_a_cgroup)):
+    # The machine's count is anyone's, unless the command has left the launcher's cgroup.
+    has_left = any(x.kind == "cgroup" and x.size_bytes != _size_of(kills) for x in limits)
+    if kills.in_cgroup or (kills.on_machine and has_left):
         return "counted"
     is_full = any(each.free_bytes < _NEARLY_FULL * each.size_bytes for each in limits)
-    return "likely" if is_full or kills.on_machine else None
+    return "likely" if is_full or (kills.on_machine and kills.in_cgroup is None) else None
+
+
+def _size_of(kills: OomKills) -> int | None:
+    return kills.limit.size_bytes if kills.limit else None

@@ -24,6 +24,7 @@ from stepwatch.analysis.run.step_timelines import (
 from stepwatch.analysis.run.steps import warmup_count
 from stepwatch.analysis.schema.run import RunReport, shown_stages
 from stepwatch.analysis.views import stacks
+from stepwatch.analysis.views.memory import memory_charts
 from stepwatch.analysis.views.stacks import Cut, Stacks, flame_of
 from stepwatch.analysis.views.steps import MAX_TRACKS, heat_of, steps_view
 from stepwatch.analysis.views.trainings import chart_marks
@@ -37,7 +38,7 @@ from stepwatch.analysis.views.view import (
     Track,
     View,
 )
-from stepwatch.store.reader import StoredProcess
+from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.rows import PHASES
 
 _MAX_NODES = 4000  # in a flame graph, which bounds the page's size
@@ -46,29 +47,36 @@ _SHARE_OF_OTHER_STAGES = 0.25  # of the main stage's room on the page, which the
 _MIN_NODES = 200  # that a flame graph may have, however many stages there are
 
 
-def views_of(analyses: dict[str, RunAnalysis], report: RunReport) -> dict[str, View]:
+def views_of(
+    run: StoredRun, analyses: dict[str, RunAnalysis], report: RunReport
+) -> dict[str, View]:
     """What the page draws for each stage, by its name."""
     main, *others = shown_stages(report)
     shares = [1.0] + [_SHARE_OF_OTHER_STAGES / max(1, len(others))] * len(others)
     return {
-        name: _view_of(analyses[name], each, share)
+        name: _view_of(analyses[name], each, share, run if each is main else None)
         for each, share in zip((main, *others), shares, strict=True)
         if (name := each.stage or "") in analyses
     }
 
 
-def _view_of(analysis: RunAnalysis, report: RunReport, share: float) -> View:
+def _view_of(
+    analysis: RunAnalysis, report: RunReport, share: float, whole: StoredRun | None
+) -> View:
     return View(
-        tracks=list(_tracks(analysis, report, share)),
+        tracks=list(_tracks(analysis, report, share, whole)),
         flames=list(_flames(analysis, report, max(_MIN_NODES, round(_MAX_NODES * share)))),
         heat=_heat(analysis),
         settings=settings_of(analysis, report),
     )
 
 
-def _tracks(analysis: RunAnalysis, report: RunReport, share: float) -> Iterator[Track]:
+def _tracks(
+    analysis: RunAnalysis, report: RunReport, share: float, whole: StoredRun | None
+) -> Iterator[Track]:
     """The charts of the first few ranks. One that a finding names comes first."""
-    named = next((each.rank for each in report.findings if each.rank is not None), None)
+    ranks = [each.rank for each in (report.failure, *report.findings) if each]
+    named = next((each for each in ranks if each is not None), None)
     devices = iter(analysis.devices)
     by_rank = [[next(devices) for _ in rank] for rank in analysis.ranks.ranks]
     pairs = sorted(
@@ -81,8 +89,8 @@ def _tracks(analysis: RunAnalysis, report: RunReport, share: float) -> Iterator[
         title = f"Rank {info.rank} on {info.id.host}"
         steps = _steps(rank, steady, own, share / len(pairs))
         steps = steps and replace(steps, trainings=chart_marks(report.trainings))
-        yield Track(title, steps, _charts(processes))
-    if not pairs and (charts := _charts(analysis.trainers)):
+        yield Track(title, steps, _charts(processes, whole, report))
+    if not pairs and (charts := _charts(analysis.trainers, whole, report)):
         yield Track("", None, charts)
 
 
@@ -160,16 +168,21 @@ def _on_device(device: DeviceTimes, index: int, step: int) -> StepDetail:
     )
 
 
-def _charts(processes: list[StoredProcess]) -> list[Chart]:
+def _charts(
+    processes: list[StoredProcess], whole: StoredRun | None, report: RunReport
+) -> list[Chart]:
     """Resources over time, of the latest process, as an earlier attempt's totals don't go on."""
     if not processes:
         return []
     parts = [each for each in processes if each.file_name == processes[-1].file_name]
     start_ns = parts[0].info.started_ns
-    return [
+    # Memory is drawn once, over all stages.
+    own = [x for x in whole.processes if x.file_name == parts[0].file_name] if whole else []
+    by_step = [chart for each in own for chart in memory_charts(each, report)]
+    return by_step + [
         Chart(x.title, x.unit, [round((ns - start_ns) / 1e9, 3) for ns in x.time_ns], x.lines)
         for x in usage_of([each for x in parts for each in x.resources])
-        if len(x.time_ns) > 1
+        if len(x.time_ns) > 1 and x.title not in [each.title for each in by_step]
     ]
 
 

@@ -58,12 +58,14 @@ class StepsChart(Struct, frozen=True):
 
 
 class Chart(Struct, frozen=True):
-    """A line chart over time."""
+    """A line chart over time, or over steps."""
 
     title: str
     unit: str  # "bytes", "cores" or "share"
     time_s: list[float]
     lines: dict[str, list[float | None]]
+    steps: list[float] = []  # in place of the times
+    marks: list[tuple[float, str]] = []  # steps, with what happened there
 
 
 class Track(Struct, frozen=True):

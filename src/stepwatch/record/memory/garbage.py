@@ -9,22 +9,20 @@ import operator
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator
-from itertools import chain, compress, repeat, tee
+from itertools import chain, compress, repeat
 from types import CellType, FrameType, FunctionType
 from typing import Any
 
 from stepwatch.record.memory import references
 from stepwatch.record.places import place_in
 from stepwatch.store.model_records import SourceLine
+from stepwatch.system.attributes import stored
 
 _NEWEST = 20_000  # objects of each generation. Garbage is newer than the last full collection
 _MOST_LISTED = 10_000_000  # objects, which take a tenth of a second and 80 MB to list
 _MOST_YOUNG = 1_000_000  # objects, which are listed in each search
 _LARGEST = 5000  # items of a container. A larger one is taken to be alive
 _SIZED = frozenset(map(id, (list, dict, set, tuple, deque)))
-# What `_newest` lists with, which is itself listed, and would keep all the others alive.
-_OURS = frozenset(map(id, map(type, (tee(())[0], *gc.get_referents(tee(())[0])))))
-_OURS |= frozenset(map(id, (map, compress, chain)))
 _LONGEST_SEARCH = 2000  # objects, for the way around a cycle
 
 
@@ -51,15 +49,22 @@ def find_garbage(objects: list[Any], *, with_old: bool) -> dict[int, Any]:
 
 
 def _newest(generations: list[int]) -> list[Any]:
-    # In one call that keeps the GIL. A thread that is building a tuple fails if we hold that too.
+    """Without tuples, since a thread that is building one fails if we hold it too."""
+    listed, kept = list[Any](), list[Any]()
     tails = map(operator.itemgetter(slice(-_NEWEST, None)), map(gc.get_objects, generations))
-    found, again = tee(chain.from_iterable(tails))
-    return list(compress(found, map(operator.is_not, map(type, again), repeat(tuple))))
+    others = compress(listed, map(operator.is_not, map(type, listed), repeat(tuple)))
+    # Lazily, so that one call does it all and no other thread runs in between.
+    deque(
+        chain(map(listed.extend, tails), map(kept.extend, [others]), map(list.clear, [listed])), 0
+    )
+    newest = [each for each in kept if each is not kept]
+    kept.clear()
+    return newest
 
 
 def _with_tuples(listed: list[Any]) -> list[Any]:
     """Each once, with the tuples that they hold, and without large containers."""
-    others = (x for x in listed if x is not listed and id(type(x)) not in _OURS)
+    others = (each for each in listed if each is not listed)
     objects = {id(x): x for x in others if id(type(x)) not in _SIZED or len(x) <= _LARGEST}
     holders = list(objects.values())
     while holders:
@@ -83,7 +88,8 @@ def cycle_above(start: object, garbage: dict[int, Any]) -> list[Any]:
     """The objects around a cycle that keeps this one alive, in the order of their references."""
     referrers: dict[int, list[int]] = {}
     for key, each in garbage.items():
-        for referent in map(id, gc.get_referents(each)):
+        # Reading an object's attributes has given it a dict, which is no part of the garbage.
+        for referent in map(id, (*stored(each).values(), *gc.get_referents(each))):
             referrers.setdefault(referent, []).append(key)
     tried, key = set[int](), id(start)
     while key not in tried and len(tried) < _LONGEST_SEARCH:

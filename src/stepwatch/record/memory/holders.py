@@ -21,7 +21,7 @@ from stepwatch.store.memory_records import (
     Contents,
     DatasetObjects,
     Growth,
-    Holder,
+    HolderRecord,
     HolderSearch,
     MemoryLevel,
 )
@@ -31,7 +31,8 @@ from stepwatch.system.secrets import mask_code
 _WALK_S, _OTHERS_S = 0.3, 0.1  # the longest for the script's objects, and for each other part
 _MOST_HOLDERS = 6  # of each memory
 _LEAST_BYTES = 1e6  # that a holder must gain, unless it gains tensors, which can pin the heap
-_EXPLAINED = 0.5  # of the growth. With less, old garbage and libraries' globals are searched too
+_EXPLAINED = 0.25  # of the growth. With less, old garbage and libraries' globals are searched too
+_WIDE_SEARCHES = 3  # and one at the end, since each lists all of the process's objects
 _MOSTLY = 0.5  # of a place's bytes, for one kind of contents or one attribute to stand for it
 _MANY_ALIKE = 3  # items that all grow, for which their container stands; or dead objects of a class
 _LONGEST_NAME = 120  # characters
@@ -66,7 +67,7 @@ class HolderFinder:
         self._by_identity: dict[int, _Earlier] = {}
         self._too_large: set[str] = set()
         self._libraries: roots.LibraryContainers | None = None
-        self._may_search_widely = may_search_widely
+        self._may_search_widely, self._wide_left = may_search_widely, _WIDE_SEARCHES
 
     def search(
         self,
@@ -88,10 +89,13 @@ class HolderFinder:
                 holders = list(_holders(suspects, source))
                 gained = sum(each.size_bytes - each.earlier_bytes for each in holders)
                 is_open = gained < _EXPLAINED * grown_bytes and (is_last or bool(self._by_path))
-                is_wide = is_open and self._may_search_widely
+                is_wide = is_open and self._may_search_widely and (is_last or self._wide_left > 0)
                 holders += _in_cycles(garbage.find_garbage(young, with_old=is_wide), walk, source)
-                has_cycles = any(each.growth == "cycle" for each in holders)
-                if is_wide and not (is_last or has_cycles or self._libraries):
+                dead = sum(each.size_bytes for each in holders if each.growth == "cycle")
+                self._wide_left -= is_wide
+                if dead > _EXPLAINED * grown_bytes:
+                    self._wide_left = 0
+                elif is_wide and not (is_last or self._libraries):
                     self._libraries = roots.LibraryContainers(modules, _OTHERS_S)
                 if is_last:
                     holders += _holders(list(_largest(places)), source)
@@ -162,7 +166,7 @@ def _is_a_value(place: NamedObject) -> bool:
     return references.package_of(type(place.value)) in ("pandas", "polars")
 
 
-def _holders(suspects: list[_Suspect], source: Source) -> Iterator[Holder]:
+def _holders(suspects: list[_Suspect], source: Source) -> Iterator[HolderRecord]:
     """Those of one name, such as the same attribute of each layer, count as one."""
     merged: dict[tuple[str, Growth | None], _Suspect] = {}
     for each in suspects:
@@ -178,7 +182,7 @@ def _holders(suspects: list[_Suspect], source: Source) -> Iterator[Holder]:
                 yield holder
 
 
-def _holder(suspect: _Suspect, memory: str, source: Source) -> Holder | None:
+def _holder(suspect: _Suspect, memory: str, source: Source) -> HolderRecord | None:
     place, size, growth = suspect.place, suspect.size, suspect.growth
     addition = source.adding_to(place) if growth or place.length or place.oldest_node else None
     # A batch, or the model of a sweep, is larger than the one before without keeping it.
@@ -189,9 +193,11 @@ def _holder(suspect: _Suspect, memory: str, source: Source) -> Holder | None:
         line = place_in(function.__code__)
     size_bytes, fullness = getattr(size, memory), _fullness(place.value)
     capacity = size_bytes / fullness if fullness else 0 if addition and addition.is_capped else None
+    if issubclass(type(place.scope), sys.modules["torch"].optim.Optimizer):
+        capacity = 0  # it gains state as layers are unfrozen
     if growth == "buffer":
         capacity = size_bytes + size.unwritten
-    return Holder(
+    return HolderRecord(
         name=name_of(place),
         growth=growth,
         contents=_contents(size),
@@ -271,7 +277,7 @@ def _total(place: NamedObject) -> float:
     return place.size.host + place.size.device
 
 
-def _in_cycles(dead: dict[int, Any], alive: Walk, source: Source) -> Iterator[Holder]:
+def _in_cycles(dead: dict[int, Any], alive: Walk, source: Source) -> Iterator[HolderRecord]:
     walk = alive.continued(_OTHERS_S)
     walk.may_enter = lambda value: id(value) in dead or not is_tracked(value)
     objects = [x for x in dead.values() if walk.shape_of(x)[0] in (Shape.OBJECT, Shape.FUNCTION)]
@@ -293,7 +299,7 @@ def _in_cycles(dead: dict[int, Any], alive: Walk, source: Source) -> Iterator[Ho
             for each, attribute in links
         )
         labels = (".".join(filter(None, (garbage.label_of(each), x))) for each, x in links)
-        yield Holder(
+        yield HolderRecord(
             name=name,
             growth="cycle",
             contents=_contents(group[0].size),

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ class StatementFacts(NamedTuple):
 
     code: CodeType
     loads: list[tuple[str, int]]  # names, with their offsets
+    depths: list[int]  # of the stack, after each of those
     stores: tuple[str, ...]
     ending: str
     offset: int  # of its last instruction
@@ -81,7 +83,7 @@ class Source:
             least = _ASSIGNS_TO_IT if place is holder and place.length is not None else _CALLS_IT
             ranked = [
                 (score, x.code.co_name != "__init__", key in x.constants, x.is_in_loop, name, x)
-                for name, scope in [(place.name, place.scope), *place.aliases]
+                for name, scope in self._names_of(place, before)
                 for x in self._naming(name, scope, before)
                 if (score := _score(x, name)) >= least
             ]
@@ -100,6 +102,18 @@ class Source:
                 if found := [each for each in found if name in each.stores]:
                     return place_in(code, line_at(code, found[-1].offset))
         return None
+
+    def _names_of(self, place: NamedObject, before: str | None) -> Iterator[tuple[str, Any]]:
+        """Its own and its aliases, and the parameters of the functions that it is passed to."""
+        functions = {each.co_name: each for each in self._codes}
+        for name, scope in [(place.name, place.scope), *place.aliases]:
+            for statement in self._naming(name, scope, before):
+                depths = dict(zip(statement.names, statement.depths, strict=True))
+                for called in depths.keys() & functions.keys() if name in depths else ():
+                    code, at = functions[called], depths[name] - depths[called] - 1
+                    parameters = [x for x in code.co_varnames[: code.co_argcount] if x != "self"]
+                    yield from ((each, code) for each in parameters[at : at + 1] if at >= 0)
+            yield name, scope
 
     def _naming(self, name: str, scope: Any, before: str | None) -> Iterator[StatementFacts]:
         if type(scope) is FunctionType:  # a variable of its closure, or a default argument
@@ -167,21 +181,27 @@ def statements_of(code: CodeType) -> Iterator[StatementFacts]:
     jumps = [x for x in instructions if x.opcode in (*dis.hasjrel, *dis.hasjabs)]
     loops = [(x.argval, x.offset) for x in jumps if x.argval < x.offset]
     loads: list[tuple[str, int]] = []
-    operators, constants = set[str](), set[str]()
+    depths: list[int] = []
+    operators, constants, depth = set[str](), set[str](), 0
     for each in instructions:
         name, value = each.opname, each.argval
         # From Python 3.13, one instruction may load or store two variables.
         verbs = [x for x in name.split("_") if x in ("LOAD", "STORE")]
         is_named = any(x in _VARIABLES for x in name.split("_")) and verbs
         named = list(zip(verbs, value if verbs[1:] else [value], strict=False)) if is_named else []
-        if name.startswith(_ENDINGS):
+        depth += dis.stack_effect(each.opcode, each.arg, jump=False)
+        # A condition inside an expression leaves the values before it on the stack.
+        if name.startswith(_ENDINGS) and not (depth > 0 and name.startswith("POP_JUMP")):
             stores = tuple(x for verb, x in named if verb == "STORE")
             is_in_loop = any(start <= each.offset <= end for start, end in loops)
             yield StatementFacts(
-                code, loads, stores, name, each.offset, operators, constants, is_in_loop
+                code, loads, depths, stores, name, each.offset, operators, constants, is_in_loop
             )
-            loads, operators, constants = [], set(), set()
+            loads, depths, operators, constants, depth = [], [], set(), set(), 0
         loads += [(x, each.offset) for verb, x in named if verb == "LOAD"]
+        depths += range(depth - (len(loads) - len(depths)) + 1, depth + 1)
+        if name == "PUSH_NULL" and depths and sys.version_info >= (3, 13):  # after the function
+            depths[-1] += 1
         if name.startswith(("BINARY_", "INPLACE_", "COMPARE_", "CALL")):
             operators |= {name.partition("_")[0], name, each.argrepr.removeprefix("bool(")}
         elif name == "LOAD_CONST" and type(value) is str:
@@ -200,7 +220,7 @@ def _score(statement: StatementFacts, name: str) -> int:
     if not _ADDING.isdisjoint(after if is_indexed and is_a_call else after[:1]):
         return _ADDS_TO_IT
     if statement.ending == "STORE_SUBSCR" and _is_target(statement, name):
-        return _ADDS_TO_IT
+        return _ASSIGNS_TO_IT
     if is_a_call and _NO_USE.isdisjoint(after[:1]) and "print" not in names:
         return _ASSIGNS_TO_IT if not _JOINING.isdisjoint(names) else _CALLS_IT
     return _CALLS_IT * (names[0] in (name, "self") and "CALL" in statement.operators)

@@ -105,7 +105,9 @@ def sample_of(container: Any, base: Any, most: int) -> list[Any]:
 
 def spread(count: int, most: int) -> Iterator[int]:
     """An index from each of so many equal parts."""
-    return (int((at + at * _GOLDEN % 1) * count / most) for at in range(most))
+    for at in range(most):
+        first, stop = at * count // most, (at + 1) * count // most
+        yield first + int(at * _GOLDEN % 1 * (stop - first))
 
 
 def attributes_of(value: object) -> dict[str, Any]:

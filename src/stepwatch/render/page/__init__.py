@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from stepwatch.analysis.findings import memory_growth, out_of_memory
 from stepwatch.analysis.reports.settings import is_inference, is_stepless
 from stepwatch.analysis.schema.parts import Environment, Generation
 from stepwatch.analysis.schema.run import RunReport, shown_stages
 from stepwatch.analysis.schema.trace import TraceReport, TraceSummary
 from stepwatch.analysis.views.view import View
+from stepwatch.render.memory import failure_place
 from stepwatch.render.page import tables
 from stepwatch.render.page.document import Figure, Part, document
 from stepwatch.render.page.source import source_at
@@ -29,6 +31,8 @@ from stepwatch.system.units import count, counted, duration, figure, flop_count,
 
 def run_page(report: RunReport, views: dict[str, View]) -> str:
     def part(each: RunReport) -> Part:
+        where = each.failure and each.failure.where
+        source = source_at(where, each.run.started_at) if where else None
         return Part(
             title=status_of(each),
             verdict=each.verdict,
@@ -41,6 +45,10 @@ def run_page(report: RunReport, views: dict[str, View]) -> str:
             notes=each.notes,
             view=views.get(each.stage or "", View()),
             bound=bound_in_words(each),
+            failure=(each.failure, failure_place(each), source) if each.failure else None,
+            is_about_memory=any(
+                x.kind in (memory_growth.KIND.name, out_of_memory.KIND.name) for x in each.findings
+            ),
         )
 
     title = command_of(report) or os.path.basename(report.run.path)
@@ -106,7 +114,7 @@ def _run_figures(report: RunReport) -> Iterator[Figure]:
     if used_up := report.resources:
         on_device = used_up.device_memory_bytes
         remark = f"{size(on_device)} on the device" if on_device else ""
-        yield "Peak memory", size(used_up.memory_bytes), remark
+        yield "Peak memory", size(used_up.total_memory_bytes or used_up.memory_bytes), remark
 
 
 def _environment_figures(environment: Environment) -> Iterator[Figure]:

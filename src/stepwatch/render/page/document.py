@@ -10,11 +10,12 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from stepwatch.analysis.schema.parts import WAITING
+from stepwatch.analysis.schema.parts import WAITING, Failure
 from stepwatch.analysis.schema.trace import Device
 from stepwatch.analysis.views.view import View
 from stepwatch.render.colours import NO_PHASE, PHASE_COLOURS, ink_on
 from stepwatch.render.columns import fitted
+from stepwatch.render.page.source import SourceExcerpt
 from stepwatch.render.page.tables import Table
 from stepwatch.render.phases import PhaseTable
 from stepwatch.render.wording import advice_of, cause_of, device_parts
@@ -42,6 +43,8 @@ class Part(NamedTuple):
     view: View
     bound: str | None = None
     trainings: Table | None = None
+    is_about_memory: bool = False  # so that its charts come first
+    failure: tuple[Failure, str, SourceExcerpt | None] | None = None  # with its place in words
 
 
 def document(title: str, status: str, parts: list[Part]) -> str:

@@ -7,6 +7,7 @@ from stepwatch.analysis.naming import in_its_file, located
 from stepwatch.analysis.schema.parts import (
     HotFunction,
     HotLine,
+    MemorySummary,
     Training,
     WorkerFunction,
     WorkerLine,
@@ -16,8 +17,9 @@ from stepwatch.analysis.schema.trace import Module, TraceReport, TraceSummary
 from stepwatch.analysis.trace.table_rows import costliest, main_operator_key
 from stepwatch.analysis.views.trainings import differing_settings, longest
 from stepwatch.render.columns import COLUMNS, cell, fitted
+from stepwatch.render.memory import fitting_batch, memory_parts, peak_in_words
 from stepwatch.render.trainings import settings_in_words, top_finding_of
-from stepwatch.system.units import counted
+from stepwatch.system.units import counted, size
 
 _MAX_ROWS = 1000  # in a table, which bounds the page's size
 _MAX_NAME = 240  # characters in a cell
@@ -83,6 +85,8 @@ def of_run(report: RunReport) -> Iterator[Table]:
         {"Module": lambda x: x.path, "Type": lambda x: x.type},
         ("share",),
     )
+    if report.memory:
+        yield _of_memory(report.memory)
     yield from _table(
         "In workers",
         "The functions of the training loader's workers, as shares of their time at work.",
@@ -236,3 +240,12 @@ def _table(
     ]
     titles = [_ON_DEVICE.get(key, COLUMNS[key][0]) for key in keys]
     yield Table(title, about, list(texts), titles, rows, len(items) - len(shown), False, sorts)
+
+
+def _of_memory(memory: MemorySummary) -> Table:
+    parts = sorted(memory_parts(memory).items(), key=lambda each: -each[1])
+    rows = [TableRow([name], [(size(x), x)], x / parts[0][1]) for name, x in parts]
+    said = filter(None, [peak_in_words(memory), fitting_batch(memory)])
+    about = " ".join(f"{each[0].upper()}{each[1:]}." for each in said)
+    about += " Gradients and activations are not at their largest together."
+    return Table("Memory", about, ["Part"], ["Size"], rows, 0)

@@ -13,6 +13,7 @@ from stepwatch.render.columns import fitted
 from stepwatch.render.phases import table_of
 from stepwatch.render.terminal.hottest import row_of
 from stepwatch.render.terminal.layout import LABEL_WIDTH, WIDTH, Layout, spaced
+from stepwatch.render.terminal.memory import failure_lines
 from stepwatch.render.terminal.run import heading, labels_of, rank_table, typical_times
 from stepwatch.render.terminal.tables import bound, evidence_and_advice, phase_lines
 from stepwatch.render.trainings import settings_in_words
@@ -43,6 +44,7 @@ def top_lines(
     """The screen's lines. `silent_s` is for how long no step has been added."""
     head = [
         *heading(live.report, layout),
+        *failure_lines(live.report, layout),
         *bound(live.report, layout),
         *_pace(live, layout, silent_s),
         *_rollouts(live.report, layout),

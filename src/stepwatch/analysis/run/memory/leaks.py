@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from stepwatch.analysis.run.memory.series import (
     SETTLED,
@@ -15,7 +16,7 @@ from stepwatch.analysis.run.memory.series import (
     steps_at,
 )
 from stepwatch.analysis.run.memory.trend import Rise, Series, rise_in
-from stepwatch.store.memory_records import DatasetObjects, Holder, HolderSearch
+from stepwatch.store.memory_records import DatasetObjects, HolderRecord, HolderSearch
 from stepwatch.store.reader import StoredProcess
 
 LEAST_BYTES = 75e6  # the allocator alone can add 50 MB before it settles
@@ -39,7 +40,7 @@ class Leak(NamedTuple):
     process: StoredProcess  # that trains
     memory: Memory
     rise: Rise | None  # None for garbage that is collected now and then
-    holders: list[Holder]  # the largest first
+    holders: list[HolderRecord]  # the largest first
     search: HolderSearch | None  # that found them
     is_slack: bool = False  # it is malloc that keeps most of it
 
@@ -149,13 +150,19 @@ def _leak(
     if rise and rise.since_step <= SETTLED:
         rise = rise._replace(since_step=0)
 
-    def holders_in(search: HolderSearch) -> list[Holder]:
-        return [each for each in search.holders if each.is_on_device == is_on_device]
+    def holders_in(search: HolderSearch) -> list[HolderRecord]:
+        found = (each for each in search.holders if each.is_on_device == is_on_device)
+        return [_with_its_hook(each, process) for each in found]
 
     for search in reversed(searches):
         garbage = [each for each in holders_in(search) if each.growth == "cycle"]
-        least = _HELD * rise.grown_bytes if rise else _LEAST_GARBAGE_BYTES
-        if garbage and garbage[0].size_bytes >= max(least, LEAST_BYTES if not rise else 0):
+        least = _LEAST_GARBAGE_BYTES
+        if rise:
+            so_far = np.interp(
+                [rise.since_ns, search.level.time_ns], series.time_ns, series.lasting
+            )
+            least = max(_HELD * float(np.diff(so_far)[0]), _HELD * LEAST_BYTES)
+        if garbage and garbage[0].size_bytes >= least:
             return Leak(trainer, memory, rise, garbage, search)
     if not rise:
         return None
@@ -191,7 +198,14 @@ def _leak(
     return None
 
 
-def _gain(holder: Holder) -> int:
+def _with_its_hook(holder: HolderRecord, process: StoredProcess) -> HolderRecord:
+    """No line of the script's names a table of hooks."""
+    if holder.owner == "hooks" and holder.name.endswith("_hooks") and process.piled_hooks:
+        return replace(holder, place=process.piled_hooks[-1].added_at)
+    return holder
+
+
+def _gain(holder: HolderRecord) -> int:
     return holder.size_bytes - holder.earlier_bytes
 
 

@@ -8,7 +8,7 @@ from stepwatch.store.reader import StoredProcess
 
 _USABLE = 0.9  # of what is free, since an allocator can't fill it to the last byte
 # Times the saved activations that a step takes on the host, with their gradients and malloc's gaps.
-_HOST_OVERHEAD = 2
+HOST_OVERHEAD = 2
 _LEAST_VARIABLE_BYTES = 1e6  # under which it is noise that would be scaled up
 
 
@@ -71,7 +71,7 @@ def batch_times(use: MemoryUse, limit: MemoryLimit | None, ranks_on_host: int) -
         variable = max(variable, use.activation_bytes or 0)
         room = _USABLE * use.limit.free_bytes - use.resting_bytes - use.gradient_bytes
     else:
-        variable = _HOST_OVERHEAD * (use.activation_bytes or 0)
+        variable = HOST_OVERHEAD * (use.activation_bytes or 0)
         room = variable + _USABLE * limit.free_bytes / ranks_on_host
     return max(1.0, room / variable) if variable >= _LEAST_VARIABLE_BYTES else None
 

@@ -14,6 +14,8 @@ _LEAST_READINGS = 5  # so that each part has one at both ends
 _MOST_STARTS = 200  # that are tried
 _RISES = 50  # into which the gain is cut, to see how long the pauses between them are
 _LONGEST_PAUSE, _BRIEF = 2, 0.04  # at the end: times any earlier one, or a share of the stretch
+_STANDSTILL = 5  # times any other pause, after which the growth is a new one
+_FIRST_STEPS = 3  # whose own allocations hide a leak's
 _NEW_GROUND = 0.5  # of the gain, which must lie above all earlier levels
 
 
@@ -54,6 +56,8 @@ def rise_in(series: Series, least_bytes: float) -> Rise | None:
     first = next((x for x in starts if _is_steady(along[x:], lasting[x:], least_bytes)), None)
     if first is None or _has_stopped(along[first:], lasting[first:]):
         return None
+    resumed = first + _after_a_standstill(along[first:], lasting[first:])
+    first = resumed if _is_steady(along[resumed:], lasting[resumed:], least_bytes) else first
     grown = lasting[-1] - lasting[first]
     # What each epoch gathers and then drops would seem to grow in the last one.
     if lasting[-1] - series.size_bytes[:first].max(initial=0) < _NEW_GROUND * grown:
@@ -64,15 +68,16 @@ def rise_in(series: Series, least_bytes: float) -> Rise | None:
     low, high = _reached(along[first:], lasting[first:], np.array([0.25, 0.75]))
     since = max(along[first], low - (high - low) / 2)
     since_ns, since_step = (float(np.interp(since, along, x)) for x in series[:2])
-    is_from_start = since - along[0] <= _BRIEF * (along[-1] - along[0])
+    is_from_start = since - along[0] <= max(_FIRST_STEPS, _BRIEF * (along[-1] - along[0]))
+    steps, seconds = series.steps[-1] - since_step, max(1.0, series.time_ns[-1] - since_ns) / 1e9
     return Rise(
         since_ns=since_ns,
-        since_step=round(since_step),
+        since_step=round(series.steps[0] if is_from_start else since_step),
         grown_bytes=float(grown),
-        bytes_per_step=float(grown / (series.steps[-1] - since_step)) if has_steps else None,
-        bytes_per_s=float(grown / max(1.0, series.time_ns[-1] - since_ns) * 1e9),
+        bytes_per_step=float(grown / steps) if has_steps and steps > 0 else None,
+        bytes_per_s=float(grown / seconds),
         size_bytes=float(lasting[-1]),
-    )._replace(**({"since_step": round(series.steps[0])} if is_from_start else {}))
+    )
 
 
 def _gains(along: Floats, lasting: Floats) -> Floats:
@@ -103,6 +108,15 @@ def _has_stopped(along: Floats, lasting: Floats) -> bool:
     rises = _reached(along, lasting, np.arange(1, _RISES) / _RISES)
     pause = max(_LONGEST_PAUSE * np.diff(rises).max(), _BRIEF * (along[-1] - along[0]))
     return bool(along[-1] - rises[-1] > pause)
+
+
+def _after_a_standstill(along: Floats, lasting: Floats) -> int:
+    """The reading in the middle of one pause that dwarfs the others, as after a cache has filled."""
+    rises = _reached(along, lasting, np.arange(1, _RISES) / _RISES)
+    *_, second, longest = np.argsort(pauses := np.diff(rises))
+    if pauses[longest] < _STANDSTILL * pauses[second]:
+        return 0
+    return int(np.searchsorted(along, rises[longest] + pauses[longest] / 2)) - 1
 
 
 def _is_levelling_off(along: Floats, lasting: Floats, first: int) -> bool:

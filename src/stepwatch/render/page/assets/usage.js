@@ -11,6 +11,20 @@ const TIME_STEPS = [
   ...[10, 20, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 604800],
 ];
 
+// A line at each mark, with its words on the side that has more room.
+function drawMarks(plot, marks) {
+  const { ctx, bbox } = plot, pixel = devicePixelRatio;
+  ctx.save();
+  Object.assign(ctx, { font: `600 ${11 * pixel}px sans-serif`, textBaseline: "bottom", fillStyle: colour("bad") });
+  marks.forEach(([step, text], row) => {
+    const x = clamp(plot.valToPos(step, "x", true), bbox.left, bbox.left + bbox.width), isLate = x > bbox.left + bbox.width / 2;
+    ctx.fillRect(x - pixel, bbox.top, 2 * pixel, bbox.height);
+    ctx.textAlign = isLate ? "right" : "left";
+    ctx.fillText(text, x + (isLate ? -5 : 5) * pixel, bbox.top + bbox.height - (3 + 13 * row) * pixel);
+  });
+  ctx.restore();
+}
+
 function usageChart(parent, chart) {
   const write = UNITS[chart.unit], lines = Object.entries(chart.lines), style = (at) => LINES[at % LINES.length];
   const keys = lines.map(([name], at) => {
@@ -19,24 +33,29 @@ function usageChart(parent, chart) {
     return element("span", "", sample, name);
   });
   const host = Object.assign(element("div", "plot"), { tabIndex: 0, role: "application" });
-  host.ariaLabel = `${chart.title} over time. Arrow keys move.`;
+  const isByStep = chart.steps.length > 0, xs = isByStep ? chart.steps : chart.time_s;
+  const marked = chart.marks.map(([step, text]) => ` At step ${count(Math.floor(step))}: ${text}.`).join("");
+  host.ariaLabel = `${chart.title} over ${isByStep ? "steps" : "time"}.${marked} Arrow keys move.`;
   parent.append(element("div", "legend", element("h3", "", chart.title), ...keys), host);
 
-  const tipOf = (at) => [`At ${duration(chart.time_s[at])}`, lines.map(([name, values]) => [name, values[at] === null ? "-" : write(values[at])])];
+  const tipOf = (at) => [`At ${isByStep ? `step ${count(Math.floor(xs[at]))}` : duration(xs[at])}`, lines.map(([name, values]) => [name, values[at] === null ? "-" : write(values[at])])];
   const plot = plotIn(host, 180, {
     scales: { x: { time: false }, y: { range: (_, __, high) => [0, chart.unit === "share" ? 1 : 1.1 * high || 1] } },
     axes: [
-      axis((x) => duration(x, round), { size: 30, space: 56, incrs: TIME_STEPS, grid: { show: false } }),
+      isByStep
+        ? axis((x) => (x ? count(x) : "step 0"), { size: 30, space: 56, incrs: WHOLE_STEPS, grid: { show: false } })
+        : axis((x) => duration(x, round), { size: 30, space: 56, incrs: TIME_STEPS, grid: { show: false } }),
       axis((y) => write(y, round), { size: 72, space: 32 }),
     ],
     series: [{}, ...lines.map((_, at) => ({ stroke: () => colour(style(at)[0]), dash: style(at)[1], width: 1.5, points: { show: false } }))],
     cursor: { y: false },
-  }, [chart.time_s, ...lines.map(([, values]) => values)]);
+    hooks: { draw: [(drawn) => drawMarks(drawn, chart.marks)] },
+  }, [xs, ...lines.map(([, values]) => values)]);
 
   let current = -1;
   const mark = markerIn(plot);
   function move(step) {
-    const time = chart.time_s[(current = clamp(current + step, 0, chart.time_s.length - 1))];
+    const time = xs[(current = clamp(current + step, 0, xs.length - 1))];
     showTipAt(mark([time, time], [0, plot.scales.y.max]), ...tipOf(current));
   }
   plot.over.addEventListener("mousemove", (event) => {
