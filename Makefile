@@ -16,7 +16,7 @@ NO_TORCH_TESTS := tests/store tests/system/test_limits.py tests/traces tests/tes
 C_TESTS := tests/record tests/capture/test_steps.py \
 	--ignore tests/record/steps/test_loops.py --ignore tests/record/device
 
-.PHONY: demo test test-quick lint bench diagnosis differential uplot clean
+.PHONY: demo test test-quick lint bench diagnosis memory differential uplot clean
 .PHONY: emulated test-emulated gpu gpu-rehearsal
 .PHONY: faults fuzz sanitize soak installs others pythons oldest newest
 
@@ -47,6 +47,10 @@ bench: .venv/installed .venv-peers/installed
 
 diagnosis: .venv/installed
 	$(BIN)/python diagnosis/run.py $(ONLY)
+
+memory: .venv/installed .venv-cuda/installed
+	$(BIN)/python diagnosis/memory_run.py $(ONLY)
+	$(CUDA)/python diagnosis/memory_run.py --emulated $(ONLY)
 
 differential: .venv/installed
 	$(BIN)/python differential/run.py $(ONLY)

@@ -24,6 +24,7 @@ BENCHMARKS = (
     "trace_gpu",
     "trace_scale",
     "census_cost",
+    "holder_search",
     "window_stall",
     "after_window",
     "window_memory",

@@ -21,7 +21,7 @@ def rise_of(added, seed):
 def test_a_leak_is_found_with_its_start_and_rate(seed, size, since):
     per_step = size / (STEPS[-1] - since)
     rise = rise_of(per_step * np.maximum(0, STEPS - since), seed)
-    assert rise.since_step == pytest.approx(since, abs=80)  # the warm-up lasts for 60
+    assert rise.since_step == pytest.approx(since, abs=80)  # the warm-up lasts as long
     assert rise.bytes_per_step == pytest.approx(per_step, rel=0.2)
 
 

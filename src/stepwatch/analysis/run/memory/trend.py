@@ -14,8 +14,10 @@ _LEAST_READINGS = 5  # so that each part has one at both ends
 _MOST_STARTS = 200  # that are tried
 _RISES = 50  # into which the gain is cut, to see how long the pauses between them are
 _LONGEST_PAUSE, _BRIEF = 2, 0.04  # at the end: times any earlier one, or a share of the stretch
-_STANDSTILL = 5  # times any other pause, after which the growth is a new one
+_NOISE = 3  # of those rises, which a flat stretch may drift by
+_STANDSTILL = 3  # times any other pause, after which the growth is a new one
 _FIRST_STEPS = 3  # whose own allocations hide a leak's
+_MOST_READINGS = 75  # in a hundred
 _NEW_GROUND = 0.5  # of the gain, which must lie above all earlier levels
 
 
@@ -53,20 +55,23 @@ def rise_in(series: Series, least_bytes: float) -> Rise | None:
     has_steps = series.steps[-1] - series.steps[0] >= PARTS
     along, lasting = series.steps if has_steps else series.time_ns, series.lasting
     starts = np.unique(np.linspace(0, count - _LEAST_READINGS, _MOST_STARTS).astype(int)).tolist()
-    first = next((x for x in starts if _is_steady(along[x:], lasting[x:], least_bytes)), None)
+    steady = [x for x in starts if _is_steady(along[x:], lasting[x:], least_bytes)]
+    first = min(steady, default=None)
     if first is None or _has_stopped(along[first:], lasting[first:]):
         return None
     resumed = first + _after_a_standstill(along[first:], lasting[first:])
-    first = resumed if _is_steady(along[resumed:], lasting[resumed:], least_bytes) else first
+    first = next((each for each in steady if each >= resumed), first)
     grown = lasting[-1] - lasting[first]
     # What each epoch gathers and then drops would seem to grow in the last one.
     if lasting[-1] - series.size_bytes[:first].max(initial=0) < _NEW_GROUND * grown:
         return None
+    # Where it swings by more than that, the readings may just have met ever higher troughs.
+    if np.percentile((series.size_bytes - lasting)[first:], _MOST_READINGS) > grown:
+        return None
     if _is_levelling_off(along, lasting, first):
         return None
-    # The stretch may begin with a flat part, so its start is where the rise's own line begins.
-    low, high = _reached(along[first:], lasting[first:], np.array([0.25, 0.75]))
-    since = max(along[first], low - (high - low) / 2)
+    since = _start_of(along[first:], lasting[first:])
+    grown = lasting[-1] - max(lasting[first], np.interp(since, along, lasting))
     since_ns, since_step = (float(np.interp(since, along, x)) for x in series[:2])
     is_from_start = since - along[0] <= max(_FIRST_STEPS, _BRIEF * (along[-1] - along[0]))
     steps, seconds = series.steps[-1] - since_step, max(1.0, series.time_ns[-1] - since_ns) / 1e9
@@ -111,12 +116,27 @@ def _has_stopped(along: Floats, lasting: Floats) -> bool:
 
 
 def _after_a_standstill(along: Floats, lasting: Floats) -> int:
-    """The reading in the middle of one pause that dwarfs the others, as after a cache has filled."""
+    """A reading in the one pause that dwarfs the others, as after a cache has filled; or 0."""
     rises = _reached(along, lasting, np.arange(1, _RISES) / _RISES)
-    *_, second, longest = np.argsort(pauses := np.diff(rises))
-    if pauses[longest] < _STANDSTILL * pauses[second]:
+    pauses = rises[_NOISE:] - rises[:-_NOISE]
+    at = int(pauses.argmax())
+    others = pauses[np.abs(np.arange(len(pauses)) - at) >= _NOISE]
+    if pauses[at] < _STANDSTILL * others.max():
         return 0
-    return int(np.searchsorted(along, rises[longest] + pauses[longest] / 2)) - 1
+    return int(np.searchsorted(along, rises[at] + pauses[at] / 2)) - 1
+
+
+def _start_of(along: Floats, lasting: Floats) -> float:
+    """Where the rise's own line meets the level before it. The stretch may begin flat."""
+    low, high = _reached(along, lasting, np.array([0.25, 0.75]))
+    grown = lasting[-1] - lasting[0]
+    slope = grown / 2 / max(high - low, 1.0)
+    above = lasting - (lasting[0] + grown / 4 + (along - low) * slope)
+    tolerance = max(
+        grown / _RISES, 2 * np.abs(above[(along >= low) & (along <= high)]).max(initial=0)
+    )
+    level = lasting[(along < low) & (above > tolerance)].max(initial=lasting[0])
+    return float(max(along[0], low - (lasting[0] + grown / 4 - level) / slope))
 
 
 def _is_levelling_off(along: Floats, lasting: Floats, first: int) -> bool:
