@@ -106,6 +106,13 @@ TORCHS = {
     "torch._dynamo.variables.builder:VariableBuilder._type_dispatch": ALL,
     "torch._dynamo.variables.builder:VariableBuilder.install_guards": ALL,
     "torch._dynamo.variables.ctx_manager:NullContextVariable": ALL,
+    # Memory
+    "torch:Tensor._base": ALL,
+    "torch:Tensor._is_view": ALL,
+    "torch:UntypedStorage._cdata": ALL,
+    "torch:_C._storage_Use_Count": ALL,
+    "torch:nn.Module._buffers": ALL,
+    "torch.distributed._tensor:DTensor._local_tensor": ALL,
     # The profiler
     "torch:_C._autograd._record_function_with_args_enter": ALL,
     "torch:_C._autograd._record_function_with_args_exit": ALL,
@@ -152,7 +159,7 @@ OTHERS = {
     "Python's": "_DummyThread _active _asdict _children _current_frames _exit _fields _getframe "
     "_bootstrap _inheriting _nb_ops "
     "_Decompress _frozen_importlib_external _identity _lsprof _main_thread _native_id _operator "
-    "_popen _replace _run_module_as_main _signal _tracemalloc",
+    "_actual_context _default_context _popen _replace _run_module_as_main _signal _tracemalloc",
     "ours": "_errors _read_view _report _signals _trace_report _trainer_recorder",
     "Lightning's": "_batches_that_stepped _early_exit _interrupt _run _run_stage "
     "_wrapping_function",
@@ -161,9 +168,10 @@ OTHERS = {
     "TRL's": "_calculate_rewards _generate_and_score_completions _generate_single_turn "
     "_get_per_token_logps_and_entropies",
     "PyTorch Geometric's": "_global_store _num_graphs _store",
-    "other libraries'": "_ArrayFunctionDispatcher _get_latest_active_run _pytest",
+    "other libraries'": "_ArrayFunctionDispatcher _get_latest_active_run _pytest _im _mode _size",
     "parts of names": "_Z _all _at_ _backward _checkpoint _driver _kernel _reduce _runtime "
-    "_foreach_ _fused_ _scaled_dot_product_ _s _per_s _ms _time _total",
+    "_foreach_ _fused_ _scaled_dot_product_ _s _per_s _ms _time _total "
+    "_raw_saved_ _DataLoader__multiprocessing_context",
 }
 
 

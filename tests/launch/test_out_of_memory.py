@@ -97,6 +97,20 @@ def test_one_large_batch_beside_a_small_leak(workspace, allocation, kind):
     assert report.failure.step == 40 and kind in report.failure.type
 
 
+def test_memory_that_rose_once_is_not_put_down_to_the_last_batch(workspace):
+    loop = """
+    cap(500)
+    for step, x in enumerate(batches(100)):
+        if step == 30:
+            table = torch.ones(100_000_000)
+        torch.ones(10_000_000 * (1 + step // 20))
+        train_on(x)
+        time.sleep(0.02)
+    """
+    _, found = died(workspace, CAP, loop)
+    assert "between steps had grown by 4" in found.evidence and found.holder is None
+
+
 def test_a_validation_that_keeps_its_graphs(workspace):
     loop = """
     for x in batches(20):
@@ -193,7 +207,8 @@ def test_a_full_dev_shm(workspace):
     assert "--shm-size" in found.advice and report.failure.phase == "data"
 
 
-def test_batches_that_are_kept_fill_dev_shm(workspace):
+@pytest.mark.parametrize("megabytes", [64, 300])
+def test_batches_that_are_kept_fill_dev_shm(workspace, megabytes):
     loop = """
         def make(self, index):
             return torch.ones(250_000, 4)
@@ -202,7 +217,7 @@ def test_batches_that_are_kept_fill_dev_shm(workspace):
         train_on(x[0, :2] * x.mean())
         kept.append(x)  # here
     """
-    _, found = died(workspace, SAMPLES, loop, start=with_shared_memory(300))
+    _, found = died(workspace, SAMPLES, loop, start=with_shared_memory(megabytes))
     assert (found.holder, found.where.line) == ("kept", here(workspace))
     assert "/dev/shm" in found.evidence
 

@@ -19,7 +19,7 @@ _MUCH = 0.2  # of the room that there was, from which a leak, or another process
 _MUCH_SLACK = 0.1  # of the device, from which gaps are the cause and not just the last straw
 _LIKE_THE_OTHERS = 1.2  # times what a usual step adds, up to which the last was no larger
 _NEARLY_ALL = 0.85  # of the room, which weights and their state leave no batch room in
-_LARGE = 0.25  # of what was in use, from which a holder is worth naming
+_LARGE, _MUCH_MORE = 0.25, 2  # times what is to be explained, between which a holder is named
 _LEAST_STEP_BYTES = 20_000_000  # on the host, where any step's level varies by about that
 _HALF = Scaled(0.5)
 
@@ -53,6 +53,11 @@ class _Scene:
         first = self.levels[: SETTLED + 1][-1] if self.levels else 0
         return self.used + self.free + self.exhaustion.device_slack_bytes - first
 
+    @property
+    def needed(self) -> float:
+        """What the last step had added to the level before it, with what it then lacked."""
+        return self.used + max(self.request, self.free) - (self.levels or [0])[-1]
+
     def cause(self, evidence: str, advice: Advice, holder: HolderRecord | None = None) -> Cause:
         evidence = f"{evidence} {self.how()}"
         name = holder.name if holder else None
@@ -84,14 +89,13 @@ def detect(job: JobMemory) -> Iterator[Cause]:
             _fragments,
             _validation,
             _workers,
+            _creeping,
             _batch,
         )
         yield next(filter(None, (each(scene) for each in reasons)))
 
 
 def _leak(scene: _Scene) -> Cause | None:
-    if scene.exhaustion.shortage == "shared memory":
-        scene.free, scene.lacking = 0, 0
     own = [x for x in scene.job.leaks if x.process is scene.process]
     leaks = [x for x in own if (x.memory == "device") == scene.is_on_device]
     leak = max(leaks, key=lambda each: each.size_bytes, default=None)
@@ -118,8 +122,12 @@ def _is_to_blame(leak: Leak, scene: _Scene) -> bool:
     copies = max((x.workers for x in leak.process.resources), default=1)
     if leak.size_bytes * (copies if leak.memory == "workers" else 1) >= _MUCH * scene.room:
         return True
-    usual, last = _usual_step_bytes(scene), scene.used + scene.request - scene.levels[-1]
-    return not scene.death.kill and usual is not None and last <= _LIKE_THE_OTHERS * usual
+    return _is_like_the_others(scene)
+
+
+def _is_like_the_others(scene: _Scene) -> bool:
+    usual = _usual_step_bytes(scene)
+    return not scene.death.kill and usual is not None and scene.needed <= _LIKE_THE_OTHERS * usual
 
 
 def _usual_step_bytes(scene: _Scene) -> int | None:
@@ -135,6 +143,11 @@ def _usual_step_bytes(scene: _Scene) -> int | None:
 def _shared_memory(scene: _Scene) -> Cause | None:
     if scene.exhaustion.shortage != "shared memory":
         return None
+    process, limit = scene.process, scene.limit
+    shared = max((x.shared_bytes for x in process.resources), default=0) if process else 0
+    is_ours = limit and shared >= _MUCH * limit.size_bytes
+    if process and limit and is_ours and (leak := _piled_up(scene, process, limit.size_bytes)):
+        return cause_of_leak(leak, scene.rank, f"It was batches that are kept. {scene.how()}")
     whole = f" It has {size(scene.limit.size_bytes)} in all." if scene.limit else ""
     evidence = f"It was /dev/shm, through which a loader's workers hand over their batches.{whole}"
     advice: Advice = [manual("Give /dev/shm more room, as with `docker run --shm-size=8g`"), "."]
@@ -219,27 +232,15 @@ def _validation(scene: _Scene) -> Cause | None:
     if scene.failure.phase != "validation" or not scene.process:
         return None
     evidence = "It was validation, which needs more than the training steps did."
-    if (leak := in_its_last_step(scene.process, scene.memory)) and leak.holders:
-        return cause_of_leak(leak, scene.rank, f"{evidence} {scene.how()}")
-    holder = _largest_holder(scene, scene.process)
-    if holder and (holder.items > SETTLED or holder.contents == "graphs"):
-        leak = Leak(scene.process, scene.memory, None, [holder], scene.process.holder_searches[-1])
-        cause = cause_of_leak(leak, scene.rank, f"{evidence} {scene.how()}")
-        advice = [edit("Validate under torch.no_grad().")] if holder.contents == "graphs" else None
-        return cause._replace(
-            where=cause.where or scene.failure.where, advice=advice or cause.advice
-        )
-    advice = [edit("Validate under torch.no_grad(), in smaller batches, and keep no outputs.")]
-    return scene.cause(evidence, advice)
-
-
-def _largest_holder(scene: _Scene, process: StoredProcess) -> HolderRecord | None:
-    """Of what was added since the last step ended."""
-    added = scene.used - (scene.levels or [0])[-1]
-    searches = [x for x in process.holder_searches[-1:] if x.level.is_in_step]
-    holders = [x for each in searches for x in each.holders if x.is_on_device == scene.is_on_device]
-    fitting = [x for x in holders if _LARGE * added <= x.size_bytes <= added / _LARGE / 2]
-    return max(fitting, key=lambda each: each.size_bytes, default=None)
+    leak = in_its_last_step(scene.process, scene.memory)
+    if not (leak and leak.holders):
+        leak = _piled_up(scene, scene.process, scene.used - (scene.levels or [0])[-1])
+    if not leak:
+        advice = "Validate under torch.no_grad(), in smaller batches, and keep no outputs."
+        return scene.cause(evidence, [edit(advice)])
+    cause = cause_of_leak(leak, scene.rank, f"{evidence} {scene.how()}")
+    has_graphs = leak.holders[0].contents == "graphs"
+    return cause._replace(advice=[edit("Validate under torch.no_grad().")]) if has_graphs else cause
 
 
 def _workers(scene: _Scene) -> Cause | None:
@@ -262,10 +263,35 @@ def _is_in_a_worker(scene: _Scene) -> bool:
     return scene.failure.message.startswith("In DataLoader worker")
 
 
+def _creeping(scene: _Scene) -> Cause | None:
+    """Growth that was too brief or too uneven to pass for a leak."""
+    grown = scene.levels[-1] - scene.levels[SETTLED] if len(scene.levels) > SETTLED else 0
+    if not scene.process or grown < max(_MUCH * scene.room, scene.lacking, 1):
+        return None
+    evidence = f"What is held between steps had grown by {size(grown)} since the first ones."
+    if leak := _piled_up(scene, scene.process, grown):
+        return cause_of_leak(leak, scene.rank, f"{evidence} {scene.how()}")
+    advice = "Look at the page's chart of memory for the steps at which it rose."
+    return scene.cause(f"{evidence} Nothing was seen to pile up.", [manual(advice)])
+
+
+def _piled_up(scene: _Scene, process: StoredProcess, added: float) -> Leak | None:
+    """What the last search found a line adding to, if that has about so many bytes."""
+    for search in process.holder_searches[-1:]:
+        for each in sorted(search.holders, key=lambda each: -each.size_bytes):
+            is_a_pile = each.place and (each.items > SETTLED or each.contents == "graphs")
+            is_as_large = _LARGE * added <= each.size_bytes <= _MUCH_MORE * added
+            if is_a_pile and is_as_large and each.is_on_device == scene.is_on_device:
+                return Leak(process, scene.memory, None, [each], search)
+    return None
+
+
 def _batch(scene: _Scene) -> Cause:
     step = scene.failure.step
     if step is None:
-        holder = _largest_holder(scene, scene.process) if scene.process else None
+        searches = scene.process.holder_searches[-1:] if scene.process else []
+        large = [x for y in searches for x in y.holders if x.size_bytes >= _LARGE * scene.used]
+        holder = max(large, key=lambda each: each.size_bytes, default=None)
         held = f" {holder.name} held {size(holder.size_bytes)}." if holder else ""
         advice = "Load less at once: map the data from disk, or read it in the dataset."
         return scene.cause(f"It was the set-up, before any step.{held}", [edit(advice)], holder)
@@ -279,12 +305,7 @@ def _batch(scene: _Scene) -> Cause:
             f"It was one large batch: even the first is too large{_beside(scene.use)}.", smaller
         )
     usual = _usual_step_bytes(scene)
-    needed = (
-        max(scene.used + scene.request, scene.used + scene.free) - scene.levels[-1]
-        if scene.levels
-        else 0
-    )
-    if usual is not None and not scene.death.kill and needed <= _LIKE_THE_OTHERS * usual:
+    if _is_like_the_others(scene):
         return scene.cause(
             "It was a batch like the others, which left too little to spare.", smaller
         )
@@ -295,7 +316,9 @@ def _batch(scene: _Scene) -> Cause:
             f"{size(scene.used)} were in use at the last reading."
         )
     else:
-        evidence = f"It was one large batch: step {step:,} needed over {size(needed)}{against}."
+        evidence = (
+            f"It was one large batch: step {step:,} needed over {size(scene.needed)}{against}."
+        )
     advice = "Cap the size of a sample, or make batches of an equal number of tokens or pixels."
     return scene.cause(evidence, [edit(advice, changes_results=True)])
 
