@@ -83,7 +83,13 @@ DEATHS = {
         build(4096, 10)
         train_on(batch(8))
     """,
-    "its weights alone are too large": "build(4096, 40)",
+    "while it was built or moved": "build(4096, 40)",
+    "a model that never fit: 537 MB of parameters": """
+        for layers in (1, 8):
+            build(4096, layers)
+            for step in range(10):
+                train_on(batch(2))
+    """,
     "set_per_process_memory_fraction": """
         torch.cuda.set_per_process_memory_fraction(0.25)
         build()
@@ -133,6 +139,15 @@ def test_the_phase_of_the_peak(tmp_path, rows, phase):
             model(batch({rows}))
     """
     assert run(tmp_path, loop)[0]["memory"]["peak_phase"] == phase
+
+
+def test_no_batch_is_suggested_from_a_first_step_that_is_unlike_the_others(tmp_path):
+    loop = """
+    build()
+    for step in range(20):
+        train_on(batch(64 if step < 5 else 16_000))
+    """
+    assert run(tmp_path, loop)[0]["memory"]["batch_times"] is None
 
 
 def test_a_batch_size_finder_gets_its_memory_back(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import statistics
 import sys
 import time
 
@@ -123,10 +124,11 @@ def test_a_step_makes_the_same_calls_after_a_window_as_before(recorded, no_colle
         return called
 
     with recorded(census=False) as profiler:
-        before = [calls_of_a_step() for _ in range(3)][-1]
+        before = [calls_of_a_step() for _ in range(16)]
         profiler.capture(steps=2)
-        later = [calls_of_a_step() for _ in range(8)]
-    assert later[-1] == before and max(map(len, later)) > len(before)
+        later = [calls_of_a_step() for _ in range(16)]
+    usual = statistics.mode(map(tuple, before[5:]))  # at some steps the memory is read too
+    assert statistics.mode(map(tuple, later[5:])) == usual and len(later[2]) > len(usual)
 
 
 @pytest.mark.process

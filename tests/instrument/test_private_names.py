@@ -112,7 +112,6 @@ TORCHS = {
     "torch:UntypedStorage._cdata": ALL,
     "torch:_C._storage_Use_Count": ALL,
     "torch:nn.Module._buffers": ALL,
-    "torch.distributed._tensor:DTensor._local_tensor": ALL,
     # The profiler
     "torch:_C._autograd._record_function_with_args_enter": ALL,
     "torch:_C._autograd._record_function_with_args_exit": ALL,
@@ -172,6 +171,7 @@ OTHERS = {
     "parts of names": "_Z _all _at_ _backward _checkpoint _driver _kernel _reduce _runtime "
     "_foreach_ _fused_ _scaled_dot_product_ _s _per_s _ms _time _total "
     "_raw_saved_ _DataLoader__multiprocessing_context",
+    "looked for on any tensor": "_local_tensor",
 }
 
 

@@ -1,5 +1,8 @@
 """What a failed run's report says of its failure."""
 
+import subprocess
+
+import numpy as np
 import pytest
 from harness import HOSTILE, TINY_MODEL
 from memory_parts import line_of
@@ -122,6 +125,44 @@ def test_secrets_stay_out_and_text_stays_text(tmp_path, monkeypatch, cli):
     assert "401 for ***" in text and "401 for ***" in page
     assert not [each for each in secrets if each.encode() in stored]
     assert "\x1b" not in text and HOSTILE not in page
+
+
+def raised_in_a_finally_block():
+    try:
+        {}["label"]
+    finally:
+        raise OSError(28, "No space left on device")
+
+
+def raise_this(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("fail", "message"),
+    [
+        (lambda: {}[np.int64(7)], repr(np.int64(7))),
+        (
+            lambda: raise_this(subprocess.CalledProcessError(1, ["login", "--token", "abc"])),
+            "Command '['login', '--token', '***']' returned non-zero exit status 1.",
+        ),
+        (lambda: raise_this(RuntimeError(KeyError("label"))), "'label'"),
+        (
+            lambda: raise_this(ValueError("to avoid CUDA out of memory")),
+            "to avoid CUDA out of memory",
+        ),
+        (
+            raised_in_a_finally_block,
+            "[Errno 28] No space left on device\nThat was while handling KeyError: 'label'",
+        ),
+    ],
+)
+def test_the_message(recorded, fail, message):
+    with pytest.raises(Exception), recorded() as profiler:  # noqa: B017
+        fail()
+    report = profiler.report()
+    assert report.failure.message == message and not report.findings
+    assert report.verdict.startswith("The run failed.")
 
 
 def test_no_code_of_the_exception_runs(tmp_path):

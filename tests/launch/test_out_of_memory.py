@@ -102,13 +102,41 @@ def test_memory_that_rose_once_is_not_put_down_to_the_last_batch(workspace):
     cap(500)
     for step, x in enumerate(batches(100)):
         if step == 30:
-            table = torch.ones(100_000_000)
+            table = torch.ones(80_000_000)
         torch.ones(10_000_000 * (1 + step // 20))
         train_on(x)
         time.sleep(0.02)
     """
     _, found = died(workspace, CAP, loop)
-    assert "between steps had grown by 4" in found.evidence and found.holder is None
+    assert "between steps had grown by 3" in found.evidence and found.holder is None
+
+
+@pytest.mark.parametrize(
+    ("loop", "evidence", "step"),
+    [
+        (
+            "for x in batches(20):\n    train_on(x)\ntorch.ones(10**9)",
+            "outside the model's passes",
+            20,
+        ),
+        (
+            "model.eval()\nfor step, x in enumerate(batches(200)):\n"
+            "    model(x.repeat(10**8 if step == 150 else 1, 1))",
+            "one large batch: step 1",
+            150,
+        ),
+        (
+            "for x in batches(20):\n    train_on(x)\n"
+            "try:\n    torch.ones(10**9)\n"
+            "except RuntimeError as error:\n    raise ValueError(error)",
+            "A request for 4.00 GB",
+            20,
+        ),
+    ],
+)
+def test_an_allocation_that_is_no_training_batch(workspace, loop, evidence, step):
+    report, found = died(workspace, CAP, "cap(500)", loop)
+    assert evidence in found.evidence and report.failure.step == pytest.approx(step, abs=1)
 
 
 def test_a_validation_that_keeps_its_graphs(workspace):

@@ -73,7 +73,8 @@ def test_resources_take_in_the_workers(workspace):
     assert used.workers == 1
     assert used.worker_cpu_cores * report.loop_s == pytest.approx(2.5, rel=0.2)
     assert used.cpu_cores < used.worker_cpu_cores
-    assert min(used.memory_bytes, used.worker_memory_bytes) > 100e6
+    assert 0 < used.worker_memory_bytes < 100e6 < used.memory_bytes  # it shares what is held
+    assert used.total_memory_bytes - used.memory_bytes < 100e6
 
 
 def test_torchrun_ranks_write_a_file_each(workspace):

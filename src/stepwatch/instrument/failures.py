@@ -1,14 +1,20 @@
 """Describes the exception that ends a process, without running any code of its class."""
 
-import errno
 import os
 import re
 import sys
 from collections.abc import Iterator
-from types import FrameType, WrapperDescriptorType
+from types import FrameType
 
 from msgspec.structs import replace
 
+from stepwatch.instrument.exception_text import (
+    context_of,
+    is_context_suppressed,
+    text_of,
+    traceback_of,
+    with_its_causes,
+)
 from stepwatch.instrument.torch.memory.watch import MemoryWatch
 from stepwatch.record.memory import references
 from stepwatch.record.memory.frames import callers, package_of_frame
@@ -26,12 +32,9 @@ from stepwatch.store.memory_records import (
 )
 from stepwatch.store.model_records import SourceLine
 from stepwatch.store.records import storable
-from stepwatch.system.attributes import defined
 from stepwatch.system.secrets import mask_message
 
 _LONGEST_MESSAGE = 1000  # characters
-_LONGEST_CHAIN = 8  # exceptions, each raised while the one before was handled
-_PLAIN = (str, int, float, bytes, bool, type(None))
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50}
 _SIZE = rf"(\d+\.?\d*) ({'|'.join(_UNITS)})"
 _REQUEST, _TOTAL = rf"(?i:(?:tried|unable) to allocate) {_SIZE}", f"total capacity of {_SIZE}"
@@ -39,20 +42,28 @@ _FREE, _ALLOWED = f"{_SIZE} is free", f"{_SIZE} allowed"
 _ALLOCATED, _SLACK = f"{_SIZE} is allocated by PyTorch", f"{_SIZE} is reserved by PyTorch but"
 _SHORTAGES: dict[Shortage, re.Pattern[str]] = {
     "shared memory": re.compile(
-        r"(torch_\w+>|shared memory\(shm\)).*No space left on device|out of shared memory"
+        r"(torch_\w+>|shared memory\(shm\)).*No space left on device"
+        r"|Bus error. It is possible that dataloader's workers are out of shared memory"
     ),
-    "killed worker": re.compile(r"DataLoader worker \(pid \d+\) is killed by signal: Killed"),
+    # Whichever of these comes first, as the loop reads from a worker that has gone.
+    "killed worker": re.compile(
+        r"DataLoader worker \(pid.*(is killed by signal: Killed|exited unexpectedly$)"
+        r"|^(Connection(Reset|Refused)|EOF|FileNotFound)Error: .* in a worker's handover$",
+        re.MULTILINE,
+    ),
     "device": re.compile(
-        r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+        r"(CUDA|HIP|XPU|MPS backend) out of memory(\. Tried to allocate| \(MPS)"
+        r"|(CUDA|HIP) error: out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
     ),
     "host": re.compile(
-        rf"MemoryError|DefaultCPUAllocator: (can't|not enough)|bad_alloc|Errno {errno.ENOMEM}\]"
-        r"|unable to mmap .*Cannot allocate memory"
+        r"^(RuntimeError: )?(Caught )?\w*MemoryError\b|DefaultCPUAllocator: (can't|not enough)"
+        r"|std::bad_alloc|\[Errno \d+\] Cannot allocate memory|mmap .*Cannot allocate memory",
+        re.MULTILINE,
     ),
 }
 _FROM_OTHERS = re.compile(
     r"^(Dist(Backend|Network|Store)?Error|ChildFailedError|Process(Raised|Exited)Exception)"
-    r"|gloo/transport|Connection (closed|reset) by (remote )?peer|NCCL communicator was aborted"
+    r"|gloo/transport|Connection closed by (remote )?peer|NCCL communicator was aborted"
 )
 _PASSED_ON = re.compile(
     r"Caught (\w+) in (DataLoader worker process|replica|pin memory thread) \d+"
@@ -73,18 +84,14 @@ _AROUND_PHASES = re.compile(
     r"(?P<validation>/loops/evaluation_loop.py:run|transformers/trainer.py:evaluation_loop)"
     r"|(?P<rollout>transformers/generation/utils.py:generate)"
 )
-_ON_A_MODEL = re.compile(r"torch/nn/(modules/\w+|init).py:")
-
-_cause, _context, _traceback, _arguments = (
-    vars(BaseException)[name].__get__
-    for name in ("__cause__", "__context__", "__traceback__", "args")
-)
+_BUILDING = re.compile(r"torch/nn/modules/\w+.py:(__init__|_apply)$")
+_HANDOVER = "multiprocessing/reductions.py:rebuild_storage"
 
 
 def describe(error: BaseException, watch: MemoryWatch | None, kills: OomKillCounter) -> FatalError:
     """`sys.exit()` in the handler of another exception stands for that one."""
-    if issubclass(type(error), SystemExit) and issubclass(type(_context(error)), Exception):
-        error = _context(error)
+    if issubclass(type(error), SystemExit) and issubclass(type(context_of(error)), Exception):
+        error = context_of(error)
     links = list(_links(error))
     frames = [*callers(links[0][0].f_back if links else None), *(frame for frame, _ in links)]
     names = [
@@ -92,8 +99,11 @@ def describe(error: BaseException, watch: MemoryWatch | None, kills: OomKillCoun
         for x in frames
         if package_of_frame(x)
     ]
-    text = _text_of(error)
-    whole = "\n".join(f"{references.name_of(type(x))}: {_text_of(x)}" for x in _chain(error))
+    text = text_of(error)
+    whole = "\n".join(
+        f"{references.name_of(type(x))}: {text_of(x)}" for x in with_its_causes(error)
+    )
+    whole += " in a worker's handover" * any(_HANDOVER in each for each in names)
     shortage = next((name for name, sign in _SHORTAGES.items() if sign.search(whole)), None)
     own = [place_in(frame.f_code, line) for frame, line in links if not package_of_frame(frame)]
     has_begun = watch and (watch.step or _phase(names) in ("data", "forward", "backward"))
@@ -101,7 +111,9 @@ def describe(error: BaseException, watch: MemoryWatch | None, kills: OomKillCoun
         time_ns=core.now_ns(),
         step=watch.step if watch and (has_begun or watch.has_trained) else None,
         type=storable(references.name_of(type(error))),
-        message=storable(mask_message(_brief(text), os.environ)[:_LONGEST_MESSAGE]),
+        message=storable(
+            mask_message(_brief(text) + _while_handling(error), os.environ)[:_LONGEST_MESSAGE]
+        ),
         phase=_phase(names),
         place=_place_in_text(text) or next(reversed(own), None),
         is_from_others=bool(_FROM_OTHERS.search(whole)),
@@ -110,28 +122,20 @@ def describe(error: BaseException, watch: MemoryWatch | None, kills: OomKillCoun
 
 
 def _links(error: BaseException) -> Iterator[tuple[FrameType, int]]:
-    link = _traceback(error)
+    link = traceback_of(error)
     while link:
         if package_of_frame(link.tb_frame) != "stepwatch":
             yield link.tb_frame, link.tb_lineno
         link = link.tb_next
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """It and its stated causes. An error that was only being handled may have been overcome."""
-    for _ in range(_LONGEST_CHAIN):
-        if error is not None:
-            yield error
-            error = _cause(error)
-
-
-def _text_of(error: BaseException) -> str:
-    arguments, kind = _arguments(error), type(error)
-    is_native = type(defined(kind, "__str__")) is WrapperDescriptorType
-    is_numpys = references.package_of(kind) == "numpy"  # which words the size of a request
-    if is_numpys or (is_native and all(type(each) in _PLAIN for each in arguments)):
-        return str(error)
-    return ", ".join(str(each) for each in arguments if type(each) in _PLAIN)
+def _while_handling(error: BaseException) -> str:
+    """An error in a `finally` block hides the one that ended the loop."""
+    if (first := context_of(error)) is None or any(x is first for x in with_its_causes(error)):
+        return ""
+    if is_context_suppressed(error):
+        return ""
+    return f"\nThat was while handling {references.name_of(type(first))}: {_brief(text_of(first))}"
 
 
 def _brief(text: str) -> str:
@@ -190,7 +194,7 @@ def _exhaustion(
         level=level,
         device_slack_bytes=slack,
         oom_kills=kills.read(),
-        is_in_model=any(map(_ON_A_MODEL.search, names)),
+        is_in_model=any(map(_BUILDING.search, names)),
     )
 
 

@@ -29,15 +29,16 @@ from stepwatch.instrument.torch import (
     unused_graphs,
 )
 from stepwatch.instrument.torch.census.schedule import CensusSchedule
-from stepwatch.instrument.torch.memory.watch import MemoryWatch
+from stepwatch.instrument.torch.memory.watch import MemoryWatch, may_search
 from stepwatch.instrument.torch.model_watch import ModelWatch
 from stepwatch.instrument.torch.profiler import share_kineto
 from stepwatch.instrument.torch.weights import Weights
-from stepwatch.instrument.versions import is_too_old, may_rely_on_torch
+from stepwatch.instrument.versions import is_too_old
 from stepwatch.record import facts, faults, identity
 from stepwatch.record.collector import Collector
 from stepwatch.record.lifecycle.environment import ChildEnvironment, inherited_launch_files
 from stepwatch.record.loader_worker import WorkerMeter
+from stepwatch.record.memory.follower import MemoryFollower
 from stepwatch.record.memory.host import OomKillCounter
 from stepwatch.record.native.core import core
 from stepwatch.record.native.events import NO_SIGN_OF_A_LOOP, NOTHING_FOR_A_HELPER, bits
@@ -62,6 +63,9 @@ if TYPE_CHECKING:
     from stepwatch.capture.recorder import Annotator
 
 _NOTHING_TO_RECORD = bits(*NOTHING_FOR_A_HELPER)
+# Address space for the last records of a process that has run out of it. So large a block is always
+# mapped anew, and takes no memory, since it is never written.
+_RESERVE_BYTES = 33 << 20
 
 
 def _annotator(settings: WindowSettings) -> Callable[[], Annotator]:
@@ -98,6 +102,7 @@ class _Session:
         self._census: CensusSchedule | None = None
         self._memory: MemoryWatch | None = None
         self._oom_kills: OomKillCounter | None = None
+        self._reserve = b""
         self._has_torch = False
 
     @property
@@ -196,12 +201,12 @@ class _Session:
             return
         with faults.contained("watching memory"), contextlib.suppress(OSError):
             self._oom_kills = self._oom_kills or OomKillCounter()
-        if may_rely_on_torch("Memory is not looked into."):
-            collector, windows = self._collector, self._windows
-            watch = MemoryWatch(self._weights.optimizers, collector.write_soon, windows.set_alarm)
-            self._memory, collector.on_reading = watch, watch.on_reading
-            windows.listeners.insert(0, watch)  # it takes its wrapper off before a census begins
-            windows.set_alarm()
+        self._reserve = bytes(_RESERVE_BYTES)
+        collector, windows = self._collector, self._windows
+        watch = MemoryWatch(self._weights.optimizers, collector.write_soon, windows.set_alarm)
+        self._memory, collector.on_reading = watch, watch.on_reading
+        windows.listeners.insert(0, watch)  # it takes its wrapper off before a census begins
+        windows.set_alarm()
 
     def _end_memory_watch(self) -> None:
         if self._memory:
@@ -214,6 +219,7 @@ class _Session:
         """Only the description is kept, since the script may yet go on and need its memory."""
         if identity.is_loader_worker() or (self.is_idle_fork and not identity.is_in_a_group()):
             return
+        self._reserve = b""
         from stepwatch.instrument import failures  # few runs need it
 
         failure = failures.describe(error, self._memory, self._oom_kills or OomKillCounter())
@@ -254,9 +260,8 @@ class _Session:
     def _become_a_worker(self, worker_id: int, worker_count: int, is_first: bool) -> WorkerMeter:
         self._model_watch.retire()  # its transforms may be modules
         self._end_memory_watch()  # that of a spawned one
-        meter = self._worker = WorkerMeter(
-            worker_id, worker_count, is_first, self._wake, lambda: self.collector.write_soon()
-        )
+        memory = MemoryFollower(lambda: self.collector.write_soon(), may_search, is_worker=True)
+        meter = self._worker = WorkerMeter(worker_id, worker_count, is_first, self._wake, memory)
         if meter.is_kept or not self.is_idle_fork:
             meter.is_start_sampled = True
             self._wake()

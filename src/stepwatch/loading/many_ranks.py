@@ -121,4 +121,5 @@ def _in_outline(process: StoredProcess) -> StoredProcess:
         "piled_hooks",
     )
     fields = {name: getattr(process, name) for name in (*kept, *of_memory, "failure")}
+    fields["stages"] = [(stage, {}) for stage, _ in process.stages]
     return StoredProcess(process.info, process.file_name, process.modified_at, **fields)

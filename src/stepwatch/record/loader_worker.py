@@ -28,7 +28,7 @@ class WorkerMeter:
         worker_count: int,
         is_first_pass: bool,
         keep: Callable[[], object],
-        write_soon: Callable[[], None] = lambda: None,
+        memory: MemoryFollower,
     ) -> None:
         """`keep` is called once the worker has proved worth recording, if it is not at first."""
         self._started_ns, self._keep = core.now_ns(), keep
@@ -37,7 +37,7 @@ class WorkerMeter:
         self._fetch_began = 0, 0  # on the clock, and in CPU time
         self._between_cpu_ns = self._fetch_ended_cpu_ns = 0
         self.is_start_sampled = False
-        self._memory = MemoryFollower(write_soon, is_worker=True)
+        self._memory = memory
         self._memory_due_ns = self._started_ns + _WORTH_RECORDING_NS
         # Workers that are started anew for each epoch would fill the folder. Later ones are kept
         # at random, and ever more rarely, unless they live long.

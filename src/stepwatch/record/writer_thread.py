@@ -105,8 +105,8 @@ class WriterThread:
             try:
                 self._file.append(encoded, rank)
                 return
-            except OSError as error:
-                if not may_pass(error) or not self._has_thread:
+            except (OSError, MemoryError) as error:
+                if (isinstance(error, OSError) and not may_pass(error)) or not self._has_thread:
                     raise
             encoded = b""
             sleep(_RETRY_S)

@@ -28,7 +28,9 @@ def failure_place(report: RunReport) -> str:
 
 def peak_in_words(memory: MemorySummary) -> str:
     phase = f", in {memory.peak_phase}" * bool(memory.peak_phase)
-    limit = f" of {size(memory.limit_bytes)}" if memory.limit_bytes else ""
+    # Files that are mapped count in the peak, and a cgroup may not be charged for them.
+    limit_bytes = memory.limit_bytes or 0
+    limit = f" of {size(limit_bytes)}" * (limit_bytes >= memory.peak_bytes)
     kind = f" ({memory.limit})" * bool(limit and memory.limit not in ("device", "machine"))
     return f"peak {size(memory.peak_bytes)}{limit}{kind} on the {memory.on}{phase}"
 

@@ -10,7 +10,7 @@ from stepwatch.store.numbers import Whole
 LimitKind = Literal[
     "machine", "cgroup", "address space", "data size", "device", "device fraction", "shared"
 ]
-Contents = Literal["tensors", "graphs", "arrays", "objects"]
+Contents = Literal["tensors", "views", "graphs", "arrays", "objects"]
 # A container that gains items; a value that is joined with more, or a graph that is added to; a
 # buffer whose pages are being written for the first time; and garbage that awaits the collector.
 Growth = Literal["items", "value", "buffer", "cycle"]
@@ -93,6 +93,7 @@ class MemoryUse(Struct, frozen=True, array_like=True):
     slack_bytes: Whole | None = (
         None  # on the host: what malloc held free as the backward pass began
     )
+    measured_ns: Whole = 0  # a moment in the step whose activations those are
     peak_bytes: Whole = 0
     peak_phase: str = ""  # "" if it is not known
     limit: MemoryLimit | None = None  # of the device. What is free is all that tensors may take
@@ -115,7 +116,7 @@ class Exhaustion(Struct, frozen=True, array_like=True):
     level: MemoryLevel
     device_slack_bytes: Whole = 0  # reserved by torch's allocator, and in no tensor
     oom_kills: OomKills = OomKills()
-    is_in_model: bool = False  # it was running, building or moving a module
+    is_in_model: bool = False  # it was building or moving a module
 
 
 class FatalError(Struct, frozen=True, array_like=True):

@@ -37,6 +37,9 @@ _AFTER_A_SECRETS_NAME = re.compile(
     r"(?i)\b(password|passphrase|secret|token|api[ _]key)\b(?: \w+){0,2}:? "
     r"""["']([^"'\n]{6,})["']"""
 )
+# As subprocess prints a command: ['login', '--token', 'abc'].
+_IN_A_LIST = re.compile(r"""["'](--?[\w.-]+)["'],\s*["']([^"'-][^"']*)["']""")
+_IN_A_HEADER = re.compile(r"(?i)(?<=authorization: )(?:bearer|basic) [\w.+/=-]+")
 _FOLDERS = frozenset({"PWD"})
 _SHORTEST_SECRET = 6  # characters. A shorter value would be found in any number or word
 _LONGEST_MESSAGE = 8000  # characters, which bounds the time that the patterns take
@@ -64,6 +67,7 @@ def mask_code(line: str) -> str:
     for named in reversed(list(_NAMED_STRING.finditer(line))):
         if _names_secret(named[1]):
             line = line[: named.start(3)] + MASK + line[named.end(3) :]
+    line = _IN_A_HEADER.sub(MASK, _IN_A_LIST.sub(_masked_if_named, line))
     return _LONG_WORD.sub(MASK, _KNOWN_TOKEN.sub(MASK, _URL_SECRET.sub(MASK, line)))
 
 
@@ -72,11 +76,15 @@ def mask_message(text: str, variables: Mapping[str, str]) -> str:
     for name, value in variables.items():
         if len(value) >= _SHORTEST_SECRET and name not in _FOLDERS and _names_secret(name):
             text = text.replace(value, MASK)
-    return _mask_in(_AFTER_A_SECRETS_NAME.sub(_masked_if_named, text[:_LONGEST_MESSAGE]))
+    text = _AFTER_A_SECRETS_NAME.sub(_masked_if_named, text[:_LONGEST_MESSAGE])
+    return _mask_in(_IN_A_LIST.sub(_masked_if_named, text))
 
 
 def _masked_if_named(found: re.Match[str]) -> str:
-    return found[0].replace(found[2], MASK) if _names_secret(found[1]) else found[0]
+    is_secret = _takes_secret(found[1]) if found[1].startswith("-") else _names_secret(found[1])
+    return (
+        found[0][: found.start(2) - found.start()] + MASK + found[0][-1] if is_secret else found[0]
+    )
 
 
 def _words(name: str) -> list[str]:

@@ -302,7 +302,9 @@ def test_the_json_has_the_same_actions_and_the_csv_keeps_its_columns(cli):
         "saving_share": None,
     }
     table = cli("export", run, "--format", "csv", "--table", "findings", "--out", "-")
-    assert table.splitlines()[0].endswith(",advice,is_upper_bound,function,file,line")
+    assert table.splitlines()[0].endswith(
+        ",advice,is_upper_bound,function,file,line,holder,since_step"
+    )
 
 
 def test_a_finding_is_still_built_pickled_and_hashed_as_it_was_without_actions():

@@ -118,6 +118,15 @@ def test_gaps_after_the_peak_are_no_reason_for_advice(reported):
     assert report.devices[0].final.fragmented_bytes == 8 * 49 * MIB and not report.advice
 
 
+@pytest.mark.parametrize(("blocks", "is_named"), [(40, True), (4, False)])
+def test_many_blocks_of_one_line_may_be_piling_up(reported, blocks, is_named):
+    allocator = Allocator()
+    for _ in range(blocks):
+        allocator.alloc(MIB, MAIN)
+    report = reported(allocator)
+    assert ("piling up" in report.verdict, bool(report.advice)) == (is_named, is_named)
+
+
 def test_what_outlives_its_pass_is_told_from_temporaries(reported):
     allocator = Allocator()
     activation = allocator.alloc(1024, FORWARD)

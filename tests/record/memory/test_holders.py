@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torchmetrics import CatMetric
 
+from stepwatch.record.memory import holders, roots
 from stepwatch.record.memory.frames import callers, variables_of
 from stepwatch.record.memory.holders import HolderFinder
 from stepwatch.record.memory.walk import NamedObject, Walk
@@ -24,6 +25,14 @@ from stepwatch.store.memory_records import MemoryLevel
 
 MB = 1_000_000
 SHAPES = {}
+
+
+@pytest.fixture(autouse=True)
+def alone(monkeypatch):
+    """As if this were the only script, on a machine that is never slow."""
+    monkeypatch.setattr(holders, "_WALK_S", 60)
+    monkeypatch.setattr(holders, "_OTHERS_S", 60)
+    monkeypatch.setattr(roots, "own_globals", lambda frames, modules: [globals()])
 
 
 def megabyte():
@@ -45,7 +54,7 @@ def growth_in(loop, grown_bytes=0):
     finder, found, steps = HolderFinder(), [], iter(range(1000))
 
     def look():
-        if next(steps) in (9, 19, 39):
+        if next(steps) in (4, 9, 19, 39):
             found[:] = search(finder, grown_bytes).holders
 
     loop(look)
@@ -87,7 +96,7 @@ def lists_that_grow_inside_a_dict_that_does_not(look):
         look()
 
 
-@shape("corners")
+@shape("corners", "views")
 def small_views_of_large_tensors(look):
     corners = []
     for _ in range(40):
@@ -101,6 +110,25 @@ def many_views_of_each_array(look):
     for _ in range(40):
         rows.extend(np.ones((500, 250)).copy())  # here
         look()
+
+
+@shape("pieces")
+def more_new_items_than_are_sampled(look):
+    pieces = []
+    for _ in range(40):
+        pieces.extend(torch.ones(MB // 80) for _ in range(20))  # here
+        look()
+
+
+@shape("history")
+def a_list_whose_length_is_only_looked_at(look):
+    history = []
+    for _ in range(40):
+        look()
+        history.append(megabyte())  # here
+        if len(history) < 10:
+            continue
+        history[-1].add_(1)
 
 
 @shape("texts", "objects")
@@ -197,7 +225,6 @@ def test_the_holder_its_size_and_its_line(name, no_collections):
 
 def test_a_librarys_global_is_found_once_nothing_else_explains_the_growth(monkeypatch):
     monkeypatch.setattr(np, "figures", [], raising=False)
-    monkeypatch.setattr("stepwatch.record.memory.holders._OTHERS_S", 60)
 
     def loop(look):
         for _ in range(40):
@@ -260,8 +287,28 @@ def a_ring(look):
         look()
 
 
+def a_pool(look):
+    buffer = []
+    for step in range(40):
+        if step < 100:
+            buffer.append(megabyte())
+        else:
+            buffer[step % 100] = megabyte()
+        look()
+
+
+def a_window(look):
+    buffer = []
+    for _ in range(40):
+        buffer.append(megabyte())
+        if len(buffer) > 100:
+            buffer.pop(0)
+        look()
+
+
 @pytest.mark.parametrize(
-    ("loop", "capacity"), [(a_deque, 100), (a_buffer_of_zeros, 100), (a_ring, 0)]
+    ("loop", "capacity"),
+    [(a_deque, 100), (a_buffer_of_zeros, 100), (a_ring, 0), (a_pool, 0), (a_window, 0)],
 )
 def test_a_holder_that_can_grow_only_so_far(loop, capacity):
     (found,) = growth_in(loop)

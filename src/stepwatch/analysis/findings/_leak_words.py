@@ -16,6 +16,7 @@ _MEMORIES = {
 }
 _CONTENTS = {
     "tensors": "tensors",
+    "views": "tensors, through small views,",
     "graphs": "tensors with their autograd graphs",
     "arrays": "arrays",
     "objects": "Python objects",
@@ -85,7 +86,7 @@ def _holding(leak: Leak) -> str:
         if not leak.search:
             return ""
         if leak.search.is_complete:
-            return "No variable holds it, so it may be in native code or another thread."
+            return "No variable was found to hold it. It may be in native code or another thread."
         return "Its holder was not found, but not every object could be searched."
     holder, *others = leak.holders
     place, contents = holder.place, _CONTENTS[holder.contents]
@@ -136,7 +137,11 @@ def _advice(leak: Leak, holder: HolderRecord | None) -> Advice:
     if holder.owner == "cache":
         return [edit(f"Give the cache of {name} a maxsize.")]
     if holder.contents == "graphs":
-        return [edit(f"Add loss.item() or tensor.detach() to {name}, so that the graph is freed.")]
+        return [
+            edit(f"Call .item() or .detach() on what goes into {name}, or use torch.no_grad().")
+        ]
+    if holder.contents == "views":
+        return [edit(f"Call .clone() on what goes into {name}: a slice keeps the whole tensor.")]
     if leak.memory == "workers":
         return [edit(f"Bound {name}, or drop it: each worker fills a copy of its own.")]
     if leak.is_slack:

@@ -26,6 +26,13 @@ _HALF = Scaled(0.5)
 _SMALLER_BATCHES = option(
     "batch_size", None, _HALF, "Halve the batch size", changes_results=True, is_at_cause=True
 )
+_TO_VALIDATE = {
+    "": "Validate under torch.no_grad(), in smaller batches, and keep no outputs.",
+    "lightning": "Validate in smaller batches, and keep no outputs from validation_step.",
+    "transformers": "The Trainer gathers every batch's logits for compute_metrics. Reduce them "
+    "with preprocess_logits_for_metrics, or validate in smaller batches.",
+}
+_PASSES = ("data", "forward", "backward", "optimizer", "rollout", "compile")
 
 
 class _Scene:
@@ -88,6 +95,7 @@ def detect(job: JobMemory) -> Iterator[Cause]:
             _model,
             _fragments,
             _validation,
+            _in_one_step,
             _workers,
             _creeping,
             _batch,
@@ -180,25 +188,27 @@ def _others(scene: _Scene) -> Cause | None:
 
 
 def _model(scene: _Scene) -> Cause | None:
-    use, step = scene.use, scene.failure.step
+    use = scene.use
     advice: Advice = [
         manual("Shard the model with FSDP", changes_results=False),
         ", or ",
         edit("use bfloat16 weights, an optimizer with less state, or LoRA.", changes_results=True),
     ]
-    if step is None and scene.exhaustion.is_in_model:
+    if scene.exhaustion.is_in_model:
         return scene.cause(
-            "It was a model that never fit: its weights alone are too large.", advice
+            "It was a model that never fit: memory ran out while it was built or moved.", advice
         )
-    if not use or ((step or 0) > SETTLED and use.optimizer_bytes is not None):
+    has_state = use and use.optimizer_bytes is not None and scene.failure.phase != "optimizer"
+    if not use or (has_state and (scene.failure.step or 0) > SETTLED):
         return None
     state_bytes = max(use.optimizer_bytes or 0, use.expected_optimizer_bytes)
+    is_new = (use.optimizer_bytes or 0) < use.expected_optimizer_bytes
     needed = use.parameter_bytes + use.gradient_bytes + state_bytes
     room = scene.used + scene.free + scene.exhaustion.device_slack_bytes
     if not scene.is_on_device:
         room -= max(0, (scene.levels or [scene.used])[0] - use.parameter_bytes)
     if needed < _NEARLY_ALL * room and not (
-        scene.failure.phase == "optimizer" and needed > room / 2
+        scene.failure.phase == "optimizer" and is_new and needed > room / 2
     ):
         return None
     evidence = (
@@ -236,11 +246,21 @@ def _validation(scene: _Scene) -> Cause | None:
     if not (leak and leak.holders):
         leak = _piled_up(scene, scene.process, scene.used - (scene.levels or [0])[-1])
     if not leak:
-        advice = "Validate under torch.no_grad(), in smaller batches, and keep no outputs."
-        return scene.cause(evidence, [edit(advice)])
+        trainer = next((x.trainer for x, _ in scene.process.stages if x.trainer), "")
+        return scene.cause(evidence, [edit(_TO_VALIDATE.get(trainer, _TO_VALIDATE[""]))])
     cause = cause_of_leak(leak, scene.rank, f"{evidence} {scene.how()}")
     has_graphs = leak.holders[0].contents == "graphs"
     return cause._replace(advice=[edit("Validate under torch.no_grad().")]) if has_graphs else cause
+
+
+def _in_one_step(scene: _Scene) -> Cause | None:
+    """As in a long rollout, or in the work after the last step."""
+    leak = in_its_last_step(scene.process, scene.memory) if scene.process else None
+    if not (leak and leak.holders and leak.holders[0].place) or scene.failure.phase == "forward":
+        return None
+    if leak.size_bytes < max(_MUCH * scene.room, scene.lacking):
+        return None
+    return cause_of_leak(leak, scene.rank, f"It piled up while no step ended. {scene.how()}")
 
 
 def _workers(scene: _Scene) -> Cause | None:
@@ -295,6 +315,12 @@ def _batch(scene: _Scene) -> Cause:
         held = f" {holder.name} held {size(holder.size_bytes)}." if holder else ""
         advice = "Load less at once: map the data from disk, or read it in the dataset."
         return scene.cause(f"It was the set-up, before any step.{held}", [edit(advice)], holder)
+    if not scene.death.kill and scene.failure.phase not in _PASSES:
+        evidence = (
+            "It was one large batch or allocation, outside the model's passes: "
+            f"step {step:,} needed over {size(scene.needed)}."
+        )
+        return scene.cause(evidence, [edit("Do the work of that line in smaller pieces.")])
     smaller: Advice = [
         _SMALLER_BATCHES,
         " and accumulate gradients, or ",
@@ -312,13 +338,16 @@ def _batch(scene: _Scene) -> Cause:
     against = f", where one of the first took {size(usual)}" if usual and scene.is_on_device else ""
     if scene.death.kill:
         evidence = (
-            f"No leak was seen, so it was most likely one large batch or allocation: "
+            "No leak was seen, so it was most likely one large batch or allocation: "
             f"{size(scene.used)} were in use at the last reading."
         )
-    else:
+    elif scene.needed > (usual or 0):
         evidence = (
             f"It was one large batch: step {step:,} needed over {size(scene.needed)}{against}."
         )
+    else:
+        advice = "Look at what the line of the failure allocates."
+        return scene.cause("The records don't show why.", [manual(advice)])
     advice = "Cap the size of a sample, or make batches of an equal number of tokens or pixels."
     return scene.cause(evidence, [edit(advice, changes_results=True)])
 

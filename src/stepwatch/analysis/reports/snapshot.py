@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from stepwatch.analysis.naming import located
+from stepwatch.analysis.naming import located, place_of
 from stepwatch.analysis.schema.snapshot import (
     MemoryKind,
     SnapshotDevice,
+    SnapshotLine,
     SnapshotOom,
     SnapshotReport,
 )
@@ -17,6 +18,7 @@ from stepwatch.system.units import size
 _FRAGMENTED_SHARE = 0.2  # of what is reserved at the peak. Healthy loops leave up to about 0.1
 _FRAGMENTED_BYTES = 256 * 10**6  # less is a few 20 MiB segments, and decides no batch size
 _MAIN_SHARE = 1 / 3  # of the peak, from which halving a kind is worth a change
+_PILE_SHARE, _PILE_BLOCKS = 0.5, 32  # of the peak, in more blocks than a batch has
 _NOTED_SHARE = 0.05  # of the peak that has no stack, from which the tables mislead without a note
 
 _RECORD = "torch.cuda.memory._record_memory_history()"
@@ -69,11 +71,23 @@ def _verdict(device: SnapshotDevice) -> Iterator[str]:
             f"Device {device.index} held {size(final.allocated_bytes)} at the time of the "
             f"snapshot{_mostly(device)}. Its peak is unknown."
         )
+    if pile := _pile(device):
+        yield (
+            f"{pile.share:.0%} of that is {pile.blocks:,} blocks from {pile.function} "
+            f"({place_of(pile.file or '', pile.line or 0)}), which may be piling up."
+        )
     if peak and not device.ooms and _is_fragmented(device):
         yield (
             f"Memory was fragmented: of the {size(peak.reserved_bytes)} reserved then, "
             f"{size(peak.fragmented_bytes)} was free in segments that were partly in use."
         )
+
+
+def _pile(device: SnapshotDevice) -> SnapshotLine | None:
+    """Many blocks of one line's, which are neither the model's nor freed by a backward pass."""
+    line = next(iter(device.lines), None)
+    is_many = line and line.share >= _PILE_SHARE and line.blocks >= _PILE_BLOCKS
+    return line if line and is_many and line.kind == "other" and line.file else None
 
 
 def _mostly(device: SnapshotDevice) -> str:
@@ -115,6 +129,8 @@ def _is_fragmented(device: SnapshotDevice) -> bool:
 def _advice(device: SnapshotDevice) -> Iterator[str]:
     cause = device.ooms[-1].cause if device.ooms else None
     is_fragmented = cause == "fragmentation" if cause else _is_fragmented(device)
+    if pile := _pile(device):
+        yield f"Check what keeps the tensors of {place_of(pile.file or '', pile.line or 0)} alive."
     if is_fragmented and not device.has_expandable_segments:
         yield _EXPANDABLE
     if cause == "full":

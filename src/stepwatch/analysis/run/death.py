@@ -1,8 +1,13 @@
 """Which process of a failed run failed first, and how."""
 
+import math
 import signal
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from stepwatch.analysis.run.loop import has
+from stepwatch.analysis.run.memory.series import steps_at
 from stepwatch.analysis.run.status import training_processes
 from stepwatch.analysis.schema.parts import Failure, Status, Where
 from stepwatch.store import memory_records
@@ -10,6 +15,7 @@ from stepwatch.store.liveness import SIGNAL_EXIT_BASE
 from stepwatch.store.memory_records import Exhaustion, MemoryLevel, OomKills
 from stepwatch.store.reader import StoredProcess, StoredRun
 from stepwatch.store.records import LaunchEnd
+from stepwatch.store.rows import RowFlag
 
 _SIGKILL = 9
 _NEARLY_FULL = 0.15  # of a limit that was left, under which a kill is put down to it
@@ -92,14 +98,34 @@ def _of_an_exception(process: StoredProcess, raised: memory_records.FatalError) 
         type=raised.type,
         message=raised.message,
         rank=process.info.rank,
-        step=raised.step,
-        phase=raised.phase or None,
+        step=_step_of(process, raised.step, raised.time_ns),
+        phase="forward"
+        if raised.phase == "other" and _had_a_batch(process)
+        else raised.phase or None,
         where=Where(place.function, place.file, place.line) if place else None,
     )
     if not (exhaustion and exhaustion.shortage == "killed worker"):
         return Death(failure, process, exhaustion)
     kill = _kind_of_kill(process, exhaustion.oom_kills)
     return Death(failure, process, exhaustion if kill else None, kill)
+
+
+def _had_a_batch(process: StoredProcess) -> bool:
+    """Whether it died between a fetch and its backward pass. The exception then ends the loop."""
+    for thread in process.threads.values():
+        flags = thread.rows["flags"][has(thread.rows["flags"], RowFlag.FETCHED | RowFlag.TRAINED)]
+        if len(flags) and has(flags[-1:], RowFlag.ABANDONED)[0]:
+            return not has(flags[-1:], RowFlag.TRAINED)[0]
+    return False
+
+
+def _step_of(process: StoredProcess, counted: int | None, time_ns: int) -> int | None:
+    """While a run goes on, only steps that train are counted."""
+    rows = [each.rows for each in process.threads.values()]
+    if counted or any(has(each["flags"], RowFlag.TRAINED).any() for each in rows):
+        return counted
+    batches = steps_at(process, np.array([time_ns], np.float64))
+    return counted if batches is None else max(0, math.ceil(batches[0]) - 1)
 
 
 def _of_a_signal(process: StoredProcess | None, number: int, kills: OomKills) -> Death:
@@ -114,11 +140,12 @@ def _of_a_signal(process: StoredProcess | None, number: int, kills: OomKills) ->
         message = "The process ended with no last record, as after a SIGKILL or a crash."
     if number == _SIGKILL and not kill and 0 in (kills.in_cgroup, kills.on_machine):
         message += " It was not the kernel's OOM killer."
+    has_begun = process and (level.step or training_processes([process]))
     failure = Failure(
         type=signal.Signals(number).name if number else "Killed",
         message=message,
         rank=process.info.rank if process else None,
-        step=level.step if process and (level.step or training_processes([process])) else None,
+        step=_step_of(process, level.step, level.time_ns) if process and has_begun else None,
         phase="validation" if level.is_evaluating and level.step else None,
         where=None,
     )

@@ -64,6 +64,7 @@ def _flattened(
         if isinstance(item, Finding):
             where, _ = row.pop("where"), row.pop("actions")  # a list fits no cell
             row |= asdict(where) if where else dict.fromkeys(Where.__struct_fields__)
+            row |= {name: row.pop(name) for name in ("holder", "since_step")}  # new ones go last
         elif isinstance(item, Training):
             own, findings = row.pop("settings"), row.pop("findings")
             top = {"finding": findings[0].kind if findings else None}

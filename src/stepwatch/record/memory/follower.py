@@ -22,6 +22,7 @@ _SETTLED = 2  # steps, which allocate the gradients and the optimizer's state
 _RISES_IN_A_STEP = 5  # more than between steps, since a forward pass rises too
 _MOSTLY_SLACK, _MUCH_SLACK_BYTES = 0.6, 150e6  # what malloc keeps is looked into only when large
 _BUDGET_NS, _BUDGET_SHARE = 500_000_000, 0.002  # of the time so far, after which none is begun
+_LEAST_SEARCHES = 4  # whatever they take on a busy machine, since a holder may need so many
 _QUICK_BYTES = 32e6  # of growth between two levels, which a kill may soon follow
 _SHORTEST_NS, _LONGEST_NS, _SHARE_OF_AGE = 100_000_000, 1_000_000_000, 1 / 20  # between readings
 
@@ -29,13 +30,20 @@ _SHORTEST_NS, _LONGEST_NS, _SHARE_OF_AGE = 100_000_000, 1_000_000_000, 1 / 20  #
 class MemoryFollower:
     """One process's levels and searches."""
 
-    def __init__(self, write_soon: Callable[[], None], *, is_worker: bool = False) -> None:
-        self._write_soon, self._is_worker = write_soon, is_worker
+    def __init__(
+        self,
+        write_soon: Callable[[], None],
+        may_search: Callable[[], bool],
+        *,
+        is_worker: bool = False,
+    ) -> None:
+        self._write_soon, self._may_search, self._is_worker = write_soon, may_search, is_worker
         self._log, self._log_in_steps = LevelLog(), LevelLog()
         self._between = Staircase(), Staircase()  # of the host, and of the device
         self._within = Staircase(_RISES_IN_A_STEP), Staircase(_RISES_IN_A_STEP)
         self._finder: HolderFinder | None = None
         self._started_ns, self._spent_ns = core.now_ns(), 0
+        self._searches = 0
         self._first_slack: int | None = None
         self.latest: MemoryLevel | None = None  # between steps
 
@@ -70,7 +78,8 @@ class MemoryFollower:
         ):
             stairs.add(size_bytes)
         allowed_ns = _BUDGET_NS + _BUDGET_SHARE * (level.time_ns - self._started_ns)
-        return self._spent_ns < allowed_ns and any(each.wants_search() for each in staircases)
+        is_allowed = self._spent_ns < allowed_ns or self._searches < _LEAST_SEARCHES
+        return is_allowed and any(each.wants_search() for each in staircases)
 
     def _is_mallocs_own(self) -> bool:
         """Many healthy runs' heaps go on spreading for a while."""
@@ -88,6 +97,8 @@ class MemoryFollower:
         grown_bytes = max(each.since_search_bytes for each in staircases)
         for each in staircases:
             each.note_search()
+        if not self._may_search():
+            return
         with stall():
             from stepwatch.record.memory import holders  # few runs need it
 
@@ -97,5 +108,6 @@ class MemoryFollower:
             frames = last_frames or callers(sys._getframe(1))
             found = self._finder.search(frames, level, grown_bytes, is_last=bool(last_frames))
         facts.add(found)
+        self._searches += 1
         self._spent_ns += core.now_ns() - began_ns
         self._write_soon()

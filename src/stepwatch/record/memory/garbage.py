@@ -26,16 +26,15 @@ _SIZED = frozenset(map(id, (list, dict, set, tuple, deque)))
 _LONGEST_SEARCH = 2000  # objects, for the way around a cycle
 
 
-def young_objects() -> list[Any]:
-    """Call this before making many objects, which would be the youngest."""
-    return _newest([0, 1]) if gc.get_count()[0] <= _MOST_YOUNG else []  # or collections are off
+def find_garbage(*, with_old: bool) -> dict[int, Any]:
+    """By id. Only `with_old` are objects looked at that have outlived some collections.
 
-
-def find_garbage(objects: list[Any], *, with_old: bool) -> dict[int, Any]:
-    """By id, among the young objects, and `with_old` those that have outlived some collections."""
-    if with_old and sys.getallocatedblocks() <= _MOST_LISTED:
-        objects += _newest([2])
-    objects[:] = _with_tuples(objects)  # in place, since the caller's list counts too
+    Call this before making many objects, which would be the newest.
+    """
+    with_old &= sys.getallocatedblocks() <= _MOST_LISTED
+    if gc.get_count()[0] > _MOST_YOUNG and not with_old:  # collections are off
+        return {}
+    objects = _with_tuples(_newest([0, 1, 2] if with_old else [0, 1]))
     ids = list(map(id, objects))
     outside = Counter(dict(zip(ids, map(sys.getrefcount, objects), strict=True)))
     ours = next(map(sys.getrefcount, [object()]))

@@ -31,7 +31,7 @@ from stepwatch.system.secrets import mask_code
 _WALK_S, _OTHERS_S = 0.3, 0.1  # the longest for the script's objects, and for each other part
 _MOST_HOLDERS = 6  # of each memory
 _LEAST_BYTES = 1e6  # that a holder must gain, unless it gains tensors, which can pin the heap
-_EXPLAINED = 0.25  # of the growth. With less, old garbage and libraries' globals are searched too
+_EXPLAINED = 0.25  # of the growth. With less, the next search takes in old garbage and libraries
 _WIDE_SEARCHES = 3  # and one at the end, since each lists all of the process's objects
 _MOSTLY = 0.5  # of a place's bytes, for one kind of contents or one attribute to stand for it
 _MANY_ALIKE = 3  # items that all grow, for which their container stands; or dead objects of a class
@@ -47,6 +47,7 @@ class _Earlier(NamedTuple):
     identity: int
     length: int | None
     oldest_node: int | None
+    is_whole: bool = True  # or else the walk ran out of time, and the size may be too small
 
 
 @dataclass
@@ -66,6 +67,7 @@ class HolderFinder:
         self._by_path: dict[str, _Earlier] = {}
         self._by_identity: dict[int, _Earlier] = {}
         self._too_large: set[str] = set()
+        self._wants_wide = False
         self._libraries: roots.LibraryContainers | None = None
         self._may_search_widely, self._wide_left = may_search_widely, _WIDE_SEARCHES
 
@@ -79,7 +81,10 @@ class HolderFinder:
     ) -> HolderSearch:
         """`grown_bytes` is since the search before. The last also names what is only large."""
         with sys.modules["torch"]._C.DisableTorchFunction():
-            young, modules = garbage.young_objects(), roots.module_globals()
+            is_wide = self._may_search_widely and (is_last or self._wants_wide)
+            dead, modules = garbage.find_garbage(with_old=is_wide), roots.module_globals()
+            if is_wide and not (is_last or self._libraries):
+                self._libraries = roots.LibraryContainers(modules, _OTHERS_S)
             own = roots.own_globals(frames, modules)
             walk, source = Walk(_WALK_S, self._too_large), Source(frames, own)
             walk.seen |= {id(each): each for each in (*modules, *own, sys.modules)}
@@ -87,23 +92,18 @@ class HolderFinder:
                 places = self._measure(walk, frames, own)
                 suspects = [each for place in places for each in self._suspects(place)]
                 holders = list(_holders(suspects, source))
+                holders += _in_cycles(dead, walk, source)
                 gained = sum(each.size_bytes - each.earlier_bytes for each in holders)
-                is_open = gained < _EXPLAINED * grown_bytes and (is_last or bool(self._by_path))
-                is_wide = is_open and self._may_search_widely and (is_last or self._wide_left > 0)
-                holders += _in_cycles(garbage.find_garbage(young, with_old=is_wide), walk, source)
-                dead = sum(each.size_bytes for each in holders if each.growth == "cycle")
+                is_open = gained < _EXPLAINED * grown_bytes and bool(self._by_path)
                 self._wide_left -= is_wide
-                if dead > _EXPLAINED * grown_bytes:
-                    self._wide_left = 0
-                elif is_wide and not (is_last or self._libraries):
-                    self._libraries = roots.LibraryContainers(modules, _OTHERS_S)
+                self._wants_wide = is_open and not is_wide and self._wide_left > 0
                 if is_last:
                     holders += _holders(list(_largest(places)), source)
                 self._remember(places, walk)
                 host, device = (sum(getattr(x.size, y) for x in places) for y in ("host", "device"))
             finally:
                 walk.release()
-                young.clear()
+                dead.clear()
         figures = round(host), round(device), heap_slack_bytes(), walk.is_complete
         return HolderSearch(level, core.now_ns(), holders, *figures)
 
@@ -123,7 +123,9 @@ class HolderFinder:
     def _remember(self, places: list[NamedObject], walk: Walk) -> None:
         self._too_large |= walk.too_large
         self._by_path = {
-            each.path: _Earlier(each.size, id(each.value), each.length, each.oldest_node)
+            each.path: _Earlier(
+                each.size, id(each.value), each.length, each.oldest_node, not walk.was_cut_short
+            )
             for place in places
             for each in place.below()
         }
@@ -154,6 +156,8 @@ def _growth_of(place: NamedObject, earlier: _Earlier) -> Growth | None:
     if place.length is not None and place.length > (earlier.length or 0):
         return "items" if is_same else "value"
     own_objects = now.objects - sum(each.size.objects for each in place.children)
+    if not earlier.is_whole:
+        return None
     if own_objects <= _MOSTLY * now.objects and not _is_a_value(place):
         return None  # it is in one of the places below
     if then.unwritten - now.unwritten > _MOSTLY * gained:
@@ -234,6 +238,8 @@ def _contents(size: Size) -> Contents:
     total = size.host + size.device
     if size.graph_bytes > _MOSTLY * total:
         return "graphs"
+    if size.viewed_bytes > _MOSTLY * total:
+        return "views"
     if size.array_bytes > _MOSTLY * total:
         return "arrays"
     return "objects" if size.small_bytes > _MOSTLY * total or not size.tensors else "tensors"

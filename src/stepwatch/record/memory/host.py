@@ -1,11 +1,12 @@
 """What this process holds of the host's memory, and the limit on that which is nearest."""
 
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
 from stepwatch.store.memory_records import MemoryLimit, OomKills
+from stepwatch.system.attributes import stored
 from stepwatch.system.limits import Limits, Room, sizes_in
 
 _MALLINFO_FIELDS, _FREE_BYTES = 10, 8  # of glibc's `struct mallinfo2`, and which is `fordblks`
@@ -38,11 +39,14 @@ class HostMemory(NamedTuple):
 _AS_THEY_ARE = ("RssShmem", "VmHWM", "VmSize", "VmData")
 
 
-def rlimits(process: psutil.Process, memory: HostMemory) -> list[Room]:
+def rlimits(memory: HostMemory) -> list[Room]:
     """Those that are set. A script may set one at any time."""
-    if sys.platform != "linux":  # no other system enforces them
+    resource: Any = sys.modules.get("resource")  # as psutil imported it: it may be the script's own
+    if not (sys.platform == "linux" and "getrlimit" in stored(resource)):  # no other enforces them
         return []
-    address_space, data = (process.rlimit(x)[0] for x in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA))
+    address_space, data = (
+        resource.getrlimit(x)[0] for x in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    )
     rooms = [
         Room("address space", address_space, max(0, address_space - memory.address_space)),
         Room("data size", data, max(0, data - memory.data)),
@@ -55,7 +59,7 @@ def nearest(rooms: list[Room]) -> MemoryLimit:
 
 
 def host_limit(memory: HostMemory) -> MemoryLimit:
-    return nearest([Limits().memory(), *rlimits(psutil.Process(), memory)])
+    return nearest([Limits().memory(), *rlimits(memory)])
 
 
 class OomKillCounter:

@@ -26,6 +26,7 @@ _NO_USE = frozenset({"to", "cuda", "cpu", "train", "eval", "compute", "reset", "
 _ENDINGS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN", "DELETE_")
 _VARIABLES = ("FAST", "NAME", "GLOBAL", "DEREF", "ATTR", "METHOD")
 _SYMBOLS = ("+", "+=", "BINARY_ADD", "INPLACE_ADD", "|", "|=")
+_LESS_THAN = ("<", "<=", "<)", "<=)")  # from Python 3.13 it is written "bool(<)"
 _MAX_CODE_BYTES = 40_000  # of a function, which take 20 ms to read
 _MAX_FUNCTIONS = 40  # that are read in one search
 # How surely a statement is the one that makes a holder grow.
@@ -44,6 +45,7 @@ class StatementFacts(NamedTuple):
     operators: set[str]
     constants: set[str]
     is_in_loop: bool
+    skips_to: int  # where a test goes on if it fails, or 0
 
     @property
     def names(self) -> list[str]:
@@ -90,7 +92,7 @@ class Source:
             if ranked:
                 *_, name, best = max(ranked, key=lambda each: each[:4])
                 line = line_at(best.code, dict(best.loads).get(name, best.offset))
-                is_capped = _is_capped(self._statements[id(best.code)], name)
+                is_capped = _is_capped(self._statements[id(best.code)], name, best)
                 return Addition(_place(best.code, line, self._codes), _joins(best, name), is_capped)
         return None
 
@@ -194,8 +196,21 @@ def statements_of(code: CodeType) -> Iterator[StatementFacts]:
         if name.startswith(_ENDINGS) and not (depth > 0 and name.startswith("POP_JUMP")):
             stores = tuple(x for verb, x in named if verb == "STORE")
             is_in_loop = any(start <= each.offset <= end for start, end in loops)
+            # A test at the end of a loop's body may jump back.
+            skips_to = name.startswith("POP_JUMP") and (
+                value if value > each.offset else len(code.co_code)
+            )
             yield StatementFacts(
-                code, loads, depths, stores, name, each.offset, operators, constants, is_in_loop
+                code,
+                loads,
+                depths,
+                stores,
+                name,
+                each.offset,
+                operators,
+                constants,
+                is_in_loop,
+                skips_to,
             )
             loads, depths, operators, constants, depth = [], [], set(), set(), 0
         loads += [(x, each.offset) for verb, x in named if verb == "LOAD"]
@@ -241,14 +256,26 @@ def _joins(statement: StatementFacts, name: str) -> bool:
     return is_joined and is_rebound and name in statement.names
 
 
-def _is_capped(statements: list[StatementFacts], name: str) -> bool:
-    using = [each for each in statements if name in each.names]
-    tests = [x for x in using if "len" in x.names and "COMPARE" in x.operators]
-    stops = any(not x.operators.isdisjoint({"<", "<=", "<)", "<=)"}) for x in tests)
-    takes_out = any(
-        x.ending == "DELETE_SUBSCR"
-        or not _REMOVING.isdisjoint(x.names)
-        or (name in x.stores and not _joins(x, name))
-        for x in using
+def _is_capped(statements: list[StatementFacts], name: str, adding: StatementFacts) -> bool:
+    """Whether it adds only while there is room, or takes out once there is none."""
+
+    def tests_around(inner: StatementFacts) -> list[StatementFacts]:
+        tests = (each for each in statements if "COMPARE" in each.operators)
+        return [each for each in tests if each.offset < inner.offset < each.skips_to]
+
+    def is_on_its_length(test: StatementFacts) -> bool:
+        return "len" in test.names and name in test.names
+
+    using = [each for each in statements if name in each.names and each is not adding]
+    overwrites = any(each.ending == "STORE_SUBSCR" for each in using)
+    below = (x for x in tests_around(adding) if not x.operators.isdisjoint(_LESS_THAN))
+    taking_out = (
+        each
+        for each in using
+        if each.ending == "DELETE_SUBSCR"
+        or not _REMOVING.isdisjoint(each.names)
+        or (name in each.stores and not _joins(each, name))
     )
-    return bool(tests) and (stops or takes_out)
+    return any(overwrites or is_on_its_length(each) for each in below) or any(
+        is_on_its_length(test) for each in taking_out for test in tests_around(each)
+    )

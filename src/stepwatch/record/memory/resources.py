@@ -73,7 +73,7 @@ class ResourceSampler:
         workers = self._workers.read(resident, own.unshared)
         shared_bytes, self.held_bytes = max(own.shared, workers.shared), own.held
         total_bytes = own.resident - own.shared + shared_bytes + workers.own
-        limit = nearest([self._room_at(now_ns, total_bytes), *rlimits(self._process, own)])
+        limit = nearest([self._room_at(now_ns, total_bytes), *rlimits(own)])
         core.make_way()
         thread_s = scheduler_times_s(self._thread_id) if self._thread_id else None
         sample = ResourceReading(

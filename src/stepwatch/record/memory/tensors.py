@@ -11,6 +11,7 @@ from stepwatch.system.attributes import defined
 
 NODE_BYTES = 600  # of one node of a graph on the host, with its edges and shapes
 _LONGEST_CHAIN = 30_000  # steps of a running sum that are followed, at 1.5 µs each
+_LITTLE = 0.25  # of a block of memory
 _LEAF = 2**64 - 1  # the sequence number of a node that accumulates a gradient
 
 
@@ -49,6 +50,12 @@ def storage_of(tensor: Any) -> Storage | None:
     # One user is the object that we were just given, and a view keeps its base alive.
     users = torch._C._storage_Use_Count(storage._cdata) - 1 - base._is_view(tensor)
     return Storage(storage._cdata, storage.nbytes(), not base.is_cpu.__get__(tensor), max(1, users))
+
+
+def shows_little_of(tensor: Any, storage: Storage) -> bool:
+    """Whether it and its like, such as the other rows of a batch, view only a small part."""
+    shown = sys.modules["torch"]._C.TensorBase.nbytes.__get__(tensor) * storage.users
+    return bool(shown < _LITTLE * storage.size_bytes)
 
 
 def gradient_of(tensor: Any) -> Any:

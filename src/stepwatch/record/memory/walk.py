@@ -42,6 +42,7 @@ class Size:
     tensors: float = 0
     array_bytes: float = 0
     graph_bytes: float = 0
+    viewed_bytes: float = 0  # that tensors keep alive, and show only a small part of
     unwritten: float = 0  # bytes of large buffers, which take no memory yet
 
     def add(self, other: "Size") -> None:
@@ -94,7 +95,7 @@ class Walk:
         self._deadline, self._skipped = time.monotonic() + seconds, skipped
         self.seen: dict[int, Any] = {}
         self.too_large: set[str] = set()
-        self.is_complete = True
+        self.is_complete, self.was_cut_short = True, False
         self.may_enter: Callable[[object], bool] | None = None
         self._named: dict[int, NamedObject] = {}
         self._storages: set[int] = set()
@@ -143,8 +144,9 @@ class Walk:
         return kept
 
     def _has_time(self) -> bool:
-        self.is_complete &= (has_time := time.monotonic() < self._deadline)
-        return has_time
+        self.was_cut_short |= time.monotonic() > self._deadline
+        self.is_complete &= not self.was_cut_short
+        return not self.was_cut_short
 
     def _name(self, place: NamedObject, quota: int) -> bool:
         """Queue a place's value, unless it has a name already or can hold nothing."""
@@ -268,9 +270,13 @@ class Walk:
         if not tensors.is_plain(type(value)):
             self._visit_attributes(value, place, weight, quota, False)
         storage = tensors.storage_of(value)
-        is_new = storage and self._add_storage(place, storage, max(1.0, weight / storage.users))
+        added = (
+            self._add_storage(place, storage, max(1.0, weight / storage.users)) if storage else 0
+        )
+        if storage and added and tensors.shows_little_of(value, storage):
+            place.size.viewed_bytes += added
         is_large = storage and storage.size_bytes >= _LARGE_BYTES and not storage.is_on_device
-        if storage and is_new and is_large and weight == 1:
+        if storage and added and is_large and weight == 1:
             address = sys.modules["torch"]._C.TensorBase.untyped_storage(value).data_ptr()
             _take_off_unwritten(place, address, storage.size_bytes)
         if (gradient := tensors.gradient_of(value)) is not None:

@@ -17,7 +17,8 @@ SHARED_FOLDER = "/dev/shm"
 # The kernel walks all of a worker's pages to say which are its own, at about 5 ms a gigabyte. So
 # one worker is read at a time, and then none for so many times as long. Growth is worth more.
 _PACE, _PACE_IN_GROWTH = 200, 25
-_GROWTH_BYTES = 32e6
+_GROWTH_BYTES = 16e6
+_FIRST_NS = 30_000_000  # of reading, at the quicker pace too, so that a short run has a few
 _MAX_DESCRIPTORS = 2048  # that are looked at, at 5 µs each
 _BLOCK_BYTES = 512
 
@@ -44,7 +45,7 @@ class WorkerMemory:
     def __init__(self) -> None:
         self._workers: dict[int, _Worker] = {}
         self._own_shared: dict[int, int] = {}
-        self._due_ns = 0
+        self._due_ns = self._spent_ns = 0
 
     def read(self, resident: dict[int, int], parent_bytes: int) -> WorkersBytes:
         """`resident` is by pid. `parent_bytes` is the anonymous memory of this process."""
@@ -75,8 +76,10 @@ class WorkerMemory:
             worker.inherited = min(worker.inherited, pages["Anonymous"])
             worker.copied = max(0, worker.own - (pages["Anonymous"] - worker.inherited))
             worker.shared, self._own_shared = _shared_files(pid), _shared_files("self")
-        pace = _PACE_IN_GROWTH if (worker.own or 0) - before > _GROWTH_BYTES else _PACE
-        self._due_ns = core.now_ns() + pace * (time.thread_time_ns() - began_ns)
+        spent_ns = time.thread_time_ns() - began_ns
+        self._spent_ns += spent_ns
+        is_quick = (worker.own or 0) - before > _GROWTH_BYTES or self._spent_ns < _FIRST_NS
+        self._due_ns = core.now_ns() + spent_ns * (_PACE_IN_GROWTH if is_quick else _PACE)
 
 
 def _can_tell() -> bool:

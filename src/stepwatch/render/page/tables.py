@@ -85,8 +85,6 @@ def of_run(report: RunReport) -> Iterator[Table]:
         {"Module": lambda x: x.path, "Type": lambda x: x.type},
         ("share",),
     )
-    if report.memory:
-        yield _of_memory(report.memory)
     yield from _table(
         "In workers",
         "The functions of the training loader's workers, as shares of their time at work.",
@@ -114,6 +112,8 @@ def of_run(report: RunReport) -> Iterator[Table]:
     kept = report.windows.kept
     steps = counted(sum(each.steps for each in kept), "step")
     yield from _of_operators(report, f"Summed over {counted(len(kept), 'window')}, with {steps}. ")
+    if report.memory:
+        yield _of_memory(report.memory)
 
 
 def of_trainings(trainings: list[Training]) -> Table | None:

@@ -82,7 +82,9 @@ def leaks_in(process: StoredProcess, workers: list[StoredProcess]) -> Iterator[L
             series = _while_looping(
                 series_of(in_the_last_step(process), memory == "device"), process
             )
-        if series and (leak := _leak(process, process, memory, series, not is_stepless)):
+        leak = series and _leak(process, process, memory, series, not is_stepless)
+        # A first step, or a set-up, that takes long is no loop.
+        if leak and not (is_stepless and leak.rise and leak.rise.bytes_per_step is None):
             yield leak
     found = (_in_a_worker(process, each, levels[-1].time_ns) for each in workers if levels)
     yield from sorted(filter(None, found), key=lambda each: -each.size_bytes)[:1]
@@ -178,7 +180,7 @@ def _leak(
         if sum(map(_gain, growing)) >= _HELD * grown:
             return Leak(trainer, memory, rise, growing, search)
         reached, in_slack = _gains_between(before, search, is_on_device)
-        pinning = [each for each in growing if each.contents in ("tensors", "graphs")]
+        pinning = [each for each in growing if each.contents in ("tensors", "views", "graphs")]
         if pinning and in_slack >= _MOSTLY * grown and rise.grown_bytes >= _LEAST_PINNED_BYTES:
             return Leak(trainer, memory, rise, pinning, search, is_slack=True)
         # What a step holds while it runs is not comparable with what it holds at its edge.

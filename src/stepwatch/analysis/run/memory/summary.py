@@ -1,7 +1,9 @@
 """Where one rank's memory goes, and about how large a batch would fit."""
 
+import numpy as np
+
+from stepwatch.analysis.run.loop import Loop
 from stepwatch.analysis.run.memory.job import device_limit_of, host_limit_of, use_of
-from stepwatch.analysis.run.memory.series import SETTLED, between_steps
 from stepwatch.analysis.schema.parts import MemorySummary
 from stepwatch.store.memory_records import MemoryLimit, MemoryUse
 from stepwatch.store.reader import StoredProcess
@@ -9,11 +11,13 @@ from stepwatch.store.reader import StoredProcess
 _USABLE = 0.9  # of what is free, since an allocator can't fill it to the last byte
 # Times the saved activations that a step takes on the host, with their gradients and malloc's gaps.
 HOST_OVERHEAD = 2
+_SAME_PEAK, _DRIFT_BYTES = 1.2, 100e6  # times another, and on the host that much more
+_MOST_STEPS = 90  # in a hundred
 _LEAST_VARIABLE_BYTES = 1e6  # under which it is noise that would be scaled up
 
 
 def summarise_memory(
-    process: StoredProcess, batch_size: int | None, ranks_on_host: int
+    process: StoredProcess, loop: Loop, ranks_on_host: int
 ) -> MemorySummary | None:
     if not (use := use_of(process)) or not use.peak_bytes:
         return None
@@ -32,13 +36,22 @@ def summarise_memory(
     at_peak = in_turn.get(use.peak_phase, max(in_turn.values()))
     held_bytes = use.parameter_bytes + state_bytes + at_peak
     held_bytes += 0 if use.is_on_device else slack_bytes or 0
-    times = (
-        batch_times(use, limit, ranks_on_host) if len(between_steps(process)) > SETTLED else None
+    batch_size, times = _batch_size(use, loop), None
+    # What was measured in one early step says nothing of a run that went on to need more.
+    measured = next(
+        x for x in process.memory_uses if x.peak_bytes and x.measured_ns == use.measured_ns
     )
+    least = _SAME_PEAK * measured.peak_bytes + (0 if use.is_on_device else _DRIFT_BYTES)
+    own_peak = (
+        peak_bytes if use.is_on_device else max((x.high_water_bytes for x in readings), default=0)
+    )
+    if batch_size is not None and (own_peak <= least or use.peak_phase == "validation"):
+        times = batch_times(measured, limit, ranks_on_host)
+    is_as_seen = own_peak <= _SAME_PEAK * use.peak_bytes
     return MemorySummary(
         on="device" if use.is_on_device else "host",
         peak_bytes=peak_bytes,
-        peak_phase=use.peak_phase or None,
+        peak_phase=use.peak_phase if is_as_seen and use.peak_phase else None,
         parameter_bytes=use.parameter_bytes,
         gradient_bytes=use.gradient_bytes,
         optimizer_bytes=use.optimizer_bytes,
@@ -47,10 +60,19 @@ def summarise_memory(
         slack_bytes=slack_bytes,
         limit=limit.kind if limit else None,
         limit_bytes=(limit.size_bytes or None) if limit else None,
-        batch_size=batch_size,
+        batch_size=batch_size or None,
         batch_times=times,
         largest_batch=_rounded_down(batch_size * times) if batch_size and times else None,
     )
+
+
+def _batch_size(use: MemoryUse, loop: Loop) -> int | None:
+    """That of the measured step, or 0 if it was not seen. None if that is unlike this loop's."""
+    if not (loop.start_ns <= use.measured_ns <= loop.end_ns and len(loop.step_samples)):
+        return None
+    step = max(0, int(loop.step_at(np.array([use.measured_ns]))[0]))
+    measured, usual = int(loop.step_samples[step]), np.percentile(loop.step_samples, _MOST_STEPS)
+    return measured if usual <= _SAME_PEAK * measured else None
 
 
 def peak_of(process: StoredProcess) -> int:

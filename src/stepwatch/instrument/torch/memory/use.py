@@ -17,6 +17,7 @@ from stepwatch.record import facts, faults
 from stepwatch.record.accelerator import Accelerator
 from stepwatch.record.memory.frames import callers
 from stepwatch.record.memory.host import HostMemory, heap_slack_bytes
+from stepwatch.record.native.core import core
 from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
 from stepwatch.record.own_time import no_collection
 from stepwatch.record.steps.counting import counts
@@ -49,7 +50,9 @@ class UseMeter:
         self._passes_bytes = self._first_other_bytes = self._largest_bytes = 0
         self._activations: int | None = None
         self._slack_bytes: int | None = None
+        self._measured_ns = 0
         self._first_step: int | None = None
+        self._first_updates = counts().updates
         self._passes = self._switches = self._writes = 0
         self._counts, self._has_switched = counts(), False
         self.is_measuring, self._has_a_steady_step = True, False
@@ -58,16 +61,22 @@ class UseMeter:
     def wants_modes(self) -> bool:
         return bool(self._use) and not self.is_measuring and self._switches < _MOST_SWITCHES
 
-    def close(self) -> None:
+    def switch_off(self) -> None:
+        self._writes = _MOST_WRITES
+        self._end_measuring()
+
+    def _end_measuring(self) -> None:
         self.is_measuring = False
         self._patches.undo()
 
     def on_new_model(self) -> bool:
         """Return whether it is to be measured."""
+        if self._writes >= _MOST_WRITES:
+            return False
         weights = read_weights(self._optimizers()[-1:], [])
         if weights.parameter_bytes <= _LARGER * self._largest_bytes:
             return False
-        self._largest_bytes = weights.parameter_bytes
+        self._largest_bytes, self._first_updates = weights.parameter_bytes, counts().updates
         if weights.parameter_bytes + weights.expected_optimizer_bytes >= _WORTH_WRITING_BYTES:
             facts.add(weights)
             self._write_soon()
@@ -80,7 +89,8 @@ class UseMeter:
         if not self.is_measuring:
             is_validation = self._has_switched and now.backwards - before.backwards <= 1
             has_risen = self._note("validation" if is_validation else None, host, device)
-            is_new_state = self._use and self._use.optimizer_bytes is None and now.updates
+            is_new_state = self._use and self._use.optimizer_bytes is None
+            is_new_state = is_new_state and now.updates > self._first_updates
             if is_new_state or (has_risen and is_validation):
                 self.write()
         elif self._first_step is None:
@@ -89,7 +99,7 @@ class UseMeter:
             self._note("optimizer" if now.updates > before.updates else "backward", host, device)
             self._has_a_steady_step = step > self._first_step
             if step >= self._first_step + _MEASURED_STEPS:
-                self.close()
+                self._end_measuring()
                 self.write()
         self._counts, self._has_switched = now, False
 
@@ -110,12 +120,13 @@ class UseMeter:
         if not use.parameter_bytes:
             return
         device, memory = self._read_device()[0], int(use.is_on_device)
-        if counts().updates and use.optimizer_bytes is None:
+        if counts().updates > self._first_updates and use.optimizer_bytes is None:
             use = replace(use, optimizer_bytes=0)
         self._use = replace(
             use,
             activation_bytes=self._activations,
             slack_bytes=self._slack_bytes,
+            measured_ns=self._measured_ns,
             peak_bytes=self._peaks[memory],
             peak_phase=self._phases[memory],
         )
@@ -159,7 +170,7 @@ class UseMeter:
             if roots and self._has_a_steady_step:
                 with no_collection():
                     saved = saved_bytes(roots, self._optimizers())
-                self._slack_bytes = heap_slack_bytes()
+                self._slack_bytes, self._measured_ns = heap_slack_bytes(), core.now_ns()
                 self._activations = saved and max(saved, self._activations or 0)
         except (
             RecursionError,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from stepwatch.instrument import versions
 from stepwatch.instrument.torch.memory.use import UseMeter
 from stepwatch.instrument.torch.training_loop import mode_listeners
 from stepwatch.record import facts, faults
@@ -30,7 +31,7 @@ from stepwatch.system.attributes import stored
 _PART = "watching memory"
 _EACH_STEP_UNTIL = 5  # steps, in which memory changes most
 _OVERDUE_NS = 1_500_000_000  # with no reading, since steps have turned slow
-_COPIED_BYTES = 40e6  # by a worker, which is more than running Python makes it copy
+_COPIED_BYTES = 30e6  # by a worker, which is more than running Python makes it copy
 _MOST_DATASETS = 8  # that are looked into
 
 
@@ -44,8 +45,10 @@ class MemoryWatch:
         set_alarm: Callable[[], None],
     ) -> None:
         self._origin, self._set_alarm = counts(), set_alarm
-        self._follower = MemoryFollower(write_soon)
+        self._follower = MemoryFollower(write_soon, may_search)
         self.use = UseMeter(optimizers, self._read_device, write_soon)
+        if not versions.knows_torch():
+            self.use.switch_off()
         self._device: Accelerator | None = None
         self._due: int | None = 0
         self._edges_seen, self._is_busy = -1, False
@@ -69,7 +72,7 @@ class MemoryWatch:
 
     def close(self) -> None:
         self._due = None
-        self.use.close()
+        self.use.switch_off()
         pass_listeners[:] = [each for each in pass_listeners if each != self._on_pass]
         mode_listeners[:] = [each for each in mode_listeners if each != self._on_mode]
 
@@ -174,7 +177,11 @@ class MemoryWatch:
             self._datasets_seen |= loaders.keys()
             for loader in (each() for each in loaders.values()):
                 dataset, frames = stored(loader).get("dataset"), callers(sys._getframe(1))
-                if _forks(loader) and (found := holders.objects_in(dataset, frames)):
+                if (
+                    _forks(loader)
+                    and may_search()
+                    and (found := holders.objects_in(dataset, frames))
+                ):
                     facts.add(found)
 
     @contextlib.contextmanager
@@ -193,6 +200,10 @@ class MemoryWatch:
             faults.report(_PART, error)
         finally:
             self._is_busy = False
+
+
+def may_search() -> bool:
+    return versions.may_rely_on_torch("What holds memory is not looked for.")
 
 
 def _forks(loader: object) -> bool:
