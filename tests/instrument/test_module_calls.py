@@ -2,7 +2,6 @@
 
 import copy
 import io
-import statistics
 import sys
 import time
 
@@ -110,7 +109,11 @@ def test_parts_of_a_model_and_several_models(recorded):
 
 
 @pytest.mark.process
-def test_a_step_makes_the_same_calls_after_a_window_as_before(recorded, no_collections):
+def test_a_step_makes_the_same_calls_after_a_window_as_before(
+    recorded, no_collections, monkeypatch
+):
+    # Memory is read at some steps, by the clock.
+    monkeypatch.setattr("stepwatch.instrument.session._Session._watch_memory", lambda self: None)
     model, batch = Transformer(), torch.ones(2, 4)
 
     def calls_of_a_step():
@@ -124,11 +127,10 @@ def test_a_step_makes_the_same_calls_after_a_window_as_before(recorded, no_colle
         return called
 
     with recorded(census=False) as profiler:
-        before = [calls_of_a_step() for _ in range(16)]
+        before = [calls_of_a_step() for _ in range(3)][-1]
         profiler.capture(steps=2)
-        later = [calls_of_a_step() for _ in range(16)]
-    usual = statistics.mode(map(tuple, before[5:]))  # at some steps the memory is read too
-    assert statistics.mode(map(tuple, later[5:])) == usual and len(later[2]) > len(usual)
+        later = [calls_of_a_step() for _ in range(8)]
+    assert later[-1] == before and max(map(len, later)) > len(before)
 
 
 @pytest.mark.process

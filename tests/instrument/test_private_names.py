@@ -64,7 +64,7 @@ TORCHS = {
     "torch.distributed.checkpoint.state_dict_saver:_save_state_dict": ALL,
     # The census
     "torch:_C._autograd._get_sequence_nr": ALL,
-    "torch:_C._functions.AccumulateGrad._input_metadata": ALL,
+    "torch:_C._functions.AccumulateGrad._input_metadata": since(5),
     "torch:_C._functions.AccumulateGrad._sequence_nr": ALL,
     "torch:_C._get_cublas_allow_tf32": ALL,
     "torch:_C._get_cudnn_allow_tf32": ALL,

@@ -219,7 +219,8 @@ def test_the_holder_its_size_and_its_line(name, no_collections):
     loop, holder, contents = SHAPES[name]
     (found,) = growth_in(loop)
     assert (found.name, found.contents, found.capacity_bytes) == (holder, contents, None)
-    assert found.size_bytes == pytest.approx(40 * MB, rel=0.15)
+    if contents != "graphs" or hasattr(torch._C._autograd.SavedTensor, "data"):
+        assert found.size_bytes == pytest.approx(40 * MB, rel=0.15)
     assert "# here" in inspect.getsourcelines(sys.modules[__name__])[0][found.place.line - 1]
 
 

@@ -102,7 +102,8 @@ def _holding(leak: Leak) -> str:
         leak.memory != "workers" and bool(leak.search.level.step)
     )
     items = f" in {counted(holder.items, 'item')}" * bool(holder.items)
-    text = f"{holder.name} held {size(holder.size_bytes)} of {contents}{items}{when}"
+    at_least = "at least " * (holder.contents == "graphs")
+    text = f"{holder.name} held {at_least}{size(holder.size_bytes)} of {contents}{items}{when}"
     text += f", and {place_of(place.file, place.line)} adds to it." if place else "."
     if others:
         text += f" {listed([x.name for x in others])} {'grow' if others[1:] else 'grows'} too."

@@ -112,11 +112,10 @@ def _of_an_exception(process: StoredProcess, raised: memory_records.FatalError) 
 
 def _had_a_batch(process: StoredProcess) -> bool:
     """Whether it died between a fetch and its backward pass. The exception then ends the loop."""
-    for thread in process.threads.values():
-        flags = thread.rows["flags"][has(thread.rows["flags"], RowFlag.FETCHED | RowFlag.TRAINED)]
-        if len(flags) and has(flags[-1:], RowFlag.ABANDONED)[0]:
-            return not has(flags[-1:], RowFlag.TRAINED)[0]
-    return False
+    latest = [each.rows["flags"][-1:] for each in process.threads.values()]
+    return any(
+        (flags & (RowFlag.FETCHED | RowFlag.TRAINED) == RowFlag.FETCHED).any() for flags in latest
+    )
 
 
 def _step_of(process: StoredProcess, counted: int | None, time_ns: int) -> int | None:

@@ -148,11 +148,12 @@ class HolderFinder:
 def _growth_of(place: NamedObject, earlier: _Earlier) -> Growth | None:
     now, then = place.size, earlier.size
     gained = max(now.host - then.host, now.device - then.device)
+    has_more_objects = gained > 0 and now.objects >= then.objects + _MANY_ALIKE
+    if place.oldest_node is not None and place.oldest_node == earlier.oldest_node:
+        return "items" if has_more_objects else None  # each step adds to the one graph
     if gained < _LEAST_BYTES and not (gained > 0 and now.tensors >= then.tensors + _MANY_ALIKE):
         return None
     is_same = id(place.value) == earlier.identity
-    if place.oldest_node is not None and place.oldest_node == earlier.oldest_node:
-        return "items"  # each step adds to the one graph
     if place.length is not None and place.length > (earlier.length or 0):
         return "items" if is_same else "value"
     own_objects = now.objects - sum(each.size.objects for each in place.children)
@@ -162,7 +163,7 @@ def _growth_of(place: NamedObject, earlier: _Earlier) -> Growth | None:
         return None  # it is in one of the places below
     if then.unwritten - now.unwritten > _MOSTLY * gained:
         return "buffer"
-    return "items" if is_same and now.objects >= then.objects + _MANY_ALIKE else "value"
+    return "items" if is_same and has_more_objects else "value"
 
 
 def _is_a_value(place: NamedObject) -> bool:

@@ -183,6 +183,10 @@ def _leak(
         pinning = [each for each in growing if each.contents in ("tensors", "views", "graphs")]
         if pinning and in_slack >= _MOSTLY * grown and rise.grown_bytes >= _LEAST_PINNED_BYTES:
             return Leak(trainer, memory, rise, pinning, search, is_slack=True)
+        # Not every node shows what it has saved, and none does before torch 2.6.
+        graphs = [each for each in growing if each.contents == "graphs"]
+        if graphs and reached + in_slack < _MOSTLY * grown:
+            return Leak(trainer, memory, rise, graphs, search)
         # What a step holds while it runs is not comparable with what it holds at its edge.
         if (not age or unheld == 1) and search.level.is_in_step != between:
             unheld, slack = 1 - (reached + in_slack) / grown, in_slack / grown
