@@ -107,6 +107,7 @@ TORCHS = {
     "torch._dynamo.variables.builder:VariableBuilder.install_guards": ALL,
     "torch._dynamo.variables.ctx_manager:NullContextVariable": ALL,
     # Memory
+    "torch.utils.data.dataloader:_BaseDataLoaderIter._dataset": ALL,
     "torch:Tensor._base": ALL,
     "torch:Tensor._is_view": ALL,
     "torch:UntypedStorage._cdata": ALL,
@@ -158,7 +159,7 @@ OTHERS = {
     "Python's": "_DummyThread _active _asdict _children _current_frames _exit _fields _getframe "
     "_bootstrap _inheriting _nb_ops "
     "_Decompress _frozen_importlib_external _identity _lsprof _main_thread _native_id _operator "
-    "_actual_context _default_context _popen _replace _run_module_as_main _signal _tracemalloc",
+    "_popen _replace _run_module_as_main _signal _tracemalloc",
     "ours": "_errors _read_view _report _signals _trace_report _trainer_recorder",
     "Lightning's": "_batches_that_stepped _early_exit _interrupt _run _run_stage "
     "_wrapping_function",
@@ -170,7 +171,7 @@ OTHERS = {
     "other libraries'": "_ArrayFunctionDispatcher _get_latest_active_run _pytest _im _mode _size",
     "parts of names": "_Z _all _at_ _backward _checkpoint _driver _kernel _reduce _runtime "
     "_foreach_ _fused_ _scaled_dot_product_ _s _per_s _ms _time _total "
-    "_raw_saved_ _DataLoader__multiprocessing_context",
+    "_raw_saved_",
     "looked for on any tensor": "_local_tensor",
 }
 

@@ -122,7 +122,7 @@ def test_memory_that_rose_once_is_not_put_down_to_the_last_batch(workspace):
         (
             "model.eval()\nfor step, x in enumerate(batches(200)):\n"
             "    model(x.repeat(10**8 if step == 150 else 1, 1))",
-            "one large batch: step 1",
+            "step 150 needed over 3.2",
             150,
         ),
         (

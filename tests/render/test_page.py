@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import HOSTILE, public_trace
+from harness import HOSTILE, TINY_MODEL, public_trace
+from memory_parts import CAP
 from rank_parts import LEAVE, LOOPBACK, RANK, torchrun
 from simulated_ranks import write_job
 from trace_builder import small_gpu_trace
@@ -174,6 +175,25 @@ def test_the_demo(workspace, opened):
     page.click("text=Loader workers")
     assert "augment (digits.py" in page.inner_text(".flames .flame")
     use_everything(page)
+
+
+def test_a_run_that_ran_out_of_memory(workspace, opened):
+    loop = """
+    kept = []
+    cap(400)
+    for x in batches(400):
+        train_on(x)
+        kept.append(torch.ones(1_500_000))
+        time.sleep(0.02)
+    """
+    workspace.run(workspace.write(TINY_MODEL, CAP, loop), exit_code=1)
+    page = opened(workspace.out / "report.html")
+    assert sections(page)[:2] == ["Verdict", "Resources"]
+    assert "can't allocate memory" in page.locator(".finding").first.inner_text()
+    assert "kept.append" in page.locator(".finding .hot").last.inner_text()
+    chart = page.locator(".usage .plot").first
+    assert re.search(r"0: growth starts\. At step \d+: died", chart.get_attribute("aria-label"))
+    use_chart(chart, "At step")
 
 
 def test_a_ddp_run(workspace, opened):

@@ -50,11 +50,11 @@ def search(finder, grown_bytes=0):
 
 
 def growth_in(loop, grown_bytes=0):
-    """The holders that grew from step 19 to step 39."""
+    """The holders that grew in the last steps."""
     finder, found, steps = HolderFinder(), [], iter(range(1000))
 
     def look():
-        if next(steps) in (4, 9, 19, 39):
+        if next(steps) in (4, 9, 19, 24, 39):
             found[:] = search(finder, grown_bytes).holders
 
     loop(look)
@@ -129,6 +129,14 @@ def a_list_whose_length_is_only_looked_at(look):
         if len(history) < 10:
             continue
         history[-1].add_(1)
+
+
+@shape("models")
+def models_of_many_objects(look):
+    models = []
+    for _ in range(40):
+        models.append(nn.Sequential(nn.Linear(460, 460), *[nn.ReLU() for _ in range(60)]))  # here
+        look()
 
 
 @shape("texts", "objects")

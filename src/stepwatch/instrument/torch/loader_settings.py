@@ -23,6 +23,8 @@ _OnWorkerStart = Callable[[int, int, bool], WorkerMeter]
 _MAX_ALIKE = 8  # a loop may open a loader, or build an optimizer, in every step
 _MAX_KINDS = 256  # so that memory stays flat if a loop varies its settings in every step
 
+fork_listeners: list[Callable[[object], None]] = []  # given an iterator that has forked workers
+
 
 class _Repeats:
     """Lets the first few of each kind of settings through, so that a run stays small."""
@@ -89,6 +91,9 @@ def _loader_settings(patches: Patches, torch: ModuleType, passes: _Passes) -> No
             pids = [worker.pid for worker in workers]
             facts.add(LoaderPass(time_ns, settings, pids, torch.get_num_threads()))
             note_first_batch(iterator, time_ns)
+        if workers and getattr(stored(workers[0]).get("_popen"), "method", None) == "fork":
+            for listener in fork_listeners:
+                listener(iterator)
 
     def wrap_iter(original: AnyFunction) -> AnyFunction:
         @functools.wraps(original)

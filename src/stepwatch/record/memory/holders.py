@@ -3,7 +3,7 @@
 import functools
 import re
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from gc import is_tracked
@@ -66,7 +66,7 @@ class HolderFinder:
         """A forked worker may not, since it would copy each page that has an object on it."""
         self._by_path: dict[str, _Earlier] = {}
         self._by_identity: dict[int, _Earlier] = {}
-        self._too_large: set[str] = set()
+        self._too_large = Counter[str]()
         self._wants_wide = False
         self._libraries: roots.LibraryContainers | None = None
         self._may_search_widely, self._wide_left = may_search_widely, _WIDE_SEARCHES
@@ -121,10 +121,14 @@ class HolderFinder:
         return places
 
     def _remember(self, places: list[NamedObject], walk: Walk) -> None:
-        self._too_large |= walk.too_large
+        self._too_large.update(walk.too_large)
         self._by_path = {
             each.path: _Earlier(
-                each.size, id(each.value), each.length, each.oldest_node, not walk.was_cut_short
+                each.size,
+                id(each.value),
+                each.length,
+                each.oldest_node,
+                not (walk.was_cut_short or each.path in walk.too_large),
             )
             for place in places
             for each in place.below()
@@ -329,10 +333,12 @@ def objects_in(dataset: object, frames: list[FrameType]) -> DatasetObjects | Non
             walk.measure([place])
             while place.length is None and place.children and not _is_a_value(place):
                 place = max(place.children, key=lambda each: each.size.small_bytes)
-            if not place.parent:
-                return None
-            source = Source(frames, roots.own_globals(frames, modules))
+            own = roots.own_globals(frames, modules)
             figures = round(place.size.small_bytes), round(place.size.objects)
-            return DatasetObjects(name_of(place), *figures, source.setting(place.scope, place.name))
+            if not place.parent:  # the dataset is itself a list
+                named = (each for each in roots.variables(frames, own) if each.value is dataset)
+                return DatasetObjects(name_of(next(named, place)), *figures, None)
+            line = Source(frames, own).setting(place.scope, place.name)
+            return DatasetObjects(name_of(place), *figures, line)
         finally:
             walk.release()

@@ -6,7 +6,7 @@ sample of its items, which is why a million of them take no longer than a hundre
 
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from stepwatch.system.attributes import stored
 from stepwatch.system.unpatched import time
 
 _SAMPLE, _LEAST_SAMPLE = 128, 8  # items of a container; and of one that is itself among many
+_FEWEST = 2  # items, of a container whose sample was too large
 _MOST_NAMED = 16  # items that a list may have for each to get a name, such as `callbacks[2]`
 _MOST_KEYS = 64  # likewise of a dict, and the attributes of an object that is among many
 _DEEPEST = 14  # names in a path
@@ -90,9 +91,9 @@ _OUR_REFERENCES = next(_count_references([object()]))
 class Walk:
     """One walk. It holds all that it has seen, until `release()`."""
 
-    def __init__(self, seconds: float, skipped: Collection[str] = ()) -> None:
-        """`skipped` are the paths of places that were too large for an earlier walk."""
-        self._deadline, self._skipped = time.monotonic() + seconds, skipped
+    def __init__(self, seconds: float, too_large: Mapping[str, int] = {}) -> None:
+        """`too_large` says by their paths how often places were that for an earlier walk."""
+        self._deadline, self._was_too_large = time.monotonic() + seconds, too_large
         self.seen: dict[int, Any] = {}
         self.too_large: set[str] = set()
         self.is_complete, self.was_cut_short = True, False
@@ -159,9 +160,11 @@ class Walk:
                 known.aliases.append((place.name, place.scope))
             return False
         self.seen[id(value)], self._named[id(value)] = value, place
-        if place.path in self._skipped:
-            self.is_complete = False
-            return False
+        if times := self._was_too_large.get(place.path):
+            # A few of its items may do, as of a list of models. Or else it is passed over.
+            self.is_complete &= times == 1
+            self._queue += [(value, place, 1.0, _FEWEST, False)] * (times == 1)
+            return times == 1
         is_named = quota >= _LEAST_SAMPLE // 2 and place.path.count("/") < _DEEPEST
         self._queue.append((value, place, 1.0, max(quota, _LEAST_SAMPLE), is_named))
         return True
@@ -226,7 +229,8 @@ class Walk:
             for key, each in named:
                 self._add_child(place, "item", f"[{key!r}]", each, quota // count)
             return
-        most = _MOST_KEYS if base is dict and quota < count <= _MOST_KEYS else quota
+        is_a_record = base is dict and _FEWEST < quota < count <= _MOST_KEYS
+        most = count if is_a_record else quota
         taken = min(count, most)
         sample = references.sample_of(value, base, most)
         self._add_unnamed(sample, place, weight * count / taken, max(_LEAST_SAMPLE, quota // taken))

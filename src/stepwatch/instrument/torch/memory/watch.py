@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from stepwatch.instrument import versions
+from stepwatch.instrument.torch.loader_settings import fork_listeners
 from stepwatch.instrument.torch.memory.use import UseMeter
 from stepwatch.instrument.torch.training_loop import mode_listeners
 from stepwatch.record import facts, faults
@@ -21,7 +22,6 @@ from stepwatch.record.native.core import core
 from stepwatch.record.native.uncompiled import uncompiled
 from stepwatch.record.own_time import stall
 from stepwatch.record.steps.counting import counts
-from stepwatch.record.steps.sources import pass_listeners
 from stepwatch.record.steps.timeline import LoopPosition
 from stepwatch.store.memory_records import MemoryLevel
 from stepwatch.store.records import ResourceReading
@@ -53,9 +53,9 @@ class MemoryWatch:
         self._due: int | None = 0
         self._edges_seen, self._is_busy = -1, False
         self._wants_search = self._wants_datasets = False
-        self._loaders: dict[int, weakref.ref[Any]] = {}  # with workers, by their datasets' ids
+        self._iterators: dict[int, weakref.ref[Any]] = {}  # with forks, by their datasets' ids
         self._datasets_seen: set[int] = set()
-        pass_listeners.append(self._on_pass)
+        fork_listeners.append(self._on_fork)
         mode_listeners.append(self._on_mode)
 
     @property
@@ -73,7 +73,7 @@ class MemoryWatch:
     def close(self) -> None:
         self._due = None
         self.use.switch_off()
-        pass_listeners[:] = [each for each in pass_listeners if each != self._on_pass]
+        fork_listeners[:] = [each for each in fork_listeners if each != self._on_fork]
         mode_listeners[:] = [each for each in mode_listeners if each != self._on_mode]
 
     def on_edge(self) -> None:
@@ -115,7 +115,7 @@ class MemoryWatch:
                 self._wants_search = core.call_soon()
         self._edges_seen = edges
         is_copying = reading.worker_copied_bytes > _COPIED_BYTES * reading.workers
-        self._wants_datasets = is_copying and bool(self._loaders)
+        self._wants_datasets = is_copying and bool(self._iterators)
         if self._wants_datasets or (latest and reading.time_ns - latest.time_ns > _OVERDUE_NS):
             self._due = min(self._due, self.step + 1)
             self._set_alarm()
@@ -137,7 +137,7 @@ class MemoryWatch:
             with self._at_work():
                 self.use.write(frames)
                 self._follower.search(level, frames)
-                if self._loaders:
+                if self._iterators:
                     self._look_into_datasets()
 
     @property
@@ -152,13 +152,11 @@ class MemoryWatch:
         device = self.device
         return device, device.allocated() if device else {}
 
-    @faults.guarded(_PART)
-    def _on_pass(self, source: object) -> None:
-        settings = stored(source)
-        key = id(settings.get("dataset"))
-        has_room = len(self._datasets_seen) + len(self._loaders) < _MOST_DATASETS
-        if settings.get("num_workers") and has_room and key not in self._datasets_seen:
-            self._loaders[key] = weakref.ref(source)
+    def _on_fork(self, iterator: object) -> None:
+        key = id(stored(iterator).get("_dataset"))
+        has_room = len(self._datasets_seen | self._iterators.keys() | {key}) <= _MOST_DATASETS
+        if has_room and key not in self._datasets_seen:
+            self._iterators[key] = weakref.ref(iterator)
 
     @uncompiled
     def _on_mode(self, model: object) -> None:
@@ -173,16 +171,12 @@ class MemoryWatch:
         with stall():
             from stepwatch.record.memory import holders  # few runs need it
 
-            loaders, self._loaders = self._loaders, {}
-            self._datasets_seen |= loaders.keys()
-            for loader in (each() for each in loaders.values()):
-                dataset, frames = stored(loader).get("dataset"), callers(sys._getframe(1))
-                if (
-                    _forks(loader)
-                    and may_search()
-                    and (found := holders.objects_in(dataset, frames))
-                ):
-                    facts.add(found)
+            iterators, self._iterators = self._iterators, {}
+            for key, iterator in iterators.items():
+                if (dataset := stored(iterator()).get("_dataset")) is not None and may_search():
+                    self._datasets_seen.add(key)
+                    if found := holders.objects_in(dataset, callers(sys._getframe(1))):
+                        facts.add(found)
 
     @contextlib.contextmanager
     def _at_work(self) -> Iterator[None]:
@@ -204,10 +198,3 @@ class MemoryWatch:
 
 def may_search() -> bool:
     return versions.may_rely_on_torch("What holds memory is not looked for.")
-
-
-def _forks(loader: object) -> bool:
-    """Whether its workers share this process's pages."""
-    context = stored(loader).get("_DataLoader__multiprocessing_context")
-    default = stored(sys.modules["multiprocessing.context"]._default_context)
-    return type(context or default.get("_actual_context")).__name__ == "ForkContext"
