@@ -13,6 +13,7 @@ from results import Result
 
 OBJECTS, STEPS, ROUNDS = 1_000_000, 400, 3
 LIMIT_S = 1.0  # for the longest pause, and for all of them together
+NOTICED_S = 0.005  # from which a step counts as a pause, which is less than any search takes
 FELT_S = 0.1  # which only one pause may exceed
 HEAPS = {
     "rows": "a list beside a million rows",
@@ -72,7 +73,7 @@ def measure(scratch: Path, peers: Path) -> Iterator[Result]:
             command = [sys.executable, __file__, name, scratch / f"{name}-{index}"]
             holder, *times = subprocess.check_output(command, text=True).split()
             times_s = sorted(map(float, times))
-            pauses_s = [each for each in times_s if each > 10 * times_s[len(times_s) // 2]]
+            pauses_s = [each for each in times_s if each > NOTICED_S]
             rounds.append((times_s[-1], times_s[-2], sum(pauses_s), holder))
         longest_s, next_s, total_s = (max(each[at] for each in rounds) for at in range(3))
         is_found = all(each[3] == holders.get(name, "kept") for each in rounds)

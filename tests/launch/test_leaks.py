@@ -11,16 +11,18 @@ def growth(workspace, script):
     return report, [each for each in report.findings if each.kind == "memory_growth"]
 
 
-def test_a_leak_that_begins_midway_is_on_the_page(workspace):
+def test_a_leak_that_begins_after_a_cache_has_filled(workspace):
     script = """
     class Trainer:
         def fit(self):
-            self.history, table = [], torch.ones(50_000_000)
+            self.history, cache = [], {}
             for step, x in enumerate(batches(500)):
                 train_on(x)
+                if step < 60:
+                    cache[step] = torch.ones(2_500_000)
                 if step >= 300:
-                    self.history.append(torch.ones(500_000))  # here
-                time.sleep(0.005)
+                    self.history.append(torch.ones(250_000))  # here
+                time.sleep(0.01)
     Trainer().fit()
     """
     report, (found,) = growth(workspace, script)
@@ -83,6 +85,7 @@ def test_where_the_memory_goes_on_the_host(workspace):
     """
     memory, trained = growth(workspace, script)[0].memory, 2048 * 1024 * 4
     assert (memory.on, memory.batch_size) == ("host", 256)
-    assert (memory.parameter_bytes, memory.gradient_bytes) == (trained + 512 * 2048 * 4, trained)
+    sizes = memory.parameter_bytes, memory.gradient_bytes  # with the tiny model, if that is left
+    assert sizes == pytest.approx((trained + 512 * 2048 * 4, trained), abs=20)
     assert memory.optimizer_bytes == pytest.approx(2 * trained, abs=8)
     assert memory.activation_bytes == 256 * (2048 + 1024) * 4

@@ -13,8 +13,8 @@ from stepwatch.store.memory_records import MemoryLevel
 MB = 1_000_000
 
 
-def searches(levels):
-    stairs, found = Staircase(), []
+def searches(levels, **options):
+    stairs, found = Staircase(**options), []
     for at, level in enumerate(levels):
         stairs.add(level)
         if stairs.wants_search():
@@ -27,6 +27,11 @@ def test_a_jump_calls_for_no_search_and_a_leak_for_ever_rarer_ones():
     assert not searches([100 * MB] * 50 + [900 * MB] * 50)
     found = searches(range(0, 100_000 * MB, MB))
     assert found[:2] == [48, 68] and len(found) < 25
+
+
+def test_a_small_leak_after_a_large_cache_gets_searches_of_its_own():
+    levels = [*range(0, 5000 * MB, 50 * MB), *[5000 * MB] * 20, *range(5000 * MB, 5100 * MB, MB)]
+    assert [at - 120 for at in searches(levels, is_recent=True) if at > 100][:2] == [48, 68]
 
 
 @given(st.integers(0, 100), st.integers(0, 2 * MB))

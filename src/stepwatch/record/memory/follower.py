@@ -40,6 +40,7 @@ class MemoryFollower:
         self._write_soon, self._may_search, self._is_worker = write_soon, may_search, is_worker
         self._log, self._log_in_steps = LevelLog(), LevelLog()
         self._between = Staircase(), Staircase()  # of the host, and of the device
+        self._recent = Staircase(is_recent=True), Staircase(is_recent=True)
         self._within = Staircase(_RISES_IN_A_STEP), Staircase(_RISES_IN_A_STEP)
         self._finder: HolderFinder | None = None
         self._started_ns, self._spent_ns = core.now_ns(), 0
@@ -57,7 +58,8 @@ class MemoryFollower:
         if level.step >= _SETTLED:
             if self._first_slack is None:
                 self._first_slack = heap_slack_bytes() or 0
-            if self._climb(self._between, level) and not self._is_mallocs_own():
+            is_due = self._climb(self._between, level) | self._climb(self._recent, level)
+            if is_due and not self._is_mallocs_own():
                 self.search(level)
         age_ns = level.time_ns - self._started_ns
         wait_ns = min(_LONGEST_NS, max(_SHORTEST_NS, age_ns * _SHARE_OF_AGE))
@@ -84,16 +86,18 @@ class MemoryFollower:
     def _is_mallocs_own(self) -> bool:
         """Many healthy runs' heaps go on spreading for a while."""
         host, device = self._between
-        if device.wants_search() or self._finder or host.grown_bytes >= _MUCH_SLACK_BYTES:
+        is_devices = device.wants_search() or self._recent[1].wants_search()
+        if is_devices or self._finder or host.grown_bytes >= _MUCH_SLACK_BYTES:
             return False
         slack = (heap_slack_bytes() or 0) - (self._first_slack or 0)
         if is_slack := slack > _MOSTLY_SLACK * host.grown_bytes:
             host.note_search()
+            self._recent[0].note_search()
         return is_slack
 
     def search(self, level: MemoryLevel, last_frames: list[FrameType] | None = None) -> None:
         """From this thread's stack, or from the frames of the error that ends the process."""
-        began_ns, staircases = core.now_ns(), (*self._between, *self._within)
+        began_ns, staircases = core.now_ns(), (*self._between, *self._recent, *self._within)
         grown_bytes = max(each.since_search_bytes for each in staircases)
         for each in staircases:
             each.note_search()
@@ -108,6 +112,8 @@ class MemoryFollower:
             frames = last_frames or callers(sys._getframe(1))
             found = self._finder.search(frames, level, grown_bytes, is_last=bool(last_frames))
         facts.add(found)
+        for each in staircases:
+            each.note_search(has_explained=self._finder.has_explained)
         self._searches += 1
         self._spent_ns += core.now_ns() - began_ns
         self._write_soon()

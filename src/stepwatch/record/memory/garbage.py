@@ -18,9 +18,9 @@ from stepwatch.record.places import place_in
 from stepwatch.store.model_records import SourceLine
 from stepwatch.system.attributes import stored
 
-_NEWEST = 20_000  # objects of each generation. Garbage is newer than the last full collection
+_NEWEST = 15_000  # objects of each generation. Garbage is newer than the last full collection
 _MOST_LISTED = 10_000_000  # objects, which take a tenth of a second and 80 MB to list
-_MOST_YOUNG = 1_000_000  # objects, which are listed in each search
+_YOUNGEST, _MOST_YOUNG = 3000, 300_000  # likewise, for a look that takes 10 ms or so
 _LARGEST = 5000  # items of a container. A larger one is taken to be alive
 _SIZED = frozenset(map(id, (list, dict, set, tuple, deque)))
 _LONGEST_SEARCH = 2000  # objects, for the way around a cycle
@@ -32,9 +32,9 @@ def find_garbage(*, with_old: bool) -> dict[int, Any]:
     Call this before making many objects, which would be the newest.
     """
     with_old &= sys.getallocatedblocks() <= _MOST_LISTED
-    if gc.get_count()[0] > _MOST_YOUNG and not with_old:  # collections are off
+    if gc.get_count()[0] > (_MOST_LISTED if with_old else _MOST_YOUNG):  # collections are off
         return {}
-    objects = _with_tuples(_newest([0, 1, 2] if with_old else [0, 1]))
+    objects = _with_tuples(_newest([0, 1, 2], _NEWEST) if with_old else _newest([0, 1], _YOUNGEST))
     ids = list(map(id, objects))
     outside = Counter(dict(zip(ids, map(sys.getrefcount, objects), strict=True)))
     ours = next(map(sys.getrefcount, [object()]))
@@ -47,10 +47,10 @@ def find_garbage(*, with_old: bool) -> dict[int, Any]:
     return garbage
 
 
-def _newest(generations: list[int]) -> list[Any]:
+def _newest(generations: list[int], most: int) -> list[Any]:
     """Without tuples, since a thread that is building one fails if we hold it too."""
     listed, kept = list[Any](), list[Any]()
-    tails = map(operator.itemgetter(slice(-_NEWEST, None)), map(gc.get_objects, generations))
+    tails = map(operator.itemgetter(slice(-most, None)), map(gc.get_objects, generations))
     others = compress(listed, map(operator.is_not, map(type, listed), repeat(tuple)))
     # Lazily, so that one call does it all and no other thread runs in between.
     deque(

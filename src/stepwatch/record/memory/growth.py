@@ -4,7 +4,8 @@ from stepwatch.store.memory_records import MemoryLevel
 
 _FIRST_SEARCH_BYTES = 48e6  # so that a leak has had two when it is large enough to report
 _LEAST_RISES = 3  # one or two are a buffer, or the first validation
-_FURTHER = 1.4  # times the growth at one search, at which the next is due
+_STANDSTILL = 10  # readings with no rise
+_FURTHER, _FURTHER_IF_KNOWN = 1.4, 2.5  # times the growth at one search, at which the next is due
 _LEAST_RISE_BYTES, _LEAST_RISE = 2e6, 0.02  # and the second is of the growth so far
 _SHARE_OF_AGE, _LONGEST_NS = 1 / 50, 300 * 10**9  # between stored levels that are no higher
 _NEW_HIGH_BYTES, _NEW_HIGH = 4e6, 0.03  # the second is of the highest's rise over the first
@@ -13,9 +14,11 @@ _NEW_HIGH_BYTES, _NEW_HIGH = 4e6, 0.03  # the second is of the highest's rise ov
 class Staircase:
     """The rises of one memory that have never been given back. Their number stays small."""
 
-    def __init__(self, least_rises: int = _LEAST_RISES) -> None:
+    def __init__(self, least_rises: int = _LEAST_RISES, *, is_recent: bool = False) -> None:
+        """A recent one begins anew after a standstill, so that a full cache hides no leak."""
         self._stairs: list[int] = []
-        self._least_rises, self._searched = least_rises, 0
+        self._least_rises, self._is_recent = least_rises, is_recent
+        self._searched, self._further, self._flat = 0, _FURTHER, 0
 
     @property
     def grown_bytes(self) -> int:
@@ -32,16 +35,21 @@ class Staircase:
         least = max(_LEAST_RISE_BYTES, _LEAST_RISE * self.grown_bytes)
         if not stairs or size_bytes - stairs[-1] >= least:
             stairs.append(size_bytes)
+            self._flat = 0
+        self._flat += 1
+        if self._is_recent and self._flat > _STANDSTILL:
+            self._stairs, self._searched = stairs[-1:], 0
 
     def begin_again(self) -> None:
         """It must still outgrow its last search to want another."""
         self._stairs = []
 
     def wants_search(self) -> bool:
-        least = max(_FIRST_SEARCH_BYTES, _FURTHER * self._searched)
+        least = max(_FIRST_SEARCH_BYTES, self._further * self._searched)
         return len(self._stairs) > self._least_rises and self.grown_bytes >= least
 
-    def note_search(self) -> None:
+    def note_search(self, *, has_explained: bool = False) -> None:
+        self._further = _FURTHER_IF_KNOWN if has_explained else _FURTHER
         self._searched = max(self._searched, self.grown_bytes)
 
 

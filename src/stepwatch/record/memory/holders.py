@@ -67,7 +67,7 @@ class HolderFinder:
         self._by_path: dict[str, _Earlier] = {}
         self._by_identity: dict[int, _Earlier] = {}
         self._too_large = Counter[str]()
-        self._wants_wide = False
+        self._wants_wide, self._may_be_dead, self.has_explained = False, True, False
         self._libraries: roots.LibraryContainers | None = None
         self._may_search_widely, self._wide_left = may_search_widely, _WIDE_SEARCHES
 
@@ -82,7 +82,8 @@ class HolderFinder:
         """`grown_bytes` is since the search before. The last also names what is only large."""
         with sys.modules["torch"]._C.DisableTorchFunction():
             is_wide = self._may_search_widely and (is_last or self._wants_wide)
-            dead, modules = garbage.find_garbage(with_old=is_wide), roots.module_globals()
+            dead = garbage.find_garbage(with_old=is_wide) if is_wide or self._may_be_dead else {}
+            modules = roots.module_globals()
             if is_wide and not (is_last or self._libraries):
                 self._libraries = roots.LibraryContainers(modules, _OTHERS_S)
             own = roots.own_globals(frames, modules)
@@ -92,9 +93,10 @@ class HolderFinder:
                 places = self._measure(walk, frames, own)
                 suspects = [each for place in places for each in self._suspects(place)]
                 holders = list(_holders(suspects, source))
+                self._may_be_dead = _gained(holders) < _EXPLAINED * grown_bytes or not holders
                 holders += _in_cycles(dead, walk, source)
-                gained = sum(each.size_bytes - each.earlier_bytes for each in holders)
-                is_open = gained < _EXPLAINED * grown_bytes and bool(self._by_path)
+                self.has_explained = _gained(holders) > _EXPLAINED * grown_bytes
+                is_open = not self.has_explained and bool(self._by_path)
                 self._wide_left -= is_wide
                 self._wants_wide = is_open and not is_wide and self._wide_left > 0
                 if is_last:
@@ -147,6 +149,10 @@ class HolderFinder:
         if earlier and place.length and len(items) == len(inner) > _MANY_ALIKE:
             return [_Suspect(place, inner[0].growth, place.size, earlier.size, place.length)]
         return inner
+
+
+def _gained(holders: list[HolderRecord]) -> int:
+    return sum(each.size_bytes - each.earlier_bytes for each in holders)
 
 
 def _growth_of(place: NamedObject, earlier: _Earlier) -> Growth | None:

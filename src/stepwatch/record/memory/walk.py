@@ -20,7 +20,7 @@ _FEWEST = 2  # items, of a container whose sample was too large
 _MOST_NAMED = 16  # items that a list may have for each to get a name, such as `callbacks[2]`
 _MOST_KEYS = 64  # likewise of a dict, and the attributes of an object that is among many
 _DEEPEST = 14  # names in a path
-_MOST_UNDER_A_NAME = 20_000  # objects, so that a huge tree leaves time for the other names
+_MOST_UNDER_A_NAME = 8000  # objects, so that a huge tree leaves time for the other names
 _NODES_FOR_AN_ITEM = 8  # of a graph, for each item of the sample that its tensor's place allows
 _LARGE_BYTES = 1 << 24  # from which a buffer may be only partly written
 _SMALL_BYTES = 4096  # up to which an object shares its page with others
@@ -132,6 +132,7 @@ class Walk:
                 self._visit(*self._queue.popleft())
             except (RuntimeError, IndexError):  # another thread has changed it meanwhile
                 continue
+        self.too_large |= {x.path for _, x, *_ in self._queue if x.visited > _CHECK_EVERY}
         self._queue.clear()
         # Last, so that the parameters and batches that they have saved count for their own names.
         for each in self._graphs:
@@ -161,6 +162,7 @@ class Walk:
             return False
         self.seen[id(value)], self._named[id(value)] = value, place
         if times := self._was_too_large.get(place.path):
+            times += shape is not Shape.CONTAINER
             # A few of its items may do, as of a list of models. Or else it is passed over.
             self.is_complete &= times == 1
             self._queue += [(value, place, 1.0, _FEWEST, False)] * (times == 1)

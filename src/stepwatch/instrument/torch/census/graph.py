@@ -64,7 +64,7 @@ class Graph:
             if not needed.isdisjoint(inputs) or name.startswith("CheckpointFunction"):
                 needed.add(node)
             needless, factors, output = float(node not in needed), [], ()
-            metadata = getattr(node, "_input_metadata", ())[:1]  # from torch 2.5
+            metadata = getattr(node, "_input_metadata", [])[:1]  # from torch 2.5
             if name.startswith(_BINARY_PRODUCTS):
                 is_convolution = name.startswith("Convolution")
                 factors = [
