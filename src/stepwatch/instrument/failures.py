@@ -17,7 +17,7 @@ from stepwatch.instrument.exception_text import (
 )
 from stepwatch.instrument.torch.memory.watch import MemoryWatch
 from stepwatch.record.memory import references
-from stepwatch.record.memory.frames import callers, package_of_frame
+from stepwatch.record.memory.frames import callers, not_running_elsewhere, package_of_frame
 from stepwatch.record.memory.host import HostMemory, OomKillCounter, host_limit
 from stepwatch.record.memory.workers import SHARED_FOLDER
 from stepwatch.record.native.core import core
@@ -186,7 +186,7 @@ def _exhaustion(
             "shared", *(x * folder.f_frsize for x in (folder.f_blocks, folder.f_bavail))
         )
     if watch:
-        watch.on_exhaustion(frames, level)
+        watch.on_exhaustion(not_running_elsewhere(frames), level)
     return Exhaustion(
         shortage=shortage,
         requested_bytes=_size_in(_REQUEST, text),

@@ -10,6 +10,7 @@ from types import CellType, FrameType
 from typing import Any
 
 from stepwatch.record.sampling.code_facts import package_of_file
+from stepwatch.system.unpatched import thread
 
 _WORD = 8
 _INTERPRETER_FRAME, _VARIABLES = 24, 72  # offsets in Python 3.11 and 3.12
@@ -78,3 +79,10 @@ def callers(frame: FrameType | None) -> list[FrameType]:
 
 def package_of_frame(frame: FrameType) -> str:
     return package_of_file(frame.f_code.co_filename, frame.f_globals)
+
+
+def not_running_elsewhere(frames: list[FrameType]) -> list[FrameType]:
+    """A traceback may lead into a thread that goes on, and frees its variables as we read them."""
+    others = [each for key, each in sys._current_frames().items() if key != thread.get_ident()]
+    running = {id(frame) for each in others for frame in callers(each)}
+    return [each for each in frames if id(each) not in running]

@@ -20,7 +20,7 @@ from stepwatch.system.attributes import stored
 
 _NEWEST = 15_000  # objects of each generation. Garbage is newer than the last full collection
 _MOST_LISTED = 10_000_000  # objects, which take a tenth of a second and 80 MB to list
-_YOUNGEST, _MOST_YOUNG = 3000, 300_000  # likewise, for a look that takes 10 ms or so
+_YOUNGEST, _MOST_YOUNG = 3000, 50_000  # likewise, for a look that takes 10 ms or so
 _LARGEST = 5000  # items of a container. A larger one is taken to be alive
 _SIZED = frozenset(map(id, (list, dict, set, tuple, deque)))
 _LONGEST_SEARCH = 2000  # objects, for the way around a cycle

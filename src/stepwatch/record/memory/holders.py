@@ -1,42 +1,43 @@
 """Searches the script's objects for what holds its memory, and for what has grown."""
 
-import functools
 import re
 import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from gc import is_tracked
-from types import CodeType, FrameType, FunctionType
+from types import FrameType
 from typing import Any, NamedTuple
 
-from stepwatch.record.memory import garbage, references, roots
+from stepwatch.record.memory import garbage, roots
+from stepwatch.record.memory.cycles import holders_in_cycles
+from stepwatch.record.memory.describing import (
+    contents_of,
+    fullness_of,
+    is_a_table,
+    largest_under,
+    name_of,
+    owner_of,
+    wrapped_by,
+)
 from stepwatch.record.memory.host import heap_slack_bytes
 from stepwatch.record.memory.lines import Source
-from stepwatch.record.memory.references import Shape
 from stepwatch.record.memory.walk import NamedObject, Size, Walk
 from stepwatch.record.native.core import core
 from stepwatch.record.places import own_function, place_in
 from stepwatch.store.memory_records import (
-    Contents,
-    DatasetObjects,
     Growth,
     HolderRecord,
     HolderSearch,
     MemoryLevel,
 )
-from stepwatch.store.records import storable
-from stepwatch.system.secrets import mask_code
 
 _WALK_S, _OTHERS_S = 0.3, 0.1  # the longest for the script's objects, and for each other part
 _MOST_HOLDERS = 6  # of each memory
 _LEAST_BYTES = 1e6  # that a holder must gain, unless it gains tensors, which can pin the heap
 _EXPLAINED = 0.25  # of the growth. With less, the next search takes in old garbage and libraries
 _WIDE_SEARCHES = 3  # and one at the end, since each lists all of the process's objects
-_MOSTLY = 0.5  # of a place's bytes, for one kind of contents or one attribute to stand for it
-_MANY_ALIKE = 3  # items that all grow, for which their container stands; or dead objects of a class
-_LONGEST_NAME = 120  # characters
-_CACHE = type(functools.cache(int))
+_MOSTLY = 0.5  # of a place's objects, or of its gain
+_MANY_ALIKE = 3  # items that all grow, for which their container stands
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)|(?<=\[)\d+(?=\])")
 
 
@@ -94,13 +95,17 @@ class HolderFinder:
                 suspects = [each for place in places for each in self._suspects(place)]
                 holders = list(_holders(suspects, source))
                 self._may_be_dead = _gained(holders) < _EXPLAINED * grown_bytes or not holders
-                holders += _in_cycles(dead, walk, source)
+                holders += holders_in_cycles(dead, walk.continued(_OTHERS_S), source)
                 self.has_explained = _gained(holders) > _EXPLAINED * grown_bytes
                 is_open = not self.has_explained and bool(self._by_path)
-                self._wide_left -= is_wide
+                self._wide_left = 0 if is_wide and self.has_explained else self._wide_left - is_wide
                 self._wants_wide = is_open and not is_wide and self._wide_left > 0
                 if is_last:
-                    holders += _holders(list(_largest(places)), source)
+                    large = [
+                        _Suspect(x, None, x.size, Size(), x.length or 0)
+                        for x in largest_under(places)
+                    ]
+                    holders += _holders(large, source)
                 self._remember(places, walk)
                 host, device = (sum(getattr(x.size, y) for x in places) for y in ("host", "device"))
             finally:
@@ -169,16 +174,11 @@ def _growth_of(place: NamedObject, earlier: _Earlier) -> Growth | None:
     own_objects = now.objects - sum(each.size.objects for each in place.children)
     if not earlier.is_whole:
         return None
-    if own_objects <= _MOSTLY * now.objects and not _is_a_value(place):
+    if own_objects <= _MOSTLY * now.objects and not is_a_table(place):
         return None  # it is in one of the places below
     if then.unwritten - now.unwritten > _MOSTLY * gained:
         return "buffer"
     return "items" if is_same and has_more_objects else "value"
-
-
-def _is_a_value(place: NamedObject) -> bool:
-    """A table is joined as an array is, and its attributes are of no interest."""
-    return references.package_of(type(place.value)) in ("pandas", "polars")
 
 
 def _holders(suspects: list[_Suspect], source: Source) -> Iterator[HolderRecord]:
@@ -203,10 +203,10 @@ def _holder(suspect: _Suspect, memory: str, source: Source) -> HolderRecord | No
     # A batch, or the model of a sweep, is larger than the one before without keeping it.
     if growth == "value" and not (addition and addition.joins):
         return None
-    line, owner = addition and addition.place, _owner_of(place)
-    if owner == "cache" and (function := own_function(_wrapped(place.value))):
+    line, owner = addition and addition.place, owner_of(place)
+    if owner == "cache" and (function := own_function(wrapped_by(place.value))):
         line = place_in(function.__code__)
-    size_bytes, fullness = getattr(size, memory), _fullness(place.value)
+    size_bytes, fullness = getattr(size, memory), fullness_of(place.value)
     capacity = size_bytes / fullness if fullness else 0 if addition and addition.is_capped else None
     if issubclass(type(place.scope), sys.modules["torch"].optim.Optimizer):
         capacity = 0  # it gains state as layers are unfrozen
@@ -215,7 +215,7 @@ def _holder(suspect: _Suspect, memory: str, source: Source) -> HolderRecord | No
     return HolderRecord(
         name=name_of(place),
         growth=growth,
-        contents=_contents(size),
+        contents=contents_of(size),
         is_on_device=memory == "device",
         size_bytes=round(size_bytes),
         earlier_bytes=round(getattr(suspect.earlier, memory)),
@@ -224,127 +224,3 @@ def _holder(suspect: _Suspect, memory: str, source: Source) -> HolderRecord | No
         capacity_bytes=None if capacity is None else round(capacity),
         owner=owner,
     )
-
-
-def name_of(place: NamedObject) -> str:
-    """A path to search for. It begins at the last of the user's classes, or else at a variable."""
-    text = ""
-    for each in place.chain():
-        scope = each.scope
-        if each.link == "item":
-            text += each.name
-        elif each.link == "variable":
-            is_self = each.name == "self" and type(scope) is CodeType
-            text = references.name_of(type(each.value)) if is_self else each.name
-        elif type(scope) is FunctionType:
-            text = each.name
-        else:
-            kind = scope if issubclass(type(scope), type) else type(scope)
-            is_own = references.is_own_class(kind) and not each.name.endswith("_hooks")
-            text = f"{references.name_of(kind) if is_own else text}.{each.name}"
-    return storable(mask_code(text[-_LONGEST_NAME:]))
-
-
-def _contents(size: Size) -> Contents:
-    total = size.host + size.device
-    if size.graph_bytes > _MOSTLY * total:
-        return "graphs"
-    if size.viewed_bytes > _MOSTLY * total:
-        return "views"
-    if size.array_bytes > _MOSTLY * total:
-        return "arrays"
-    return "objects" if size.small_bytes > _MOSTLY * total or not size.tensors else "tensors"
-
-
-def _owner_of(place: NamedObject) -> str:
-    if type(place.value) is _CACHE:
-        return "cache"
-    chain = place.chain()
-    if any(each.link == "attribute" and each.name.endswith("_hooks") for each in chain):
-        return "hooks"
-    bases = [base for each in chain[-2:] for base in references.bases_of(type(each.value))]
-    metrics = ("torchmetrics", "torcheval", "ignite")
-    return "metric" if any(references.package_of(each) in metrics for each in bases) else ""
-
-
-def _wrapped(value: object) -> object:
-    return references.attributes_of(value).get("__wrapped__")
-
-
-def _fullness(value: Any) -> float | None:
-    """Of a container that drops its oldest items."""
-    if type(value) is _CACHE:
-        info = _CACHE.cache_info(value)
-        return info.currsize / info.maxsize if info.maxsize else None
-    most = deque.maxlen.__get__(value) if issubclass(type(value), deque) else None
-    return deque.__len__(value) / most if most else None
-
-
-def _largest(places: list[NamedObject]) -> Iterator[_Suspect]:
-    for place in places:
-        while inner := [x for x in place.children if _total(x) > _MOSTLY * _total(place)]:
-            if inner[0].link == "item":
-                break
-            place = inner[0]
-        if _total(place) >= _LEAST_BYTES:
-            yield _Suspect(place, None, place.size, Size(), place.length or 0)
-
-
-def _total(place: NamedObject) -> float:
-    return place.size.host + place.size.device
-
-
-def _in_cycles(dead: dict[int, Any], alive: Walk, source: Source) -> Iterator[HolderRecord]:
-    walk = alive.continued(_OTHERS_S)
-    walk.may_enter = lambda value: id(value) in dead or not is_tracked(value)
-    objects = [x for x in dead.values() if walk.shape_of(x)[0] in (Shape.OBJECT, Shape.FUNCTION)]
-    objects = [each for each in objects if references.name_of(type(each)) != "cell"]
-    containers = [x for x in dead.values() if walk.shape_of(x)[0] is Shape.CONTAINER]
-    groups: dict[str, list[NamedObject]] = {}
-    for anchors in (objects, containers):
-        places = [NamedObject(None, "variable", garbage.label_of(each), each) for each in anchors]
-        for each in _largest(walk.measure(places)):
-            groups.setdefault(name_of(each.place), []).append(each.place)
-    for memory in ("device", "host"):
-        sizes = {x: sum(getattr(y.size, memory) for y in group) for x, group in groups.items()}
-        name = max(sizes, key=sizes.__getitem__, default="")
-        if not name or sizes[name] < _LEAST_BYTES or len(group := groups[name]) < _MANY_ALIKE:
-            continue
-        links = list(garbage.links_of(garbage.cycle_above(group[0].chain()[0].value, dead)))
-        lines = (
-            garbage.own_place(each) or (source.setting(each, attribute) if attribute else None)
-            for each, attribute in links
-        )
-        labels = (".".join(filter(None, (garbage.label_of(each), x))) for each, x in links)
-        yield HolderRecord(
-            name=name,
-            growth="cycle",
-            contents=_contents(group[0].size),
-            is_on_device=memory == "device",
-            size_bytes=round(sum(sizes.values())),
-            earlier_bytes=0,
-            items=len(group),
-            place=next(filter(None, lines), None),
-            cycle=storable(" -> ".join(labels)[:_LONGEST_NAME]),
-        )
-
-
-def objects_in(dataset: object, frames: list[FrameType]) -> DatasetObjects | None:
-    """The attribute of a dataset that has the most in small objects, which a worker copies."""
-    with sys.modules["torch"]._C.DisableTorchFunction():
-        walk, modules = Walk(_OTHERS_S), roots.module_globals()
-        walk.seen |= {id(each): each for each in modules}
-        try:
-            place = NamedObject(None, "variable", references.name_of(type(dataset)), dataset)
-            walk.measure([place])
-            while place.length is None and place.children and not _is_a_value(place):
-                place = max(place.children, key=lambda each: each.size.small_bytes)
-            own = roots.own_globals(frames, modules)
-            figures = round(place.size.small_bytes), round(place.size.objects)
-            if not place.parent:  # the dataset is itself a list
-                named = (each for each in roots.variables(frames, own) if each.value is dataset)
-                return DatasetObjects(name_of(next(named, place)), *figures, None)
-            line = Source(frames, own).setting(place.scope, place.name)
-            return DatasetObjects(name_of(place), *figures, line)
-        finally:
-            walk.release()

@@ -169,13 +169,13 @@ class MemoryWatch:
     def _look_into_datasets(self) -> None:
         self._wants_datasets = False
         with stall():
-            from stepwatch.record.memory import holders  # few runs need it
+            from stepwatch.record.memory.datasets import objects_in  # few runs need it
 
             iterators, self._iterators = self._iterators, {}
             for key, iterator in iterators.items():
                 if (dataset := stored(iterator()).get("_dataset")) is not None and may_search():
                     self._datasets_seen.add(key)
-                    if found := holders.objects_in(dataset, callers(sys._getframe(1))):
+                    if found := objects_in(dataset, callers(sys._getframe(1))):
                         facts.add(found)
 
     @contextlib.contextmanager
