@@ -11,7 +11,7 @@ from stepwatch.analysis.reports.memory import with_memory
 from stepwatch.analysis.reports.run import analyse
 from stepwatch.analysis.reports.run_analysis import AllRanks, RunAnalysis
 from stepwatch.analysis.run.death import first_death
-from stepwatch.analysis.run.memory.job import JobMemory
+from stepwatch.analysis.run.job_memory import JobMemory
 from stepwatch.analysis.run.stages import split_by_stage
 from stepwatch.analysis.run.status import latest_call_status, run_status, training_processes
 from stepwatch.analysis.schema.parts import Status

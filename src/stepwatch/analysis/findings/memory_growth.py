@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.findings._leak_words import cause_of_copying, cause_of_leak, limit_in_words
-from stepwatch.analysis.run.memory.job import JobMemory, device_limit_of, host_limit_of
+from stepwatch.analysis.run.job_memory import JobMemory
 from stepwatch.analysis.run.memory.leaks import LEAST_BYTES, LEAST_UNHELD_BYTES, Leak
+from stepwatch.analysis.run.memory.limits import device_limit_of, host_limit_of
 from stepwatch.store.memory_records import MemoryLimit
 from stepwatch.system.units import duration, size
 

@@ -6,8 +6,9 @@ from stepwatch.analysis.findings._advice import Advice, edit, manual, option
 from stepwatch.analysis.findings._kind import Cause, Check, Kind
 from stepwatch.analysis.findings._leak_words import cause_of_copying, cause_of_leak, limit_in_words
 from stepwatch.analysis.run.death import Death
-from stepwatch.analysis.run.memory.job import JobMemory, use_of
+from stepwatch.analysis.run.job_memory import JobMemory
 from stepwatch.analysis.run.memory.leaks import Leak, Memory, in_its_last_step
+from stepwatch.analysis.run.memory.limits import use_of
 from stepwatch.analysis.run.memory.series import SETTLED, between_steps, size_of
 from stepwatch.analysis.run.memory.summary import HOST_OVERHEAD
 from stepwatch.analysis.schema.parts import Scaled

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from stepwatch.analysis.findings import findings_in, hang, memory_growth, out_of_memory
 from stepwatch.analysis.reports.run_analysis import RunAnalysis
-from stepwatch.analysis.run.memory.job import JobMemory
+from stepwatch.analysis.run.job_memory import JobMemory
 from stepwatch.analysis.run.memory.summary import summarise_memory
 from stepwatch.analysis.savings import verdict_on
 from stepwatch.analysis.schema.parts import MemorySummary

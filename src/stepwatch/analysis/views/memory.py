@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepwatch.analysis.run.loop import Floats
-from stepwatch.analysis.run.memory.job import device_limit_of
+from stepwatch.analysis.run.memory.limits import device_limit_of
 from stepwatch.analysis.run.memory.series import series_of, steps_at
 from stepwatch.analysis.schema.run import RunReport
 from stepwatch.analysis.views.view import Chart

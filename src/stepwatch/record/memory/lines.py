@@ -231,7 +231,7 @@ def _score(statement: StatementFacts, name: str) -> int:
     is_indexed = not statement.operators.isdisjoint({"BINARY_SUBSCR", "[]"}) or "get" in after[:1]
     is_a_call = statement.ending == "POP_TOP"
     if name in statement.stores:
-        return _ADDS_TO_IT if statement.is_in_loop or _joins(statement, name) else _CALLS_IT
+        return _ADDS_TO_IT if _joins(statement, name) else _CALLS_IT
     if not _ADDING.isdisjoint(after if is_indexed and is_a_call else after[:1]):
         return _ADDS_TO_IT
     if statement.ending == "STORE_SUBSCR" and _is_target(statement, name):
@@ -267,7 +267,7 @@ def _is_capped(statements: list[StatementFacts], name: str, adding: StatementFac
         return "len" in test.names and name in test.names
 
     using = [each for each in statements if name in each.names and each is not adding]
-    overwrites = any(each.ending == "STORE_SUBSCR" for each in using)
+    overwriting = [x for x in using if x.ending == "STORE_SUBSCR" and adding.ending == "POP_TOP"]
     below = (x for x in tests_around(adding) if not x.operators.isdisjoint(_LESS_THAN))
     taking_out = (
         each
@@ -276,6 +276,10 @@ def _is_capped(statements: list[StatementFacts], name: str, adding: StatementFac
         or not _REMOVING.isdisjoint(each.names)
         or (name in each.stores and not _joins(each, name))
     )
-    return any(overwrites or is_on_its_length(each) for each in below) or any(
+    stops = any(
+        is_on_its_length(test) or any(x.offset > test.skips_to for x in overwriting)
+        for test in below
+    )
+    return stops or any(
         is_on_its_length(test) for each in taking_out for test in tests_around(each)
     )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepwatch.analysis.run.loop import Loop
-from stepwatch.analysis.run.memory.job import device_limit_of, host_limit_of, use_of
+from stepwatch.analysis.run.memory.limits import device_limit_of, host_limit_of, use_of
 from stepwatch.analysis.schema.parts import MemorySummary
 from stepwatch.store.memory_records import MemoryLimit, MemoryUse
 from stepwatch.store.reader import StoredProcess
