@@ -99,8 +99,8 @@ def timeline_of(thread: ThreadRows, loop: Loop) -> DeviceTimeline | None:
             slices, weight, host_s, is_timed, none_s, none_s, none_s, tail_s, knows_backlog
         )
 
-    is_usual = is_timed & typical_steps(loop)
-    is_usual = is_timed & ~loop.in_census if is_usual.any() else is_timed
+    is_usual = is_timed & ~loop.in_census
+    is_usual = is_usual if (is_usual & typical_steps(loop)).any() else is_timed
     like = _most_alike(loop, host_s, device_s, is_usual, warmup)
     part = ratio(missing_s, host_s)  # a step is missing whole, or up to a rare event
     if not loop.earlier_steps:  # timing begins as soon as there is a device
