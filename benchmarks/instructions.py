@@ -42,13 +42,18 @@ def in_fork(work: Callable[[], object], tool: Tool | None = None) -> int:
 
 
 def slowed_stepwatch(factor: float) -> Tool:
-    """So that a step has as many ticks and samples as it has at full speed."""
+    """So that a step has as many ticks, samples and readings of memory as it has at full speed."""
     import stepwatch
+    from stepwatch.instrument.torch.memory import watch
     from stepwatch.record import collector_thread
+    from stepwatch.record.memory import follower
     from stepwatch.record.sampling import sample_rate
 
     collector_thread._TICK_S *= factor
     collector_thread._FIRST_GLANCE_S *= factor
+    follower._SHORTEST_NS *= factor
+    follower._LONGEST_NS *= factor
+    watch._OVERDUE_NS *= factor
     sample_rate.SampleRate.fix = lambda self, _, fix=sample_rate.SampleRate.fix: fix(
         self, sample_rate._YOUNG_HZ / factor
     )

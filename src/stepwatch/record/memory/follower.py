@@ -24,7 +24,8 @@ _MOSTLY_SLACK, _MUCH_SLACK_BYTES = 0.6, 150e6  # what malloc keeps is looked int
 _BUDGET_NS, _BUDGET_SHARE = 500_000_000, 0.002  # of the time so far, after which none is begun
 _LEAST_SEARCHES = 4  # whatever they take on a busy machine, since a holder may need so many
 _QUICK_BYTES = 32e6  # of growth between two levels, which a kill may soon follow
-_SHORTEST_NS, _LONGEST_NS, _SHARE_OF_AGE = 100_000_000, 1_000_000_000, 1 / 20  # between readings
+_SHORTEST_NS, _LONGEST_NS = 100_000_000, 1_000_000_000  # between readings, of 0.4 ms each
+_SHARE_OF_AGE, _SHARE_IF_RISING, _FLAT_BYTES = 1 / 2, 1 / 20, 1e6  # within those bounds
 
 
 class MemoryFollower:
@@ -61,9 +62,9 @@ class MemoryFollower:
             is_due = self._climb(self._between, level) | self._climb(self._recent, level)
             if is_due and not self._is_mallocs_own():
                 self.search(level)
-        age_ns = level.time_ns - self._started_ns
-        wait_ns = min(_LONGEST_NS, max(_SHORTEST_NS, age_ns * _SHARE_OF_AGE))
         gain = max(level.host_bytes - before.host_bytes, level.device_bytes - before.device_bytes)
+        share = _SHARE_IF_RISING if gain > _FLAT_BYTES else _SHARE_OF_AGE
+        wait_ns = min(_LONGEST_NS, max(_SHORTEST_NS, (level.time_ns - self._started_ns) * share))
         if gain > _QUICK_BYTES:
             wait_ns = min(wait_ns, (level.time_ns - before.time_ns) * _QUICK_BYTES / gain)
         return round(wait_ns)

@@ -4,7 +4,7 @@ from stepwatch.store.memory_records import MemoryLevel
 
 _FIRST_SEARCH_BYTES = 48e6  # so that a leak has had two when it is large enough to report
 _LEAST_RISES = 3  # one or two are a buffer, or the first validation
-_STANDSTILL = 10  # readings with no rise
+_STANDSTILL = 3  # readings with no rise
 _FURTHER, _FURTHER_IF_KNOWN = 1.4, 2.5  # times the growth at one search, at which the next is due
 _LEAST_RISE_BYTES, _LEAST_RISE = 2e6, 0.02  # and the second is of the growth so far
 _SHARE_OF_AGE, _LONGEST_NS = 1 / 50, 300 * 10**9  # between stored levels that are no higher

@@ -29,8 +29,9 @@ from stepwatch.store.rows import COMPILE
 from stepwatch.system.attributes import stored
 
 _PART = "watching memory"
-_EACH_STEP_UNTIL = 5  # steps, in which memory changes most
+_EACH_STEP_UNTIL = 4  # steps, in which memory changes most
 _OVERDUE_NS = 1_500_000_000  # with no reading, since steps have turned slow
+_RISE_BYTES = 8e6  # in the collector's readings, which brings the next of ours forward
 _COPIED_BYTES = 30e6  # by a worker, which is more than running Python makes it copy
 _MOST_DATASETS = 8  # that are looked into
 
@@ -51,7 +52,7 @@ class MemoryWatch:
             self.use.switch_off()
         self._device: Accelerator | None = None
         self._due: int | None = 0
-        self._edges_seen, self._is_busy = -1, False
+        self._edges_seen, self._highest_bytes, self._is_busy = -1, 0, False
         self._wants_search = self._wants_datasets = False
         self._iterators: dict[int, weakref.ref[Any]] = {}  # with forks, by their datasets' ids
         self._datasets_seen: set[int] = set()
@@ -116,7 +117,10 @@ class MemoryWatch:
         self._edges_seen = edges
         is_copying = reading.worker_copied_bytes > _COPIED_BYTES * reading.workers
         self._wants_datasets = is_copying and bool(self._iterators)
-        if self._wants_datasets or (latest and reading.time_ns - latest.time_ns > _OVERDUE_NS):
+        is_overdue = latest and reading.time_ns - latest.time_ns > _OVERDUE_NS
+        has_risen = held_bytes > self._highest_bytes + _RISE_BYTES
+        self._highest_bytes = held_bytes if has_risen else self._highest_bytes
+        if self._wants_datasets or is_overdue or has_risen:
             self._due = min(self._due, self.step + 1)
             self._set_alarm()
 
