@@ -95,6 +95,8 @@ def test_a_fork_and_the_scripts_own_timer_are_left_alone(workspace):
     train(net, 5, lambda *_: time.sleep(0.05))
     assert any(name.startswith("stacks-") for name in os.listdir("out"))
     if not os.fork():
+        import ctypes  # gloo hangs in a fork that frees its group, with or without stepwatch
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
         sys.exit()
     os.wait()
     faulthandler.dump_traceback_later(1)
