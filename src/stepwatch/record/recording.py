@@ -230,7 +230,8 @@ class Recording:
         self._pending += self._updates.take()
         if (counts := core.get_environment_counts()) != self._environment_counts:
             self._environment_counts = counts
-            self._pending.append(records.EnvironmentSteps(now_ns, *counts))
+            # Not `now_ns`: the script has gone on since, and its steps would seem to come before.
+            self._pending.append(records.EnvironmentSteps(core.now_ns(), *counts))
         if self.settings.functions:
             self._pending += self._profiles.prepare(self._describe().rank)
 
