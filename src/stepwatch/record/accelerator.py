@@ -79,7 +79,7 @@ class Accelerator:
         return statistics
 
     def allocated(self) -> dict[str, int]:
-        """The "current" and "peak" bytes in tensors, at a fifth of the cost of all the figures."""
+        """The "current" and "peak" bytes in tensors, without flattening all the other figures."""
         if nested := getattr(self._module, "memory_stats_as_nested_dict", None):
             return dict(nested(self._index).get("allocated_bytes", {}).get("all", {}))
         statistics = self.memory_statistics()

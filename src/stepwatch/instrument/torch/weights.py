@@ -114,3 +114,8 @@ def _settings_of(optimizer: object) -> dict[str, bool | int | float | str]:
         for name, value in values.items()
         if issubclass(type(value), float) and 0 < float.__abs__(value) < math.inf
     }
+
+
+def parameters_of(optimizers: list[Any]) -> list[Any]:
+    groups = [group for each in optimizers for group in stored(each).get("param_groups", ())]
+    return [each for group in groups for each in group["params"]]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from stepwatch.capture.kineto import Kineto, before_any_profiler, has_optimizers, is_safe_to_switch
 from stepwatch.instrument import versions
 from stepwatch.instrument.torch import compile_events
+from stepwatch.instrument.torch.weights import parameters_of
 from stepwatch.record import facts, faults
 from stepwatch.record.native.core import core
 from stepwatch.record.own_time import stall
@@ -144,7 +145,7 @@ class CensusSchedule:
             return
         from stepwatch.instrument.torch.census import step  # not at start-up
 
-        weights = step.parameters_of(self._optimizers())
+        weights = parameters_of(self._optimizers())
         were_adopted, were_cast = self._changed
         were_adopted |= not self._unoptimized.isdisjoint(map(id, weights))
         were_cast |= bool(with_casts and weights and self._types - step.types_of(weights))

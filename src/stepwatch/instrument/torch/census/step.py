@@ -28,6 +28,7 @@ from stepwatch.instrument.torch.census.processor import float32_rate
 from stepwatch.instrument.torch.census.rows import RowTally
 from stepwatch.instrument.torch.census.switches import DETERMINISTIC, read_switches
 from stepwatch.instrument.torch.module_paths import named_modules
+from stepwatch.instrument.torch.weights import parameters_of
 from stepwatch.record import facts, faults
 from stepwatch.record.native.core import core
 from stepwatch.record.native.uncompiled import uncompiled_wrapper
@@ -246,11 +247,6 @@ class CensusStep:
                 annotations.change(self, "", False)
 
         return run_backward
-
-
-def parameters_of(optimizers: list[Any]) -> list[Any]:
-    groups = [group for each in optimizers for group in stored(each).get("param_groups", ())]
-    return [each for group in groups for each in group["params"]]
 
 
 def types_of(tensors: list[Any]) -> set[object]:

@@ -121,15 +121,13 @@ class MemoryWatch:
         has_risen = held_bytes > self._highest_bytes + _RISE_BYTES
         self._highest_bytes = held_bytes if has_risen else self._highest_bytes
         if self._wants_datasets or is_overdue or has_risen:
-            self._due = min(self._due, self.step + 1)
-            self._set_alarm()
+            self._read_at_next_edge()
 
     def on_new_model(self) -> None:
         if self._due is not None and not self._is_busy:
             with self._at_work():
                 if self.use.on_new_model():
-                    self._due = min(self._due, self.step + 1)
-                    self._set_alarm()
+                    self._read_at_next_edge()
 
     def level_now(self) -> MemoryLevel:
         host, device = self._read()
@@ -149,6 +147,11 @@ class MemoryWatch:
         self._device = self._device or Accelerator.find()
         return self._device
 
+    def _read_at_next_edge(self) -> None:
+        if (due := self._due) is not None:
+            self._due = min(due, self.step + 1)
+            self._set_alarm()
+
     def _read(self) -> tuple[HostMemory, dict[str, int]]:
         return HostMemory.read(), self._read_device()[1]
 
@@ -167,8 +170,7 @@ class MemoryWatch:
         if self._due is not None and not self._is_busy and self.use.wants_modes:
             with self._at_work():
                 self.use.on_mode(*self._read())
-                self._due = min(self._due, self.step + 1)
-                self._set_alarm()
+                self._read_at_next_edge()
 
     def _look_into_datasets(self) -> None:
         self._wants_datasets = False

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any
 
 from stepwatch.instrument import trainer_stages
+from stepwatch.instrument.torch.weights import parameters_of
 from stepwatch.record.memory import tensors
 from stepwatch.record.memory.frames import package_of_frame, variables_of
 from stepwatch.record.native.core import core
@@ -20,8 +21,8 @@ def read_weights(optimizers: list[Any], frames: list[FrameType]) -> MemoryUse:
     """Frozen weights are in no optimizer, so the frames' variables are searched for modules."""
     torch = sys.modules["torch"]
     with torch._C.DisableTorchFunction():
-        trained = [x for x in _parameters(optimizers) if torch.Tensor.requires_grad.__get__(x)]
-        held = [*_parameters(optimizers), *_in_modules(_modules_in(frames))]
+        trained = [x for x in parameters_of(optimizers) if torch.Tensor.requires_grad.__get__(x)]
+        held = [*parameters_of(optimizers), *_in_modules(_modules_in(frames))]
         storages = _storages(held)
         is_on_device = any(each.is_on_device for each in storages)
 
@@ -36,7 +37,9 @@ def read_weights(optimizers: list[Any], frames: list[FrameType]) -> MemoryUse:
             parameter_bytes=sum(x.size_bytes for x in storages if x.is_on_device == is_on_device),
             gradient_bytes=total(trained),
             optimizer_bytes=total(state) if states else None,
-            expected_optimizer_bytes=sum(_copies(x) * total(_parameters([x])) for x in optimizers),
+            expected_optimizer_bytes=sum(
+                _copies(x) * total(parameters_of([x])) for x in optimizers
+            ),
         )
 
 
@@ -48,15 +51,10 @@ def saved_bytes(roots: tuple[Any, ...], optimizers: list[Any]) -> int | None:
     with torch._C.DisableTorchFunction():
         nodes = [tensors.graph_of(each) for each in roots if issubclass(type(each), torch.Tensor)]
         part = tensors.read_graph(nodes, _MOST_NODES, {})
-        weights = _storages(_parameters(optimizers))
+        weights = _storages(parameters_of(optimizers))
     is_on_device = any(each.is_on_device for each in weights or part.saved)
     saved = {x.key: x.size_bytes for x in part.saved if x.is_on_device == is_on_device}
     return round(sum(saved[key] for key in saved.keys() - {x.key for x in weights}) * part.scale)
-
-
-def _parameters(optimizers: list[Any]) -> list[Any]:
-    groups = [group for each in optimizers for group in stored(each).get("param_groups", ())]
-    return [each for group in groups for each in group["params"]]
 
 
 def _storages(values: Iterable[Any]) -> list[tensors.Storage]:
