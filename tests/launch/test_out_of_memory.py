@@ -5,6 +5,8 @@ from harness import STEPWATCH, TINY_MODEL
 from memory_parts import CAP, MB, in_a_cgroup, line_of, with_shared_memory
 from rank_parts import LOOPBACK, RANK, torchrun
 
+from stepwatch.store.reader import read_run
+
 LEAK = """
 kept = []
 for step, x in enumerate(batches(400)):
@@ -46,6 +48,8 @@ def test_a_leak_under_a_limit_on_address_space(workspace):
     report, found = died(workspace, CAP, LEAK)
     assert (found.holder, found.where.line, found.since_step) == ("kept", here(workspace), 0)
     assert "It was a leak" in found.evidence and "address space" in found.evidence
+    exhaustion = read_run(workspace.out).processes[0].failure.exhaustion
+    assert exhaustion.limit.free_bytes < exhaustion.requested_bytes + 10 * MB  # as at the error
     assert report.failure.type == "RuntimeError" and 20 < report.failure.step < 80
 
 

@@ -88,8 +88,13 @@ _BUILDING = re.compile(r"torch/nn/modules/\w+.py:(__init__|_apply)$")
 _HANDOVER = "multiprocessing/reductions.py:rebuild_storage"
 
 
-def describe(error: BaseException, watch: MemoryWatch | None, kills: OomKillCounter) -> FatalError:
-    """`sys.exit()` in the handler of another exception stands for that one."""
+def describe(
+    error: BaseException, watch: MemoryWatch | None, kills: OomKillCounter, released_bytes: int
+) -> FatalError:
+    """`sys.exit()` in the handler of another exception stands for that one.
+
+    `released_bytes` is the address space that we have given back since the error.
+    """
     if issubclass(type(error), SystemExit) and issubclass(type(context_of(error)), Exception):
         error = context_of(error)
     links = list(_links(error))
@@ -117,7 +122,8 @@ def describe(error: BaseException, watch: MemoryWatch | None, kills: OomKillCoun
         phase=_phase(names),
         place=_place_in_text(text) or next(reversed(own), None),
         is_from_others=bool(_FROM_OTHERS.search(whole)),
-        exhaustion=shortage and _exhaustion(shortage, whole, frames, names, watch, kills),
+        exhaustion=shortage
+        and _exhaustion(shortage, whole, frames, names, watch, kills, released_bytes),
     )
 
 
@@ -168,10 +174,12 @@ def _exhaustion(
     names: list[str],
     watch: MemoryWatch | None,
     kills: OomKillCounter,
+    released_bytes: int,
 ) -> Exhaustion:
     host = HostMemory.read()
     level = watch.level_now() if watch else MemoryLevel(core.now_ns(), 0, host.held, 0, True)
-    limit: MemoryLimit | None = host_limit(host)
+    before = {x: getattr(host, x) + released_bytes for x in ("address_space", "data")}
+    limit: MemoryLimit | None = host_limit(host._replace(**before))
     slack = _size_in(_SLACK, text) or 0
     if shortage == "device":
         # torch's message tells how things stood before the error freed anything.

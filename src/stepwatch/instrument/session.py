@@ -219,10 +219,11 @@ class _Session:
         """Only the description is kept, since the script may yet go on and need its memory."""
         if identity.is_loader_worker() or (self.is_idle_fork and not identity.is_in_a_group()):
             return
-        self._reserve = b""
+        released_bytes, self._reserve = len(self._reserve), b""
         from stepwatch.instrument import failures  # few runs need it
 
-        failure = failures.describe(error, self._memory, self._oom_kills or OomKillCounter())
+        kills = self._oom_kills or OomKillCounter()
+        failure = failures.describe(error, self._memory, kills, released_bytes)
         for recording in self.collector.recordings if ending is None else ending:
             recording.inbox.append(failure)
 
