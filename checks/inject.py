@@ -71,6 +71,16 @@ def windows(model: torch.nn.Module) -> None:
         _train(model, _loader(5), torch.optim.SGD(model.parameters(), lr=0.1))
 
 
+def shortage(model: torch.nn.Module) -> None:
+    """The error has memory searched for its holders, and must reach the script as it is."""
+    optimizer, kept = torch.optim.SGD(model.parameters(), lr=0.1), []
+    with contextlib.suppress(RuntimeError), stepwatch.profile("out", quiet=True):
+        for x in _loader(30):
+            _train(model, [x], optimizer)
+            kept.append((model(x), torch.ones(1_000_000)))
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+
 def lightning(model: torch.nn.Module) -> None:
     from lightning import LightningModule, Trainer
 
@@ -103,7 +113,7 @@ def transformers(model: torch.nn.Module) -> None:
         Trainer(module, arguments, train_dataset=rows, eval_dataset=rows).train()
 
 
-SCENARIOS = {each.__name__: each for each in (plain, windows, lightning, transformers)}
+SCENARIOS = {each.__name__: each for each in (plain, windows, shortage, lightning, transformers)}
 
 
 def _name(code: CodeType) -> str:

@@ -41,11 +41,11 @@ def install(
     patches: Patches,
     finish: Callable[[Outcome], None],
     write: Callable[[], None],
-    note_error: Callable[[BaseException], None],
+    note_error: Callable[[BaseException | None], None],
 ) -> None:
     """Have `finish` called at exit and at `os._exit()`, and `write` before `os.exec*()`.
 
-    `note_error` is given an exception that is about to end the process.
+    `note_error` is given the exception, if any, that is about to end the process.
     """
     earlier_error = getattr(sys, "last_value", None)
     is_installed = True
@@ -53,8 +53,7 @@ def install(
     def at_exit() -> None:
         error = getattr(sys, "last_value", None)
         error = None if error is earlier_error or hasattr(sys, "ps1") else error
-        if error is not None and outcome_of(error) == "failed":
-            note_error(error)
+        note_error(error)
         finish(outcome_of(error))
         signals.allow_death()
         signals.die_if_due()
@@ -75,10 +74,9 @@ def install(
 
     def before_exit(status: object = None, /, *others: object) -> None:
         """Hydra and torch's `spawn` print an exception themselves, and then exit."""
-        error = sys.exc_info()[1]
         has_failed = status is not None and (type(status) is not int or status)
-        if is_installed and has_failed and error is not None and outcome_of(error) == "failed":
-            note_error(error)
+        if is_installed and has_failed:
+            note_error(sys.exc_info()[1])
 
     def processes(patches: Patches, module: ModuleType) -> None:
         """multiprocessing prints a child's exception too."""

@@ -215,8 +215,12 @@ class _Session:
         self._memory = self._collector.on_reading = None
 
     @faults.guarded("describing the error")
-    def note_error(self, error: BaseException, ending: list[Recording] | None = None) -> None:
+    def note_error(
+        self, error: BaseException | None, ending: list[Recording] | None = None
+    ) -> None:
         """Only the description is kept, since the script may yet go on and need its memory."""
+        if error is None or exits.outcome_of(error) != "failed":
+            return
         if identity.is_loader_worker() or (self.is_idle_fork and not identity.is_in_a_group()):
             return
         released_bytes, self._reserve = len(self._reserve), b""
@@ -360,8 +364,7 @@ def end(launch_file: Path, error: BaseException | None) -> None:
         return
     try:
         ending = [each for each in session.collector.recordings if each.launch_file == launch_file]
-        if error is not None and exits.outcome_of(error) == "failed":
-            session.note_error(error, ending)
+        session.note_error(error, ending)
         session.finish(ending, exits.outcome_of(error), even_if_empty=False)
     finally:
         session.update_environment()

@@ -81,6 +81,15 @@ def contained(part: str) -> Iterator[None]:
         report(part, error)
 
 
+@contextlib.contextmanager
+def skipped_in_a_shortage() -> Iterator[None]:
+    """Leave the block when stack, memory or descriptors run out, which the script may survive."""
+    try:
+        yield
+    except (RecursionError, MemoryError, OSError) as error:
+        pass_on_if_the_scripts(error)
+
+
 def guarded(
     part: str,
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result | None]]:

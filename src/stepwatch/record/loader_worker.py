@@ -1,6 +1,5 @@
 """A loader worker's own account of its time, and whether that is worth recording."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -93,7 +92,7 @@ class WorkerMeter:
 
     @faults.guarded("watching a worker's memory")
     def _read_memory(self) -> None:
-        with contextlib.suppress(OSError, MemoryError):  # the script's trouble, which passes
+        with faults.skipped_in_a_shortage():
             level = MemoryLevel(core.now_ns(), self._batches, HostMemory.read().unshared)
             self._memory_due_ns = level.time_ns + self._memory.add(level)
 

@@ -19,10 +19,11 @@ def install(patches: Patches, torch: ModuleType) -> None:
 
     @faults.guarded("watching anomaly detection")
     def note_place() -> None:
-        _places[0] = callers_place()
+        if not torch.is_anomaly_enabled():
+            _places[0] = callers_place()
 
     def note(switch: object, mode: object = True, *args: object, **kwargs: object) -> None:
-        if not is_compiling() and mode is True and not torch.is_anomaly_enabled():
+        if not is_compiling() and mode is True:
             note_place()
 
     patches.before(torch.autograd.set_detect_anomaly, "__init__", note)

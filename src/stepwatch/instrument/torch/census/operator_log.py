@@ -14,6 +14,7 @@ from typing import Any
 from stepwatch.capture.kineto import end_any_census, is_safe_to_switch
 from stepwatch.instrument.patches import AnyFunction, Patches
 from stepwatch.instrument.torch.annotations import TraceAnnotations
+from stepwatch.record import faults
 from stepwatch.record.native.uncompiled import uncompiled
 
 _ERRORS_ONLY = 2
@@ -85,11 +86,14 @@ class OperatorLog:
 
     def _wrap_exit(self, original: AnyFunction) -> AnyFunction:
         """A range that began under Kineto would take our state for Kineto's, and crash."""
+        began_before = faults.guarded("following the script's ranges")(
+            self.annotations.began_before
+        )
 
         @functools.wraps(original)
         @uncompiled
         def __exit__(record: Any, *exception: object) -> Any:
-            is_older = self._is_on and self.annotations.began_before(record)
+            is_older = self._is_on and began_before(record) is not False  # None after a fault
             with self.paused() if is_older and is_safe_to_switch() else contextlib.nullcontext():
                 return original(record, *exception)
 

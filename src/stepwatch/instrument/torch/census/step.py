@@ -227,6 +227,7 @@ class CensusStep:
     def _wrap_backward(self, original: AnyFunction) -> AnyFunction:
         annotations, graph_task = self._log.annotations, self._torch._C._current_graph_task_id
         listen = self._torch.autograd._enable_record_function
+        is_logged = self._budget.allows_both_passes
 
         @uncompiled_wrapper
         def run_backward(*args: Any, **kwargs: Any) -> Any:
@@ -235,14 +236,14 @@ class CensusStep:
             annotations.change(self, BACKWARD_PASS, True)
             try:
                 self._on_backward(args, kwargs)
-                if not self._budget.allows_both_passes:
+                if not is_logged:
                     listen(False)
                 return original(*args, **kwargs)
             except BaseException as error:
                 faults.hide_this_frame(error)
                 raise
             finally:
-                if not self._budget.allows_both_passes:
+                if not is_logged:
                     listen(True)
                 annotations.change(self, "", False)
 

@@ -18,7 +18,7 @@ from stepwatch.record.accelerator import Accelerator
 from stepwatch.record.memory.frames import callers
 from stepwatch.record.memory.host import HostMemory, heap_slack_bytes
 from stepwatch.record.native.core import core
-from stepwatch.record.native.uncompiled import uncompiled, uncompiled_wrapper
+from stepwatch.record.native.uncompiled import uncompiled_wrapper
 from stepwatch.record.own_time import no_collection
 from stepwatch.record.steps.counting import counts
 from stepwatch.store.memory_records import MemoryLimit, MemoryUse
@@ -26,6 +26,7 @@ from stepwatch.system.attributes import stored
 
 ReadDevice = Callable[[], tuple[Accelerator | None, dict[str, int]]]
 
+_PART = "measuring a step's memory"
 _MEASURED_STEPS, _MOST_PASSES = 2, 8  # the second step is the first with the optimizer's state
 _MOST_SWITCHES = 16  # between eval() and train(), since some loops switch in every step
 _RISE = 1.02  # times the peak so far, from which a new one is put down to another phase
@@ -163,21 +164,15 @@ class UseMeter:
             self._peaks[memory] = max(peak, self._peaks[memory])
         return has_risen
 
-    @faults.guarded("measuring a step's memory")
+    @faults.guarded(_PART)
     def _around_backward(self, phase: str, roots: tuple[Any, ...] = ()) -> None:
-        try:
+        with faults.skipped_in_a_shortage():
             self._note(phase, HostMemory.read(), self._read_device()[1])
             if roots and self._has_a_steady_step:
                 with no_collection():
                     saved = saved_bytes(roots, self._optimizers())
                 self._slack_bytes, self._measured_ns = heap_slack_bytes(), core.now_ns()
                 self._activations = saved and max(saved, self._activations or 0)
-        except (
-            RecursionError,
-            MemoryError,
-            OSError,
-        ) as error:  # the script's trouble, which passes
-            faults.pass_on_if_the_scripts(error)
 
     def _wrap_backward(self, original: AnyFunction) -> AnyFunction:
         graph_task = sys.modules["torch"]._C._current_graph_task_id
@@ -198,7 +193,7 @@ class UseMeter:
 
         return run_backward
 
-    @uncompiled
+    @faults.guarded(_PART)
     def _count_pass(self) -> bool:
         """A loop may have no edges, or very many passes in a step."""
         self._passes += 1

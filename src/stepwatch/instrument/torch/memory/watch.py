@@ -19,7 +19,6 @@ from stepwatch.record.memory.follower import MemoryFollower
 from stepwatch.record.memory.frames import callers
 from stepwatch.record.memory.host import HostMemory
 from stepwatch.record.native.core import core
-from stepwatch.record.native.uncompiled import uncompiled
 from stepwatch.record.own_time import stall
 from stepwatch.record.steps.counting import counts
 from stepwatch.record.steps.timeline import LoopPosition
@@ -165,7 +164,7 @@ class MemoryWatch:
         if has_room and key not in self._datasets_seen:
             self._iterators[key] = weakref.ref(iterator)
 
-    @uncompiled
+    @faults.guarded(_PART)
     def _on_mode(self, model: object) -> None:
         if self._due is not None and not self._is_busy and self.use.wants_modes:
             with self._at_work():
@@ -188,13 +187,8 @@ class MemoryWatch:
     def _at_work(self) -> Iterator[None]:
         self._is_busy = True
         try:
-            yield
-        except (
-            RecursionError,
-            MemoryError,
-            OSError,
-        ) as error:  # the script's trouble, which passes
-            faults.pass_on_if_the_scripts(error)
+            with faults.skipped_in_a_shortage():
+                yield
         except Exception as error:
             self.close()
             faults.report(_PART, error)
