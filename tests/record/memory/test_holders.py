@@ -183,6 +183,16 @@ def a_metric_that_is_passed_to_a_function(look):
         look()
 
 
+@shape("metric.value")
+def a_metric_whose_call_copies_its_state(look):
+    metric, emptied = CatMetric(), []
+    for _ in range(40):
+        before = metric.value
+        metric(megabyte())  # here
+        before.clear(), emptied.append(before)  # so that no new list gets an old one's address
+        look()
+
+
 @shape("load")
 def a_cache(look):
     @functools.cache  # here
@@ -250,6 +260,14 @@ def a_larger_batch_each_step(look):
         look()
 
 
+def a_longer_list_of_new_items_each_step(look):
+    emptied = []
+    for step in range(40):
+        outputs = [megabyte() for _ in range(step)]
+        look()
+        outputs.clear(), emptied.append(outputs)
+
+
 def a_longer_graph_each_step(look):
     weight = torch.ones(1, requires_grad=True)
     for step in range(40):
@@ -267,7 +285,13 @@ def items_that_share_one_table(look):
 
 
 @pytest.mark.parametrize(
-    "loop", [a_larger_batch_each_step, a_longer_graph_each_step, items_that_share_one_table]
+    "loop",
+    [
+        a_larger_batch_each_step,
+        a_longer_list_of_new_items_each_step,
+        a_longer_graph_each_step,
+        items_that_share_one_table,
+    ],
 )
 def test_what_keeps_nothing_is_no_holder(loop):
     assert not [each for each in growth_in(loop) if each.size_bytes > MB]

@@ -200,10 +200,12 @@ def _holders(suspects: list[_Suspect], source: Source) -> Iterator[HolderRecord]
 def _holder(suspect: _Suspect, memory: str, source: Source) -> HolderRecord | None:
     place, size, growth = suspect.place, suspect.size, suspect.growth
     addition = source.adding_to(place) if growth or place.length or place.oldest_node else None
-    # A batch, or the model of a sweep, is larger than the one before without keeping it.
-    if growth == "value" and not (addition and addition.joins):
-        return None
     line, owner = addition and addition.place, owner_of(place)
+    # A batch, or the model of a sweep, is larger than the one before without keeping it.
+    # A metric's call copies its state and joins it, in code that is not the script's.
+    is_state = owner == "metric" and not place.name.startswith("_")
+    if growth == "value" and not (is_state or (addition and addition.joins)):
+        return None
     if owner == "cache" and (function := own_function(wrapped_by(place.value))):
         line = place_in(function.__code__)
     size_bytes, fullness = getattr(size, memory), fullness_of(place.value)
