@@ -33,6 +33,8 @@ from stepwatch.system.secrets import mask_arguments
         ("--api-keys a --access-key-id b", "--api-keys *** --access-key-id ***"),
         ("s3://ann:a/b@bucket/x", "s3://***@bucket/x"),
         ("https://hooks.slack.com/services/T/B/x", "https://hooks.slack.com/***"),
+        (f"https://chat.example/in/bot1:{'aB1' * 8}/send", "https://chat.example/in/***/send"),
+        (f"'exceeded with url: /in/{'aB1' * 8} (Caused'", "'exceeded with url: /in/*** (Caused'"),
         ("--wandb " + "0a" * 20, "--wandb ***"),
     ],
 )
@@ -46,6 +48,7 @@ def test_secrets_are_masked(command, masked):
         "--tokenizer gpt2 --max-tokens 512 --max_new_token=5 --pad-token '<pad>'",
         "--use-auth-token train.py --key-frames 8 --first-pass 3 --eos-token-id 2",
         "--revision " + "0a" * 20,
+        f"https://example.org/Llama-3.1-8B-Instruct/resolve/{'0a' * 20}/model.bin",
         "--keyframes 3 --passes 2 --author ann --token-file ~/.token",
         "/data/0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a0a/train.bin https://example.org/a@b",
     ],

@@ -26,6 +26,8 @@ _VALUE = re.compile(r"""(?i)"[^"]*"|'[^']*'|(?:(?:bearer|basic)\s+)?[^\s&;,"']+"
 _URL_SECRET = re.compile(
     r"(?<=://)(?:[^/\s:@]+:(?!\d+/)\S+|[^/\s]+)(?=@)|(?<=hooks\.slack\.com/)\S+|(?<=/webhooks/)\S+"
 )
+_URL_PATH = re.compile(r"""(?:https?://[^/\s]+|url: )(/[^\s"'?]+)""")  # requests prints the second
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{20,}")
 _KNOWN_TOKEN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{16,}|(?:gh[pousr]|github_pat|wandb_v\d)_\w{16,}"
     r"|(?:sk|glpat|xox[a-z])-[\w-]{16,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
@@ -68,7 +70,7 @@ def mask_code(line: str) -> str:
         if _names_secret(named[1]):
             line = line[: named.start(3)] + MASK + line[named.end(3) :]
     line = _IN_A_HEADER.sub(MASK, _IN_A_LIST.sub(_masked_if_named, line))
-    return _LONG_WORD.sub(MASK, _KNOWN_TOKEN.sub(MASK, _URL_SECRET.sub(MASK, line)))
+    return _mask_tokens(_URL_SECRET.sub(MASK, line))
 
 
 def mask_message(text: str, variables: Mapping[str, str]) -> str:
@@ -118,4 +120,18 @@ def _mask_in(text: str) -> str:
         is_secret = _names_secret(name) if separator.strip() else _takes_secret(name)
         if is_secret and (value := _VALUE.match(text, named.end())):
             text = text[: value.start()] + MASK + text[value.end() :]
-    return _LONG_WORD.sub(MASK, _KNOWN_TOKEN.sub(MASK, text))
+    return _mask_tokens(text)
+
+
+def _mask_tokens(text: str) -> str:
+    """Those that have no name beside them."""
+    return _LONG_WORD.sub(MASK, _KNOWN_TOKEN.sub(MASK, _URL_PATH.sub(_masked_path, text)))
+
+
+def _masked_path(url: re.Match[str]) -> str:
+    """A webhook's key is a part of its path. A commit's hash has only one case, and is kept."""
+    parts = (
+        MASK if any(x not in (x.lower(), x.upper()) for x in _LONG_RUN.findall(part)) else part
+        for part in url[1].split("/")
+    )
+    return url[0].removesuffix(url[1]) + "/".join(parts)
