@@ -7,8 +7,10 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 MB = 1_000_000
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")  # from torch 2.6
 
 # The address space is capped at what the process has, and so many megabytes more.
 CAP = """

@@ -31,3 +31,16 @@ def test_a_stored_census_opens_whole(cli):
     assert (model["parameters"], model["modules"][0]["path"]) == (146_964, "Sequential.1")
     assert model["flops_per_step"] == 3 * 2 * 8 * 256 * (256 * 512 + 512 * 20)
     assert "In loss_of (train_padded.py:16)" in " ".join(report["notes"])
+
+
+def test_a_stored_death_opens_whole(cli):
+    report = json.loads(cli("report", STORED / "format-2-memory", "--json"))
+    failure, (death, copies) = report["failure"], report["findings"]
+    assert (failure["type"], failure["step"], failure["where"]["line"]) == ("RuntimeError", 105, 32)
+    assert (death["holder"], death["since_step"], copies["holder"]) == (
+        "outputs",
+        0,
+        "Captions.rows",
+    )
+    assert "4.00 MB failed within the 1.68 GB limit" in death["evidence"]
+    assert "were free" not in death["evidence"]  # the loader had ended by the time that was read

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import TINY_MODEL
-from memory_parts import MB, line_of
+from memory_parts import MB, SHOWS_SAVED_TENSORS, line_of
 
 
 def growth(workspace, script):
@@ -88,4 +88,4 @@ def test_where_the_memory_goes_on_the_host(workspace):
     sizes = memory.parameter_bytes, memory.gradient_bytes  # with the tiny model, if that is left
     assert sizes == pytest.approx((trained + 512 * 2048 * 4, trained), abs=20)
     assert memory.optimizer_bytes == pytest.approx(2 * trained, abs=8)
-    assert memory.activation_bytes == 256 * (2048 + 1024) * 4
+    assert memory.activation_bytes == (256 * (2048 + 1024) * 4 if SHOWS_SAVED_TENSORS else None)

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import STEPWATCH, TINY_MODEL
-from memory_parts import CAP, MB, in_a_cgroup, line_of, with_shared_memory
+from memory_parts import CAP, MB, SHOWS_SAVED_TENSORS, in_a_cgroup, line_of, with_shared_memory
 from rank_parts import LOOPBACK, RANK, torchrun
 
 from stepwatch.store.reader import read_run
@@ -155,7 +155,10 @@ def test_a_validation_that_keeps_its_graphs(workspace):
     """
     report, found = died(workspace, CAP, loop)
     assert "It was validation" in found.evidence and report.failure.phase == "validation"
-    assert (found.holder, found.where.line) == ("losses", here(workspace))
+    assert (found.holder, found.where.line) == (
+        "losses" if SHOWS_SAVED_TENSORS else None,
+        here(workspace),
+    )
 
 
 @pytest.mark.parametrize(("megabytes", "step"), [(150, None), (650, 0)])

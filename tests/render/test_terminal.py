@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 
 import stepwatch
+from stepwatch.render.columns import fitted
 from stepwatch.render.json import as_json
 from stepwatch.render.terminal.run import run_text
 from stepwatch.system.units import duration, size
@@ -84,3 +85,8 @@ def test_durations(seconds, text):
 
 def test_sizes():
     assert [size(n) for n in (12, 999_600, 3.2e9)] == ["12 B", "1.00 MB", "3.20 GB"]
+
+
+@given(st.text(max_size=30), st.integers(-5, 30))
+def test_text_is_fitted_to_any_width(text, width):
+    assert cell_len(fitted(text, width)) <= max(3, width)

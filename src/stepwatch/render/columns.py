@@ -63,7 +63,7 @@ def fitted(text: str, width: int) -> str:
     if cell_len(text) <= width:
         return text
     head, tail = text[: width // 2], text[-(width // 2) :]
-    while cell_len(head) + 3 + cell_len(tail) > width:
+    while (head or tail) and cell_len(head) + 3 + cell_len(tail) > width:
         head, tail = (head[:-1], tail) if len(head) > len(tail) else (head, tail[1:])
     return f"{head}...{tail}"
 

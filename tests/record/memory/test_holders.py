@@ -14,6 +14,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from memory_parts import SHOWS_SAVED_TENSORS
 from torch import nn
 from torchmetrics import CatMetric
 
@@ -237,7 +238,7 @@ def test_the_holder_its_size_and_its_line(name, no_collections):
     loop, holder, contents = SHAPES[name]
     (found,) = growth_in(loop)
     assert (found.name, found.contents, found.capacity_bytes) == (holder, contents, None)
-    if contents != "graphs" or hasattr(torch._C._autograd.SavedTensor, "data"):
+    if contents != "graphs" or SHOWS_SAVED_TENSORS:
         assert found.size_bytes == pytest.approx(40 * MB, rel=0.15)
     assert "# here" in inspect.getsourcelines(sys.modules[__name__])[0][found.place.line - 1]
 

@@ -1,5 +1,6 @@
 """A run that died for want of memory, and which of the usual reasons it was."""
 
+import math
 from collections.abc import Iterator
 
 from stepwatch.analysis.findings._advice import Advice, edit, manual, option
@@ -79,11 +80,9 @@ class _Scene:
         if self.death.kill:
             return f"Most likely {who} was killed for want of memory{within}."
         request = f"A request for {size(self.request)}" if self.request else "An allocation"
-        return (
-            f"{request} failed{within}"
-            + f", of which {size(self.free)} were free" * bool(within)
-            + "."
-        )
+        # The host is read after the error has unwound the stack, which may have freed more.
+        was_short = bool(within) and self.free < (self.request or math.inf)
+        return f"{request} failed{within}{f', of which {size(self.free)} were free' * was_short}."
 
 
 def detect(job: JobMemory) -> Iterator[Cause]:
