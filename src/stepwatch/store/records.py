@@ -8,7 +8,7 @@ from typing import Annotated, Final, Literal, get_args
 from msgspec import Meta, Struct
 
 from stepwatch.store import memory_records, model_records
-from stepwatch.store.numbers import Count, Real, Whole
+from stepwatch.store.numbers import Count, Finite, Real, Whole
 
 FORMAT_VERSION: Final = 2
 SANITY_CHECK: Final = "sanity_check"  # the name of that stage
@@ -503,7 +503,7 @@ class Model(Struct, frozen=True, array_like=True):
     time_ns: Whole
     number: Whole
     parameters: Whole
-    settings: dict[str, bool | int | float | str]  # the optimizer's
+    settings: dict[str, bool | int | Finite | str]  # the optimizer's
 
 
 class ModelUpdates(Struct, frozen=True, array_like=True):
