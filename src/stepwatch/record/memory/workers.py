@@ -18,7 +18,8 @@ SHARED_FOLDER = "/dev/shm"
 # one worker is read at a time, and then none for so many times as long. Growth is worth more.
 _PACE, _PACE_IN_GROWTH = 200, 25
 _GROWTH_BYTES = 16e6
-_FIRST_NS = 30_000_000  # of reading, at the quicker pace too, so that a short run has a few
+# Of reading the first workers, at the quicker pace too, so that a short run has a few readings.
+_FIRST_NS = 30_000_000
 _MAX_DESCRIPTORS = 2048  # that are looked at, at 5 µs each
 _BLOCK_BYTES = 512
 
@@ -45,10 +46,12 @@ class WorkerMemory:
     def __init__(self) -> None:
         self._workers: dict[int, _Worker] = {}
         self._own_shared: dict[int, int] = {}
-        self._due_ns = self._spent_ns = 0
+        self._due_ns, self._quick_ns = 0, _FIRST_NS
 
     def read(self, resident: dict[int, int], parent_bytes: int) -> WorkersBytes:
         """`resident` is by pid. `parent_bytes` is the anonymous memory of this process."""
+        if self._workers.keys() - resident.keys():
+            self._quick_ns = 0  # a loop that keeps forking has no core to spare
         self._workers = {pid: each for pid, each in self._workers.items() if pid in resident}
         for pid in resident.keys() - self._workers.keys():
             self._workers = {pid: _Worker(parent_bytes)} | self._workers
@@ -77,8 +80,8 @@ class WorkerMemory:
             worker.copied = max(0, worker.own - (pages["Anonymous"] - worker.inherited))
             worker.shared, self._own_shared = _shared_files(pid), _shared_files("self")
         spent_ns = time.thread_time_ns() - began_ns
-        self._spent_ns += spent_ns
-        is_quick = (worker.own or 0) - before > _GROWTH_BYTES or self._spent_ns < _FIRST_NS
+        self._quick_ns -= spent_ns
+        is_quick = (worker.own or 0) - before > _GROWTH_BYTES or self._quick_ns > 0
         self._due_ns = core.now_ns() + spent_ns * (_PACE_IN_GROWTH if is_quick else _PACE)
 
 
