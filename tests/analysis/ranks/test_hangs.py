@@ -93,7 +93,8 @@ def test_a_fork_and_the_scripts_own_timer_are_left_alone(workspace):
     script = """
     import faulthandler
     train(net, 5, lambda *_: time.sleep(0.05))
-    assert any(name.startswith("stacks-") for name in os.listdir("out"))
+    while sum(name.startswith("stacks-") for name in os.listdir("out")) < 2:
+        time.sleep(0.05)  # the collector makes each rank's file in its own time
     if not os.fork():
         import ctypes  # gloo hangs in a fork that frees its group, with or without stepwatch
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))

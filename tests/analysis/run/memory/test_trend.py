@@ -54,3 +54,10 @@ def test_what_each_epoch_drops_is_none(seed, size, epoch):
 @given(seeds, sizes, st.integers(1, 999))
 def test_one_jump_is_none(seed, size, at):
     assert not rise_of(size * (at <= STEPS), seed)
+
+
+def test_a_start_that_lies_between_two_readings():
+    steps = np.array([60, 61, 81, 145, 239, 326, 347, 367, 384, 404, 429, 445, 462, 485], float)
+    series = Series(steps * 1e7, steps, 841e6 + 1e6 * np.maximum(0, steps - 300))
+    rise = rise_in(series, 75e6)
+    assert (rise.since_step, rise.bytes_per_step) == (300, pytest.approx(1e6))

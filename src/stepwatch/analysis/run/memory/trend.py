@@ -75,6 +75,11 @@ def rise_in(series: Series, least_bytes: float) -> Rise | None:
     since_ns, since_step = (float(np.interp(since, along, x)) for x in series[:2])
     is_from_start = since - along[0] <= max(_FIRST_STEPS, _BRIEF * (along[-1] - along[0]))
     steps, seconds = series.steps[-1] - since_step, max(1.0, series.time_ns[-1] - since_ns) / 1e9
+    if first and has_steps and grown > 0:
+        # Flat memory is seldom read, so the rise may have begun well before its first reading.
+        before = lasting[-1] - grown - lasting[first - 1]
+        is_at_its_start = since <= along[first]
+        since_step = max(along[first - 1], since_step - is_at_its_start * before * steps / grown)
     return Rise(
         since_ns=since_ns,
         since_step=round(series.steps[0] if is_from_start else since_step),
