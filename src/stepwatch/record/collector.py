@@ -262,6 +262,8 @@ class Collector:
         return [recording for recording in self.recordings if recording.is_open]
 
     def _collect(self) -> None:
+        for recording in self.recordings:
+            recording.collected_ns = core.now_ns()
         with self._stopping_on_error():
             # Events are drained just after the samples are taken, and before those are read. A
             # sample that came apart from the events around it would get another moment's phase.

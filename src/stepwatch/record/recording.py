@@ -1,5 +1,6 @@
 """One process's part of one run: decides what is written, and when."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable
@@ -73,6 +74,7 @@ class Recording:
         self._has_content = False
         self.first_step = 0  # the process's count of steps when this recording began
         self.inbox = deque[Record]()  # from any thread
+        self.collected_ns = 0  # all events before this have been added
         self.on_tick: Callable[[], None] | None = None
 
     @property
@@ -140,7 +142,7 @@ class Recording:
             self._writer.do(name, chore)
 
     def flush(self, now_ns: int, *, everything: bool) -> None:
-        self._empty_inbox()
+        self._empty_inbox(self.collected_ns)
         rows = list(self._timeline.changes())
         core.make_way()
         self._add_rows(rows)
@@ -160,7 +162,7 @@ class Recording:
 
     def finish(self, now_ns: int, outcome: Outcome, *, even_if_empty: bool) -> None:
         outcome = "interrupted" if self._was_signalled else outcome
-        self._empty_inbox()
+        self._empty_inbox(math.inf)
         end_ns = now_ns if outcome == "complete" else None
         rows = list(self._timeline.changes(final=True, end_ns=end_ns))
         self._add_rows(rows)
@@ -190,9 +192,13 @@ class Recording:
             self._progress = progress.collectives, progress.passes
             self._pending.append(progress)
 
-    def _empty_inbox(self) -> None:
+    def _empty_inbox(self, until_ns: float) -> None:
+        """A failure waits for the events before it, which say what phase it came in."""
         self._has_content |= bool(self.inbox)
         for record in [self.inbox.popleft() for _ in range(len(self.inbox))]:
+            if isinstance(record, FatalError) and record.time_ns > until_ns:
+                self.inbox.append(record)
+                continue
             placed = self._with_phase(record) if isinstance(record, FatalError) else record
             self._pending.append(_counted_from(self.first_step, placed))
 

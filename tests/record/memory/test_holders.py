@@ -298,6 +298,18 @@ def test_what_keeps_nothing_is_no_holder(loop):
     assert not [each for each in growth_in(loop) if each.size_bytes > MB]
 
 
+def test_a_tensor_at_the_same_address_with_another_graph_is_no_holder():
+    def loop(look):
+        weight, loss = torch.ones(1, requires_grad=True), torch.ones(MB // 4)
+        for step in range(40):
+            loss.detach_().add_(weight)
+            for _ in range(step):
+                loss.mul_(megabyte())
+            look()
+
+    assert not [each for each in growth_in(loop) if each.size_bytes > MB]
+
+
 def a_deque(look):
     buffer = collections.deque(maxlen=100)
     for _ in range(40):

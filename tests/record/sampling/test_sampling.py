@@ -191,7 +191,7 @@ def test_work_on_autograds_own_threads_is_the_steps_backward(recorded):
             return gradient, None
 
     with recorded(sample_rate=300) as profiler:
-        train(10, on_loss=lambda loss: Nested.apply(loss, 64))
+        train(30, on_loss=lambda loss: Nested.apply(loss, 64))
     report = profiler.report()
     assert threading.get_ident() not in threads
     assert (report.functions[0].function, report.functions[0].phase) == ("nap", "backward")

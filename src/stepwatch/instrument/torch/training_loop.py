@@ -180,9 +180,13 @@ def _modes(patches: Patches, torch: ModuleType) -> None:
             nonlocal in_parent
             if is_compiling() or in_parent:
                 return original(self, mode)
-            core.mark(Event.TRAIN_MODE if mode is True else Event.EVAL_MODE)
+            # Listeners run in training mode, or their time would pass for validation.
+            if mode is True:
+                core.mark(Event.TRAIN_MODE)
             for listener in mode_listeners:
                 listener(self)
+            if mode is not True:
+                core.mark(Event.EVAL_MODE)
             in_parent = True
             try:
                 return original(self, mode)

@@ -168,7 +168,8 @@ def _growth_of(place: NamedObject, earlier: _Earlier) -> Growth | None:
         return "items" if has_more_objects else None  # each step adds to the one graph
     if gained < _LEAST_BYTES and not (gained > 0 and now.tensors >= then.tensors + _MANY_ALIKE):
         return None
-    is_same = id(place.value) == earlier.identity
+    # A tensor with another graph is a new one, though it may have got the old one's address.
+    is_same = id(place.value) == earlier.identity and place.oldest_node is None
     if place.length is not None and place.length > (earlier.length or 0):
         return "items" if is_same else "value"
     own_objects = now.objects - sum(each.size.objects for each in place.children)
